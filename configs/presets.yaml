@@ -1,0 +1,65 @@
+# Stack these by name, as in `--configs defaults defaults_rlhf pythia_rlhf oasst_export`. Later ones win.
+
+defaults:
+  seed: 0
+  train: {batch_size: 16, checkpoint_every: 10, eval_every: 10}
+
+defaults_rlhf:
+  output_dir: runs/rlhf
+  seed: 0xa1221f97
+  rl: {algorithm: ppo, iterations: 100, rollouts: 64, epochs: 4}
+  train: {eval_size: 64}
+
+# Open-Assistant's 12B policy and reward model with its PPO settings. The sizes are those of six ranks.
+pythia_rlhf:
+  output_dir: runs/pythia_rlhf
+  model: {name: OpenAssistant/oasst-sft-4-pythia-12b-epoch-3.5, precision: fp16, chat_format: open_assistant}
+  rewards:
+    - {model: OpenAssistant/oasst-rm-2.1-pythia-1.4b-epoch-2.5, precision: fp16}
+  sampling: {max_prompt_tokens: 1520, max_new_tokens: 512, top_p: 0.7}
+  rl:
+    rollouts: 96
+    epochs: 4
+    kl_coef: 0.1
+    kl_target: null
+    gamma: 1
+    lam: 0.95
+    clip_range: 0.4
+    value_clip_range: 0.4
+    clip_reward: 4
+  train: {batch_size: 48}
+  optimizer: {lr: 1e-6, betas: [0.9, 0.95], weight_decay: 1e-6}
+  memory: {decode_rows: 16, micro_batch_tokens: 4096, gradient_checkpointing: true, offload_reference: true}
+
+# After pythia_rlhf, for GPUs of 40 GB: the reference is scored a layer at a time, and fewer rows decode at once.
+gpu_40gb:
+  memory: {decode_rows: 4, micro_batch_tokens: 2048, offload_reference: true, offload_rewards: true}
+
+oasst_export:
+  datasets: [{path: OpenAssistant/oasst1, lang: en, val_split: 0.1}]
+
+oasst_df_x1000:
+  datasets: [{path: toanbku/oa-df-x1000, val_split: 0.1}]
+
+# Goes last: models and sizes for a laptop.
+small:
+  output_dir: runs/small
+  model: {name: EleutherAI/pythia-70m, precision: auto}
+  rewards:
+    - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: sentiment}
+  sampling: {max_prompt_tokens: 64, max_new_tokens: 16}
+  rl: {iterations: 3, rollouts: 16, epochs: 2}
+  train: {batch_size: 8, eval_size: 16, max_tokens: 128}
+  memory: {decode_rows: 64, micro_batch_tokens: 1024, gradient_checkpointing: false, offload_reference: false}
+
+sentiment_demo:
+  output_dir: runs/sentiment_demo
+  overwrite: true
+  model: {name: EleutherAI/pythia-70m}
+  datasets: [{path: "builtin:review_openers", val_split: 0.25}]
+  rewards:
+    - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, weight: 4, name: positive}
+  sampling: {max_prompt_tokens: 16, max_new_tokens: 16}
+  rl: {iterations: 20, rollouts: 64, epochs: 2, kl_coef: 0.1, lam: 1}
+  train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 3e-6, head_lr: 1e-3}

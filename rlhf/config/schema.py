@@ -1,0 +1,245 @@
+"""Every config key, with its type, range and default. docs/config.md says what each one means."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rlhf.config.fields import (
+    BelowOne,
+    Count,
+    Encoding,
+    Names,
+    Natural,
+    NonNegative,
+    Positive,
+    PositiveShare,
+    Section,
+    Share,
+    Switch,
+    Text,
+    Texts,
+    read_switch,
+)
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Lora(Section):
+    r: Count = 8
+    alpha: Positive = 16
+    target_modules: Names | None = None
+    export: Literal["merged", "adapter"] = "merged"
+
+
+class Model(Section):
+    name: Text | None = None
+    tokenizer: Text | None = None
+    precision: Precision = "auto"
+    weights: Literal["auto", "fp32", "half"] = "auto"
+    chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
+    added_tokens: Texts = []
+    trainable_layers: Natural | None = None
+    lora: Lora | None = None
+    random_init: Switch = False
+
+
+class Dataset(Section):
+    path: Text
+    subset: Text | None = None
+    split: Text | None = None
+    use: Literal["both", "train", "eval"] = "both"
+    val_split: BelowOne = 0.05
+    max_val: Count | None = None
+    split_seed: Natural = 0
+    fraction: PositiveShare | None = None
+    size: Count | None = None
+    columns: dict[str, Text] = {}
+    lang: Names = ["en"]
+    top_k: Count | None = None
+    encoding: Encoding | None = None
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.fraction and self.size:
+            raise ValueError("give `fraction` or `size`, not both")
+        return self
+
+
+Datasets = list[Annotated[Dataset, BeforeValidator(lambda item: {"path": item} if isinstance(item, str) else item)]]
+
+
+class Reward(Section):
+    function: Text | None = None
+    model: Text | None = None
+    triton: Text | None = None
+    name: Text | None = None
+    weight: float = 1.0
+    run_on: Literal["each", "main"] = "each"
+    timeout: Positive = 1800
+    args: dict[str, Any] = {}
+    label: Text | Natural | None = None
+    output: Literal["auto", "probability", "logit"] = "auto"
+    input: Literal["sample", "output", "pair"] = "sample"
+    tokenizer: Text | None = None
+    max_tokens: Count | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(source is not None for source in (self.function, self.model, self.triton)) != 1:
+            raise ValueError("give exactly one of `function`, `model` and `triton`")
+        for_models = ["label", "output", "input", "tokenizer", "max_tokens", "precision"]
+        for key in for_models if self.function else ["args"]:
+            if getattr(self, key) != Reward.model_fields[key].default:
+                raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
+        return self
+
+
+class Sampling(Section):
+    max_prompt_tokens: Count = 256
+    max_new_tokens: Count = 32
+    min_new_tokens: Natural = 0
+    temperature: Positive = 1.0
+    top_p: PositiveShare = 1.0
+    top_k: Natural = 0
+    stop: Texts = []
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
+        return self
+
+
+class Ptx(Section):
+    datasets: Datasets = []
+    coef: Positive = 1.0
+    batch_size: Count | None = None
+
+
+class RL(Section):
+    algorithm: Literal["ppo"] = "ppo"
+    iterations: Count = 100
+    rollouts: Count = 64
+    epochs: Count = 4
+    kl_coef: NonNegative = 0.05
+    kl_target: Positive | None = None
+    kl_horizon: Count = 10_000
+    gamma: Share = 1.0
+    lam: Share = 0.95
+    clip_range: Positive = 0.2
+    value_clip_range: Positive | None = 0.2
+    value_coef: NonNegative = 1.0
+    whiten_advantages: Switch = True
+    scale_reward: Literal["none", "running", "fixed"] = "none"
+    reward_std: Positive | None = None
+    clip_reward: Positive | None = None
+    no_eos_penalty: NonNegative = 0.0
+    critic: Text | None = None
+    ptx: Ptx = Ptx()
+
+    @model_validator(mode="after")
+    def _controllable(self) -> Self:
+        if self.kl_target and not self.kl_coef:
+            raise ValueError("kl_target cannot steer a kl_coef of 0; start kl_coef above 0")
+        if self.kl_target and self.kl_horizon < self.rollouts:
+            raise ValueError(f"kl_horizon ({self.kl_horizon}) must be at least rollouts ({self.rollouts})")
+        return self
+
+
+class RewardModel(Section):
+    score_l2: NonNegative = 0.0
+    max_replies: Annotated[int, Field(ge=2)] | None = None
+
+
+class Train(Section):
+    batch_size: Count = 16
+    epochs: Positive = 1
+    max_steps: Count | None = None
+    max_tokens: Annotated[int, Field(ge=2)] = 512
+    eval_every: Natural = 10
+    eval_size: Count | None = None
+    checkpoint_every: Natural = 10
+    keep_checkpoints: Count = 2
+    keep_best: Switch = True
+    export: Literal["last", "best"] = "last"
+    resume: Annotated[bool | Text, BeforeValidator(read_switch)] = False
+    deepspeed: Text | None = None
+    timeout: Positive = 3600
+
+    @model_validator(mode="after")
+    def _best_is_kept(self) -> Self:
+        if self.export == "best" and not self.keep_best:
+            raise ValueError("`export: best` needs `keep_best: true`")
+        return self
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: NonNegative = 1e-5
+    head_lr: NonNegative | None = None
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    eps: Positive = 1e-8
+    momentum: BelowOne = 0.0
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+    schedule_steps: Count | None = None
+    final_lr_ratio: NonNegative = 0.0
+
+
+class Memory(Section):
+    decode_rows: Count = 64
+    micro_batch_tokens: Count = 2048
+    gradient_checkpointing: Switch = False
+    offload_reference: Switch = False
+    offload_rewards: Switch = False
+
+
+class Guards(Section):
+    max_skipped_steps: Count = 8
+    max_kl: Positive | None = None
+    max_rollbacks: Natural = 2
+
+
+class Tracking(Section):
+    wandb: Switch = False
+    tensorboard: Switch = False
+    project: Text = "rlhf"
+    entity: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
+    tags: Names = []
+
+
+class Hub(Section):
+    repo: Annotated[str, Field(pattern=r"^([\w.-]+/)?[\w.-]+$")] | None = None
+    private: Switch = True
+
+
+class Config(Section):
+    output_dir: Text = "runs/default"
+    overwrite: Switch = False
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    model: Model = Model()
+    datasets: Datasets = []
+    rewards: list[Reward] = []
+    sampling: Sampling = Sampling()
+    rl: RL = RL()
+    rm: RewardModel = RewardModel()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    memory: Memory = Memory()
+    guards: Guards = Guards()
+    tracking: Tracking = Tracking()
+    hub: Hub = Hub()
+
+    @property
+    def model_name(self) -> str:
+        assert self.model.name, "preflight refuses a config with no model"
+        return self.model.name

@@ -1,0 +1,1 @@
+"""File -> rows -> records -> tokens, and the order in which a run draws them."""

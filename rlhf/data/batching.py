@@ -1,0 +1,41 @@
+"""Cuts work into pieces by its token count."""
+
+from collections.abc import Sequence
+
+
+def by_token_budget(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Groups indices, longest first, into groups of at most `budget` tokens. A longer item stands alone."""
+    groups: list[list[int]] = []
+    room = 0
+    for index in _longest_first(lengths):
+        if not groups or lengths[index] > room:
+            groups.append([])
+            room = budget
+        groups[-1].append(index)
+        room -= lengths[index]
+    return groups
+
+
+def across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+    """Deals indices out so that the ranks get about the same number of tokens."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in _longest_first(lengths):
+        rank = loads.index(min(loads))
+        shares[rank].append(index)
+        loads[rank] += lengths[index]
+    return shares
+
+
+def by_similar_length(lengths: Sequence[int], least_fill: float = 0.75) -> list[list[int]]:
+    """Groups indices so that padding each group to its longest wastes little."""
+    groups: list[list[int]] = []
+    for index in _longest_first(lengths):
+        if not groups or lengths[index] + 8 < least_fill * lengths[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(index)
+    return groups
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])

@@ -1,0 +1,141 @@
+"""Reads, splits and mixes data sets."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlhf.config.schema import Dataset
+from rlhf.data.cells import LeftOut
+from rlhf.data.encoding import Encoder
+from rlhf.data.records import Tally, read_records
+from rlhf.data.store import DiskList
+from rlhf.errors import InputError, Problems
+from rlhf.types import Ints, Purpose, Record
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: Dataset
+    rows: Iterable[Any] | None = None  # given in memory, in place of a path
+
+
+@dataclass
+class Examples:
+    """Tokenized examples, on disk."""
+
+    store: DiskList[Any] = field(default_factory=DiskList)
+    lengths: "array[int]" = field(default_factory=lambda: array("i"))
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def take(self, indices: Iterable[int]) -> list[Any]:
+        return [self.store[int(index)] for index in indices]
+
+    def first(self, count: int) -> list[Any]:
+        return self.take(range(min(count, len(self))))
+
+
+@dataclass
+class _Part:
+    spec: Dataset
+    tally: Tally
+    records: DiskList[Record]
+    openings: Ints  # a hash of each record's first user message
+
+
+class Corpus:
+    """Records before tokenizing, since the chat format can depend on what the data holds."""
+
+    def __init__(self, sources: Sequence[Source], purpose: Purpose) -> None:
+        self.has_conversations = False
+        self._digest = hashlib.sha256()
+        self._parts: list[_Part] = []
+        problems = Problems()
+        for source in sources:
+            with problems.collect():
+                self._parts.append(self._read(source, purpose))
+        problems.raise_any()
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return [part.tally for part in self._parts]
+
+    @property
+    def columns(self) -> set[str]:
+        """The extra columns that every data set has."""
+        everywhere = set.intersection(*({name.lower() for name in tally.columns} for tally in self.tallies))
+        return {name for tally in self.tallies for name in tally.columns if name.lower() in everywhere}
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes if the conversations or their split do, but not if a file moves."""
+        return self._digest.hexdigest()[:16]
+
+    def split(self, encoder: Encoder) -> tuple[Examples, Examples]:
+        """The training and the held-out examples. No conversation tree is in both, even across data sets."""
+        held_out = np.concatenate([_held_out_openings(part) for part in self._parts])
+        train, evaluation = Examples(), Examples()
+        for_evaluation = []
+        for part in self._parts:
+            random = np.random.default_rng(part.spec.split_seed)
+            held = np.isin(part.openings, held_out)
+            for_evaluation += [(part, index) for index in random.permutation(np.flatnonzero(held))[: part.spec.max_val]]
+            kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
+            for index in _subset(kept, part.spec, random):
+                _encode(part, index, encoder, train)
+        # Shuffled, so that any first few are a fair sample.
+        for position in np.random.default_rng(0).permutation(len(for_evaluation)):
+            _encode(*for_evaluation[position], encoder, evaluation)
+        return train, evaluation
+
+    def records(self) -> Iterator[Record]:
+        return (part.records[index] for part in self._parts for index in range(len(part.records)))
+
+    def _read(self, source: Source, purpose: Purpose) -> _Part:
+        spec, tally = source.spec, Tally(source.spec.path)
+        records: DiskList[Record] = DiskList()
+        openings = array("Q")
+        self._digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
+        for record in read_records(spec, purpose, tally, source.rows):
+            records.append(record)
+            opening = f"{spec.split_seed}:{record.opening.strip() or record.replies[0]}"
+            openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
+            texts = [*(message["content"] for message in record.messages), *record.replies]
+            self._digest.update("\0".join(texts).encode())
+            self.has_conversations |= not record.plain or bool(record.replies)
+        if not tally.records:
+            raise InputError(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
+        return _Part(spec, tally, records, np.array(openings, np.uint64))
+
+
+def _held_out_openings(part: _Part) -> Ints:
+    """Goes by a hash of the opening, so that SFT, the reward model and PPO all hold out the same trees."""
+    openings = np.unique(part.openings)
+    if part.spec.use == "eval":
+        return openings
+    if part.spec.use == "train" or not part.spec.val_split:
+        return openings[:0]
+    count = int((openings / 2.0**64 < part.spec.val_split).sum())
+    return openings[: min(max(count, 1), len(openings) - 1)]
+
+
+def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:
+    if spec.size and spec.size > len(indices):
+        raise InputError(f"{spec.path}: `size` is {spec.size}, but only {len(indices)} records are left to train on.")
+    count = spec.size or (spec.fraction and max(1, round(spec.fraction * len(indices))))
+    return np.sort(random.permutation(indices)[: int(count)]) if count else indices
+
+
+def _encode(part: _Part, index: int, encoder: Encoder, into: Examples) -> None:
+    try:
+        for example in encoder(part.records[int(index)], part.tally.cut):
+            into.store.append(example)
+            into.lengths.append(len(example))
+    except LeftOut as reason:
+        part.tally.records -= 1
+        part.tally.dropped[str(reason)] += 1

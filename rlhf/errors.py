@@ -1,0 +1,91 @@
+"""The ways a run ends badly, and helpers for wording them."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ToolkitError(Exception):
+    """A failure whose message names the cause and the fix, so that no traceback is needed."""
+
+    exit_status = 1
+    on_all_ranks = False
+
+
+class InputError(ToolkitError):
+    """The user's config, data or reward is wrong."""
+
+    exit_status = 2
+
+
+class RunError(ToolkitError):
+    """The run failed."""
+
+
+class Interrupted(RunError):
+    """A signal asked the run to stop."""
+
+
+class Diverged(RunError):
+    """Training went wrong in a way that rolling back may cure."""
+
+
+class Problems:
+    """Collects input errors, so that the user sees all of them at once."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self.found:
+            self.found.append(message)
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            for message in error.args[1:] or error.args:
+                self.add(message)
+
+    def raise_any(self) -> None:
+        if len(self.found) == 1:
+            raise InputError(self.found[0])
+        if self.found:
+            listed = "".join(f"\n  - {message}" for message in self.found)
+            raise _SeveralProblems(f"{len(self.found)} problems:{listed}", *self.found)
+
+
+class _SeveralProblems(InputError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that names the valid name nearest to `name`, or else all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"Valid names: {', '.join(names) or 'none'}."
+
+
+def brief(error: BaseException) -> str:
+    """A library's exception on one line."""
+    return f"{type(error).__name__}: {excerpt(' '.join(str(error).split()), 400)}"
+
+
+def excerpt(text: str, limit: int = 120) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
+_SECRET_SHAPE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@\"]+:[^/\s@\"]+(?=@)")
+
+
+def redact(text: str) -> str:
+    """Hides Hub tokens, passwords in URLs and the values of secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= 12 and _SECRET_NAME.search(name):
+            text = text.replace(value, "REDACTED")
+    return _SECRET_SHAPE.sub("REDACTED", text)

@@ -1,0 +1,108 @@
+"""The ranks of a run and what they say to each other. One process is a world of size 1."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rlhf.errors import InputError, RunError, ToolkitError, brief
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, device: torch.device, group: Any = None) -> None:
+        self.device = device
+        self.rank = dist.get_rank() if group else 0
+        self.size = dist.get_world_size() if group else 1
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if group else 1
+        self._group = group
+
+    @classmethod
+    def join(cls, timeout: float = 3600) -> Self:
+        """Joins the ranks that a launcher started, if there is one."""
+        local_rank = int(os.environ.get("LOCAL_RANK", -1))
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            if local_rank >= torch.cuda.device_count():
+                raise InputError(f"This host has {torch.cuda.device_count()} GPUs for more ranks. Lower --num_processes.")
+            device = torch.device("cuda", max(local_rank, 0))
+            torch.cuda.set_device(device)
+        if local_rank < 0 or "WORLD_SIZE" not in os.environ:
+            return cls(device)
+        limit = timedelta(seconds=timeout)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=limit)
+        # Python objects travel over gloo, so that they never wait on a GPU's queue.
+        return cls(device, dist.new_group(backend="gloo", timeout=limit))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Runs `work` on every rank and returns all results. If it fails on one rank, every rank raises that error."""
+        if self.size == 1:
+            return [work()]
+        try:
+            outcome: tuple[Any, ToolkitError | None] = (work(), None)
+        except ToolkitError as error:
+            outcome = (None, error)
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure:
+                failure.on_all_ranks = True
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def locally(self, work: Callable[[], T]) -> T:
+        """Like `each`, but the result stays on its rank."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0, and gives every rank its result or its error."""
+        results: list[Any] = self.each(lambda: work() if self.is_main else None)
+        return results[0]
+
+    def map(self, work: Callable[[list[Any]], Sequence[T]], items: Sequence[Any]) -> list[T]:
+        """Deals `items` out to the ranks, and returns one result per item, in order, on every rank."""
+        mine = list(items[self.rank :: self.size])
+        shares = self.each(lambda: work(mine) if mine else [])
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Fills a host tensor with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(tensor, src=0, group=self._group)
+        return tensor
+
+
+@contextmanager
+def explain_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise RunError(
+            "Lost contact with another rank: it was killed (often for lack of memory), the network failed, or it was "
+            f"silent for longer than `train.timeout`. Continue with --train.resume true. ({brief(error)})"
+        ) from error
