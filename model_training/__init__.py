@@ -1,0 +1,1 @@
+"""The programs: the `rlhf` command and one script per trainer."""

@@ -29,7 +29,9 @@ class World:
         device = torch.device("cpu")
         if torch.cuda.is_available():
             if local_rank >= torch.cuda.device_count():
-                raise InputError(f"This host has {torch.cuda.device_count()} GPUs for more ranks. Lower --num_processes.")
+                raise InputError(
+                    f"This host has {torch.cuda.device_count()} GPUs for more ranks. Lower --num_processes."
+                )
             device = torch.device("cuda", max(local_rank, 0))
             torch.cuda.set_device(device)
         if local_rank < 0 or "WORLD_SIZE" not in os.environ:
@@ -77,11 +79,14 @@ class World:
         results: list[Any] = self.each(lambda: work() if self.is_main else None)
         return results[0]
 
-    def map(self, work: Callable[[list[Any]], Sequence[T]], items: Sequence[Any]) -> list[T]:
-        """Deals `items` out to the ranks, and returns one result per item, in order, on every rank."""
-        mine = list(items[self.rank :: self.size])
-        shares = self.each(lambda: work(mine) if mine else [])
-        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+    def share(self, items: Sequence[T]) -> list[T]:
+        """This rank's part of a list that every rank has."""
+        return list(items[self.rank :: self.size])
+
+    def collect(self, share: Sequence[T]) -> list[T]:
+        """Undoes `share`: the whole list, in its order, on every rank."""
+        shares = self.gather(share)
+        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

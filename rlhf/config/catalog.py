@@ -43,7 +43,9 @@ class Catalog:
             return Layer(read_yaml(Path(name)), name)
         if name.lower().endswith(YAML_SUFFIXES):
             raise InputError(f"--configs {name}: no such file.")
-        raise InputError(f"There is no config named `{name}` in the presets or {self.folder}/. {suggest(name, self.all())}")
+        raise InputError(
+            f"There is no config named `{name}` in the presets or {self.folder}/. {suggest(name, self.all())}"
+        )
 
 
 def _sections(folder: Path) -> dict[str, list[Layer]]:

@@ -1,5 +1,6 @@
 """Conversations as tokens, in the format of one tokenizer."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +49,9 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Any, choice: str = "auto", has_conversations: bool = False) -> None:
         if choice == "auto":
-            takes_open_assistant = "<|prompter|>" in tokenizer.get_vocab() or (has_conversations and tokenizer.eos_token)
+            takes_open_assistant = "<|prompter|>" in tokenizer.get_vocab() or (
+                has_conversations and tokenizer.eos_token
+            )
             choice = "template" if tokenizer.chat_template else "open_assistant" if takes_open_assistant else "plain"
         if choice == "template" and not tokenizer.chat_template:
             raise InputError(f"{tokenizer.name_or_path} has no chat template. Set `model.chat_format: auto`.")
@@ -72,14 +75,17 @@ class ChatFormat:
         """The tokens after which the assistant speaks."""
         if self.templated:
             return self._templated(messages, open_reply=True)[0]
-        return self.literal(self._joined(messages, open_reply=True), framed=True).ids
+        return self.literal(_joined(messages, apart=False), framed=True).ids
 
-    def conversation(self, messages: Sequence[Message], plain: bool = False) -> Tokens:
-        """A finished conversation. Its targets are the assistant's words and the token that ends each of its turns."""
+    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
+        """A finished conversation. Its targets are the assistant's words and the token that ends each of its turns.
+
+        With no template, a reply continues a lone prompt directly, unless `apart` puts a blank line between them.
+        """
         if self.templated:
             ids, targets = self._templated(messages, open_reply=False)
             return Tokens(np.array(ids, np.int32), np.array(targets, np.int32))
-        context = self._joined(messages[:-1], open_reply=not plain)
+        context = _joined(messages[:-1], apart)
         encoding = self.literal(context + messages[-1]["content"], framed=True)
         start = next((i for i, (_, end) in enumerate(encoding.offsets) if end > len(context)), len(encoding.ids))
         ids = self._closed(encoding.ids)
@@ -99,19 +105,16 @@ class ChatFormat:
             return list(ids)
         return [ids[0], *ids[len(ids) - limit + 1 :]] if ids[0] in self._starts and limit > 1 else list(ids[-limit:])
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """Text with no special tokens. Some tokenizers drop a leading space unless they see what came before."""
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
+        """Some tokenizers drop a leading space unless they see the tokens that came before."""
+        decode = functools.partial(self._backend.decode, skip_special_tokens=not keep_special)
         context = [] if self.templated else list(after[-4:])
-        head, whole = self._backend.decode(context), self._backend.decode([*context, *ids])
-        return whole[len(head) :] if whole.startswith(head) else self._backend.decode(list(ids))
+        head, whole = decode(context), decode([*context, *ids])
+        return whole[len(head) :] if whole.startswith(head) else decode(list(ids))
 
     def _closed(self, ids: list[int]) -> list[int]:
         eos = self.tokenizer.eos_token_id
         return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
-
-    def _joined(self, messages: Sequence[Message], open_reply: bool) -> str:
-        text = "\n\n".join(message["content"] for message in messages)
-        return text + "\n\n" if open_reply and len(messages) > 1 else text
 
     def _templated(self, messages: Sequence[Message], open_reply: bool) -> tuple[list[int], list[int]]:
         marks = _Marks.absent_from(messages)
@@ -171,3 +174,8 @@ class ChatFormat:
                 ends += [offset + ends_at[end] for _, end in encoding.offsets]
             offset += len(piece)
         return ids, ends
+
+
+def _joined(messages: Sequence[Message], apart: bool) -> str:
+    separator = "\n\n" if apart or len(messages) > 1 else ""
+    return "".join(message["content"] + separator for message in messages)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,8 +93,9 @@ class Corpus:
             _encode(*for_evaluation[position], encoder, evaluation)
         return train, evaluation
 
-    def records(self) -> Iterator[Record]:
-        return (part.records[index] for part in self._parts for index in range(len(part.records)))
+    def first_records(self, count: int) -> list[Record]:
+        """Of each data set."""
+        return [part.records[index] for part in self._parts for index in range(min(count, len(part.records)))]
 
     def _read(self, source: Source, purpose: Purpose) -> _Part:
         spec, tally = source.spec, Tally(source.spec.path)

@@ -46,7 +46,7 @@ class Encoder:
         if len(replies) < len(record.replies):
             cut["more replies than rm.max_replies"] += 1
         sequences = [
-            self.chat.conversation([*record.messages, Message(role="assistant", content=reply)], record.plain)
+            self.chat.conversation([*record.messages, Message(role="assistant", content=reply)], not record.plain)
             for reply in replies
         ]
         self._count([len(sequence) for sequence in sequences], cut)

@@ -63,7 +63,9 @@ def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
     return kept | {ours: fields[theirs] for ours, theirs in renamed.items()}
 
 
-def _parse(rows: Iterator[tuple[dict[str, Any], Row]], spec: Dataset, purpose: Purpose, tally: Tally) -> Iterator[Record]:
+def _parse(
+    rows: Iterator[tuple[dict[str, Any], Row]], spec: Dataset, purpose: Purpose, tally: Tally
+) -> Iterator[Record]:
     if not (first := next(rows, None)):
         return
     rows = itertools.chain([first], rows)

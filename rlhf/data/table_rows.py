@@ -63,7 +63,10 @@ def _find_header(head: list[str], path: Path, usual_delimiter: str, known_names:
     candidates = []
     for index, line in enumerate(head):
         for delimiter in dict.fromkeys([usual_delimiter, ",", ";", "\t", "|"]):
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            names = [
+                name.strip().lower()
+                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
             if any(name in known_names for name in names):
                 candidates.append((index, delimiter, sum(map(bool, names))))
     if not candidates:

@@ -1,0 +1,127 @@
+"""The `rlhf` command. Heavy libraries are imported only once the arguments and the config have passed."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from model_training import commands
+from model_training.exits import Exit
+from rlhf import __version__
+from rlhf.config import Config
+from rlhf.config.overrides import parse_flags
+from rlhf.config.stack import stack
+from rlhf.config.validation import validate
+from rlhf.errors import InputError
+from rlhf.reporting.console import set_up_logging
+
+TRAINERS = {
+    "rl": "train a policy on a reward",
+    "sft": "fine-tune on conversations or plain text",
+    "rm": "train a reward model on ranked replies",
+}
+_OVERRIDES = "Any config key can follow as a flag, as in --rl.iterations 10 or --datasets.0.path prompts.jsonl."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Huge pages spare PyTorch a page fault for every 4 KiB of each large tensor. It reads this once, at the start.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    set_up_logging()
+    ending = Exit()
+    return ending.status_of(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments, ending))
+
+
+def run_trainer(trainer: str) -> NoReturn:
+    sys.exit(main([trainer, *sys.argv[1:]]))
+
+
+def _dispatch(arguments: Sequence[str], ending: Exit) -> None:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if "config_dir" in options:
+        options.run(options, partial(_config, options, rest, ending))
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    else:
+        options.run(options)
+
+
+def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Config:
+    overrides = parse_flags(flags)
+    if "output_dir" in overrides:
+        ending.folder = Path(getattr(overrides["output_dir"], "text", "."))
+    merged = options.merged = stack(options.configs, overrides, options.config_dir)
+    ending.folder = Path(str(merged.values.get("output_dir", Config().output_dir))).expanduser()
+    config = validate(merged)
+    ending.ranks_agree = False
+    return config
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="rlhf", description="RLHF for Hugging Face models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, run: object, configured: bool = False) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run, trainer=name)
+        if configured:
+            sub.epilog = _OVERRIDES
+            sub.add_argument(
+                "--configs", nargs="+", action="extend", default=[], metavar="NAME_OR_FILE", help="later ones win"
+            )
+            sub.add_argument("--config-dir", metavar="DIR", help="your own sections (default: ./configs)")
+            sub.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+        return sub
+
+    for name, summary in TRAINERS.items():
+        command(name, summary, commands.train, configured=True)
+
+    sub = command("check", "run every check, and train nothing", commands.check, configured=True)
+    sub.add_argument("trainer", choices=TRAINERS)
+    sub.add_argument("--weights", action="store_true", help="also load the models and measure the precision")
+
+    sub = command("init", "write trainer_rl.py and the launcher files", commands.init)
+    sub.add_argument("folder", nargs="?", default=".", type=Path)
+
+    sub = command("configs", "list the configs, or show what a stack resolves to", commands.configs, configured=True)
+    sub.add_argument("action", nargs="?", choices=["list", "show"], default="list")
+    sub.add_argument("names", nargs="*", metavar="NAME_OR_FILE")
+    sub.add_argument("--for", dest="trainer", choices=TRAINERS, default="rl", help="the trainer that would read it")
+
+    sub = command("data", "show how a data set is read", commands.data)
+    sub.add_argument("path", help="a file, a folder or a Hub id")
+    sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "rl"], default="rl")
+    sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
+    sub.add_argument("--model", default="EleutherAI/pythia-70m", help="whose tokenizer to use (default: %(default)s)")
+    sub.add_argument("--columns", nargs="+", default=[], metavar="OURS=YOURS", help="as in prompt=question")
+    for option in ("--lang", "--split", "--subset", "--encoding"):
+        sub.add_argument(option, help="as the data set option of that name")
+
+    sub = command("report", "redraw a run's report, or overlay several", commands.report)
+    sub.add_argument("runs", nargs="+", metavar="RUN")
+    sub.add_argument("--output", "-o", type=Path, help="default: the run's report.html, or ./report.html for several")
+
+    sub = command("compare", "compare two models on held-out prompts", commands.compare, configured=True)
+    sub.add_argument("first", metavar="A", help="the baseline, such as the SFT model")
+    sub.add_argument("second", metavar="B")
+    sub.add_argument("--judge", help="a second opinion: a model, file.py:name, or a reward as a YAML mapping")
+    sub.add_argument("--samples", type=int, default=256, help="responses from each model (default: %(default)s)")
+    sub.add_argument("--output", "-o", type=Path, help="write the figures and every sample as JSON")
+
+    sub = command("chat", "talk to a model", commands.chat, configured=True)
+    sub.add_argument("model", metavar="DIR", help="a run folder, a model folder or a Hub id")
+
+    sub = command("push", "upload a result to the Hugging Face Hub", commands.push)
+    sub.add_argument("folder", metavar="DIR", type=Path, help="a run folder or its model folder")
+    sub.add_argument("--repo", "--hub.repo", help="as in you/name (default: the run's hub.repo)")
+    sub.add_argument("--public", action="store_true", help="make a new repository public")
+    return parser

@@ -1,0 +1,149 @@
+"""What each subcommand does. Each imports what it needs, so that the light ones start at once."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from rlhf.config import Config, load_config
+from rlhf.config.catalog import PRESETS, Catalog
+from rlhf.config.show import annotated
+from rlhf.config.yaml_files import parse_yaml
+from rlhf.errors import InputError
+from rlhf.reporting.run_folder import RunFolder
+
+log = logging.getLogger("rlhf")
+
+LoadConfig = Callable[[], Config]
+
+SCRIPT = 'from model_training.cli import run_trainer\n\nrun_trainer("{}")\n'
+
+
+def train(options: Namespace, load: LoadConfig) -> None:
+    config = load()
+    from rlhf.jobs.run import checked_job, run
+
+    run(checked_job(options.trainer, config))
+
+
+def check(options: Namespace, load: LoadConfig) -> None:
+    config = load()
+    from rlhf.jobs import run
+
+    job = run.checked_job(options.trainer, config)
+    if options.weights:
+        run.load(job)
+    log.info("All checks passed.")
+
+
+def init(options: Namespace) -> None:
+    files = {Path(f"trainer_{name}.py"): SCRIPT.format(name) for name in ("rl", "sft", "rm")}
+    launchers = [
+        path for path in sorted(PRESETS.iterdir()) if path.suffix in (".yaml", ".json") and path.stem != "presets"
+    ]
+    files |= {Path("configs", path.name): path.read_text(encoding="utf-8") for path in launchers}
+    for name, text in files.items():
+        path = options.folder / name
+        try:
+            if path.exists():
+                log.info("Kept %s, which is already there.", path)
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{path} cannot be written ({error.strerror}). Choose another folder.") from None
+        log.info("Wrote %s", path)
+
+
+def configs(options: Namespace, load: LoadConfig) -> None:
+    if options.action == "list":
+        for name, layer in Catalog(options.config_dir).all().items():
+            print(f"{name:24}{'preset' if layer.origin.startswith(str(PRESETS)) else layer.origin}")
+        return
+    options.configs = options.names + options.configs
+    config = load()
+    print(annotated(config, options.merged), end="")
+
+
+def data(options: Namespace) -> None:
+    if not all("=" in pair for pair in options.columns):
+        raise InputError("--columns takes pairs such as prompt=question.")
+    values = {key: value for key in ("path", "lang", "split", "subset", "encoding") if (value := getattr(options, key))}
+    values["columns"] = dict(pair.split("=", 1) for pair in options.columns)
+    (spec,) = load_config([{"datasets": [values]}]).datasets
+    if options.json:
+        from rlhf.data.records import Tally, read_records
+
+        tally = Tally(spec.path)
+        for _ in read_records(spec, options.purpose, tally):
+            pass
+        print(json.dumps({"layout": tally.layout, "records": tally.records, "dropped": tally.dropped}))
+        return
+    from rlhf.jobs.inspect_data import show_data
+
+    show_data(spec, options.purpose, options.model)
+
+
+def report(options: Namespace) -> None:
+    folders = [RunFolder(path) for path in options.runs]
+    for folder in folders:
+        if not folder.metrics.is_file():
+            raise InputError(f"{folder.path} has no metrics.jsonl. Give a run's `output_dir`.")
+    from rlhf.reporting.html import write_report
+
+    output = _writable(options.output or (folders[0].report if len(folders) == 1 else Path("report.html")))
+    write_report(folders, output)
+    log.info("Wrote %s", output)
+
+
+def compare(options: Namespace, load: LoadConfig) -> None:
+    if not options.configs and RunFolder(options.second).config.is_file():
+        options.configs = [RunFolder(options.second).config]
+    config = load()
+    if options.samples < 2:
+        raise InputError("--samples must be at least 2.")
+    judges = []
+    if judge := options.judge:
+        source = (
+            parse_yaml(judge, "--judge") if judge.startswith("{") else {"function" if ":" in judge else "model": judge}
+        )
+        judges = load_config([], {"rewards": [source]}).rewards
+    output = options.output and _writable(options.output)
+    from rlhf.jobs.compare import compare_models, print_comparison
+
+    comparison = compare_models(options.first, options.second, config, judges, options.samples)
+    print_comparison(comparison)
+    if output:
+        output.write_text(json.dumps(comparison, indent=1), encoding="utf-8")
+
+
+def chat(options: Namespace, load: LoadConfig) -> None:
+    options.configs = [
+        {"sampling": {"max_new_tokens": 200, "max_prompt_tokens": 2**20, "top_p": 0.9}},
+        *options.configs,
+    ]
+    config = load()
+    from rlhf.jobs.chat import converse
+
+    converse(options.model, config)
+
+
+def push(options: Namespace) -> None:
+    run = RunFolder(options.folder if (options.folder / "model").is_dir() else options.folder.resolve().parent)
+    model = run.model if (options.folder / "model").is_dir() else options.folder
+    stored = load_config(
+        [run.config] if run.config.is_file() else [], {"hub.repo": options.repo} if options.repo else {}
+    ).hub
+    if not stored.repo:
+        raise InputError("No repository is named. Give --repo you/name.")
+    from rlhf.reporting import hub
+
+    hub.check_login()
+    hub.push(model, stored.repo, stored.private and not options.public)
+
+
+def _writable(path: Path) -> Path:
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise InputError(f"--output {path}: give a file in a folder that exists.")
+    return path

@@ -1,0 +1,52 @@
+"""How a program ends: status 0 when done, 2 for wrong input and 1 for a failed run, with one message."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rlhf.errors import Interrupted, ToolkitError, redact
+
+_SPEAKER_SECONDS = 5
+
+
+class Exit:
+    def __init__(self) -> None:
+        self.folder = Path()  # where error.txt goes: the run folder, once that is known
+        self.ranks_agree = True  # until the ranks start on their own work, they all meet the same errors
+
+    def status_of(self, program: Callable[[], None]) -> int:
+        try:
+            program()
+        except KeyboardInterrupt:
+            return self._report(Interrupted("Stopped by Ctrl-C. Earlier checkpoints are whole."))
+        except ToolkitError as error:
+            return self._report(error)
+        except BrokenPipeError:  # the reader of our output, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except Exception:
+            self._say(traceback.format_exc().rstrip())
+            return 1
+        return 0
+
+    def _report(self, error: ToolkitError) -> int:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # A launcher kills every rank once one exits, so the first rank gets time to speak.
+            time.sleep(_SPEAKER_SECONDS)
+            if error.on_all_ranks or self.ranks_agree:
+                return error.exit_status
+        details = "".join(traceback.format_exception(error)) if os.environ.get("RLHF_DEBUG") else ""
+        self._say(f"{details}error: {error}")
+        return error.exit_status
+
+    def _say(self, message: str) -> None:
+        message = redact(message)
+        print(message, file=sys.stderr, flush=True)
+        if "LOCAL_RANK" in os.environ:  # the launcher is about to bury the message under its own traceback
+            with suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                (self.folder / "error.txt").write_text(message + "\n", encoding="utf-8")

@@ -1,0 +1,110 @@
+"""Any Hugging Face sequence classifier, or an Open-Assistant reward model, as a scorer."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlhf.config.schema import Memory, Reward
+from rlhf.data.batching import by_token_budget
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import InputError, suggest
+from rlhf.models.descriptions import describe
+from rlhf.models.loading import as_scalar_model, load_classifier
+from rlhf.models.offload import Resident
+from rlhf.models.precision import Precision
+from rlhf.rollout.rewards import Sample
+from rlhf.types import Ints
+
+log = logging.getLogger(__name__)
+
+
+class Renderer:
+    """Samples as a reward model's own tokens: it gets text, never the policy's ids."""
+
+    def __init__(self, tokenizer: Any, spec: Reward, context: int | None) -> None:
+        self.chat, self.input = ChatFormat(tokenizer), spec.input
+        self.limit = min(spec.max_tokens or 2**31, tokenizer.model_max_length, context or 2**31)
+        self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
+        self.cut = 0
+
+    def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
+        """The ids and their segments. The start is cut if they are too long, so that the response stays."""
+        if self.input == "sample":
+            ids = self.chat.conversation(sample.messages, apart=not sample.prompt.record.plain).ids.tolist()
+            segments = [0] * len(ids)
+        else:
+            texts = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
+            encoding = self.chat.literal(*texts, framed=True)
+            ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
+        kept = self.chat.keep_end(ids, self.limit)
+        if len(kept) < len(ids):
+            self.cut += 1
+            if self.cut == 1:
+                log.warning("A reward model sees only the last %d tokens of longer samples.", self.limit)
+        return np.array(kept), np.array([segments[0], *segments[len(ids) - len(kept) + 1 :]])
+
+
+class ClassifierScorer:
+    """Built from the model's config, so that mistakes show before any weights load. `load` must come before use."""
+
+    def __init__(self, spec: Reward) -> None:
+        assert spec.model
+        self.spec, self.description = spec, describe(spec.model, spec.tokenizer)
+        config = self.description.config
+        kinds = config.architectures or []
+        if kinds and not any("Classification" in kind or "Reward" in kind for kind in kinds):
+            raise InputError(
+                f"The reward model `{spec.model}` is a {kinds[0]}, which has no scoring head. Name a sequence "
+                "classifier, or train one with `rlhf rm`."
+            )
+        self.label = _label_index(spec, config)
+        self.render = Renderer(self.description.tokenizer, spec, self.description.context)
+        self.precision = Precision(spec.precision)
+
+    def load(self, device: torch.device, memory: Memory) -> None:
+        # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
+        self.precision = Precision(self.spec.precision, half_weights=device.type == "cuda")
+        model = load_classifier(self.description, self.precision.weight_dtype)
+        self.resident = Resident(as_scalar_model(model, self.precision), device, memory.offload_rewards)
+        self.token_budget = memory.micro_batch_tokens
+
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        ids, segments = zip(*map(self.render, samples), strict=True)
+        groups = by_token_budget([len(row) for row in ids], self.token_budget)
+        with self.resident.in_use():
+            logits = torch.cat(
+                [
+                    self.resident.model(
+                        [ids[i] for i in group], [segments[i] for i in group] * self.render.has_segments
+                    )
+                    for group in groups
+                ]
+            )
+        order = np.argsort([index for group in groups for index in group])
+        return self._scores(logits.cpu()[order]).tolist()
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        single = logits.shape[1] == 1
+        if self.spec.output == "logit" or (single and self.spec.output == "auto"):
+            return logits[:, self.label]
+        independent = single or self.description.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.label]
+
+
+def _label_index(spec: Reward, config: Any) -> int:
+    labels = {str(name).lower(): index for index, name in config.id2label.items()}
+    names = [str(name) for name in config.id2label.values()]
+    if spec.label is None:
+        if len(names) > 1:
+            raise InputError(
+                f"The reward model `{spec.model}` has the labels {', '.join(names)}. Pick one with `label`."
+            )
+        return 0
+    if isinstance(spec.label, int) and spec.label < len(names):
+        return spec.label
+    if str(spec.label).lower() not in labels:
+        raise InputError(f"The reward model `{spec.model}` has no label `{spec.label}`. {suggest(spec.label, names)}")
+    return labels[str(spec.label).lower()]

@@ -1,0 +1,124 @@
+"""A user's Python function as a scorer. It is given only the arguments that it names."""
+
+import copy
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError, brief, suggest
+from rlhf.rollout.rewards import Sample
+
+_PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
+    "samples": lambda sample: sample.prompt.text + sample.output,
+    "prompts": lambda sample: sample.prompt.text,
+    "outputs": lambda sample: sample.output,
+    "messages": lambda sample: sample.messages,
+    "output_ids": lambda sample: list(sample.output_ids),
+    "finished": lambda sample: sample.finished,
+}
+
+
+class FunctionScorer:
+    def __init__(
+        self, name: str, function: Callable[..., Any], tokenizer: Any, columns: Collection[str], args: Mapping[str, Any]
+    ) -> None:
+        self.function, self.fixed = function, {"tokenizer": tokenizer, **args}
+        target = function.forward if hasattr(function, "named_parameters") else function  # type: ignore[attr-defined]
+        try:
+            parameters = list(inspect.signature(target).parameters.values())
+        except (TypeError, ValueError):
+            raise InputError(f"The reward `{name}` has no signature to inspect. Wrap it in a function.") from None
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        available = [*_PER_SAMPLE, *self.fixed, *sorted(columns)]
+        lowered = {column.lower() for column in columns}
+        self.wanted = [p.name for p in named if p.name in available or p.name.lower() in lowered]
+        if missing := [p.name for p in named if p.name not in self.wanted and p.default is p.empty]:
+            hint = suggest(missing[0], available)
+            raise InputError(
+                f"The reward `{name}` needs {', '.join(f'`{argument}`' for argument in missing)}, which is neither a "
+                f"built-in argument nor a column of the data. Available: {', '.join(available)}. "
+                + (hint if hint.startswith("Did") else "Add the column, give it under `args`, or remove the parameter.")
+            )
+        if unused := [key for key in args if key not in self.wanted and not takes_anything]:
+            raise InputError(
+                f"The reward `{name}` takes no `{unused[0]}`. {suggest(unused[0], [p.name for p in named])}"
+            )
+        self.sees_ids = "output_ids" in self.wanted
+        self.positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
+        if takes_anything:
+            taken = {argument.lower() for argument in self.wanted}
+            self.wanted += [argument for argument in available if argument.lower() not in taken]
+        if not set(self.wanted) - set(self.fixed):
+            raise InputError(f"The reward `{name}` takes nothing to score. Name any of: {', '.join(available)}.")
+
+    def __call__(self, samples: Sequence[Sample]) -> Any:
+        arguments = {name: self._argument(name, samples) for name in self.wanted}
+        return self.function(*[arguments.pop(p.name, p.default) for p in self.positional], **arguments)
+
+    def _argument(self, name: str, samples: Sequence[Sample]) -> Any:
+        if name in self.fixed:
+            return self.fixed[name]
+        if name in _PER_SAMPLE:
+            return [_PER_SAMPLE[name](sample) for sample in samples]
+        return [copy.deepcopy(_cell(sample.prompt.record.columns, name)) for sample in samples]
+
+
+def _cell(columns: dict[str, Any], name: str) -> Any:
+    return columns.get(name, next((value for key, value in columns.items() if key.lower() == name.lower()), None))
+
+
+def import_function(reference: str) -> Callable[..., Any]:
+    """From `file.py:name` or `package.module:name`."""
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise InputError(f"The reward function `{reference}` should be written `file.py:name` or `module:name`.")
+    path = Path(location).expanduser()
+    if location.endswith(".py") and not path.is_file():
+        raise InputError(f"The reward function `{reference}`: there is no file {path.absolute()}.")
+    try:
+        found: Any = _import_file(path) if location.endswith(".py") else _import_module(location)
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
+        line = f" on line {frames[-1].lineno}" if frames else ""
+        raise InputError(f"The reward function `{reference}`: importing it failed{line} with {brief(error)}.") from None
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [known for known in dir(found) if not known.startswith("_") and callable(getattr(found, known))]
+            raise InputError(f"The reward function `{reference}`: {location} has no `{part}`. {suggest(part, public)}")
+        found = getattr(found, part)
+    if not callable(found) or inspect.isclass(found) or inspect.iscoroutinefunction(found):
+        raise InputError(f"The reward function `{reference}` should be a plain function or a callable object.")
+    return found
+
+
+def _import_module(name: str) -> Any:
+    _make_importable(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> Any:
+    # Two rewards from one file share it, since it may load a model when imported.
+    name = "rlhf_reward_" + hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()[:12]
+    if name not in sys.modules:
+        _make_importable(path.resolve().parent)
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,85 @@
+"""Builds a run's rewards from its config, and tries them before anything expensive happens."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from reward_models.classifier import ClassifierScorer
+from reward_models.functions import FunctionScorer, import_function
+from rlhf.config import schema
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import InputError, Problems, RunError
+from rlhf.rollout.rewards import Reward, Sample, Scorer
+from rlhf.types import Prompt
+from rlhf.world import World
+
+_TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
+
+
+class Panel:
+    """`given` holds functions that were passed in Python, under the names that stand for them in `specs`."""
+
+    def __init__(
+        self,
+        specs: Sequence[schema.Reward],
+        chat: ChatFormat,
+        columns: Collection[str],
+        world: World,
+        given: Mapping[str, Callable[..., Any]] = {},
+    ) -> None:
+        self.chat, self.world = chat, world
+        self.rewards: list[Reward] = []
+        problems = Problems()
+        for spec, name in zip(specs, _names(specs), strict=True):
+            on_main = spec.run_on == "main"
+            with problems.collect():
+                scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
+                self.rewards.append(Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout))
+        problems.raise_any()
+
+    @property
+    def classifiers(self) -> list[ClassifierScorer]:
+        return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
+
+    def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False) -> None:
+        """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
+        outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
+        samples = [
+            Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
+        ]
+        problems = Problems()
+        for reward in self.rewards:
+            if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
+                try:
+                    reward.per_token(samples, self.chat)
+                except RunError as error:
+                    problems.add(f"{error} This was a trial call, before training.")
+        problems.raise_any()
+
+    def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
+        for classifier in self.classifiers:
+            classifier.load(self.world.device, memory)
+        self.try_out(prompts, classifiers=True)
+
+    def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
+        if spec.function:
+            function = given[spec.function] if spec.function in given else import_function(spec.function)
+            return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args)
+        if spec.model:
+            return ClassifierScorer(spec)
+        from reward_models.triton import TritonScorer
+
+        return TritonScorer(spec, self.chat)
+
+
+def _elsewhere(samples: Sequence[Sample]) -> None:
+    raise InputError("A reward with `run_on: main` was called on another rank.")
+
+
+def _names(specs: Sequence[schema.Reward]) -> list[str]:
+    names: list[str] = []
+    for spec in specs:
+        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "")
+        name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
+        names.append(name if name not in names else f"{name}_{len(names) + 1}")
+    return names

@@ -1,0 +1,1 @@
+"""The maths as pure functions, and one small file per training method."""

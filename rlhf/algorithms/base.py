@@ -1,0 +1,58 @@
+"""What the training loop asks of a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from rlhf.data.order import Dice
+from rlhf.types import Evaluation, Metrics
+
+# Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
+Loss = Callable[[list[Any]], tuple[Tensor, dict[str, Tensor]]]
+
+# Lends a model whose parameters are whole on this rank, for passes that the ranks do not make in step.
+Whole = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Term:
+    """One term of an optimizer step's loss. Every rank holds all its examples; the engine deals them out."""
+
+    examples: Sequence[Any]  # each has a length in tokens
+    loss: Loss
+    count: int  # what the summed loss and statistics are divided by
+
+
+class Algorithm(ABC):
+    """A run is a series of rounds: iterations in RL, single optimizer steps otherwise."""
+
+    model: nn.Module
+    rounds: int
+    total_steps: int
+    round_name = "step"
+
+    @abstractmethod
+    def plan(self, round_index: int, dice: Dice, whole: Whole) -> Iterator[list[Term]]:
+        """Does the round's preparation at once, and returns its optimizer steps.
+
+        If this raises, the method's state must be as it was, so that the run can still be saved.
+        """
+
+    @abstractmethod
+    def evaluate(self, dice: Dice, whole: Whole) -> Evaluation | None:
+        """None if nothing is held out."""
+
+    def summarize(self, steps: list[Metrics]) -> Metrics:
+        """The round's metrics, from those of its optimizer steps."""
+        return {key: sum(step[key] for step in steps) / len(steps) for key in steps[0]} if steps else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold besides weights and optimizer, as JSON values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Undoes `state_dict`."""

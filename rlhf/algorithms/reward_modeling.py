@@ -1,0 +1,58 @@
+"""Trains a reward model on ranked replies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.base import Term
+from rlhf.algorithms.losses import margins, ranking_loss
+from rlhf.algorithms.supervised import EVAL_EXAMPLES, Supervised
+from rlhf.models.scalar import ScalarModel
+from rlhf.types import Evaluation, Metrics, Ranking
+
+
+def agreement(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Metrics:
+    """Accuracy over all pairs, where a tie counts half, and the mean Kendall's tau of the lists."""
+    signs = [margins(row).sign() for row in scores]
+    by_length = [margins(torch.tensor(ranking.reply_characters)).sign() for ranking in rankings]
+    return {
+        "eval/accuracy": float(torch.cat(signs).mean() + 1) / 2,
+        "eval/kendall_tau": float(np.mean([float(row.mean()) for row in signs])),
+        "eval/longer_accuracy": float(torch.cat(by_length).float().mean() + 1) / 2,
+        "eval/longer_kendall_tau": float(np.mean([float(row.float().mean()) for row in by_length])),
+    }
+
+
+def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
+    scores = model([reply.ids for ranking in batch for reply in ranking.replies])[:, 0]
+    return scores.split([len(ranking.replies) for ranking in batch])
+
+
+class RewardModeling(Supervised):
+    model: ScalarModel
+
+    def term(self, batch: list[Ranking]) -> Term:
+        return Term(batch, self.loss, len(batch))
+
+    def loss(self, micro_batch: list[Ranking]) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = _scores(self.model, micro_batch)
+        total = torch.stack([ranking_loss(row, self.config.rm.score_l2) for row in scores]).sum()
+        right = torch.stack([(margins(row).sign().mean() + 1) / 2 for row in scores]).sum()
+        return total, {"train/loss": total, "train/accuracy": right}
+
+    def assess(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
+        scores = self._all_scores(model, examples)
+        loss = float(np.mean([float(ranking_loss(row, 0)) for row in scores]))
+        metrics = {"eval/loss": loss} | agreement(examples, scores)
+        return Evaluation(metrics, metrics["eval/accuracy"])
+
+    def mean_score(self, model: ScalarModel) -> float:
+        """Over an even sample of the training data."""
+        sample = self.train.take(range(0, len(self.train), -(-len(self.train) // (EVAL_EXAMPLES // 4))))
+        return float(torch.cat(self._all_scores(model, sample)).mean())
+
+    def _all_scores(self, model: ScalarModel, examples: list[Ranking]) -> list[Tensor]:
+        rows = self.for_each(examples, lambda batch: [row.tolist() for row in _scores(model, batch)])
+        return [torch.tensor(row) for row in rows]

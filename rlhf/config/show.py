@@ -1,0 +1,26 @@
+"""A resolved config as YAML, with the source of each value beside it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rlhf.config.layers import KeyPath, Merged
+from rlhf.config.schema import Config
+from rlhf.errors import redact
+
+
+def annotated(config: Config, merged: Merged) -> str:
+    return redact("".join(_lines(config.model_dump(), (), merged)))
+
+
+def _lines(values: dict[str, Any] | list[Any], path: KeyPath, merged: Merged) -> Iterator[str]:
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        name = "-" if isinstance(key, int) else f"{key if key.isidentifier() else json.dumps(key)}:"
+        start = "  " * len(path) + name
+        if value and (isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict))):
+            yield start + "\n"
+            yield from _lines(value, (*path, key), merged)
+        else:
+            # JSON is YAML, and spells every value on one line.
+            setting = f"{start} {json.dumps(value, ensure_ascii=False)}"
+            yield f"{setting:44}  # {merged.sources.get((*path, key), 'default')}\n"

@@ -1,0 +1,208 @@
+"""A training job: the checks that need no weights, and what each trainer must add to them."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import nn
+
+from rlhf.algorithms.base import Algorithm
+from rlhf.config.schema import Config, Dataset
+from rlhf.data.chat import ChatFormat, add_control_tokens
+from rlhf.data.corpus import Corpus, Examples, Source
+from rlhf.data.encoding import Encoder
+from rlhf.errors import InputError, Problems
+from rlhf.jobs import machine
+from rlhf.jobs.trainee import Trainee
+from rlhf.models.descriptions import Description, describe
+from rlhf.models.precision import Precision
+from rlhf.training import costs, resume
+from rlhf.training.checkpoints import Checkpoint
+from rlhf.training.deepspeed_settings import DeepSpeedSettings
+from rlhf.training.engine import Engine
+from rlhf.training.signals import StopRequest
+from rlhf.types import Ints, Purpose
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Given:
+    """What a Python caller passes beside the config."""
+
+    data: Iterable[Any] | None = None
+    eval_data: Iterable[Any] | None = None
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    metric_fn: Callable[..., Any] | None = None
+
+
+class Job(ABC):
+    name: ClassVar[str]
+    purpose: ClassVar[Purpose]
+    card_sections: ClassVar[list[str]] = []
+    scores: ClassVar[bool] = False  # whether the model is a classifier
+    method: str
+    extra_passes = 0.0  # forward passes for each trained token, outside the optimizer steps
+
+    description: Description
+    corpus: Corpus
+    chat: ChatFormat
+    train: Examples
+    held_out: Examples
+    deepspeed: DeepSpeedSettings | None
+    precisions: list[Precision]
+    size: costs.Size
+
+    def __init__(self, config: Config, world: World, given: Given | None = None) -> None:
+        self.config, self.world, self.given = config, world, given or Given()
+        self.checkpoint: Checkpoint | None = None
+        self.stop = StopRequest()
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest sequence that the model will see."""
+        return self.config.train.max_tokens
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        data = {"datasets (content and split)": self.corpus.fingerprint} if hasattr(self, "corpus") else {}
+        return resume.identity(self.config, self.name) | data
+
+    @abstractmethod
+    def build(self, trainee: Trainee) -> Algorithm:
+        """Loads whatever else the method needs."""
+
+    def starting_model(self, trainee: Trainee) -> nn.Module:
+        """The algorithm's model as it was before training, for a rollback that has no checkpoint to go to."""
+        return trainee.reloaded()
+
+    def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[Any], None] | None:  # noqa: B027
+        """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
+
+    def load_helpers(self) -> None:  # noqa: B027
+        """Loads and tries smaller models first, so that their faults show before the large one loads."""
+
+    def probe_texts(self) -> list[Ints]:
+        """Real token sequences on which to measure the precision."""
+        return [example.ids for example in self.train.first(64)]
+
+    def check_settings(self, problems: Problems) -> None:  # noqa: B027
+        """The trainer's checks of the config alone."""
+
+    def check_method(self, problems: Problems) -> None:  # noqa: B027
+        """The trainer's own checks. The chat format and the data have passed theirs."""
+
+    def estimate(self, setup: costs.Setup) -> costs.Estimate:
+        return costs.estimate_memory(self.config, self.size, setup, self.longest_example, samples=False)
+
+    @property
+    def longest_example(self) -> int:
+        return max(self.train.lengths)
+
+    def preflight(self) -> None:
+        """Reports all problems at once, on all ranks, and changes nothing on disk."""
+        self.world.each(self._check)
+        self.checkpoint, self.precisions = self.world.on_main(lambda: (self.checkpoint, self.precisions))
+        self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
+        zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
+        setup = costs.Setup(self.world.size, self.world.device.type == "cuda", self.precisions[0], *zero)
+        machine.report_memory(self.estimate(setup), self.world)
+        self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
+
+    @property
+    def rounds(self) -> int:
+        settings = self.config.train
+        return min(int(settings.epochs * len(self.train) / settings.batch_size) + 1, settings.max_steps or 2**62)
+
+    def sources(self) -> list[Source]:
+        given = self.given
+        sources = [Source(spec) for spec in self.config.datasets if given.data is None or spec.use == "eval"]
+        if given.data is not None:
+            use = "both" if given.eval_data is None else "train"
+            sources.append(Source(Dataset.model_validate({"path": "the given data", "use": use}), given.data))
+        if given.eval_data is not None:
+            sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data))
+        return sources
+
+    def _check(self) -> None:
+        config, problems = self.config, Problems()
+        self.check_settings(problems)
+        with problems.collect():
+            if not config.model.name:
+                raise InputError("No model is set. Give `--model.name`, a folder or a Hub id.")
+            self.description = describe(config.model.name, config.model.tokenizer)
+            self._check_model(problems)
+        with problems.collect():
+            if not (sources := self.sources()):
+                raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
+            self.corpus = Corpus(sources, self.purpose)
+        if hasattr(self, "description") and hasattr(self, "corpus"):
+            with problems.collect():
+                self._choose_format()
+                self.check_method(problems)
+        if self.world.is_main:
+            machine.check_output(config, problems)
+            with problems.collect():
+                self.checkpoint = resume.starting_point(config)
+                if self.checkpoint:
+                    resume.check_identity(self.checkpoint, self.identity)
+        with problems.collect():
+            self.deepspeed = DeepSpeedSettings.find(config)
+            if self.deepspeed:
+                with problems.collect():
+                    self.deepspeed.check(config, self.world.size, self.world.device.type == "cuda")
+            self.precisions = machine.allowed_precisions(config, self.world, self.deepspeed, self.checkpoint)
+        problems.raise_any()
+        self._tokenize()  # last, since it is the slowest
+
+    def _check_model(self, problems: Problems) -> None:
+        description, settings = self.description, self.config.model
+        tokens, rows = len(description.tokenizer), description.config.vocab_size
+        if description.context and self.max_tokens > description.context:
+            keys = (
+                "`sampling.max_prompt_tokens` + `sampling.max_new_tokens`"
+                if self.purpose == "rl"
+                else "`train.max_tokens`"
+            )
+            problems.add(
+                f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it."
+            )
+        if not settings.random_init and not 0.9 * rows - 128 <= tokens <= 1.01 * rows + 128:
+            problems.add(
+                f"The tokenizer has {tokens:,} tokens and {settings.name} {rows:,} embeddings, so they do not belong "
+                "together. Check `model.tokenizer`."
+            )
+        if (
+            settings.lora
+            and settings.lora.export == "adapter"
+            and (description.is_adapter or self.scores or settings.random_init)
+        ):
+            problems.add(
+                "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
+            )
+
+    def _choose_format(self) -> None:
+        add_control_tokens(self.description.tokenizer, self.config.model.added_tokens)
+        self.chat = ChatFormat(self.description.tokenizer, self.config.model.chat_format, self.corpus.has_conversations)
+
+    def _tokenize(self) -> None:
+        self.train, self.held_out = self.corpus.split(self.encoder)
+        for tally in self.corpus.tallies:
+            log.info("%s.", tally)
+        if not self.train:
+            raise InputError(
+                "No data is left to train on: all of it is held out or left out. Check `use` and `val_split`."
+            )
+        log.info(
+            "%d examples to train on and %d held out, in the %s format.",
+            len(self.train),
+            len(self.held_out),
+            self.chat.name,
+        )

@@ -1,0 +1,102 @@
+"""Checks of a run against the machine that it is on: folder, disk, memory, logins and precision."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import torch
+
+from rlhf.config.schema import Config
+from rlhf.errors import InputError, Problems
+from rlhf.models.precision import Precision, candidates
+from rlhf.reporting import hub
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.trackers import check_trackers
+from rlhf.training import costs
+from rlhf.training.checkpoints import Checkpoint
+from rlhf.training.deepspeed_settings import DeepSpeedSettings
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+
+def check_output(config: Config, problems: Problems) -> None:
+    folder = RunFolder(config.output_dir)
+    with problems.collect():
+        folder.check_writable()
+    with problems.collect():
+        check_trackers(config.tracking)
+    if config.hub.repo:
+        with problems.collect():
+            hub.check_login()
+    for name in filter(None, [config.model.name, config.rl.critic, *(reward.model for reward in config.rewards)]):
+        path = Path(name).expanduser().resolve()
+        if path.exists() and folder.model.exists() and folder.model.resolve() in (path, path / "model"):
+            problems.add(f"The run would replace {folder.model}, which it also reads. Choose another --output_dir.")
+
+
+def allowed_precisions(
+    config: Config, world: World, deepspeed: DeepSpeedSettings | None, checkpoint: Checkpoint | None
+) -> list[Precision]:
+    settings = config.model
+    asked = deepspeed.precision if deepspeed else None
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    for origin, name in ((deepspeed and deepspeed.origin, asked), ("The launcher", launcher)):
+        if name in ("bf16", "fp16"):
+            if settings.precision not in ("auto", name):
+                raise InputError(
+                    f"{origin} switches on {name}, but `model.precision` is {settings.precision}. Keep one."
+                )
+            settings = settings.model_copy(update={"precision": name})
+    if checkpoint:
+        saved = Precision(**checkpoint.state["precision"])
+        if settings.precision not in ("auto", saved.name):
+            raise InputError(
+                f"Cannot resume: `model.precision` was {saved.name} and is now {settings.precision}. Restore it."
+            )
+        # The checkpoint holds fp32 weights, so whether they are cast may follow the engine.
+        weights = "fp32" if not saved.half_weights and saved.name != "fp16" else "auto"
+        settings = settings.model_copy(update={"precision": saved.name, "weights": weights})
+    options = candidates(settings, world.device, deepspeed is not None)
+    if deepspeed and not (options := [option for option in options if deepspeed.allows(option)]):
+        raise InputError(
+            f"{deepspeed.origin}: its `bf16` and `fp16` switches conflict with `model.precision` {settings.precision} "
+            f'and `model.weights` {settings.weights}. Write "auto" for `enabled`.'
+        )
+    return options
+
+
+def report_memory(estimate: costs.Estimate, world: World) -> None:
+    on_gpu = world.device.type == "cuda"
+    log.info(estimate.describe(on_gpu))
+    needs = {
+        "host": (
+            world.local_size * (estimate.host_total + estimate.device_peak * (not on_gpu)),
+            psutil.virtual_memory().total,
+        )
+    }
+    if on_gpu:
+        needs["GPU"] = (estimate.device_peak, torch.cuda.get_device_properties(world.device).total_memory)
+    for place, (needed, present) in needs.items():
+        if needed > present:
+            log.warning(
+                "The run needs about %.0f GiB of %s memory and has %.0f, so it will probably be killed. See the `memory` "
+                "keys, `model.lora` and docs/scaling.md.",
+                *(needed / costs.GIB, place, present / costs.GIB),
+            )
+
+
+def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
+    folder, settings = RunFolder(config.output_dir), config.train
+    intervals = [settings.checkpoint_every, settings.eval_every * settings.keep_best]
+    needed = costs.disk_bytes(config, size, saves=1 + sum((rounds - 1) // every for every in intervals if every))
+    reused = sum(path.stat().st_size for part in (folder.checkpoints, folder.model) for path in part.rglob("*"))
+    free = shutil.disk_usage(folder.nearest_existing).free + reused
+    if needed > free:
+        raise InputError(
+            f"The checkpoints and the model need {needed / costs.GIB:.2f} GiB, and {folder.path} has "
+            f"{free / costs.GIB:.2f} GiB free. Free some space, lower `train.keep_checkpoints`, or choose another "
+            "--output_dir."
+        )

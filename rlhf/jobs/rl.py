@@ -1,0 +1,186 @@
+"""`rlhf rl`"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from reward_models.functions import FunctionScorer
+from reward_models.panel import Panel
+from rlhf.algorithms.on_policy import OnPolicy, RLData
+from rlhf.algorithms.ppo import PPO
+from rlhf.config.schema import Model
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.encoding import Encoder
+from rlhf.errors import InputError, Problems, RunError, brief
+from rlhf.jobs.job import Job
+from rlhf.jobs.trainee import Trainee
+from rlhf.models import loading, tuning
+from rlhf.models.descriptions import describe
+from rlhf.models.policy import Policy, ValueHead
+from rlhf.models.precision import Precision
+from rlhf.models.scalar import ScalarModel
+from rlhf.rollout.divergence import Reference
+from rlhf.rollout.experience import Collector, LocalReference
+from rlhf.rollout.rewards import Sample
+from rlhf.rollout.sampler import Sampler
+from rlhf.training import costs
+from rlhf.types import Ints, Metrics, Prompt
+
+log = logging.getLogger(__name__)
+
+ALGORITHMS: dict[str, type[OnPolicy]] = {"ppo": PPO}
+_TRIAL_PROMPTS = 4
+
+
+class RLJob(Job):
+    name = purpose = "rl"
+    card_sections: ClassVar = ["rl", "sampling"]
+    metric_fn: FunctionScorer | None = None
+    pretraining = None
+
+    @property
+    def method(self) -> str:  # type: ignore[override]
+        return self.config.rl.algorithm.upper()
+
+    @property
+    def extra_passes(self) -> float:  # type: ignore[override]
+        return 2 / self.config.rl.epochs  # the sampler's and the reference's
+
+    @property
+    def max_tokens(self) -> int:
+        return self.config.sampling.max_prompt_tokens + self.config.sampling.max_new_tokens
+
+    @property
+    def longest_example(self) -> int:
+        return super().longest_example + self.config.sampling.max_new_tokens
+
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens)
+
+    @property
+    def rounds(self) -> int:
+        return self.config.rl.iterations
+
+    def check_settings(self, problems: Problems) -> None:
+        settings, batch = self.config.rl, self.config.train.batch_size
+        if not self.config.rewards:
+            problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+        if batch > settings.rollouts:
+            problems.add(f"`train.batch_size` ({batch}) is above `rl.rollouts` ({settings.rollouts}). Lower it.")
+        if settings.rollouts < self.world.size:
+            problems.add(
+                f"`rl.rollouts` ({settings.rollouts}) counts all {self.world.size} ranks, so some would idle. Raise it."
+            )
+
+    def check_method(self, problems: Problems) -> None:
+        config = self.config
+        self.trial_prompts = trial_prompts(self.corpus, self.encoder)
+        with problems.collect():
+            self.panel = Panel(config.rewards, self.chat, self.corpus.columns, self.world, self.given.functions)
+            self.panel.try_out(self.trial_prompts)
+        if self.given.metric_fn:
+            with problems.collect():
+                self.metric_fn = FunctionScorer(
+                    "metric_fn", self.given.metric_fn, self.chat.tokenizer, self.corpus.columns, {}
+                )
+        if config.rl.critic:
+            with problems.collect():
+                self._check_critic(config.rl.critic)
+        if config.rl.ptx.datasets:
+            with problems.collect():
+                corpus = Corpus(
+                    [Source(spec.model_copy(update={"use": "train"})) for spec in config.rl.ptx.datasets], "sft"
+                )
+                limit = min(config.train.max_tokens, self.description.context or 2**31)
+                self.pretraining, _ = corpus.split(Encoder(self.chat, "sft", limit))
+                for tally in corpus.tallies:
+                    log.info("%s.", tally)
+
+    def estimate(self, setup: costs.Setup) -> costs.Estimate:
+        def count(config: Any) -> int:
+            return costs.Size.of(config, Model(), has_head=False).total
+
+        frozen = [
+            count(scorer.description.config) * (2 if setup.on_gpu and scorer.spec.precision != "fp32" else 4)
+            for scorer in self.panel.classifiers
+        ]
+        critic = count(self.critic.config) if self.config.rl.critic else 0
+        return costs.estimate_memory(
+            self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=critic
+        )
+
+    def probe_texts(self) -> list[Ints]:
+        return [np.array(prompt.ids) for prompt in self.train.first(64)]
+
+    def load_helpers(self) -> None:
+        self.panel.load(self.config.memory, self.trial_prompts)
+
+    def build(self, trainee: Trainee) -> OnPolicy:
+        config, memory = self.config, self.config.memory
+        reference = self._reference(trainee)
+        policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
+        sampler = Sampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
+        collector = Collector(
+            sampler, reference, self.panel.rewards, self.chat, self.world, memory.micro_batch_tokens, self.stop.poll
+        )
+        if not self.held_out:
+            log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
+        data = RLData(
+            self.train, self.held_out or self.train, self.pretraining, self._metrics if self.metric_fn else None
+        )
+        return ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
+
+    def starting_model(self, trainee: Trainee) -> nn.Module:
+        return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]
+
+    def _reference(self, trainee: Trainee) -> Reference:
+        offload = self.config.memory.offload_reference
+        # Frozen weights are shared, unless the reference moves or ZeRO-3 is about to cut them up.
+        share = not offload and not (self.deepspeed and self.deepspeed.stage == 3)
+        return LocalReference(
+            trainee.frozen_copy(share, torch.device("cpu") if offload else None), self.world.device, offload
+        )
+
+    def _check_critic(self, name: str) -> None:
+        self.critic = describe(name)
+        ours, theirs = self.chat.tokenizer.get_vocab(), self.critic.tokenizer.get_vocab()
+        if any(theirs.get(token) != index for token, index in ours.items()):
+            raise InputError(
+                f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
+                "model that was trained from the same base, or unset it."
+            )
+        if self.critic.config.num_labels != 1 or (self.critic.context or 2**31) < self.max_tokens:
+            raise InputError(
+                f"`rl.critic` {name} must be a reward model with one score and {self.max_tokens} positions."
+            )
+
+    def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
+        critic: ValueHead | ScalarModel
+        if not self.config.rl.critic:
+            critic = ValueHead(self.description.config.hidden_size)
+        else:
+            model = loading.load_classifier(self.critic, precision.weight_dtype)
+            if self.config.memory.gradient_checkpointing:
+                tuning.use_gradient_checkpointing(model)
+            critic = loading.as_scalar_model(model, precision)
+        loading.cast_weights(critic, precision.weight_dtype)
+        return critic
+
+    def _metrics(self, samples: Sequence[Sample]) -> Metrics:
+        assert self.metric_fn
+        try:
+            found = self.metric_fn(samples)
+            return {f"metrics/{name}": float(np.mean(np.asarray(values, float))) for name, values in found.items()}
+        except Exception as error:
+            raise RunError(f"`metric_fn` should return {{name: numbers}}, but failed with {brief(error)}.") from error
+
+
+def trial_prompts(corpus: Corpus, encoder: Encoder) -> list[Prompt]:
+    """A few real prompts from each data set."""
+    return [prompt for record in corpus.first_records(_TRIAL_PROMPTS) for prompt in encoder(record, Counter())]

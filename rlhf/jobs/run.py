@@ -1,0 +1,147 @@
+"""Runs a training job from its checks to its exported model."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+
+import torch
+from safetensors import SafetensorError
+
+from rlhf import __version__
+from rlhf.algorithms.base import Algorithm
+from rlhf.config.schema import Config
+from rlhf.errors import InputError, RunError, brief
+from rlhf.jobs.job import Given, Job
+from rlhf.jobs.rl import RLJob
+from rlhf.jobs.rm import RewardModelJob
+from rlhf.jobs.sft import SFTJob
+from rlhf.jobs.trainee import Trainee
+from rlhf.reporting import hub
+from rlhf.reporting.card import model_card
+from rlhf.reporting.console import hide_library_bars
+from rlhf.reporting.reporter import Reporter
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.training import resume
+from rlhf.training.checkpoints import Checkpoints, publish
+from rlhf.training.engine import Engine
+from rlhf.training.loop import Loop
+from rlhf.training.snapshots import Progress, Snapshots
+from rlhf.training.torch_engine import TorchEngine
+from rlhf.world import World, explain_lost_ranks
+
+log = logging.getLogger(__name__)
+
+JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardModelJob)}
+
+
+def checked_job(trainer: str, config: Config, given: Given | None = None) -> Job:
+    hide_library_bars()
+    with explain_lost_ranks():
+        job = JOBS[trainer](config, World.join(config.train.timeout), given)
+        job.preflight()
+    return job
+
+
+def run(job: Job) -> RunFolder:
+    config, world, folder = job.config, job.world, RunFolder(job.config.output_dir)
+    try:
+        with explain_lost_ranks(), ExitStack() as stack:
+            world.on_main(lambda: stack.enter_context(folder.locked()))
+            trainee = load(job)
+            loop = assemble(job, trainee)
+            algorithm = loop.algorithm
+            with (
+                job.stop.listening(),
+                loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
+            ):
+                loop.run()
+            _export(job, trainee, loop, folder)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The GPU ran out of memory. Lower `memory.decode_rows` or `memory.micro_batch_tokens`, or turn on the other "
+            f"`memory` keys; then continue with --train.resume true. ({brief(error)})"
+        ) from None
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"A file could not be read or written ({brief(error)}). Mend that, then continue with --train.resume true."
+        ) from error
+    loop.reporter.print_outcome()
+    if config.hub.repo and world.is_main:
+        hub.push(folder.model, config.hub.repo, config.hub.private)
+    return folder
+
+
+def load(job: Job) -> Trainee:
+    job.world.each(job.load_helpers)
+    trainee = job.world.locally(lambda: Trainee(job.config, job.description, job.scores, job.precisions))
+    trainee.settle_precision(job.probe_texts(), job.world, measure=not job.checkpoint)
+    return trainee
+
+
+def assemble(job: Job, trainee: Trainee) -> Loop:
+    config, world, checkpoint = job.config, job.world, job.checkpoint
+    identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
+    algorithm = world.locally(lambda: job.build(trainee))
+    if checkpoint:
+        resume.check_identity(checkpoint, identity)
+        if checkpoint.round > algorithm.rounds:
+            raise InputError(
+                f"Cannot resume: the run is at {algorithm.round_name} {checkpoint.round}, and the config ends at "
+                f"{algorithm.rounds}. Raise `rl.iterations`, `train.epochs` or `train.max_steps`."
+            )
+    engine = _engine(job, algorithm, trainee)
+    log.info(
+        "Engine: %s; world size %d on %s; %s.", engine.describe(), world.size, world.device.type, trainee.precision
+    )
+
+    reporter = Reporter(config, world.is_main)
+    header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision)}
+    checkpoints = Checkpoints(reporter.folder.checkpoints)
+    snapshots = Snapshots(
+        checkpoints, config.train, algorithm, engine, reporter, header, partial(job.starting_model, trainee)
+    )
+    in_place = checkpoint and resume.continues_in_place(config)
+    world.on_main(lambda: _prepare_folder(reporter.folder, config, clear=not in_place))
+    progress = Progress()
+    if checkpoint:
+        snapshots.outside = None if in_place else checkpoint
+        progress = snapshots.restore(checkpoint)
+        log.info("Resumed from %s.", checkpoint.path)
+    throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
+    return Loop(config, world, algorithm, engine, snapshots, reporter, job.stop, throughput, progress)
+
+
+def _engine(job: Job, algorithm: Algorithm, trainee: Trainee) -> Engine:
+    if not job.deepspeed:
+        return TorchEngine(algorithm.model, job.config, job.world, trainee.precision)
+    log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
+    from rlhf.training.deepspeed_engine import DeepSpeedEngine
+
+    return DeepSpeedEngine(algorithm.model, job.config, job.world, trainee.precision, job.deepspeed)
+
+
+def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
+    if clear:
+        folder.clear()
+    folder.error.unlink(missing_ok=True)
+    folder.write_config(config)
+
+
+def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
+    if job.config.train.export == "best":
+        loop.snapshots.load_best_weights()
+    last_change = job.finish(loop.algorithm, loop.engine)
+
+    def write() -> None:
+        partial_model = folder.model.with_suffix(".partial")
+        shutil.rmtree(partial_model, ignore_errors=True)
+        trainee.export(partial_model, last_change)
+        loader = "AutoModelForSequenceClassification" if job.scores else "AutoModelForCausalLM"
+        card = model_card(job.config, job.method, loader, job.card_sections)
+        (partial_model / "README.md").write_text(card, encoding="utf-8")
+        publish(partial_model, folder.model)
+
+    with loop.engine.gathered():
+        job.world.on_main(write)

@@ -1,0 +1,111 @@
+"""The model that a job trains: loaded once, measured, made trainable, and exported."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from rlhf.config.schema import Config
+from rlhf.errors import RunError
+from rlhf.models import loading, tuning
+from rlhf.models.descriptions import Description
+from rlhf.models.precision import Precision, choose, error_of
+from rlhf.models.prediction import Distribution
+from rlhf.training.checkpoints import is_finite
+from rlhf.types import Ints, Tokens
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS, _PROBE_LENGTH = 512, 128
+
+
+class Trainee:
+    precision: Precision
+
+    def __init__(self, config: Config, description: Description, scores: bool, options: Sequence[Precision]) -> None:
+        self.config, self.description, self.scores, self.options = config, description, scores, options
+        self.lora: Any = None
+        transformers.set_seed(config.seed % 2**32)  # new weights must be the same on every rank and at every resume
+        # A model that may end in 16 bits loads as it is stored, so that no rank ever holds it in fp32.
+        dtype = "auto" if any(option.half_weights for option in options) else torch.float32
+        if scores:
+            self.model = loading.load_classifier(description, dtype, True, config.model.random_init)
+        else:
+            self.model = loading.load_language_model(description, dtype, config.model.random_init)
+
+    def settle_precision(self, texts: Sequence[Ints], world: World, measure: bool = True) -> None:
+        """Rank 0 measures the options on `texts`, and all ranks take its choice."""
+        self.model.to(world.device)
+        read = self._reader(texts)
+
+        def decide() -> Precision:
+            unit = "standard deviations of a score" if self.scores else "nats a token"
+            return choose(self.options, lambda option: error_of(option, self.model, self._wrap, read), unit)
+
+        self.precision = world.on_main(decide) if measure else self.options[0]
+        loading.cast_weights(self.model, self.precision.weight_dtype)
+        tuning.freeze(self.model, self.config.model, self.description.has_new_tokens)
+
+    def frozen_copy(self, share: bool, device: torch.device | None = None) -> Any:
+        """Must come before `trainable`, so that the copy has no adapters."""
+        return self._wrap(tuning.frozen_copy(self.model, share, device), self.precision)
+
+    def trainable(self) -> Any:
+        settings = self.config.model
+        if settings.lora:
+            transformers.set_seed(self.config.seed % 2**32)
+            self.lora = tuning.add_lora(self.model, settings.lora, settings.trainable_layers)
+        if self.config.memory.gradient_checkpointing:
+            tuning.use_gradient_checkpointing(self.model)
+        return self._wrap(self.model, self.precision)
+
+    def reloaded(self) -> nn.Module:
+        again = Trainee(self.config, self.description, self.scores, [self.precision])
+        again.settle_precision([], World(torch.device("cpu")), measure=False)
+        return again.trainable()
+
+    def export(self, folder: Path, last_change: Callable[[Any], None] | None) -> None:
+        model, tokenizer = self.model, self.description.tokenizer
+        if broken := next((name for name, weight in model.named_parameters() if not is_finite(weight)), None):
+            raise RunError(f"`{broken}` is not finite, so the model was not exported. Resume from a checkpoint.")
+        lora = self.config.model.lora
+        if lora and lora.export == "adapter":
+            base = Path(self.description.base)
+            self.lora.active_peft_config.base_model_name_or_path = (
+                str(base.resolve()) if base.exists() else self.description.base
+            )
+            self.lora.active_peft_config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+            self.lora.save_pretrained(folder, save_embedding_layers=self.description.has_new_tokens)
+        else:
+            model = self.lora.merge_and_unload() if lora else model
+            if last_change:
+                last_change(model)
+            model.config.dtype = self.precision.weight_dtype
+            model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+    def _wrap(self, model: Any, precision: Precision) -> Any:
+        return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)
+
+    def _reader(self, texts: Sequence[Ints]) -> Callable[[Any], Tensor]:
+        """What the precision is judged by: log-probs, or for a classifier with no head yet, random scores."""
+        batch: list[Tokens] = []
+        for ids in texts:
+            if len(ids) > 1 and sum(map(len, batch)) < _PROBE_TOKENS:
+                batch.append(Tokens.of(ids[:1].tolist(), ids[1:_PROBE_LENGTH].tolist()))
+        batch = batch or [Tokens.of([0], range(1, 8))]
+        if not self.scores:
+            return lambda model: model(batch).logprobs(Distribution(model.vocabulary))
+
+        def read(model: Any) -> Tensor:
+            hidden = model.states(batch).float()
+            direction = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0)).to(hidden.device)
+            scores = hidden @ direction
+            return (scores - scores.mean()) / scores.std()
+
+        return read

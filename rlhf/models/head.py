@@ -1,0 +1,89 @@
+"""The output head, fused with its loss and backward pass. Logits exist only a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.models.kernels import ComputeCopy, add_product, product
+
+CHUNK_LOGITS = 1 << 25
+
+# Takes fp32 logits [n, vocabulary], which it may overwrite, and which tokens they are for. Returns the summed loss and
+# its gradient by the logits as `matrix * factors[:, None]`, since scaling rows is cheaper after the products.
+Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
+
+
+def chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
+    count = -(-tokens // max(128, CHUNK_LOGITS // vocabulary))
+    return (slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count))
+
+
+class FusedHead(nn.Module):
+    """Shares the parameters of the model's own head. Its features are the last hidden states."""
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        self.width = linear.out_features
+        self.compute_copy = ComputeCopy(dtype)
+
+    def matrix(self) -> Tensor:
+        # Taking the mean row from all rows leaves the softmax as it was. Without it Pythia's logits lie near 1,000,
+        # where bf16 steps by 4.
+        return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
+
+    def forward(self, features: Tensor, objective: Objective | None = None) -> Tensor:
+        """With an objective, its differentiable loss. With none, fp32 logits that the caller may overwrite."""
+        if objective:
+            return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
+        matrix = self.matrix()
+        logits = product(features.detach().to(matrix.dtype), matrix.t()).float()
+        return logits if self.bias is None else logits.add_(self.bias.detach())
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
+    ) -> Tensor:
+        matrix = head.matrix()
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for_hidden = torch.empty_like(hidden, dtype=torch.float32)
+        for_weight = for_bias = None
+        headroom = 256 if matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
+        for rows in chunks(len(hidden), head.width):
+            loss, gradient, factors = objective(head.forward(hidden[rows]), rows)
+            total += loss
+            if ctx.needs_input_grad[2]:
+                for_bias = add_product(for_bias, factors[None], gradient)
+            gradient = gradient.to(matrix.dtype)
+            torch.mul(product(gradient, matrix), factors[:, None], out=for_hidden[rows])
+            if ctx.needs_input_grad[1]:
+                scaled = hidden[rows] * (factors / headroom)[:, None]
+                for_weight = add_product(for_weight, gradient.t(), scaled.to(matrix.dtype))
+            del gradient
+        ctx.gradients = [(for_hidden, 1), (for_weight, headroom), (None if for_bias is None else for_bias[0], 1)]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
+        return *(None if part is None else part.mul_(upstream * scale) for part, scale in gradients), None, None
+
+
+class OwnLogits(nn.Module):
+    """For a model that computes its own logits, which are then the features."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, features: Tensor, objective: Objective | None = None) -> Tensor:
+        logits = features.detach().to(torch.float32, copy=True)
+        if not objective:
+            return logits
+        with torch.no_grad():
+            loss, gradient, factors = objective(logits, slice(0, len(logits)))
+        return loss + ((features - features.detach()).float() * gradient * factors[:, None]).sum()

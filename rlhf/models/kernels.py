@@ -1,0 +1,134 @@
+"""Matrix products by the fastest kernel that the hardware has.
+
+In mixed precision only these products are 16-bit. Biases, attention scores and the residual stream stay in fp32,
+which Pythia needs: under autocast its log-probs move by whole nats.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+_FEW_ROWS = 128
+
+
+@functools.cache
+def _cpu() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def _prefers_onednn(left: Tensor) -> bool:
+    """On AMD, MKL leaves AVX-512 unused and is slow on the thin products of decoding."""
+    if left.device.type != "cpu" or left.dtype != torch.float32 or "AMD" not in _cpu().get("cpu_name", ""):
+        return False
+    return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, with no autograd."""
+    if len(left) and _prefers_onednn(left):
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    return left @ right
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32, in place."""
+    if total is None:
+        return product(left, right).float()
+    if left.dtype == total.dtype and not _prefers_onednn(left):
+        return total.addmm_(left, right)
+    return total.add_(product(left, right))
+
+
+class ComputeCopy:
+    """A weight in the form that its products use, kept until the weight changes or moves."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.tensor: Tensor | None = None
+
+    def of(self, weight: Tensor, centred: bool = False) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
+        source = weight.detach()
+        if centred:
+            mean_row = source.mean(0, dtype=torch.float32)
+            copy = torch.sub(source, mean_row, out=torch.empty_like(source, dtype=self.dtype))
+        else:
+            copy = source.to(self.dtype)
+        # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
+        if copy is not source and not hasattr(weight, "ds_id"):
+            self.tensor = copy
+        return copy
+
+
+def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
+    for module in model.modules():
+        copy = getattr(module, "compute_copy", None)
+        if isinstance(copy, ComputeCopy) and (frozen_too or module.weight.requires_grad):
+            copy.tensor = None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
+        rows = inputs.to(layer.compute_copy.dtype)
+        ctx.layer = layer
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        result = product(rows, _in_by_out(layer)).to(inputs.dtype)
+        return result if bias is None else result.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (rows,) = ctx.saved_tensors
+        cast = gradient.to(ctx.layer.compute_copy.dtype)
+        for_inputs = for_weight = None
+        if ctx.needs_input_grad[0]:
+            for_inputs = product(cast, _in_by_out(ctx.layer).t())
+        if ctx.needs_input_grad[1]:
+            for_weight = product(rows.t(), cast) if isinstance(ctx.layer, Conv1D) else product(cast.t(), rows)
+        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+def _in_by_out(layer: Any) -> Tensor:
+    weight = layer.compute_copy.of(layer.weight)
+    return weight if isinstance(layer, Conv1D) else weight.t()
+
+
+class _KernelLayer:
+    weight: Any
+    bias: Any
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        return _Product.apply(rows, self.weight, self.bias, self).view(*inputs.shape[:-1], -1)
+
+
+class KernelLinear(_KernelLayer, nn.Linear):
+    pass
+
+
+class KernelConv1D(_KernelLayer, Conv1D):
+    pass
+
+
+def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
+    """Makes the linear layers of a Hugging Face model's body multiply in `dtype`. Parameters keep their names."""
+    head = model.get_output_embeddings()
+    for name, module in model.base_model.named_modules():
+        if module is head or "lora_" in name or type(module) not in (nn.Linear, Conv1D, KernelLinear, KernelConv1D):
+            continue
+        # One fused call is faster wherever there is neither a cast to make nor a kernel to choose.
+        if weight_dtype == dtype and (dtype != torch.float32 or torch.cuda.is_available()):
+            module.__class__ = Conv1D if isinstance(module, Conv1D) else nn.Linear
+        else:
+            module.__class__ = KernelConv1D if isinstance(module, Conv1D) else KernelLinear
+        module.compute_copy = ComputeCopy(dtype)

@@ -1,0 +1,70 @@
+"""A language model as the trainers see it. The shift by one between inputs and targets lives only here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlhf.models.head import FusedHead, OwnLogits
+from rlhf.models.packing import to_device
+from rlhf.models.prediction import Prediction
+from rlhf.types import Tokens
+
+
+class Decoder(Protocol):
+    """Decodes a changing set of rows, one token at a time."""
+
+    @property
+    def room(self) -> int:
+        """How many prompts `add` would take now."""
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+        """Appends rows. The next `step` must be given the last token of each of these prompts."""
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Feeds each row a token. Returns the hidden states and the fp32 logits for the next."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drops the other rows. Row i becomes what `rows[i]` was; rows that stay in place cost nothing."""
+
+
+class LanguageModel(nn.Module, ABC):
+    head: FusedHead | OwnLogits
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of real tokens. The embeddings may have spare rows beyond it."""
+        return getattr(self.model, "token_count", self.head.width)
+
+    @abstractmethod
+    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        """The hidden states and the head's features at the position before each target."""
+
+    @abstractmethod
+    def decoder(self, rows: int, max_tokens: int) -> Decoder: ...
+
+    def forward(self, batch: Sequence[Tokens], hidden: Tensor | None = None) -> Prediction:
+        """`hidden` spares the pass through the body, if the sampler kept it and the head needs nothing more."""
+        if hidden is None or not isinstance(self.head, FusedHead):
+            hidden, features = self.read(batch)
+        else:
+            features = hidden
+        targets = to_device(np.concatenate([tokens.ids[tokens.targets] for tokens in batch]), hidden.device)
+        steps = to_device(np.concatenate([np.arange(len(tokens.targets)) for tokens in batch]), hidden.device)
+        return Prediction(hidden, features, targets, steps, self.head)
+
+
+def inputs_of(tokens: Tokens) -> Any:
+    """The last target is predicted but never read."""
+    return tokens.ids[: tokens.targets[-1]]

@@ -1,0 +1,116 @@
+"""The fast path: packed sequences, a fused head, and a KV cache that is allocated once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlhf.data.batching import by_token_budget
+from rlhf.models.head import FusedHead
+from rlhf.models.language_model import LanguageModel, inputs_of
+from rlhf.models.packing import ATTENTION, Packed, run_body, to_device
+from rlhf.types import Tokens
+
+PREFILL_TOKENS = 2048
+
+
+class PackedModel(LanguageModel):
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__(model)
+        model.set_attn_implementation(ATTENTION)
+        self.head = FusedHead(model.get_output_embeddings(), dtype)
+
+    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
+        return hidden, hidden
+
+    def decoder(self, rows: int, max_tokens: int) -> "CachedDecoder":
+        return CachedDecoder(self, rows, max_tokens)
+
+
+def packed_states(model: Any, sequences: Sequence[Any], positions: Sequence[Any]) -> Tensor:
+    """The last hidden states at the given positions of each sequence."""
+    layout = Packed(sequences, model.device)
+    wanted = np.concatenate([start + within for start, within in zip(layout.starts, positions, strict=True)])
+    return run_body(model, layout.ids, layout).index_select(0, to_device(wanted, model.device))
+
+
+class CachedDecoder:
+    """Live rows fill the first slots of the cache, so a finished row costs nothing and its slot is used again."""
+
+    def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
+        self.model, self.head, self.device = language_model.model, language_model.head, language_model.device
+        self.slots, self.max_tokens = slots, max_tokens
+        self.lengths: list[int] = []  # on the host, so that no step waits for the device
+        self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
+
+    @property
+    def room(self) -> int:
+        return self.slots - len(self.lengths)
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+        first_slot: dict[tuple[int, ...], int] = {}
+        twins = []
+        for prompt in prompts:
+            slot = len(self.lengths)
+            self.lengths.append(len(prompt) - 1)
+            if len(prompt) > 1 and (source := first_slot.setdefault(tuple(prompt[:-1]), slot)) != slot:
+                twins.append((source, slot))
+        distinct = list(first_slot)
+        for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
+            prefixes = [distinct[index] for index in group]
+            prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
+            run_body(self.model, prefill.ids, prefill)
+        self._copy(twins)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = run_body(self.model, tokens, _Step(self))
+        self.lengths = [length + 1 for length in self.lengths]
+        return hidden, self.head(hidden)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._copy([(source, slot) for slot, source in enumerate(rows) if source != slot])
+        self.lengths = [self.lengths[row] for row in rows]
+
+    def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer not in self.layers:
+            self.layers[layer] = value.new_zeros(2, self.slots, key.shape[1], self.max_tokens, key.shape[2])
+        cache = self.layers[layer]
+        cache[0][slots, :, positions], cache[1][slots, :, positions] = key.to(value.dtype), value
+        return cache
+
+    def _copy(self, moves: list[tuple[int, int]]) -> None:
+        if moves:
+            width = max(self.lengths[source] for source, _ in moves)
+            sources, slots = to_device(moves, self.device).unbind(1)
+            for cache in self.layers.values():
+                cache[:, slots, :, :width] = cache[:, sources, :, :width]
+
+
+class _Prefill(Packed):
+    def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
+        super().__init__([np.array(prefix) for prefix in prefixes], decoder.device)
+        self.decoder = decoder
+        self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), decoder.device)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        self.decoder.write(layer, self.slots, self.positions, key, value)
+        return super().attend(layer, query, key, value, scale)
+
+
+class _Step:
+    def __init__(self, decoder: CachedDecoder) -> None:
+        self.decoder, self.width = decoder, max(decoder.lengths) + 1
+        self.positions = to_device(decoder.lengths, decoder.device)
+        self.slots = torch.arange(len(decoder.lengths), device=decoder.device)
+        self.visible = (torch.arange(self.width, device=decoder.device) <= self.positions[:, None])[:, None, None]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        cache = self.decoder.write(layer, self.slots, self.positions, key, value)
+        keys, values = cache[:, : len(query), :, : self.width]
+        # Query heads that share a key head stand in for query positions, so the cache is never repeated.
+        grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.dtype)
+        return F.scaled_dot_product_attention(grouped, keys, values, self.visible, scale=scale).flatten(1, 2)

@@ -1,0 +1,98 @@
+"""Chooses a precision by measuring its error on the real model."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import Model
+from rlhf.errors import InputError
+from rlhf.models.kernels import drop_compute_copies, has_fast_bf16
+from rlhf.models.offload import lending
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCE = 0.05  # nats a token
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str  # of the matrix products
+    half_weights: bool = False  # the weights and activations too, with fp32 master weights in DeepSpeed's optimizer
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.name]
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return self.dtype if self.half_weights else torch.float32
+
+    def __str__(self) -> str:
+        return self.name if self.name == "fp32" else f"{self.name} {'weights' if self.half_weights else 'matmuls'}"
+
+
+FP32 = Precision("fp32")
+Wrap = Callable[[Any, Precision], Any]
+
+
+def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[Precision]:
+    """What the settings allow on this machine, fastest first."""
+    name, weights = settings.precision, settings.weights
+    if weights == "half" and (not deepspeed or name == "fp32"):
+        raise InputError(
+            "`model.weights: half` needs a 16-bit `model.precision` and DeepSpeed, which keeps the fp32 master "
+            "weights. Launch with configs/accelerate_config.yaml, or set `model.weights: auto`."
+        )
+    if name == "fp16" and deepspeed and (device.type == "cpu" or weights == "fp32"):
+        raise InputError(
+            "DeepSpeed runs fp16 only on a GPU and with 16-bit weights. Set `model.precision` to auto or bf16, "
+            "or add the `small` config."
+        )
+    if name != "auto":
+        return [Precision(name, deepspeed and name != "fp32" and weights != "fp32")]
+    on_gpu, bf16 = device.type == "cuda", has_fast_bf16(device)
+    half = [Precision("bf16", True)] * (bf16 or not on_gpu) + [Precision("fp16", True)] * on_gpu
+    if weights == "half":
+        return half
+    mixed = [Precision("bf16")] * bf16 + [Precision("fp16")] * (on_gpu and not deepspeed)
+    return [*half * (deepspeed and on_gpu and weights == "auto"), *mixed, FP32]
+
+
+def error_of(precision: Precision, model: Any, wrap: Wrap, read: Callable[[Any], Tensor]) -> float:
+    """The mean absolute gap to fp32 of what `read` computes from the wrapped model.
+
+    Each layer is cast only while it runs, so this costs two forward passes and no second copy of the model.
+    """
+
+    def run(choice: Precision) -> Tensor:
+        wrapped = wrap(model, choice)
+        with torch.no_grad(), lending(wrapped.modules(), lambda weight: weight.to(choice.weight_dtype)):
+            result = read(wrapped)
+        drop_compute_copies(wrapped)
+        return result
+
+    return float((run(precision) - run(FP32)).abs().mean().nan_to_num(torch.inf, torch.inf))
+
+
+def choose(options: Sequence[Precision], error: Callable[[Precision], float], unit: str) -> Precision:
+    """The first option that is accurate, or else the last, with a warning."""
+    for option in options:
+        if option == FP32:
+            return option
+        gap = error(option)
+        if gap <= TOLERANCE:
+            log.info("Precision: %s are within %.3f %s of fp32.", option, gap, unit)
+            return option
+        if option != options[-1]:
+            log.info("Precision: %s are off by %.3f %s, so they are not used.", option, gap, unit)
+    log.warning(
+        "With %s this model is off by %.3f %s against fp32, where up to %s counts as accurate. Training may suffer: "
+        "try `model.precision: auto` or `model.weights: fp32`.",
+        *(options[-1], gap, unit, TOLERANCE),
+    )
+    return options[-1]

@@ -1,0 +1,81 @@
+"""What a language model says about the target tokens of a batch, and the distribution that it is scored under."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.models.head import FusedHead, OwnLogits, chunks
+
+# Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
+TokenLoss = Callable[[Tensor, slice], Tensor]
+
+_NEGLIGIBLE = -50.0  # smaller log-probs would make denormal numbers, which slow a CPU's matmul a hundredfold
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How logits become probabilities. The sampler, the trainer and the reference all use the same one."""
+
+    vocabulary: int
+    temperature: float = 1.0
+    end_ids: tuple[int, ...] = ()
+    min_new_tokens: int = 0
+
+    def logprobs_(self, logits: Tensor, steps: Tensor) -> Tensor:
+        """Overwrites logits [n, rows of the head] with log-probs. `steps` [n] counts each response's earlier tokens."""
+        if self.temperature != 1:
+            logits.div_(self.temperature)
+        logits[:, self.vocabulary :] = -torch.inf
+        for end_id in self.end_ids if self.min_new_tokens else ():
+            logits[:, end_id].masked_fill_(steps < self.min_new_tokens, -torch.inf)
+        return torch.log_softmax(logits, -1, out=logits)
+
+
+@dataclass
+class Prediction:
+    """One row per target token, sequence after sequence. Row i comes from the position before token i."""
+
+    hidden: Tensor
+    features: Tensor
+    targets: Tensor
+    steps: Tensor
+    head: FusedHead | OwnLogits
+
+    def chunks(self) -> Iterator[slice]:
+        return chunks(len(self.targets), self.head.width)
+
+    @torch.no_grad()
+    def all_logprobs(self, distribution: Distribution, rows: slice) -> Tensor:
+        return distribution.logprobs_(self.head(self.features[rows]), self.steps[rows])
+
+    def logprobs(self, distribution: Distribution) -> Tensor:
+        """Of the targets, with no gradient."""
+        return torch.cat([self.pick(self.all_logprobs(distribution, rows), rows) for rows in self.chunks()])
+
+    def pick(self, all_logprobs: Tensor, rows: slice) -> Tensor:
+        return all_logprobs.gather(1, self.targets[rows, None])[:, 0]
+
+    def loss(self, distribution: Distribution, token_loss: TokenLoss) -> tuple[Tensor, Tensor]:
+        """The differentiable sum of `token_loss`, and the targets' log-probs."""
+        seen = []
+
+        def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            all_logprobs = distribution.logprobs_(logits, self.steps[rows])
+            seen.append(self.pick(all_logprobs, rows))
+            with torch.enable_grad():
+                logprobs = seen[-1].detach().requires_grad_()
+                loss = token_loss(logprobs, rows)
+                (slopes,) = torch.autograd.grad(loss, logprobs)
+            # The gradient of a log-prob by the logits is (one-hot - probabilities) / temperature.
+            gradient = probabilities_(all_logprobs)
+            gradient.scatter_(1, self.targets[rows, None], seen[-1].expm1()[:, None])
+            return loss.detach(), gradient, slopes / -distribution.temperature
+
+        return self.head(self.features, objective), torch.cat(seen)
+
+
+def probabilities_(logprobs: Tensor) -> Tensor:
+    """For gradients and expectations, where 1e-22 is as good as 0."""
+    return logprobs.clamp_(min=_NEGLIGIBLE).exp_()

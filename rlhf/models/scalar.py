@@ -1,0 +1,85 @@
+"""Models that give a sequence, or each of its positions, a number: reward models and critics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rlhf.models.language_model import inputs_of
+from rlhf.models.packed import packed_states
+from rlhf.models.packing import ATTENTION, can_pack
+from rlhf.models.plain import pad, select
+from rlhf.types import Ints, Tokens
+
+
+class ScalarModel(nn.Module):
+    """Wraps a Hugging Face sequence classifier."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.packs = can_pack(model.config)
+        if self.packs:
+            model.set_attn_implementation(ATTENTION)
+
+    def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
+        """The logits, [sequences, labels], in fp32."""
+        config, device = self.model.config, self.model.device
+        if not self.packs:
+            ids, mask = pad(sequences, device, fill=config.pad_token_id or 0)
+            segments = {"token_type_ids": pad(type_ids, device)[0]} if type_ids else {}
+            logits = self.model(input_ids=ids, attention_mask=mask, **segments).logits.float()
+        elif getattr(config, "pooling", None) == "mean":
+            lengths = [len(ids) for ids in sequences]
+            scores = self._score(packed_states(self.model, sequences, [np.arange(length) for length in lengths]))
+            logits = torch.stack([part.mean(0) for part in scores.split(lengths)])
+        else:
+            logits = self._score(packed_states(self.model, sequences, [self._last(ids) for ids in sequences]))
+        return logits + getattr(config, "score_offset", 0.0)
+
+    def values(self, batch: Sequence[Tokens]) -> Tensor:
+        """The score of the position before each target, which is what a critic predicts."""
+        return self._score(self.states(batch))[:, 0] + getattr(self.model.config, "score_offset", 0.0)
+
+    def states(self, batch: Sequence[Tokens]) -> Tensor:
+        sequences, positions = [inputs_of(t) for t in batch], [t.targets - 1 for t in batch]
+        if self.packs:
+            return packed_states(self.model, sequences, positions)
+        ids, mask = pad(sequences, self.model.device)
+        return select(self.model.base_model(input_ids=ids, attention_mask=mask).last_hidden_state, positions)
+
+    def _score(self, hidden: Tensor) -> Tensor:
+        return self.model.score(hidden).float()
+
+    def _last(self, ids: Ints) -> Ints:
+        """Where the model was trained to be read: transformers skips trailing pad tokens, Open-Assistant does not."""
+        config = self.model.config
+        real = np.flatnonzero(ids != config.pad_token_id)
+        return real[-1:] if len(real) and not hasattr(config, "pooling") else np.array([len(ids) - 1])
+
+
+class Fp32Linear(nn.Linear):
+    """Scores and values are differences of large numbers, so they are computed in fp32 whatever the weights are."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs.float(), self.weight.float(), None if self.bias is None else self.bias.float())
+
+
+def shift_scores(model: Any, shift: float) -> None:
+    """Adds `shift` to every score of a one-label classifier, in its weights wherever they can express it."""
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    norm = [module for module in model.base_model.modules() if "Norm" in type(module).__name__][-1]
+    with torch.no_grad():
+        if head.bias is not None:
+            head.bias += shift
+            return
+        if can_pack(model.config) and isinstance(norm, nn.LayerNorm) and head.weight.dtype == torch.float32:
+            # A layer norm's normalised values sum to 0, so `hidden @ (1 / gain)` is the same for every input.
+            factor = shift / (norm.bias / norm.weight).sum()
+            if factor.abs() * len(norm.weight) ** 0.5 < 4:  # else rounding errors would grow
+                head.weight += factor / norm.weight
+                return
+    model.config.score_offset = getattr(model.config, "score_offset", 0.0) + shift

@@ -1,0 +1,85 @@
+"""Which weights train (all, the top layers, or LoRA), and the frozen reference that follows from that."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from rlhf.config.schema import Lora, Model
+from rlhf.errors import InputError, brief
+
+
+def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
+    """The lists of transformer blocks: one, or an encoder's and a decoder's."""
+    stacks: dict[str, nn.ModuleList] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not any(name.startswith(f"{outer}.") for outer in stacks):
+            stacks[name] = module
+    return list(stacks.values())
+
+
+def freeze(model: Any, settings: Model, has_new_tokens: bool) -> None:
+    """Freezes what `settings` does not train. New tokens need their embeddings, and a classifier its head."""
+    if settings.lora:
+        model.base_model.requires_grad_(False)
+        if head := model.get_output_embeddings():
+            head.requires_grad_(False)
+    elif settings.trainable_layers is not None:
+        stack = layer_stacks(model)[-1]
+        model.base_model.requires_grad_(False)
+        children = list(next(module for module in model.modules() if stack in module.children()).children())
+        final_norms = [child for child in children[children.index(stack) :] if "Norm" in type(child).__name__]
+        for module in [*stack[max(0, len(stack) - settings.trainable_layers) :], *final_norms]:
+            module.requires_grad_(True)
+    if has_new_tokens:
+        for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+            module.requires_grad_(True)
+
+
+def frozen_copy(model: nn.Module, share: bool, device: torch.device | None = None) -> Any:
+    """The model as it is now. With `share` only what trains is copied, so under LoRA the copy costs nothing."""
+    memo: dict[int, Any] = {
+        id(parameter): parameter
+        if share and not parameter.requires_grad
+        else nn.Parameter(parameter.detach().to(device, copy=True), requires_grad=False)
+        for parameter in model.parameters()
+    }
+    return copy.deepcopy(model, memo)
+
+
+def add_lora(model: Any, lora: Lora, trainable_layers: int | None) -> Any:
+    """Puts adapters into `model` in place, and returns peft's wrapper, which exports them."""
+    import peft
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    depth = len(layer_stacks(model)[-1])
+    lower = range(depth - trainable_layers) if trainable_layers is not None else ()
+    settings = peft.LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        target_modules=lora.target_modules or "all-linear",
+        exclude_modules=rf".*\.({'|'.join(map(str, lower))})\..*" if lower else None,
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    try:
+        wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+    except ValueError as error:
+        raise InputError(f"`model.lora` does not fit this model; check `target_modules`. ({brief(error)})") from None
+    for parameter in trained:
+        parameter.requires_grad_(True)
+    model.eval()
+    return wrapper
+
+
+def use_gradient_checkpointing(model: nn.Module) -> None:
+    """transformers' own switch works only in training mode, which would turn dropout on as well."""
+    for layer in (layer for stack in layer_stacks(model) for layer in stack):
+        layer.forward = functools.partial(_checkpointed, layer)
+
+
+def _checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    forward = functools.partial(type(layer).forward, layer, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)

@@ -1,0 +1,90 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Runs = dict[str, list[dict[str, Any]]]
+
+# Title, then for each curve its label, x and y. The first curve is solid; the others are dashed and marked.
+_CHARTS = {
+    "Reward": [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")],
+    "KL to the reference (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
+    "Reward against KL": [("rollouts", "policy/kl", "rollout_scores/mean"), ("held out", "eval/kl", "reward/mean")],
+    "Response length (tokens)": [("rollouts", "step", "rollout/length"), ("held out", "step", "eval/length")],
+    "Policy loss": [("", "step", "losses/policy_loss")],
+    "Value loss": [("", "step", "losses/value_loss")],
+    "Loss": [("training", "step", "train/loss"), ("held out", "step", "eval/loss")],
+    "Held-out accuracy": [("model", "step", "eval/accuracy"), ("pick the longer", "step", "eval/longer_accuracy")],
+    "Gradient norm": [("", "step", "grad_norm")],
+}
+_PHASES = {
+    "sampling": "time/rollout_generate",
+    "reward": "time/rollout_score",
+    "reference": "time/rollout_reference",
+    "updates": "time/update",
+    "evaluation": "time/evaluation",
+}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,
+    "legend.frameon": False,
+}
+
+
+def charts(runs: Runs) -> Iterator[tuple[str, str]]:
+    """The title and the SVG of each chart that the runs have data for."""
+    with matplotlib.rc_context(_STYLE):
+        for title, curves in _CHARTS.items():
+            if any(y in row for _, _, y in curves for rows in runs.values() for row in rows):
+                yield title, _svg(_lines(runs, curves))
+        yield "Where the time went (seconds)", _svg(_time(runs))
+
+
+def _axes() -> Any:
+    axes = Figure(figsize=(4.4, 2.7)).add_axes((0.16, 0.16, 0.81, 0.8))
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Any:
+    axes = _axes()
+    for number, (name, rows) in enumerate(runs.items()):
+        for index, (label, x, y) in enumerate(curves):
+            if points := [(row[x], row[y]) for row in rows if x in row and y in row]:
+                legend = label if len(runs) == 1 else "" if index else f" {name}"
+                colour = f"C{index if len(runs) == 1 else number}"
+                style = "o--" if index or len(points) == 1 else "-"
+                axes.plot(*zip(*points, strict=True), style, label=legend, color=colour, linewidth=1.3, markersize=3.5)
+    by_step = curves[0][1] == "step"
+    axes.set_xlabel("optimizer step" if by_step else "KL (nats a response)")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=by_step))
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend()
+    return axes
+
+
+def _time(runs: Runs) -> Any:
+    axes = _axes()
+    phases = {label: key for label, key in _PHASES.items() if any(key in row for rows in runs.values() for row in rows)}
+    for number, rows in enumerate(runs.values()):
+        places = [place + (number + 0.5) * 0.8 / len(runs) - 0.4 for place in range(len(phases))]
+        axes.barh(places, [sum(row.get(key, 0) for row in rows) for key in phases.values()], 0.8 / len(runs))
+    axes.set_yticks(range(len(phases)), list(phases))
+    axes.set_position((0.2, 0.16, 0.77, 0.8))
+    axes.invert_yaxis()
+    return axes
+
+
+def _svg(axes: Any) -> str:
+    text = io.StringIO()
+    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]

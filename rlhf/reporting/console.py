@@ -1,0 +1,91 @@
+"""What rank 0 prints."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlhf.errors import excerpt, redact
+from rlhf.types import Metrics
+
+console = Console(highlight=False, markup=False, emoji=False)
+
+_HEADLINES = {
+    "rollout_scores/mean": "reward",
+    "policy/kl": "KL",
+    "rollout/length": "length",
+    "train/loss": "loss",
+    "reward/mean": "held-out reward",
+    "eval/kl": "held-out KL",
+    "eval/loss": "held-out loss",
+    "eval/accuracy": "accuracy",
+    "eval/kendall_tau": "tau",
+    "eval/longer_accuracy": "pick-the-longer accuracy",
+    "time/iteration": "seconds",
+}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = redact(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+        else:
+            console.print(message, soft_wrap=True)
+
+
+def set_up_logging() -> None:
+    """Sends our messages to the console of rank 0, and turns the libraries' noise off unless RLHF_DEBUG is set."""
+    logger = logging.getLogger("rlhf")
+    if any(isinstance(handler, _Handler) for handler in logger.handlers):
+        return
+    logger.addHandler(_Handler())
+    logger.setLevel(logging.INFO if is_main_process() else logging.CRITICAL)
+    logger.propagate = False
+    if os.environ.get("RLHF_DEBUG"):
+        return
+    for name in ("TRANSFORMERS_VERBOSITY", "DATASETS_VERBOSITY", "HF_HUB_VERBOSITY"):
+        os.environ.setdefault(name, "error")
+    for name in ("DeepSpeed", "accelerate", "matplotlib", "torch.utils.cpp_extension"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"(torch|transformers|peft|deepspeed|accelerate|huggingface_hub)\b")
+
+
+def hide_library_bars() -> None:
+    """Downloads keep theirs on a terminal, since a large model takes minutes."""
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if is_main_process() and console.is_terminal:
+        huggingface_hub.utils.enable_progress_bars()
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def headline(metrics: Metrics) -> str:
+    return "  ".join(f"{label} {metrics[key]:.3f}" for key, label in _HEADLINES.items() if key in metrics)
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    table = Table(*header, title=Text(title), title_justify="left", show_lines=len(header) > 3)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(
+            *(Text(f"{cell:.3f}" if isinstance(cell, float) else printable(excerpt(cell, 300))) for cell in row)
+        )
+    console.print(table)
+
+
+def printable(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))

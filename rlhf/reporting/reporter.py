@@ -1,0 +1,101 @@
+"""Sends each round's results to the run folder, the console and the trackers. On other ranks it does nothing."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from rlhf.config.schema import Config
+from rlhf.errors import redact
+from rlhf.reporting.console import console, headline, print_table
+from rlhf.reporting.html import write_report
+from rlhf.reporting.run_folder import RunFolder, append_lines, read_lines
+from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
+from rlhf.types import Metrics
+
+_SHOWN_SAMPLES = 5
+_SECONDS_BETWEEN_LINES = 2
+
+
+class Reporter:
+    def __init__(self, config: Config, active: bool) -> None:
+        self.config, self.active, self.folder = config, active, RunFolder(config.output_dir)
+        self.run_id = new_run_id()
+        self._trackers: list[Tracker] = []
+        self._printed_at = 0.0
+        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(*columns, console=console, transient=True, disable=not (active and console.is_terminal))
+
+    @contextmanager
+    def running(self, round_name: str, rounds: int, done: int) -> Iterator[None]:
+        self._round_name, self._rounds = round_name, rounds
+        self._task = self._bar.add_task(round_name, total=rounds, completed=done)
+        if not self.active:
+            yield
+            return
+        if self.config.tracking.wandb:
+            self._trackers.append(Wandb(self.config, self.folder, self.run_id))
+        if self.config.tracking.tensorboard:
+            self._trackers.append(TensorBoard(self.folder.tensorboard))
+        failed = True
+        try:
+            with self._bar:
+                yield
+            failed = False
+        finally:
+            for tracker in self._trackers:
+                tracker.close(failed)
+            try:
+                write_report([self.folder], self.folder.report)
+            except OSError:
+                if not failed:  # otherwise the run's own error, often the same full disk, is the one to show
+                    raise
+
+    def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        if not self.active or not metrics:
+            return
+        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        samples = [{key: redact(v) if isinstance(v, str) else v for key, v in row.items()} for row in samples]
+        append_lines(self.folder.metrics, [position | metrics])
+        append_lines(self.folder.samples, (position | sample for sample in samples))
+        for tracker in self._trackers:
+            tracker.record(position["step"], position | metrics, samples)
+        done = position[self._round_name]
+        self._bar.update(self._task, completed=done)
+        if "time/evaluation" in metrics or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            console.print(f"{self._round_name} {done}/{self._rounds}  {headline(metrics)}", soft_wrap=True)
+        if samples and 0 < done < self._rounds:
+            rows = [list(sample.values()) for sample in samples[:3]]
+            print_table("Held-out samples", list(samples[0]), rows)
+
+    def print_outcome(self) -> None:
+        if not self.active:
+            return
+        if samples := read_lines(self.folder.samples):
+            first, last = ([row for row in samples if row["step"] == end["step"]] for end in (samples[0], samples[-1]))
+            rows = [
+                [a["prompt"], a["output"], a["reward"], b["output"], b["reward"]]
+                for a, b in zip(first, last, strict=False)
+            ]
+            print_table("Before and after", ["prompt", "before", "reward", "after", "reward"], rows[:_SHOWN_SAMPLES])
+        evaluated = [row for row in read_lines(self.folder.metrics) if "time/evaluation" in row]
+        for key in evaluated[-1] if evaluated else ():
+            if key.startswith(("reward/", "eval/", "metrics/")) and key in evaluated[0]:
+                console.print(f"{key}: {evaluated[0][key]:.3f} -> {evaluated[-1][key]:.3f}")
+        console.print(f"The model is in {self.folder.model}, and the report in {self.folder.report}", soft_wrap=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        sizes = {path.name: path.stat().st_size for path in (self.folder.metrics, self.folder.samples) if path.exists()}
+        return {"run_id": self.run_id, "log_bytes": sizes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Cuts the logs back to where they were, since the run will write those lines again."""
+        self.run_id = state.get("run_id", self.run_id)
+        for path in (self.folder.metrics, self.folder.samples):
+            if self.active and path.exists():
+                os.truncate(path, min(path.stat().st_size, state.get("log_bytes", {}).get(path.name, 0)))

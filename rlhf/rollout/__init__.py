@@ -1,0 +1,1 @@
+"""Prompts -> sampled tokens -> scores -> experience."""

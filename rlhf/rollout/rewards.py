@@ -1,0 +1,148 @@
+"""The reward contract: text and data columns in, checked numbers out."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import RunError, ToolkitError, brief, excerpt
+from rlhf.rollout.alignment import align
+from rlhf.rollout.deadline import Overdue, time_limit
+from rlhf.types import Floats, Message, Prompt
+from rlhf.world import World
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    output: str
+    output_ids: list[int]
+    finished: bool
+
+    @property
+    def messages(self) -> list[Message]:
+        return [
+            *(message.copy() for message in self.prompt.record.messages),
+            Message(role="assistant", content=self.output),
+        ]
+
+    def __str__(self) -> str:
+        return f"prompt {excerpt(self.prompt.text, 80)!r}, output {excerpt(self.output, 80)!r}"
+
+
+# Returns a number per sample, or a list per sample with a number per output token.
+Scorer = Callable[[Sequence[Sample]], Any]
+
+
+@dataclass
+class Score:
+    per_token: Floats  # weighted and summed over the rewards
+    parts: dict[str, float]  # each reward's own total, before its weight
+
+    @property
+    def total(self) -> float:
+        return float(self.per_token.sum())
+
+
+@dataclass
+class Reward:
+    name: str
+    scorer: Scorer
+    weight: float = 1.0
+    on_main: bool = False
+    timeout: float = 1800
+
+    def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats]:
+        """One array per sample, as long as its ids. A single score lands on the last sampled token."""
+        try:
+            with time_limit(self.timeout, str(self._overdue(samples))):
+                result = self.scorer(samples)
+        except Overdue:
+            raise self._overdue(samples) from None
+        except ToolkitError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self._explain(error, samples) from error
+        rows = self._rows(result, samples)
+        dense = any(len(row) != 1 for row in rows)
+        return [self._placed(row, sample, chat, dense) for row, sample in zip(rows, samples, strict=True)]
+
+    def _rows(self, result: Any, samples: Sequence[Sample]) -> list[Floats]:
+        result = _plain(result)
+        if not isinstance(result, list | tuple) or len(result) != len(samples):
+            got = f"{len(result)} scores" if isinstance(result, list | tuple) else excerpt(repr(result), 60)
+            raise self._error(
+                f"returned {got} for {len(samples)} samples; return one per sample. The first", samples[0]
+            )
+        rows = []
+        for value, sample in zip(map(_plain, result), samples, strict=True):
+            row = [_plain(item) for item in value] if isinstance(value, list | tuple) else [value]
+            if not all(isinstance(item, int | float) and abs(item) < 1e30 for item in row):
+                raise self._error(f"returned {excerpt(repr(value), 60)}; return finite numbers. The sample", sample)
+            rows.append(np.array(row, np.float64))
+        return rows
+
+    def _placed(self, row: Floats, sample: Sample, chat: ChatFormat, dense: bool) -> Floats:
+        if not dense:
+            return np.pad(row, (len(sample.output_ids) - 1, 0))
+        placed = align(row, sample.output_ids, sample.output, chat, getattr(self.scorer, "sees_ids", False))
+        if placed is None:
+            raise self._error(
+                f"returned {len(row)} per-token scores for {len(sample.output_ids)} tokens; take `output_ids` and "
+                "return one score for each. The sample",
+                sample,
+            )
+        return placed
+
+    def _explain(self, error: BaseException, samples: Sequence[Sample]) -> RunError:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"raised {brief(error)} ({frame.filename}, line {frame.lineno})."
+        # Halving finds the sample that it fails on, at the cost of one more call's work.
+        suspects = list(samples)
+        while len(suspects) > 1:
+            halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            if not (failing := next(filter(self._fails, halves), None)):
+                return self._error(f"{cause} It had {len(samples)} samples, among them", suspects[0])
+            suspects = failing
+        return self._error(f"{cause} The sample", suspects[0])
+
+    def _fails(self, samples: list[Sample]) -> bool:
+        try:
+            with time_limit(min(self.timeout, 5), None):
+                self.scorer(samples)
+        except Overdue:
+            return False
+        except (Exception, SystemExit):
+            return True
+        return False
+
+    def _overdue(self, samples: Sequence[Sample]) -> RunError:
+        cause = f"passed its time limit of {self.timeout:g} s on {len(samples)} samples; raise its `timeout` if it needs more."
+        return self._error(f"{cause} The first", samples[0])
+
+    def _error(self, cause: str, sample: Sample) -> RunError:
+        return RunError(f"The reward `{self.name}` {cause}: {sample}.")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
+    """Scores this rank's samples, which may be none. All ranks must call it together."""
+    scores = [Score(np.zeros(len(sample.output_ids)), {}) for sample in samples]
+    for reward in rewards:
+        for total, part in zip(scores, _run(reward, samples, chat, world), strict=True):
+            total.per_token += reward.weight * part
+            total.parts[reward.name] = float(part.sum())
+    return scores
+
+
+def _run(reward: Reward, samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Floats]:
+    if not reward.on_main:
+        return world.locally(lambda: reward.per_token(samples, chat) if samples else [])
+    everything = world.collect(samples)
+    return world.share(world.on_main(lambda: reward.per_token(everything, chat)))

@@ -1,0 +1,44 @@
+"""When a response ends, and what its text is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rlhf.data.chat import ChatFormat
+
+Ending = Literal["eos", "stop", "length"]
+
+
+@dataclass(frozen=True)
+class StopRules:
+    chat: ChatFormat
+    end_ids: tuple[int, ...]
+    strings: Sequence[str]
+    min_new_tokens: int
+    max_new_tokens: int
+
+    def ending(self, prompt: Sequence[int], response: Sequence[int]) -> Ending | None:
+        """Why `response` ends at its last token, given that it did not end earlier."""
+        if response[-1] in self.end_ids:
+            return "eos"
+        if self.strings and len(response) >= self.min_new_tokens:
+            # A token holds at least a byte, so a new match lies within this many tokens of the end.
+            start = max(0, len(response) - max(len(string.encode()) for string in self.strings) - 1)
+            before = response[:start] or prompt
+            now, earlier = (self._decode(tail, before) for tail in (response[start:], response[start:-1]))
+            if any(now.count(string) > earlier.count(string) for string in self.strings):
+                return "stop"
+        return "length" if len(response) >= self.max_new_tokens else None
+
+    def text(self, prompt: Sequence[int], response: Sequence[int], ending: Ending) -> str:
+        """What a reward sees: no special tokens, and nothing from the stop string on."""
+        text = self.chat.decode(response[:-1] if ending == "eos" else response, prompt)
+        if ending != "stop":
+            return text
+        earlier = self.chat.decode(response[:-1], prompt)
+        fresh = [text.find(string, max(0, len(earlier.rstrip("\ufffd")) - len(string) + 1)) for string in self.strings]
+        return text[: min((start for start in fresh if start >= 0), default=len(text))].rstrip()
+
+    def _decode(self, ids: Sequence[int], before: Sequence[int]) -> str:
+        """A stop string may be a special token, such as `<|prompter|>`."""
+        return self.chat.decode(ids, before, keep_special=True)

@@ -1,0 +1,1 @@
+"""The one loop, the engines under it, and what keeps a run alive: checkpoints and guards."""

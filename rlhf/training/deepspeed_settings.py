@@ -1,0 +1,192 @@
+"""Reads the launcher's DeepSpeed settings and reconciles them with the run config, which states each size once."""
+
+import copy
+import json
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+from rlhf.config.layers import flatten
+from rlhf.config.schema import Config
+from rlhf.errors import InputError, Problems
+from rlhf.models.precision import Precision
+from rlhf.text_files import open_text
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "fusedadam": "adamw", "sgd": "sgd"}  # DeepSpeed's Adam is AdamW
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+
+
+@dataclass
+class DeepSpeedSettings:
+    values: dict[str, Any]  # with every "auto" left out
+    origin: str
+
+    @classmethod
+    def find(cls, config: Config) -> Self | None:
+        """None if neither the launcher nor the config asks for DeepSpeed."""
+        if other := next((name for name in ("FSDP", "MEGATRON_LM") if _launcher(f"USE_{name}") == "true"), None):
+            raise InputError(f"The launcher asks for {other}, which is not supported. Use a DeepSpeed or DDP file.")
+        launched, file = _launcher("USE_DEEPSPEED") == "true", _launcher("DEEPSPEED_CONFIG_FILE")
+        if not launched and not config.train.deepspeed:
+            return None
+        if file and config.train.deepspeed and Path(file).resolve() != Path(config.train.deepspeed).resolve():
+            raise InputError(f"The launcher names {file} and `train.deepspeed` {config.train.deepspeed}. Keep one.")
+        if path := file or config.train.deepspeed:
+            return cls(_cleaned(_read(Path(path))), path)
+        zero = {"stage": _launcher("DEEPSPEED_ZERO_STAGE") or 2}
+        offloads = {
+            f"offload_{part}": _launcher(f"DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE") for part in ("optimizer", "param")
+        }
+        values = {
+            "zero_optimization": zero | {key: {"device": device} for key, device in offloads.items() if device},
+            "gradient_clipping": _launcher("GRADIENT_CLIPPING") or "auto",
+        }
+        return cls(_cleaned(values), "The launcher's DeepSpeed settings")
+
+    @property
+    def stage(self) -> int:
+        return self._flat.get("zero_optimization.stage", 0)
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self._flat.get("zero_optimization.offload_optimizer.device", "none") != "none"
+
+    @property
+    def precision(self) -> str | None:
+        """The 16-bit type that the file switches on, if any."""
+        return next((name for name in ("bf16", "fp16") if self._flat.get(f"{name}.enabled")), None)
+
+    def allows(self, precision: Precision) -> bool:
+        if precision.half_weights:
+            return self._flat.get(f"{precision.name}.enabled", not self.precision)
+        return not self.precision
+
+    def check(self, config: Config, ranks: int, on_gpu: bool) -> None:
+        problems = Problems()
+        if "LOCAL_RANK" not in os.environ:
+            problems.add(
+                "DeepSpeed needs a launcher. Start the run with `accelerate launch`, or unset `train.deepspeed`."
+            )
+        if not find_spec("deepspeed"):
+            problems.add("DeepSpeed is not installed; it runs on Linux only. Run `rlhf` with no launcher instead.")
+        if self.stage not in (1, 2, 3):
+            problems.add(
+                f"{self.origin}: `zero_optimization.stage` is {self.stage!r}. Use 1, 2 or 3, or configs/ddp.yaml."
+            )
+        if "nvme" in self._flat.values():
+            problems.add(f"{self.origin}: offloading to NVMe is not supported. Use the device `cpu`.")
+        if self.offloads_optimizer or not on_gpu:
+            with problems.collect():
+                _check_compiler()
+        for key, theirs, name, ours in self._claims(config, ranks):
+            if theirs != ours:
+                problems.add(
+                    f"{self.origin}: `{key}` is {theirs}, but `{name}` is {ours}. "
+                    'Make them agree, or write "auto" in the DeepSpeed file.'
+                )
+        problems.raise_any()
+
+    def resolved(self, config: Config, precision: Precision, ranks: int) -> dict[str, Any]:
+        """What DeepSpeed is given. The engine cuts the micro-batches and says when to step, so the batch is nominal."""
+        values = {
+            key: value for key, value in copy.deepcopy(self.values).items() if key not in ("optimizer", "scheduler")
+        }
+        for name in ("bf16", "fp16"):
+            values.setdefault(name, {})["enabled"] = precision.half_weights and precision.name == name
+        values["bf16"]["check_grad_overflow"] = True
+        values["zero_optimization"].setdefault("reduce_bucket_size", 2**25)
+        return values | {
+            # With 1, ZeRO's offload would not accumulate at all.
+            **dict(zip(_BATCH_KEYS, (2 * ranks, 1, 2), strict=True)),
+            "gradient_clipping": config.optimizer.max_grad_norm or 0.0,
+            # The engine builds CPU Adam itself. Accelerate's conversion would turn it from AdamW into plain Adam.
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    @property
+    def _flat(self) -> dict[str, Any]:
+        return flatten(self.values)
+
+    def _claims(self, config: Config, ranks: int) -> list[tuple[str, Any, str, Any]]:
+        """Each value that both the file and the config state: its key and value there, and its key and value here."""
+        flat, optimizer, size = self._flat, config.optimizer, config.train.batch_size
+        if kind := flat.get("optimizer.type"):
+            flat["optimizer.type"] = _OPTIMIZERS.get(str(kind).lower(), kind)
+        if kind := flat.get("scheduler.type"):
+            flat["scheduler.type"] = _SCHEDULES.get(kind, kind)
+        micro, accumulation = (flat.get(key) for key in _BATCH_KEYS[1:])
+        product = f"{_BATCH_KEYS[1]} x {_BATCH_KEYS[2]} x {ranks} ranks"
+        if isinstance(micro, int) and isinstance(accumulation, int):
+            flat[product] = micro * accumulation * ranks
+        elif (factor := micro if accumulation is None else accumulation) is not None:
+            # One number is left to be derived, and it must come out whole and at least 1.
+            if not isinstance(factor, int) or factor < 1 or (factor > 1 and size % (factor * ranks)):
+                product = f"{_BATCH_KEYS[1 if accumulation is None else 2]} x {ranks} ranks"
+                flat[product] = f"{factor} x {ranks}, which must divide the batch"
+        shared = {
+            "train_batch_size": ("train.batch_size", size),
+            product: ("train.batch_size", size),
+            "gradient_clipping": ("optimizer.max_grad_norm", optimizer.max_grad_norm or 0),
+            "optimizer.type": ("optimizer.name", optimizer.name),
+            "scheduler.type": ("optimizer.schedule", optimizer.schedule),
+            "scheduler.params.warmup_max_lr": ("optimizer.lr", optimizer.lr),
+            "scheduler.params.warmup_num_steps": ("optimizer.warmup_steps", optimizer.warmup_steps),
+            "scheduler.params.total_num_steps": ("optimizer.schedule_steps", optimizer.schedule_steps),
+            **{
+                f"optimizer.params.{key}": (f"optimizer.{key}", getattr(optimizer, key))
+                for key in ("lr", "betas", "eps", "weight_decay")
+            },
+        }
+        return [(key, flat[key], *ours) for key, ours in shared.items() if key in flat]
+
+
+def _launcher(name: str) -> str | None:
+    value = os.environ.get(f"ACCELERATE_{name}")
+    return None if value in ("none", "None") else value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(
+            f"The DeepSpeed file {path} does not exist. Change `deepspeed_config_file` in the Accelerate config to "
+            "where it is on this machine, or run `rlhf init` to write one."
+        )
+    with open_text(path) as file:
+        try:
+            values = json.load(file)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected a JSON object.")
+    return values
+
+
+def _cleaned(value: Any) -> Any:
+    """Unquotes switches and numbers, drops "auto", and updates the old `cpu_offload`."""
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+(\.\d+)?(e[-+]?\d+)?", value.lower()):
+        return json.loads(value.lower())
+    if not isinstance(value, dict):
+        return value
+    cleaned = {key.replace("bfloat16", "bf16"): _cleaned(item) for key, item in value.items() if item != "auto"}
+    if cleaned.pop("cpu_offload", False):
+        cleaned.setdefault("offload_optimizer", {"device": "cpu"})
+    return cleaned
+
+
+def _check_compiler() -> None:
+    # pip puts ninja beside Python, which is not on the PATH unless the environment was activated.
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.environ.get("PATH", "") + os.pathsep + str(Path(sys.executable).parent)
+    if missing := [tool for tool in (os.environ.get("CXX", "c++").split()[0], "ninja") if not shutil.which(tool)]:
+        raise InputError(
+            f"DeepSpeed compiles its CPU Adam on first use, but {' and '.join(missing)} is not on the PATH. Install g++ "
+            "and ninja, or run `rlhf` with no launcher, which needs neither."
+        )

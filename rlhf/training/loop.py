@@ -1,0 +1,155 @@
+"""The one training loop: rounds of optimizer steps, with evaluation, checkpoints and rollbacks between them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import transformers
+
+from rlhf.algorithms.base import Algorithm, Term
+from rlhf.config.schema import Config
+from rlhf.data.order import Dice
+from rlhf.errors import Diverged, RunError
+from rlhf.reporting.reporter import Reporter
+from rlhf.training.engine import LOSS_SCALE_FLOOR, Engine, StepResult
+from rlhf.training.optimizers import lr_factor
+from rlhf.training.signals import StopRequest
+from rlhf.training.snapshots import Progress, Snapshots
+from rlhf.types import Evaluation, Metrics
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    config: Config
+    world: World
+    algorithm: Algorithm
+    engine: Engine
+    snapshots: Snapshots
+    reporter: Reporter
+    stop: StopRequest
+    throughput: Callable[[list[Term], float], Metrics]
+    progress: Progress
+    _state_is_whole: bool = True
+
+    def run(self) -> None:
+        while self.progress.unreported is not None or self.progress.round < self.algorithm.rounds:
+            started_at, self._state_is_whole = self.progress.round, True
+            try:
+                if self.progress.unreported is None:
+                    self._train_round()
+                self._close_round()
+            except Diverged as cause:
+                # If it showed before any update, the weights that the round began with were already bad.
+                self._roll_back(cause, started_at + (not self._state_is_whole or self.progress.round > started_at))
+            except RunError as error:
+                self._save_before(error)
+                raise
+
+    @property
+    def dice(self) -> Dice:
+        return Dice(self.config.seed, self.progress.rollbacks)
+
+    def _train_round(self) -> None:
+        progress, start = self.progress, time.perf_counter()
+        self.world.each(self.stop.poll)
+        self._seed("round")
+        steps = self.algorithm.plan(progress.round, self.dice, self.engine.whole)
+        self._state_is_whole, planned = False, time.perf_counter()
+        results, terms = [], []
+        for step in steps:
+            factor = lr_factor(progress.step, self.algorithm.total_steps, self.config.optimizer)
+            result = self.engine.step(step, factor)
+            progress.step += 1
+            self._guard(result)
+            results += [] if result.skipped else [result.metrics]
+            terms += step
+        end = time.perf_counter()
+        progress.round, progress.merit = progress.round + 1, None
+        progress.unreported = {
+            **self.algorithm.summarize(results),
+            **self.throughput(terms, end - start),
+            **({"loss_scale": result.loss_scale} if result.loss_scale else {}),
+            "learning_rate": self.config.optimizer.lr * factor,
+            "guards/skipped_steps": progress.skipped_steps,
+            "guards/rollbacks": progress.rollbacks,
+            "time/update": end - planned,
+            "time/iteration": end - start,
+        }
+        self._state_is_whole = True
+
+    def _close_round(self) -> None:
+        progress, settings = self.progress, self.config.train
+        metrics = dict(progress.unreported or {})
+        evaluation = None
+        if progress.round in (0, self.algorithm.rounds) or _due(progress.round, settings.eval_every):
+            start = time.perf_counter()
+            if evaluation := self._evaluate():
+                metrics |= evaluation.metrics | {"time/evaluation": time.perf_counter() - start}
+        position = {"step": progress.step, self.algorithm.round_name: progress.round}
+        self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
+        progress.unreported, progress.merit = None, evaluation.merit if evaluation else None
+        last = progress.round == self.algorithm.rounds
+        if progress.round and (
+            last or _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
+        ):
+            self.snapshots.save(progress)
+
+    def _evaluate(self) -> Evaluation | None:
+        self._seed("evaluation")
+        evaluation = self.algorithm.evaluate(self.dice, self.engine.whole)
+        if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", evaluation.merit)):
+            raise Diverged("the held-out loss is not finite")
+        return evaluation
+
+    def _seed(self, use: str) -> None:
+        """For users' code. Seeding afresh means that the global generators have no state to save."""
+        transformers.set_seed(int(self.dice.generator(use, self.progress.round, self.world.rank).integers(2**32)))
+
+    def _guard(self, result: StepResult) -> None:
+        progress = self.progress
+        if not result.skipped:
+            progress.skips_in_a_row = 0
+            return
+        progress.skipped_steps += 1
+        if result.loss_is_finite and result.loss_scale and result.loss_scale > LOSS_SCALE_FLOOR:
+            return  # fp16 is still finding its scale
+        progress.skips_in_a_row += 1
+        cause = f"the {'gradient' if result.loss_is_finite else 'loss'} is not finite"
+        log.warning("Step %d was skipped: %s.", progress.step, cause)
+        last_chance = progress.step == self.algorithm.total_steps and not self.engine.updates
+        if progress.skips_in_a_row >= self.config.guards.max_skipped_steps or last_chance:
+            floor = ", with the fp16 loss scale stuck at its floor" * (result.loss_scale == LOSS_SCALE_FLOOR)
+            raise Diverged(f"{progress.skips_in_a_row} steps in a row were skipped because {cause}{floor}")
+
+    def _roll_back(self, cause: Diverged, before_round: int) -> None:
+        rollbacks, name = self.progress.rollbacks, self.algorithm.round_name
+        where = f"Training diverged after {name} {self.progress.round}: {cause}"
+        if rollbacks >= self.config.guards.max_rollbacks or not self.progress.step:
+            error = RunError(
+                f"{where}. It was rolled back {rollbacks} times, and nothing was exported. Lower `optimizer.lr`, use a "
+                "safer `model.precision`, or in RL raise `rl.kl_coef`; then continue with --train.resume true."
+            )
+            error.on_all_ranks = True
+            raise error
+        self.progress = self.snapshots.roll_back(before_round)
+        self.progress.rollbacks = rollbacks + 1
+        log.warning("%s. Rolled back to %s %d, to go on with other samples.", where, name, self.progress.round)
+
+    def _save_before(self, error: RunError) -> None:
+        """Saving needs every rank, and weights that no half-finished round has touched."""
+        if self._state_is_whole and (error.on_all_ranks or self.world.size == 1) and not self.snapshots.failed:
+            if self.progress.round:
+                self.snapshots.save(self.progress)
+            name = self.algorithm.round_name
+            error.args = (
+                f"{error} The run is kept at {name} {self.progress.round}; continue with --train.resume true.",
+            )
+
+
+def _due(round_index: int, every: int) -> bool:
+    return every > 0 and round_index % every == 0

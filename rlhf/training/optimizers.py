@@ -1,0 +1,47 @@
+"""The optimizer and its learning rate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlhf.config.schema import Optimizer
+
+_HEADS = ("score", "out_proj", "classifier")
+
+
+def parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, Any]]:
+    """Biases and norms do not decay. A scalar head, which starts from nothing, may have its own learning rate."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            *outer, module, _ = ["", *name.split(".")]
+            is_head = module in _HEADS and not any(part.isdecimal() for part in outer)
+            lr = settings.head_lr if is_head and settings.head_lr is not None else settings.lr
+            groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
+    return [
+        {"params": params, "lr": lr, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()
+    ]
+
+
+def torch_optimizer(groups: list[dict[str, Any]], settings: Optimizer) -> torch.optim.Optimizer:
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum)
+    kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+    return kind(groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
+
+
+def moment_names(settings: Optimizer) -> list[str]:
+    """The per-parameter tensors that the optimizer keeps."""
+    return ["exp_avg", "exp_avg_sq"] if settings.name != "sgd" else ["momentum_buffer"] * (settings.momentum > 0)
+
+
+def lr_factor(step: int, total_steps: int, settings: Optimizer) -> float:
+    """A function of the step alone, unlike transformers' schedulers, so that there is no state to restore."""
+    if step < settings.warmup_steps:
+        return (step + 1) / settings.warmup_steps
+    span = max(1, (settings.schedule_steps or total_steps) - settings.warmup_steps)
+    done = min(1.0, (step - settings.warmup_steps) / span)
+    shape = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    return settings.final_lr_ratio + (1 - settings.final_lr_ratio) * shape

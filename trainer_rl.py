@@ -1,0 +1,3 @@
+from model_training.cli import run_trainer
+
+run_trainer("rl")
