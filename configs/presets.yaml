@@ -1,8 +1,7 @@
 # Stack these by name, as in `--configs defaults defaults_rlhf pythia_rlhf oasst_export`. Later ones win.
 
-defaults:
-  seed: 0
-  train: {batch_size: 16, checkpoint_every: 10, eval_every: 10}
+# Every key already has its default, which `rlhf configs show defaults` lists. Define your own to share settings.
+defaults: {}
 
 defaults_rlhf:
   output_dir: runs/rlhf
@@ -60,6 +59,6 @@ sentiment_demo:
   rewards:
     - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, weight: 4, name: positive}
   sampling: {max_prompt_tokens: 16, max_new_tokens: 16}
-  rl: {iterations: 20, rollouts: 64, epochs: 2, kl_coef: 0.1, lam: 1}
-  train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 3e-6, head_lr: 1e-3}
+  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, lam: 1}
+  train: {batch_size: 16, eval_size: 256, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlhf.config.schema import Memory, Reward
-from rlhf.data.batching import by_token_budget
+from rlhf.data.batching import by_similar_length, by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
@@ -73,7 +73,13 @@ class ClassifierScorer:
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         ids, segments = zip(*map(self.render, samples), strict=True)
-        groups = by_token_budget([len(row) for row in ids], self.token_budget)
+        lengths = [len(row) for row in ids]
+        alike = [list(range(len(ids)))] if self.resident.model.packs else by_similar_length(lengths, 0.9, slack=2)
+        groups = [
+            [part[index] for index in group]
+            for part in alike
+            for group in by_token_budget([lengths[index] for index in part], self.token_budget)
+        ]
         with self.resident.in_use():
             logits = torch.cat(
                 [

@@ -27,11 +27,11 @@ def across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     return shares
 
 
-def by_similar_length(lengths: Sequence[int], least_fill: float = 0.75) -> list[list[int]]:
+def by_similar_length(lengths: Sequence[int], least_fill: float = 0.75, slack: int = 8) -> list[list[int]]:
     """Groups indices so that padding each group to its longest wastes little."""
     groups: list[list[int]] = []
     for index in _longest_first(lengths):
-        if not groups or lengths[index] + 8 < least_fill * lengths[groups[-1][0]]:
+        if not groups or lengths[index] + slack < least_fill * lengths[groups[-1][0]]:
             groups.append([])
         groups[-1].append(index)
     return groups
