@@ -13,6 +13,14 @@ install: .venv/installed
 	$(PIP) --editable '.[dev]'
 	touch $@
 
+# The Triton server that the tests start. It needs an older numpy, and borrows everything else from .venv.
+.venv-triton/installed: .venv/installed
+	$(PYTHON) -m venv .venv-triton
+	if [ "$$(uname -s)" = Linux ]; then .venv-triton/bin/python -m pip install --quiet nvidia-pytriton==0.7.0; fi
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-triton/bin/python -c 'import site; print(site.getsitepackages()[0])')/toolkit.pth"
+	touch $@
+
 demo: install
 	$(BIN)/rlhf rl --configs sentiment_demo
 
@@ -22,7 +30,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: install
+test: install .venv-triton/installed
 	$(BIN)/pytest
 
 test-long: install

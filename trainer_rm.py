@@ -1,3 +1,3 @@
-from model_training.cli import run_trainer
+from rlhf.__main__ import main
 
-run_trainer("rm")
+main("rm")

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -31,16 +30,12 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     # Huge pages spare PyTorch a page fault for every 4 KiB of each large tensor. It reads this once, at the start.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     set_up_logging()
     ending = Exit()
-    return ending.status_of(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments, ending))
-
-
-def run_trainer(trainer: str) -> NoReturn:
-    sys.exit(main([trainer, *sys.argv[1:]]))
+    return ending.status_of(lambda: _dispatch(arguments, ending))
 
 
 def _dispatch(arguments: Sequence[str], ending: Exit) -> None:
@@ -58,7 +53,7 @@ def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Conf
     overrides = parse_flags(flags)
     if "output_dir" in overrides:
         ending.folder = Path(getattr(overrides["output_dir"], "text", "."))
-    merged = options.merged = stack(options.configs, overrides, options.config_dir)
+    merged = options.merged = stack(options.configs, overrides, options.config_dir, options.trainer)
     ending.folder = Path(str(merged.values.get("output_dir", Config().output_dir))).expanduser()
     config = validate(merged)
     ending.ranks_agree = False
@@ -72,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, run: object, configured: bool = False) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(run=run, trainer=name)
+        sub.set_defaults(run=run, trainer=name if name in TRAINERS else "rl")
         if configured:
             sub.epilog = _OVERRIDES
             sub.add_argument(

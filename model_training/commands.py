@@ -17,7 +17,7 @@ log = logging.getLogger("rlhf")
 
 LoadConfig = Callable[[], Config]
 
-SCRIPT = 'from model_training.cli import run_trainer\n\nrun_trainer("{}")\n'
+SCRIPT = 'from rlhf.__main__ import main\n\nmain("{}")\n'
 
 
 def train(options: Namespace, load: LoadConfig) -> None:

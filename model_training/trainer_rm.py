@@ -1,6 +1,6 @@
 """`rlhf rm`, for `accelerate launch -m model_training.trainer_rm`."""
 
-from model_training.cli import run_trainer
+from rlhf.__main__ import main
 
 if __name__ == "__main__":
-    run_trainer("rm")
+    main("rm")

@@ -1,6 +1,6 @@
 """`rlhf sft`, for `accelerate launch -m model_training.trainer_sft`."""
 
-from model_training.cli import run_trainer
+from rlhf.__main__ import main
 
 if __name__ == "__main__":
-    run_trainer("sft")
+    main("sft")

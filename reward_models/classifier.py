@@ -28,7 +28,7 @@ class Renderer:
         self.chat, self.input = ChatFormat(tokenizer), spec.input
         self.limit = min(spec.max_tokens or 2**31, tokenizer.model_max_length, context or 2**31)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
-        self.cut = 0
+        self._has_cut = False
 
     def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
         """The ids and their segments. The start is cut if they are too long, so that the response stays."""
@@ -40,10 +40,9 @@ class Renderer:
             encoding = self.chat.literal(*texts, framed=True)
             ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
         kept = self.chat.keep_end(ids, self.limit)
-        if len(kept) < len(ids):
-            self.cut += 1
-            if self.cut == 1:
-                log.warning("A reward model sees only the last %d tokens of longer samples.", self.limit)
+        if len(kept) < len(ids) and not self._has_cut:
+            self._has_cut = True
+            log.warning("A reward model sees only the last %d tokens of longer samples.", self.limit)
         return np.array(kept), np.array([segments[0], *segments[len(ids) - len(kept) + 1 :]])
 
 
@@ -62,17 +61,19 @@ class ClassifierScorer:
             )
         self.label = _label_index(spec, config)
         self.render = Renderer(self.description.tokenizer, spec, self.description.context)
-        self.precision = Precision(spec.precision)
 
     def load(self, device: torch.device, memory: Memory) -> None:
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
-        self.precision = Precision(self.spec.precision, half_weights=device.type == "cuda")
-        model = load_classifier(self.description, self.precision.weight_dtype)
-        self.resident = Resident(as_scalar_model(model, self.precision), device, memory.offload_rewards)
+        precision = Precision(self.spec.precision, half_weights=device.type == "cuda")
+        model = load_classifier(self.description, precision.weight_dtype)
+        self.resident = Resident(as_scalar_model(model, precision), device, memory.offload_rewards)
         self.token_budget = memory.micro_batch_tokens
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         ids, segments = zip(*map(self.render, samples), strict=True)
+        return self.score_tokens(ids, segments if self.render.has_segments else None)
+
+    def score_tokens(self, ids: Sequence[Ints], segments: Sequence[Ints] | None = None) -> list[float]:
         lengths = [len(row) for row in ids]
         alike = [list(range(len(ids)))] if self.resident.model.packs else by_similar_length(lengths, 0.9, slack=2)
         groups = [
@@ -83,9 +84,7 @@ class ClassifierScorer:
         with self.resident.in_use():
             logits = torch.cat(
                 [
-                    self.resident.model(
-                        [ids[i] for i in group], [segments[i] for i in group] * self.render.has_segments
-                    )
+                    self.resident.model([ids[i] for i in group], segments and [segments[i] for i in group])
                     for group in groups
                 ]
             )

@@ -26,9 +26,16 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
 
 class FunctionScorer:
     def __init__(
-        self, name: str, function: Callable[..., Any], tokenizer: Any, columns: Collection[str], args: Mapping[str, Any]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        tokenizer: Any,
+        columns: Collection[str],
+        args: Mapping[str, Any],
+        append_eos: bool = False,
     ) -> None:
         self.function, self.fixed = function, {"tokenizer": tokenizer, **args}
+        self.ending = (tokenizer.eos_token or "") if append_eos else ""
         target = function.forward if hasattr(function, "named_parameters") else function  # type: ignore[attr-defined]
         try:
             parameters = list(inspect.signature(target).parameters.values())
@@ -65,6 +72,8 @@ class FunctionScorer:
     def _argument(self, name: str, samples: Sequence[Sample]) -> Any:
         if name in self.fixed:
             return self.fixed[name]
+        if name in ("samples", "outputs"):
+            return [_PER_SAMPLE[name](sample) + self.ending * sample.finished for sample in samples]
         if name in _PER_SAMPLE:
             return [_PER_SAMPLE[name](sample) for sample in samples]
         return [copy.deepcopy(_cell(sample.prompt.record.columns, name)) for sample in samples]

@@ -6,6 +6,7 @@ from typing import Any
 
 from reward_models.classifier import ClassifierScorer
 from reward_models.functions import FunctionScorer, import_function
+from reward_models.triton import TritonScorer
 from rlhf.config import schema
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
@@ -64,11 +65,9 @@ class Panel:
     def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
         if spec.function:
             function = given[spec.function] if spec.function in given else import_function(spec.function)
-            return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args)
+            return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos)
         if spec.model:
             return ClassifierScorer(spec)
-        from reward_models.triton import TritonScorer
-
         return TritonScorer(spec, self.chat)
 
 

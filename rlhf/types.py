@@ -76,5 +76,5 @@ class Prompt:
 @dataclass
 class Evaluation:
     metrics: Metrics
-    merit: float  # higher is better; it picks the best checkpoint
+    merit: float | None  # higher is better; it picks the best checkpoint
     samples: list[dict[str, Any]] = field(default_factory=list)

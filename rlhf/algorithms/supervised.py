@@ -13,7 +13,7 @@ from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Dice
-from rlhf.types import Evaluation
+from rlhf.types import Evaluation, Metrics
 from rlhf.world import World
 
 T = TypeVar("T")
@@ -22,6 +22,8 @@ EVAL_EXAMPLES = 1000
 
 
 class Supervised(Algorithm):
+    more_metrics: Callable[[Any], Metrics] | None = None  # of the model, on rank 0
+
     def __init__(self, config: Config, model: nn.Module, train: Examples, held_out: Examples, world: World) -> None:
         self.config, self.model, self.train, self.held_out, self.world = config, model, train, held_out, world
         self.steps_per_epoch = math.ceil(len(train) / config.train.batch_size)
@@ -41,10 +43,14 @@ class Supervised(Algorithm):
         return iter([[self.term(self.train.take(indices))]])
 
     def evaluate(self, dice: Dice, whole: Whole) -> Evaluation | None:
-        if not self.held_out:
+        if not self.held_out and not self.more_metrics:
             return None
+        examples = self.held_out.first(self.config.train.eval_size or EVAL_EXAMPLES)
         with whole() as model:
-            return self.assess(model, self.held_out.first(self.config.train.eval_size or EVAL_EXAMPLES))
+            evaluation = self.assess(model, examples) if examples else Evaluation({}, merit=None)
+            if measure := self.more_metrics:
+                evaluation.metrics |= self.world.on_main(lambda: measure(model))
+        return evaluation
 
     @torch.no_grad()
     def for_each(self, examples: Sequence[Any], read: Callable[[list[Any]], Sequence[T]]) -> list[T]:

@@ -39,8 +39,17 @@ class Model(Section):
     chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
+    frozen_layers: Natural | None = None
     lora: Lora | None = None
     random_init: Switch = False
+
+    def top_layers(self, depth: int) -> int | None:
+        """How many of a model's `depth` layers train; None if nothing is frozen."""
+        if self.trainable_layers is None and not self.frozen_layers:
+            return None
+        return max(
+            0, min(depth - (self.frozen_layers or 0), depth if self.trainable_layers is None else self.trainable_layers)
+        )
 
 
 class Dataset(Section):
@@ -77,6 +86,7 @@ class Reward(Section):
     run_on: Literal["each", "main"] = "each"
     timeout: Positive = 1800
     args: dict[str, Any] = {}
+    append_eos: Switch = False
     label: Text | Natural | None = None
     output: Literal["auto", "probability", "logit"] = "auto"
     input: Literal["sample", "output", "pair"] = "sample"
@@ -89,7 +99,9 @@ class Reward(Section):
         if sum(source is not None for source in (self.function, self.model, self.triton)) != 1:
             raise ValueError("give exactly one of `function`, `model` and `triton`")
         for_models = ["label", "output", "input", "tokenizer", "max_tokens", "precision"]
-        for key in for_models if self.function else ["args"]:
+        for_functions = ["args", "append_eos"]
+        on_the_server = ["label", "output", "precision"] if self.triton else []
+        for key in for_models if self.function else for_functions + on_the_server:
             if getattr(self, key) != Reward.model_fields[key].default:
                 raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
         return self
@@ -140,6 +152,7 @@ class RL(Section):
     clip_reward: Positive | None = None
     no_eos_penalty: NonNegative = 0.0
     critic: Text | None = None
+    reference_triton: Text | None = None
     ptx: Ptx = Ptx()
 
     @model_validator(mode="after")
@@ -161,6 +174,7 @@ class Train(Section):
     epochs: Positive = 1
     max_steps: Count | None = None
     max_tokens: Annotated[int, Field(ge=2)] = 512
+    truncation_side: Literal["left", "right"] = "left"
     eval_every: Natural = 10
     eval_size: Count | None = None
     checkpoint_every: Natural = 10

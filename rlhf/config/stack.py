@@ -5,33 +5,69 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.catalog import Catalog
+from rlhf.config.dialects import open_assistant, trlx
 from rlhf.config.layers import Layer, Merged
 from rlhf.config.overrides import Flag
 from rlhf.config.schema import Config
 from rlhf.config.validation import validate
+from rlhf.errors import InputError
 
 ConfigSource = str | Path | Mapping[str, Any] | Config
 
 
 def load_config(
-    configs: Sequence[ConfigSource], overrides: Mapping[str, Any] | None = None, config_dir: str | Path | None = None
+    configs: Sequence[ConfigSource],
+    overrides: Mapping[str, Any] | None = None,
+    config_dir: str | Path | None = None,
+    trainer: str = "rl",
 ) -> Config:
-    return validate(stack(configs, overrides or {}, config_dir))
+    """`trainer` matters only to foreign configs, whose keys mean different things to different trainers."""
+    return validate(stack(configs, overrides or {}, config_dir, trainer))
 
 
-def stack(configs: Sequence[ConfigSource], overrides: Mapping[str, Any], config_dir: str | Path | None) -> Merged:
+def stack(
+    configs: Sequence[ConfigSource], overrides: Mapping[str, Any], config_dir: str | Path | None, trainer: str
+) -> Merged:
+    """Foreign layers are merged by their own rules and translated. Native ones, then the overrides, go on top."""
     catalog = Catalog(config_dir)
-    merged = Merged()
-    for layer in (layer for source in configs for layer in _layers(source, catalog)):
-        merged.add(layer)
-    for key, value in overrides.items():
-        merged.set(key, value.read(key) if isinstance(value, Flag) else value, f"--{key}")
+    layers = [layer for source in configs for layer in _layers(source, catalog)]
+    values = {key: value.read(key) if isinstance(value, Flag) else value for key, value in overrides.items()}
+    any_assistant = any(open_assistant.recognises(layer.values, False) for layer in layers)
+    assistant = [layer for layer in layers if open_assistant.recognises(layer.values, any_assistant)]
+    from_trlx = [layer for layer in layers if trlx.recognises(layer.values)]
+    if assistant and from_trlx:
+        raise InputError(
+            f"{assistant[0].origin} is Open-Assistant's and {from_trlx[0].origin} trlx's. Stack only one kind."
+        )
+
+    merged, foreign = Merged(), Merged()
+    if assistant:
+        if trainer == "sft" and "defaults" in catalog.own:
+            assistant.insert(0, catalog.find("defaults"))
+        for layer in assistant:
+            # Its sections merge shallowly.
+            foreign.values = {key: value for key, value in foreign.values.items() if key not in layer.values}
+            foreign.add(layer)
+        for key in [key for key in values if key.partition(".")[0] in open_assistant.KEYS]:
+            foreign.set(key, values.pop(key), f"--{key}")
+        if "datasets" in values or any("datasets" in layer.values for layer in layers if layer not in assistant):
+            foreign.values.pop("datasets", None)  # replaced below, so its names need not be known here
+        open_assistant.translate(foreign, merged, trainer, catalog.folder)
+    elif from_trlx:
+        for layer in from_trlx:
+            foreign.add(layer)
+        trlx.translate(foreign, merged, trainer)
+    for layer in layers:
+        if layer not in assistant and layer not in from_trlx:
+            merged.add(layer)
+    for key, value in values.items():
+        merged.set(key, value, f"--{key}")
     return merged
 
 
 def _layers(source: ConfigSource, catalog: Catalog) -> list[Layer]:
     if isinstance(source, Config):
-        source = source.model_dump()
+        source = source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
         return [Layer(dict(source), "the given config")]
     names = [str(source)] if Path(source).is_file() else str(source).split(",")

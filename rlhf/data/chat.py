@@ -75,7 +75,7 @@ class ChatFormat:
         """The tokens after which the assistant speaks."""
         if self.templated:
             return self._templated(messages, open_reply=True)[0]
-        return self.literal(_joined(messages, apart=False), framed=True).ids
+        return self.literal(self._joined(messages, apart=False), framed=True).ids
 
     def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
         """A finished conversation. Its targets are the assistant's words and the token that ends each of its turns.
@@ -85,11 +85,16 @@ class ChatFormat:
         if self.templated:
             ids, targets = self._templated(messages, open_reply=False)
             return Tokens(np.array(ids, np.int32), np.array(targets, np.int32))
-        context = _joined(messages[:-1], apart)
-        encoding = self.literal(context + messages[-1]["content"], framed=True)
-        start = next((i for i, (_, end) in enumerate(encoding.offsets) if end > len(context)), len(encoding.ids))
-        ids = self._closed(encoding.ids)
-        return Tokens.of(ids[: max(start, 1)], ids[max(start, 1) :])
+        encoding = self.literal(self._joined(messages[:-1], apart) + messages[-1]["content"], framed=True)
+        ids, start = self._closed(encoding.ids), 0
+        ends = np.array([end for _, end in encoding.offsets] + [0] * (len(ids) - len(encoding.ids)))
+        trained = np.zeros(len(ids), bool)
+        for message in messages:
+            end = start + len(message["content"])
+            trained |= (message["role"] == "assistant") & (start < ends) & (ends <= end)
+            start = end + len(self._separator(messages[:-1], apart))
+        trained[0], trained[-1] = False, len(ids) > 1
+        return Tokens(np.array(ids, np.int32), np.flatnonzero(trained).astype(np.int32))
 
     def document(self, text: str) -> list[int]:
         return self._closed(self.literal(text, framed=True).ids)
@@ -115,6 +120,12 @@ class ChatFormat:
     def _closed(self, ids: list[int]) -> list[int]:
         eos = self.tokenizer.eos_token_id
         return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+
+    def _separator(self, context: Sequence[Message], apart: bool) -> str:
+        return "\n\n" if self.name != "raw" and (apart or len(context) > 1) else ""
+
+    def _joined(self, context: Sequence[Message], apart: bool) -> str:
+        return "".join(message["content"] + self._separator(context, apart) for message in context)
 
     def _templated(self, messages: Sequence[Message], open_reply: bool) -> tuple[list[int], list[int]]:
         marks = _Marks.absent_from(messages)
@@ -174,8 +185,3 @@ class ChatFormat:
                 ends += [offset + ends_at[end] for _, end in encoding.offsets]
             offset += len(piece)
         return ids, ends
-
-
-def _joined(messages: Sequence[Message], apart: bool) -> str:
-    separator = "\n\n" if apart or len(messages) > 1 else ""
-    return "".join(message["content"] + separator for message in messages)

@@ -21,14 +21,15 @@ from rlhf.types import Ints, Purpose, Record
 class Source:
     spec: Dataset
     rows: Iterable[Any] | None = None  # given in memory, in place of a path
+    may_overlap: bool = False  # evaluation rows that the caller chose, and that stay in the training data too
 
 
 @dataclass
 class Examples:
-    """Tokenized examples, on disk."""
+    """Tokenized examples, on disk, and the length of each one's longest sequence."""
 
     store: DiskList[Any] = field(default_factory=DiskList)
-    lengths: "array[int]" = field(default_factory=lambda: array("i"))
+    longest: "array[int]" = field(default_factory=lambda: array("i"))
 
     def __len__(self) -> int:
         return len(self.store)
@@ -42,10 +43,14 @@ class Examples:
 
 @dataclass
 class _Part:
-    spec: Dataset
+    source: Source
     tally: Tally
     records: DiskList[Record]
     openings: Ints  # a hash of each record's first user message
+
+    @property
+    def spec(self) -> Dataset:
+        return self.source.spec
 
 
 class Corpus:
@@ -83,8 +88,13 @@ class Corpus:
         for_evaluation = []
         for part in self._parts:
             random = np.random.default_rng(part.spec.split_seed)
-            held = np.isin(part.openings, held_out)
-            for_evaluation += [(part, index) for index in random.permutation(np.flatnonzero(held))[: part.spec.max_val]]
+            held = np.isin(part.openings, held_out) | part.source.may_overlap
+            if part.spec.use == "train" and held.any():
+                part.tally.leave_out("held out in another data set", int(held.sum()))
+            for_evaluation += [
+                (part, index)
+                for index in random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
+            ]
             kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
             for index in _subset(kept, part.spec, random):
                 _encode(part, index, encoder, train)
@@ -111,15 +121,15 @@ class Corpus:
             self.has_conversations |= not record.plain or bool(record.replies)
         if not tally.records:
             raise InputError(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
-        return _Part(spec, tally, records, np.array(openings, np.uint64))
+        return _Part(source, tally, records, np.array(openings, np.uint64))
 
 
 def _held_out_openings(part: _Part) -> Ints:
     """Goes by a hash of the opening, so that SFT, the reward model and PPO all hold out the same trees."""
     openings = np.unique(part.openings)
-    if part.spec.use == "eval":
+    if part.spec.use == "eval" and not part.source.may_overlap:
         return openings
-    if part.spec.use == "train" or not part.spec.val_split:
+    if part.spec.use != "both" or not part.spec.val_split:
         return openings[:0]
     count = int((openings / 2.0**64 < part.spec.val_split).sum())
     return openings[: min(max(count, 1), len(openings) - 1)]
@@ -136,7 +146,6 @@ def _encode(part: _Part, index: int, encoder: Encoder, into: Examples) -> None:
     try:
         for example in encoder(part.records[int(index)], part.tally.cut):
             into.store.append(example)
-            into.lengths.append(len(example))
+            into.longest.append(max(map(len, getattr(example, "replies", [example]))))
     except LeftOut as reason:
-        part.tally.records -= 1
-        part.tally.dropped[str(reason)] += 1
+        part.tally.leave_out(str(reason))

@@ -17,6 +17,7 @@ class Encoder:
     purpose: Purpose
     max_tokens: int
     max_replies: int | None = None
+    side: str = "left"  # where a sequence that is too long is cut
 
     def __call__(self, record: Record, cut: Counter[str]) -> list[Any]:
         """Returns `Prompt`s for rl, `Tokens` for sft and `Ranking`s for rm."""
@@ -25,7 +26,7 @@ class Encoder:
             if not ids:
                 raise LeftOut("no tokens")
             self._count([len(ids)], cut)
-            return [Prompt(self.chat.keep_end(ids, self.max_tokens), record)]
+            return [Prompt(self._fit(Tokens.of(ids)).ids.tolist(), record)]
         if self.purpose == "rm":
             return [self._ranking(record, cut)]
         if record.plain:
@@ -36,7 +37,7 @@ class Encoder:
         else:
             whole = self.chat.conversation(record.messages)
             self._count([len(whole)], cut)
-            examples = [self._keep_end(whole)]
+            examples = [self._fit(whole)]
         if not any(len(example.targets) for example in examples):
             raise LeftOut("no tokens to learn from")
         return examples
@@ -50,13 +51,15 @@ class Encoder:
             for reply in replies
         ]
         self._count([len(sequence) for sequence in sequences], cut)
-        return Ranking([self._keep_end(sequence) for sequence in sequences], [len(reply) for reply in replies])
+        return Ranking([self._fit(sequence) for sequence in sequences], [len(reply) for reply in replies])
 
-    def _keep_end(self, tokens: Tokens) -> Tokens:
+    def _fit(self, tokens: Tokens) -> Tokens:
+        if self.side == "right":
+            return Tokens(tokens.ids[: self.max_tokens], tokens.targets[tokens.targets < self.max_tokens])
         ids = self.chat.keep_end(tokens.ids.tolist(), self.max_tokens)
         targets = tokens.targets - (len(tokens) - len(ids))
         return Tokens(np.array(ids, np.int32), targets[targets > 0])
 
     def _count(self, lengths: list[int], cut: Counter[str]) -> None:
         if max(lengths) > self.max_tokens:
-            cut[f"start removed to fit {self.max_tokens} tokens"] += 1
+            cut[f"{'start' if self.side == 'left' else 'end'} removed to fit {self.max_tokens} tokens"] += 1

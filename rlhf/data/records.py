@@ -26,6 +26,11 @@ class Tally:
     cut: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
 
+    def leave_out(self, reason: str, count: int = 1) -> None:
+        """For records that were already counted in."""
+        self.records -= count
+        self.dropped[reason] += count
+
     def __str__(self) -> str:
         notes = [f"{count:,} left out ({reason})" for reason, count in self.dropped.items()]
         notes += [f"{count:,} cut ({reason})" for reason, count in self.cut.items()]

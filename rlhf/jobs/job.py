@@ -10,7 +10,7 @@ from torch import nn
 
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config, Dataset
-from rlhf.data.chat import ChatFormat, add_control_tokens
+from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, Problems
@@ -52,7 +52,7 @@ class Job(ABC):
     chat: ChatFormat
     train: Examples
     held_out: Examples
-    deepspeed: DeepSpeedSettings | None
+    deepspeed: DeepSpeedSettings | None = None
     precisions: list[Precision]
     size: costs.Size
 
@@ -68,7 +68,9 @@ class Job(ABC):
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies)
+        return Encoder(
+            self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, self.config.train.truncation_side
+        )
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -104,7 +106,7 @@ class Job(ABC):
 
     @property
     def longest_example(self) -> int:
-        return max(self.train.lengths)
+        return max(self.train.longest)
 
     def preflight(self) -> None:
         """Reports all problems at once, on all ranks, and changes nothing on disk."""
@@ -127,12 +129,18 @@ class Job(ABC):
         if given.data is not None:
             use = "both" if given.eval_data is None else "train"
             sources.append(Source(Dataset.model_validate({"path": "the given data", "use": use}), given.data))
-        if given.eval_data is not None:
-            sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data))
+        if given.eval_data:
+            spec = Dataset(path="the given evaluation data", use="eval")
+            sources.append(Source(spec, given.eval_data, may_overlap=True))
         return sources
 
     def _check(self) -> None:
-        config, problems = self.config, Problems()
+        problems = Problems()
+        with problems.collect():
+            if deepspeed := DeepSpeedSettings.find(self.config):
+                self.config = deepspeed.fill_in(self.config, self.world.size, self.world.device.type == "cuda")
+            self.deepspeed = deepspeed
+        config = self.config
         self.check_settings(problems)
         with problems.collect():
             if not config.model.name:
@@ -145,7 +153,10 @@ class Job(ABC):
             self.corpus = Corpus(sources, self.purpose)
         if hasattr(self, "description") and hasattr(self, "corpus"):
             with problems.collect():
-                self._choose_format()
+                settings = config.model
+                self.chat = self.description.chat_format(
+                    settings.chat_format, self.corpus.has_conversations, settings.added_tokens
+                )
                 self.check_method(problems)
         if self.world.is_main:
             machine.check_output(config, problems)
@@ -154,7 +165,6 @@ class Job(ABC):
                 if self.checkpoint:
                     resume.check_identity(self.checkpoint, self.identity)
         with problems.collect():
-            self.deepspeed = DeepSpeedSettings.find(config)
             if self.deepspeed:
                 with problems.collect():
                     self.deepspeed.check(config, self.world.size, self.world.device.type == "cuda")
@@ -187,10 +197,6 @@ class Job(ABC):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
             )
-
-    def _choose_format(self) -> None:
-        add_control_tokens(self.description.tokenizer, self.config.model.added_tokens)
-        self.chat = ChatFormat(self.description.tokenizer, self.config.model.chat_format, self.corpus.has_conversations)
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)

@@ -2,22 +2,22 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from reward_models.functions import FunctionScorer
 from reward_models.panel import Panel
+from reward_models.triton import TritonReference
 from rlhf.algorithms.on_policy import OnPolicy, RLData
 from rlhf.algorithms.ppo import PPO
 from rlhf.config.schema import Model
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
-from rlhf.errors import InputError, Problems, RunError, brief
+from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
+from rlhf.jobs.metrics import MetricFunction
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading, tuning
 from rlhf.models.descriptions import describe
@@ -26,10 +26,9 @@ from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
 from rlhf.rollout.divergence import Reference
 from rlhf.rollout.experience import Collector, LocalReference
-from rlhf.rollout.rewards import Sample
 from rlhf.rollout.sampler import Sampler
 from rlhf.training import costs
-from rlhf.types import Ints, Metrics, Prompt
+from rlhf.types import Ints, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,8 @@ _TRIAL_PROMPTS = 4
 class RLJob(Job):
     name = purpose = "rl"
     card_sections: ClassVar = ["rl", "sampling"]
-    metric_fn: FunctionScorer | None = None
+    metric_fn: MetricFunction | None = None
+    served_reference: TritonReference | None = None
     pretraining = None
 
     @property
@@ -61,7 +61,7 @@ class RLJob(Job):
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens)
+        return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens, side=self.config.train.truncation_side)
 
     @property
     def rounds(self) -> int:
@@ -86,8 +86,16 @@ class RLJob(Job):
             self.panel.try_out(self.trial_prompts)
         if self.given.metric_fn:
             with problems.collect():
-                self.metric_fn = FunctionScorer(
-                    "metric_fn", self.given.metric_fn, self.chat.tokenizer, self.corpus.columns, {}
+                self.metric_fn = MetricFunction(
+                    self.given.metric_fn,
+                    self.chat.tokenizer,
+                    self.corpus.columns,
+                    any(reward.append_eos for reward in config.rewards),
+                )
+        if address := config.rl.reference_triton:
+            with problems.collect():
+                self.served_reference = TritonReference(
+                    address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
                 )
         if config.rl.critic:
             with problems.collect():
@@ -123,7 +131,7 @@ class RLJob(Job):
 
     def build(self, trainee: Trainee) -> OnPolicy:
         config, memory = self.config, self.config.memory
-        reference = self._reference(trainee)
+        reference = self.served_reference or self._reference(trainee)
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
         sampler = Sampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
         collector = Collector(
@@ -131,9 +139,7 @@ class RLJob(Job):
         )
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
-        data = RLData(
-            self.train, self.held_out or self.train, self.pretraining, self._metrics if self.metric_fn else None
-        )
+        data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
         return ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
@@ -171,14 +177,6 @@ class RLJob(Job):
             critic = loading.as_scalar_model(model, precision)
         loading.cast_weights(critic, precision.weight_dtype)
         return critic
-
-    def _metrics(self, samples: Sequence[Sample]) -> Metrics:
-        assert self.metric_fn
-        try:
-            found = self.metric_fn(samples)
-            return {f"metrics/{name}": float(np.mean(np.asarray(values, float))) for name, values in found.items()}
-        except Exception as error:
-            raise RunError(f"`metric_fn` should return {{name: numbers}}, but failed with {brief(error)}.") from error
 
 
 def trial_prompts(corpus: Corpus, encoder: Encoder) -> list[Prompt]:

@@ -1,20 +1,52 @@
 """`rlhf sft`"""
 
+from typing import Any
+
 from rlhf.algorithms.sft import SFT
-from rlhf.errors import Problems
+from rlhf.config.schema import Dataset
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.encoding import Encoder
+from rlhf.data.order import Dice
+from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
+from rlhf.jobs.metrics import MetricFunction
 from rlhf.jobs.trainee import Trainee
+from rlhf.rollout.rewards import Sample
+from rlhf.rollout.sampler import Sampler
+from rlhf.types import Metrics
 
 
 class SFTJob(Job):
     name = purpose = "sft"
     method = "SFT"
 
+    def sources(self) -> list[Source]:
+        """With a `metric_fn`, the evaluation rows are prompts to sample from, not text to score."""
+        return [source for source in super().sources() if not (self.given.metric_fn and source.may_overlap)]
+
     def check_method(self, problems: Problems) -> None:
         if self.chat.tokenizer.eos_token is None:
             problems.add(
-                f"The tokenizer of {self.config.model.name} has no EOS token, so no reply could end. Is it a language model?"
+                f"The tokenizer of {self.config.model.name} has no EOS token to end a reply with. Name a language model."
             )
+        if self.given.metric_fn:
+            if not self.given.eval_data:
+                raise InputError("`metric_fn` needs `eval_prompts` to sample from.")
+            corpus = Corpus([Source(Dataset(path="the given evaluation data", use="eval"), self.given.eval_data)], "rl")
+            self.metric_fn = MetricFunction(self.given.metric_fn, self.chat.tokenizer, corpus.columns, append_eos=False)
+            _, prompts = corpus.split(Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens))
+            self.eval_prompts = prompts.first(len(prompts))
 
     def build(self, trainee: Trainee) -> SFT:
-        return SFT(self.config, trainee.trainable(), self.train, self.held_out, self.world)
+        algorithm = SFT(self.config, trainee.trainable(), self.train, self.held_out, self.world)
+        algorithm.more_metrics = self._sampled_metrics if self.given.metric_fn else None
+        return algorithm
+
+    def _sampled_metrics(self, model: Any) -> Metrics:
+        config, prompts = self.config, self.eval_prompts
+        sampler = Sampler(self.chat, self.description.end_ids, config.sampling, config.memory.decode_rows)
+        generators = [Dice(config.seed).generator("eval", index) for index in range(len(prompts))]
+        responses = sampler.sample(model, [prompt.ids for prompt in prompts], generators)
+        return self.metric_fn(
+            [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]
+        )

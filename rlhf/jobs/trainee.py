@@ -59,7 +59,7 @@ class Trainee:
         settings = self.config.model
         if settings.lora:
             transformers.set_seed(self.config.seed % 2**32)
-            self.lora = tuning.add_lora(self.model, settings.lora, settings.trainable_layers)
+            self.lora = tuning.add_lora(self.model, settings.lora, settings)
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
         return self._wrap(self.model, self.precision)

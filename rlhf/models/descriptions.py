@@ -1,6 +1,7 @@
 """What can be known about a model without its weights: its config and its tokenizer."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from rlhf.data.chat import ChatFormat, add_control_tokens
 from rlhf.errors import InputError, brief
 
 OPEN_ASSISTANT_REWARD_MODEL = "gpt_neox_reward_model"
@@ -32,6 +34,11 @@ class Description:
     @property
     def context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
+
+    def chat_format(self, choice: str, has_conversations: bool, added_tokens: Sequence[str] = ()) -> ChatFormat:
+        """May add tokens to `tokenizer`, so it must come before the weights load."""
+        add_control_tokens(self.tokenizer, added_tokens)
+        return ChatFormat(self.tokenizer, choice, has_conversations)
 
     @property
     def end_ids(self) -> tuple[int, ...]:

@@ -60,9 +60,13 @@ class LanguageModel(nn.Module, ABC):
             hidden, features = self.read(batch)
         else:
             features = hidden
-        targets = to_device(np.concatenate([tokens.ids[tokens.targets] for tokens in batch]), hidden.device)
-        steps = to_device(np.concatenate([np.arange(len(tokens.targets)) for tokens in batch]), hidden.device)
-        return Prediction(hidden, features, targets, steps, self.head)
+        return prediction_of(batch, hidden, features, self.head)
+
+
+def prediction_of(batch: Sequence[Tokens], hidden: Tensor, features: Tensor, head: FusedHead | OwnLogits) -> Prediction:
+    targets = to_device(np.concatenate([tokens.ids[tokens.targets] for tokens in batch]), hidden.device)
+    steps = to_device(np.concatenate([np.arange(len(tokens.targets)) for tokens in batch]), hidden.device)
+    return Prediction(hidden, features, targets, steps, head)
 
 
 def inputs_of(tokens: Tokens) -> Any:

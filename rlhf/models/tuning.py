@@ -27,12 +27,11 @@ def freeze(model: Any, settings: Model, has_new_tokens: bool) -> None:
         model.base_model.requires_grad_(False)
         if head := model.get_output_embeddings():
             head.requires_grad_(False)
-    elif settings.trainable_layers is not None:
-        stack = layer_stacks(model)[-1]
+    elif (top := settings.top_layers(len(stack := layer_stacks(model)[-1]))) is not None:
         model.base_model.requires_grad_(False)
         children = list(next(module for module in model.modules() if stack in module.children()).children())
         final_norms = [child for child in children[children.index(stack) :] if "Norm" in type(child).__name__]
-        for module in [*stack[max(0, len(stack) - settings.trainable_layers) :], *final_norms]:
+        for module in [*stack[len(stack) - top :], *final_norms]:
             module.requires_grad_(True)
     if has_new_tokens:
         for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
@@ -50,14 +49,15 @@ def frozen_copy(model: nn.Module, share: bool, device: torch.device | None = Non
     return copy.deepcopy(model, memo)
 
 
-def add_lora(model: Any, lora: Lora, trainable_layers: int | None) -> Any:
+def add_lora(model: Any, lora: Lora, settings: Model) -> Any:
     """Puts adapters into `model` in place, and returns peft's wrapper, which exports them."""
     import peft
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     depth = len(layer_stacks(model)[-1])
-    lower = range(depth - trainable_layers) if trainable_layers is not None else ()
-    settings = peft.LoraConfig(
+    top = settings.top_layers(depth)
+    lower = range(0 if top is None else depth - top)
+    adapters = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules or "all-linear",
@@ -65,7 +65,7 @@ def add_lora(model: Any, lora: Lora, trainable_layers: int | None) -> Any:
         fan_in_fan_out=model.config.model_type == "gpt2",
     )
     try:
-        wrapper = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+        wrapper = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     except ValueError as error:
         raise InputError(f"`model.lora` does not fit this model; check `target_modules`. ({brief(error)})") from None
     for parameter in trained:

@@ -39,14 +39,25 @@ def truncated_kl(
     floors = to_device(cutoffs, policy.targets.device, torch.float32)[:, None] * _CUTOFF_SLACK
     penalties, exact = [], []
     for rows in policy.chunks():
-        own = policy.all_logprobs(distribution, rows)[:, : distribution.vocabulary]
-        ratios = reference.all_logprobs(distribution, rows)[:, : distribution.vocabulary]
-        ratios = ratios.neg_().add_(own).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
+        probabilities, ratios = _probabilities_and_log_ratios(policy, reference, distribution, rows)
         sampled = policy.pick(ratios, rows)
-        probabilities = probabilities_(own)
         terms = ratios.mul_(probabilities)
         exact.append(terms.sum(-1).clamp_(min=0))
         cut = probabilities < torch.minimum(floors[rows], probabilities.amax(-1, keepdim=True))
         drawn_mean = terms.masked_fill_(cut, 0).sum(-1) / probabilities.masked_fill_(cut, 0).sum(-1)
         penalties.append(sampled - drawn_mean + exact[-1])
     return torch.cat(penalties), torch.cat(exact)
+
+
+def exact_kl(policy: Prediction, reference: Prediction, distribution: Distribution) -> Tensor:
+    """Over the whole vocabulary, at each token."""
+    pairs = (_probabilities_and_log_ratios(policy, reference, distribution, rows) for rows in policy.chunks())
+    return torch.cat([ratios.mul_(probabilities).sum(-1).clamp_(min=0) for probabilities, ratios in pairs])
+
+
+def _probabilities_and_log_ratios(
+    policy: Prediction, reference: Prediction, distribution: Distribution, rows: slice
+) -> tuple[Tensor, Tensor]:
+    own, other = (side.all_logprobs(distribution, rows)[:, : distribution.vocabulary] for side in (policy, reference))
+    ratios = other.neg_().add_(own).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
+    return probabilities_(own), ratios

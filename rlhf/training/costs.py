@@ -46,11 +46,11 @@ class Size:
         total = sum(p.numel() for p in body.parameters()) + vocabulary * width * (
             not getattr(config, "tie_word_embeddings", False)
         )
-        top = layers if settings.trainable_layers is None else min(layers, settings.trainable_layers)
+        top = settings.top_layers(layers)
         trainable = total
         if settings.lora:
-            trainable = 16 * settings.lora.r * width * top
-        elif settings.trainable_layers is not None:
+            trainable = 16 * settings.lora.r * width * (top or layers)
+        elif top is not None:
             trainable = blocks * top // layers + vocabulary * width
         kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
             getattr(config, "head_dim", None) or width // heads

@@ -1,6 +1,5 @@
 """The engine for DeepSpeed's ZeRO stages, started through Accelerate."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +28,6 @@ class DeepSpeedEngine(Engine):
         self, model: nn.Module, config: Config, world: World, precision: Precision, settings: DeepSpeedSettings
     ) -> None:
         super().__init__(model, config, world)
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         self.stage, self.offloads = settings.stage, settings.offloads_optimizer
         # Under ZeRO-3 the ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
         self._copy = frozen_copy(model, share=False, device=torch.device("cpu")) if self.stage == 3 else None

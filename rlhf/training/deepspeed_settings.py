@@ -1,9 +1,8 @@
 """Reads the launcher's DeepSpeed settings and reconciles them with the run config, which states each size once."""
 
 import copy
-import json
+import logging
 import os
-import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -11,11 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-from rlhf.config.layers import flatten
+from rlhf.config import launcher
+from rlhf.config.layers import Layer, Merged, flatten
 from rlhf.config.schema import Config
+from rlhf.config.validation import validate
 from rlhf.errors import InputError, Problems
 from rlhf.models.precision import Precision
-from rlhf.text_files import open_text
+
+log = logging.getLogger(__name__)
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "fusedadam": "adamw", "sgd": "sgd"}  # DeepSpeed's Adam is AdamW
@@ -30,24 +32,25 @@ class DeepSpeedSettings:
     @classmethod
     def find(cls, config: Config) -> Self | None:
         """None if neither the launcher nor the config asks for DeepSpeed."""
-        if other := next((name for name in ("FSDP", "MEGATRON_LM") if _launcher(f"USE_{name}") == "true"), None):
+        if other := next((name for name in ("FSDP", "MEGATRON_LM") if launcher.setting(f"USE_{name}") == "true"), None):
             raise InputError(f"The launcher asks for {other}, which is not supported. Use a DeepSpeed or DDP file.")
-        launched, file = _launcher("USE_DEEPSPEED") == "true", _launcher("DEEPSPEED_CONFIG_FILE")
+        launched, file = launcher.setting("USE_DEEPSPEED") == "true", launcher.setting("DEEPSPEED_CONFIG_FILE")
         if not launched and not config.train.deepspeed:
             return None
         if file and config.train.deepspeed and Path(file).resolve() != Path(config.train.deepspeed).resolve():
             raise InputError(f"The launcher names {file} and `train.deepspeed` {config.train.deepspeed}. Keep one.")
         if path := file or config.train.deepspeed:
-            return cls(_cleaned(_read(Path(path))), path)
-        zero = {"stage": _launcher("DEEPSPEED_ZERO_STAGE") or 2}
+            return cls(launcher.read_deepspeed_file(Path(path)), path)
+        zero = {"stage": launcher.setting("DEEPSPEED_ZERO_STAGE") or 2}
         offloads = {
-            f"offload_{part}": _launcher(f"DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE") for part in ("optimizer", "param")
+            f"offload_{part}": launcher.setting(f"DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE")
+            for part in ("optimizer", "param")
         }
         values = {
             "zero_optimization": zero | {key: {"device": device} for key, device in offloads.items() if device},
-            "gradient_clipping": _launcher("GRADIENT_CLIPPING") or "auto",
+            "gradient_clipping": launcher.setting("GRADIENT_CLIPPING") or "auto",
         }
-        return cls(_cleaned(values), "The launcher's DeepSpeed settings")
+        return cls(launcher.cleaned(values), "The launcher's DeepSpeed settings")
 
     @property
     def stage(self) -> int:
@@ -66,6 +69,18 @@ class DeepSpeedSettings:
         if precision.half_weights:
             return self._flat.get(f"{precision.name}.enabled", not self.precision)
         return not self.precision
+
+    def fill_in(self, config: Config, ranks: int, on_gpu: bool) -> Config:
+        """The config, with the file's values for the keys that it leaves at their defaults."""
+        if self.precision == "fp16" and not on_gpu:
+            log.warning("%s switches on fp16, which DeepSpeed cannot run on a CPU, so that is ignored.", self.origin)
+            del self.values["fp16"]["enabled"]
+        merged = Merged()
+        merged.add(Layer(config.model_dump(exclude_unset=True), "the run config"))
+        for key, theirs, name, _ in self._claims(config, ranks):
+            if tuple(name.split(".")) not in merged.sources and "must divide" not in str(theirs):
+                merged.set(name, (theirs or None) if key == "gradient_clipping" else theirs, f"{self.origin}: `{key}`")
+        return validate(merged)
 
     def check(self, config: Config, ranks: int, on_gpu: bool) -> None:
         problems = Problems()
@@ -144,41 +159,6 @@ class DeepSpeedSettings:
             },
         }
         return [(key, flat[key], *ours) for key, ours in shared.items() if key in flat]
-
-
-def _launcher(name: str) -> str | None:
-    value = os.environ.get(f"ACCELERATE_{name}")
-    return None if value in ("none", "None") else value
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(
-            f"The DeepSpeed file {path} does not exist. Change `deepspeed_config_file` in the Accelerate config to "
-            "where it is on this machine, or run `rlhf init` to write one."
-        )
-    with open_text(path) as file:
-        try:
-            values = json.load(file)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: expected a JSON object.")
-    return values
-
-
-def _cleaned(value: Any) -> Any:
-    """Unquotes switches and numbers, drops "auto", and updates the old `cpu_offload`."""
-    if isinstance(value, list):
-        return [_cleaned(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+(\.\d+)?(e[-+]?\d+)?", value.lower()):
-        return json.loads(value.lower())
-    if not isinstance(value, dict):
-        return value
-    cleaned = {key.replace("bfloat16", "bf16"): _cleaned(item) for key, item in value.items() if item != "auto"}
-    if cleaned.pop("cpu_offload", False):
-        cleaned.setdefault("offload_optimizer", {"device": "cpu"})
-    return cleaned
 
 
 def _check_compiler() -> None:

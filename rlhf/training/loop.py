@@ -102,7 +102,7 @@ class Loop:
     def _evaluate(self) -> Evaluation | None:
         self._seed("evaluation")
         evaluation = self.algorithm.evaluate(self.dice, self.engine.whole)
-        if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", evaluation.merit)):
+        if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
         return evaluation
 

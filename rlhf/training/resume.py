@@ -12,7 +12,14 @@ from rlhf.training.checkpoints import STATE, Checkpoint, Checkpoints, Damaged
 
 log = logging.getLogger(__name__)
 
-_ALWAYS = ("seed", "model.trainable_layers", "model.lora.r", "model.lora.alpha", "model.lora.target_modules")
+_ALWAYS = (
+    "seed",
+    "model.trainable_layers",
+    "model.frozen_layers",
+    "model.lora.r",
+    "model.lora.alpha",
+    "model.lora.target_modules",
+)
 _FORMAT = ("model.chat_format", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
 _SUPERVISED = ("train.batch_size", "train.max_tokens")

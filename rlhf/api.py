@@ -1,0 +1,98 @@
+"""`rlhf.train`, for scripts and notebooks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import Config, load_config
+from rlhf.config.stack import ConfigSource
+from rlhf.errors import InputError, RunError, suggest
+from rlhf.reporting.console import set_up_logging
+from rlhf.reporting.run_folder import RunFolder, read_lines
+
+__all__ = ["InputError", "Result", "RunError", "train"]
+
+RewardSource = Callable[..., Any] | Mapping[str, Any]
+
+
+@dataclass
+class Result:
+    """A finished run. The model loads from its folder on first use, as plain `transformers` would load it."""
+
+    run_dir: Path
+    config: Config
+    trainer: str
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from rlhf.models.descriptions import describe
+
+        return describe(str(RunFolder(self.run_dir).model)).tokenizer
+
+    @cached_property
+    def model(self) -> Any:
+        from rlhf.models.descriptions import describe
+        from rlhf.models.loading import load_classifier, load_language_model
+
+        load = load_classifier if self.trainer == "rm" else load_language_model
+        return load(describe(str(RunFolder(self.run_dir).model)), "auto")
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        return read_lines(RunFolder(self.run_dir).metrics)
+
+
+def train(
+    configs: ConfigSource | Sequence[ConfigSource] = (),
+    *,
+    trainer: str = "rl",
+    overrides: Mapping[str, Any] | None = None,
+    config_dir: str | Path | None = None,
+    prompts: Iterable[Any] | None = None,
+    eval_prompts: Iterable[Any] | None = None,
+    rewards: RewardSource | Sequence[RewardSource] | None = None,
+    metric_fn: Callable[..., Mapping[str, Any]] | None = None,
+) -> Result:
+    """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
+
+    Args:
+        configs: preset names, files or mappings. Later ones win.
+        overrides: values by dotted key, as in `{"rl.iterations": 10}`.
+        prompts: rows in any known layout. They replace the config's training data.
+        eval_prompts: rows to evaluate on. Without them, a twentieth of `prompts` is held out.
+        rewards: functions, or mappings as in the config, where `function` may be a function. They replace the config's.
+        metric_fn: takes a reward's arguments, and returns `{name: numbers}` at each evaluation.
+    """
+    set_up_logging()
+    for name, rows in (("prompts", prompts), ("eval_prompts", eval_prompts)):
+        if isinstance(rows, str | Mapping):
+            raise InputError(f"`{name}` should be a list of rows. Name a file under `datasets` in the config.")
+    functions: dict[str, Callable[..., Any]] = {}
+    values = dict(overrides or {})
+    if rewards is not None:
+        listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
+        values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
+    sources = [configs] if isinstance(configs, str | Path | Mapping | Config) else configs
+    config = load_config(sources, values, config_dir, trainer)
+
+    from rlhf.jobs.job import Given
+    from rlhf.jobs.run import JOBS, checked_job, run
+
+    if trainer not in JOBS:
+        raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, JOBS)}")
+    if metric_fn and trainer not in ("rl", "sft"):
+        raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
+    job = checked_job(trainer, config, Given(prompts, eval_prompts, functions, metric_fn))
+    return Result(run(job).path, job.config, trainer)
+
+
+def _reward_spec(reward: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, Any]:
+    """A function cannot stand in a config, so a name stands for it."""
+    spec: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
+    if callable(function := spec.get("function")):
+        name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        spec["function"] = f"given_in_python_{len(functions)}:{name}"
+        functions[spec["function"]] = function
+    return spec

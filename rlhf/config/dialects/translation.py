@@ -1,0 +1,102 @@
+"""The bookkeeping of a translation: every foreign key is mapped, ignored or refused."""
+
+import logging
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from rlhf.config.fields import read_switch
+from rlhf.config.layers import Merged, flatten
+from rlhf.errors import InputError, Problems, suggest
+
+log = logging.getLogger(__name__)
+
+_KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
+
+
+class Translation:
+    def __init__(self, foreign: Merged, native: Merged, dialect: str) -> None:
+        self.foreign, self.native, self.dialect = foreign, native, dialect
+        self.problems = Problems()
+        self._read: set[str] = set()
+        self._ignored: list[str] = []
+
+    def get(self, key: str, kind: type | None = None, default: Any = None) -> Any:
+        """The value of a dotted key, or `default` if it is absent or null."""
+        self._read.add(key)
+        value = self.peek(key)
+        value = read_switch(value) if kind is bool else value
+        if value is None:
+            return default
+        if kind is int and isinstance(value, float) and value.is_integer():
+            return int(value)
+        fits = isinstance(value, int | float if kind is float else kind or object)
+        if not fits or (kind in (int, float) and isinstance(value, bool)):
+            raise InputError(f"{self.source(key)} should be {_KINDS.get(kind or str, 'a mapping')}, not {value!r}.")
+        return value
+
+    def count(self, key: str, default: int) -> int:
+        if (value := self.get(key, int, default)) < 1:
+            raise InputError(f"{self.source(key)} should be at least 1, not {value}.")
+        return value
+
+    def peek(self, key: str) -> Any:
+        value: Any = self.foreign.values
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def source(self, key: str) -> str:
+        return f"{self.foreign.source(tuple(key.split('.')))}: `{key}`"
+
+    def put(self, native_key: str, value: Any, because: str) -> None:
+        self.native.set(native_key, value, self.source(because))
+
+    def copy(self, pairs: dict[str, str]) -> None:
+        """Maps keys that differ only in name, from theirs to ours."""
+        for theirs, ours in pairs.items():
+            if (value := self.get(theirs)) is not None:
+                self.put(ours, value, theirs)
+
+    def choose(self, key: str, choices: dict[str, Any], default: str) -> Any:
+        name = str(self.get(key, default=default)).lower()
+        if name not in choices:
+            self.problems.add(
+                f"{self.source(key)} is `{self.peek(key)}`, which is not supported. {suggest(name, choices)}"
+            )
+        return choices.get(name, choices[default])
+
+    def ignore(self, *keys: str) -> None:
+        self._ignored += [key for key in keys if key not in self._read and self.peek(key) is not None]
+        self._read.update(keys)
+
+    def refuse(self, *keys: str, harmless: Collection[Any] = (None, False, 0, {}, [])) -> None:
+        """For keys that would change the model or the objective."""
+        for key in keys:
+            if read_switch(self.get(key)) not in harmless:
+                self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
+
+    def track_with(self, tracker: str, because: str) -> None:
+        if find_spec(tracker):
+            self.put(f"tracking.{tracker}", True, because)
+        else:
+            log.warning(
+                "%s asks for %s, which is not installed, so metrics go to the run folder only.",
+                self.source(because),
+                tracker,
+            )
+
+    def finish(self) -> None:
+        for key in self._unread():
+            self.problems.add(f"{self.source(key)} is not a key of {self.dialect}. {suggest(key, self._read)}")
+        self.problems.raise_any()
+        if self._ignored:
+            log.warning("These %s keys have no effect here: %s.", self.dialect, ", ".join(self._ignored))
+
+    def _unread(self) -> Iterator[str]:
+        for key, value in flatten(self.foreign.values).items():
+            parts = key.split(".")
+            read = any(".".join(parts[:length]) in self._read for length in range(1, len(parts) + 1))
+            empty_section = not value and any(known.startswith(f"{key}.") for known in self._read)
+            if not read and not empty_section:
+                yield key

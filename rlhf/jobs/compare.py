@@ -1,0 +1,151 @@
+"""`rlhf compare`: two models on the same held-out prompts."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from reward_models.panel import Panel
+from reward_models.rules import repetition
+from rlhf.config.schema import Config, Reward
+from rlhf.data.batching import by_token_budget
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.encoding import Encoder
+from rlhf.data.order import Dice
+from rlhf.errors import InputError
+from rlhf.jobs.speaker import Speaker
+from rlhf.reporting.console import console, hide_library_bars, print_table
+from rlhf.rollout.divergence import exact_kl
+from rlhf.rollout.rewards import Sample, score
+from rlhf.rollout.sampler import Response
+from rlhf.types import Floats
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+_Z = 1.959964  # for 95%
+_SHOWN_SAMPLES = 5
+
+
+def compare_models(first: str, second: str, config: Config, judges: Sequence[Reward], count: int) -> dict[str, Any]:
+    hide_library_bars()
+    if not config.datasets or not (config.rewards or judges):
+        raise InputError(
+            "A comparison needs prompts and a reward. Pass the run's --configs, or give B as its run folder."
+        )
+    world, corpus = World(World.join().device), Corpus([Source(spec) for spec in config.datasets], "rl")
+    speakers = [Speaker(name, config, corpus.has_conversations) for name in (first, second)]
+    encoders = [
+        Encoder(speaker.chat, "rl", speaker.prompt_limit, side=config.train.truncation_side) for speaker in speakers
+    ]
+    specs = {"reward": config.rewards, "judge": judges}
+    panels = {name: Panel(listed, speakers[1].chat, corpus.columns, world) for name, listed in specs.items() if listed}
+    held_out = corpus.split(encoders[1])[1].first(count)
+    if not held_out:
+        raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
+    for panel in panels.values():
+        panel.try_out(held_out[:2])
+        panel.load(config.memory, held_out[:2])
+    records = [held_out[index % len(held_out)].record for index in range(count)]
+
+    sides = []
+    for speaker, encoder in zip(speakers, encoders, strict=True):
+        log.info("Sampling %d responses from %s.", count, speaker.description.name)
+        speaker.load(world.device)
+        prompts = [encoder(record, Counter())[0] for record in records]
+        responses = speaker.respond(
+            [p.ids for p in prompts], [Dice(config.seed).generator("compare", i) for i in range(count)]
+        )
+        samples = [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]
+        columns = {
+            name: [s.total for s in score(panel.rewards, samples, speaker.chat, world)]
+            for name, panel in panels.items()
+        }
+        outputs = [sample.output for sample in samples]
+        columns |= {
+            "length": [len(r.ids) for r in responses],
+            "repetition": [abs(value) for value in repetition(outputs)],
+        }
+        sides.append((columns, outputs))
+
+    (a, a_outputs), (b, b_outputs) = sides
+    trees = [record.opening for record in records]
+    return {
+        "models": [first, second],
+        "prompts": len(held_out),
+        "means": {name: [float(np.mean(a[name])), float(np.mean(b[name]))] for name in a},
+        "win_rates": {name: win_rate(np.array(a[name]), np.array(b[name]), trees) for name in panels},
+        "kl": _kl(speakers[0], speakers[1], responses, config.memory.micro_batch_tokens),
+        "samples": [
+            {
+                "prompt": prompt.text,
+                "outputs": [a_outputs[i], b_outputs[i]],
+                **{name: [a[name][i], b[name][i]] for name in panels},
+            }
+            for i, prompt in enumerate(prompts)
+        ],
+    }
+
+
+def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, float]:
+    """How often `second` is higher, with ties as halves, and a 95% Wilson interval.
+
+    Samples from one conversation tree are not independent, so their number is discounted by how alike they are.
+    """
+    wins = (np.sign(second - first) + 1) / 2
+    rate = float(wins.mean())
+    excess: dict[str, float] = defaultdict(float)
+    for group, win in zip(groups, wins, strict=True):
+        excess[group] += win - rate
+    trees = len(excess)
+    variance = sum(value**2 for value in excess.values()) / len(wins) ** 2 * trees / max(trees - 1, 1)
+    size = min(len(wins), rate * (1 - rate) / variance) if variance > 1e-15 else trees
+    centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    margin = _Z * math.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
+    return {"rate": rate, "low": max(0.0, centre - margin), "high": min(1.0, centre + margin)}
+
+
+@torch.no_grad()
+def _kl(first: Speaker, second: Speaker, responses: list[Response], budget: int) -> float | None:
+    """KL(second || first) along the second's responses. None if the two do not share a vocabulary."""
+    if (
+        first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab()
+        or first.prompt_limit < second.prompt_limit
+    ):
+        return None
+    total = 0.0
+    for group in by_token_budget([len(response.tokens) for response in responses], budget):
+        batch = [responses[index].tokens for index in group]
+        own = second.model(batch, torch.cat([responses[index].hidden for index in group]))
+        total += float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
+    return total / len(responses)
+
+
+def print_comparison(result: dict[str, Any]) -> None:
+    judged = next(iter(result["win_rates"]))
+    rows = [
+        [sample["prompt"][-200:], sample["outputs"][0], sample[judged][0], sample["outputs"][1], sample[judged][1]]
+        for sample in result["samples"][:_SHOWN_SAMPLES]
+    ]
+    print_table("Samples", ["prompt", "A", judged, "B", judged], rows)
+    print_table("Means", ["", "A", "B"], [[name, *values] for name, values in result["means"].items()])
+    lines = [
+        f"A is {result['models'][0]} and B is {result['models'][1]}: {len(result['samples'])} responses each, to {result['prompts']} held-out prompts."
+    ]
+    kl = result["kl"]
+    lines.append("KL(B || A): " + ("none, since their tokens differ" if kl is None else f"{kl:.2f} nats a response"))
+    for name, wins in result["win_rates"].items():
+        verdict = "B is better" if wins["low"] > 0.5 else "A is better" if wins["high"] < 0.5 else "no clear difference"
+        lines.append(
+            f"Win rate of B by the {name}: {wins['rate']:.1%} (95% interval {wins['low']:.1%} to {wins['high']:.1%}): {verdict}."
+        )
+    rates = result["win_rates"]
+    if len(rates) == 2 and rates["reward"]["low"] > 0.5 >= rates["judge"]["low"]:
+        lines.append(
+            "The judge does not confirm the gain in reward, so B may be exploiting the reward. Read its samples."
+        )
+    console.print("\n".join(lines), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""trlx's config classes, under the names that scripts import."""

@@ -1,0 +1,138 @@
+"""`trlx.train`, on top of `rlhf.train`."""
+
+import dataclasses
+import enum
+import itertools
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf import api
+from rlhf.errors import InputError
+from rlhf.reporting.console import is_main_process, set_up_logging
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.trlx.data.configs import TRLConfig
+from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """What is left after training. `model` is a plain `transformers` model."""
+
+    def __init__(self, result: api.Result, config: TRLConfig) -> None:
+        self.result, self.config = result, config
+
+    @property
+    def model(self) -> Any:
+        return self.result.model
+
+    @property
+    def tokenizer(self) -> Any:
+        tokenizer = self.result.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = self.config.tokenizer.padding_side
+        return tokenizer
+
+    def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+        options = {"pad_token_id": self.tokenizer.pad_token_id, **self.config.method.gen_kwargs, **kwargs}
+        mask = None if attention_mask is None else attention_mask.to(self.model.device)
+        return self.model.generate(input_ids=input_ids.to(self.model.device), attention_mask=mask, **options)
+
+    def save_pretrained(self, directory: str | Path | None = None) -> None:
+        if is_main_process():
+            source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
+            if target.resolve() != source.resolve():
+                shutil.copytree(source, target, dirs_exist_ok=True)
+
+
+def train(
+    model_path: Any = None,
+    reward_fn: Callable[..., Any] | bool | None = None,
+    dataset: Any = None,
+    samples: Iterable[Any] | None = None,
+    rewards: Any = None,
+    prompts: Iterable[Any] | None = None,
+    eval_prompts: Iterable[Any] | None = None,
+    metric_fn: Callable[..., Any] | None = None,
+    config: TRLConfig | None = None,
+    stop_sequences: Sequence[str] | None = (),
+) -> Trainer:
+    """PPO if there is a `reward_fn`, and SFT on `samples` if there is none."""
+    set_up_logging()
+    if rewards is not None or dataset is not None:
+        raise InputError("`rewards` and `dataset` ask for ILQL, which is not offered. Pass a `reward_fn` for PPO.")
+    if (prompts if reward_fn else samples) is None:
+        raise InputError("Pass `reward_fn` and `prompts` for PPO, or `samples` for SFT.")
+    config = config or (default_ppo_config() if reward_fn else default_sft_config())
+    values = config.to_dict()
+    model, settings = values["model"], values["train"]
+    model["model_path"], model["peft_config"] = model_path or model["model_path"], _peft_values(model["peft_config"])
+    settings["checkpoint_dir"] = _free_folder(str(settings["checkpoint_dir"]), settings["resume_from_checkpoint"])
+    evaluated = None if eval_prompts is None else list(eval_prompts)
+    native = {"sampling.stop": list(stop_sequences or []), "train.eval_size": len(evaluated or []) or None}
+    # trlx calls the function on rank 0 alone, and ends each finished output with EOS.
+    reward = {
+        "function": reward_fn if callable(reward_fn) else "rank_0:reward_fn",
+        "run_on": "main",
+        "append_eos": True,
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        if hasattr(model["model_path"], "model_type"):
+            model["model_path"].save_pretrained(scratch)
+            model["model_path"], native["model.random_init"] = scratch, True
+        model["model_path"] = str(model["model_path"])
+        _fit_length(values)
+        result = api.train(
+            values,
+            trainer="rl" if reward_fn else "sft",
+            overrides=native,
+            prompts=prompts if reward_fn else map(_sft_row, samples or ()),
+            eval_prompts=evaluated or [],
+            rewards=[reward] if reward_fn else None,
+            metric_fn=metric_fn if callable(metric_fn) else None,
+        )
+    return Trainer(result, config)
+
+
+def _sft_row(sample: Any) -> Any:
+    """A text, or a dialogue as a list that alternates prompts and outputs."""
+    if isinstance(sample, str):
+        return sample
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), sample)]
+
+
+def _peft_values(config: Any) -> Any:
+    """A peft config as a mapping of what differs from its defaults."""
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        return config
+    defaults = vars(type(config)())
+    changed = {key: value for key, value in vars(config).items() if key == "peft_type" or value != defaults.get(key)}
+    return {
+        key: sorted(value) if isinstance(value, set) else value.value if isinstance(value, enum.Enum) else value
+        for key, value in changed.items()
+    }
+
+
+def _free_folder(name: str, resume: str | None) -> str:
+    """trlx scripts reuse one folder for every run, and no earlier run may be lost."""
+    if resume and Path(resume).resolve().is_relative_to(Path(name).resolve()):
+        return name
+    candidates = itertools.chain([name], (f"{name.rstrip('/')}-{number}" for number in itertools.count(2)))
+    free = next(candidate for candidate in candidates if not RunFolder(candidate).holds_a_run)
+    if free != name:
+        log.warning("%s holds an earlier run, so this one goes to %s.", name, free)
+    return free
+
+
+def _fit_length(values: dict[str, Any]) -> None:
+    """To trlx `seq_length` is only a ceiling, and scripts leave it above a small model's context."""
+    from rlhf.models.descriptions import describe
+
+    context = describe(values["model"]["model_path"], values["tokenizer"]["tokenizer_path"]).context
+    if context and context < values["train"]["seq_length"]:
+        log.warning("`seq_length` is lowered to the model's %d positions.", context)
+        values["train"]["seq_length"] = context

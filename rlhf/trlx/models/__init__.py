@@ -1,0 +1,1 @@
+"""trlx's method configs, under the names that scripts import."""
