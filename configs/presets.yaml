@@ -62,3 +62,57 @@ sentiment_demo:
   rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, lam: 1}
   train: {batch_size: 16, eval_size: 256, eval_every: 0, checkpoint_every: 0}
   optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}
+
+# After sentiment_demo or any other RL stack.
+grpo:
+  rl: {algorithm: grpo, group_size: 4}
+
+rloo:
+  rl: {algorithm: rloo, group_size: 4}
+
+# The recipe of docs/recipe.md. Each stage reads the folder of the one before.
+recipe_sft:
+  output_dir: runs/recipe/sft
+  model: {name: EleutherAI/pythia-70m}
+  train: {batch_size: 16, epochs: 1, max_tokens: 256, eval_every: 0, eval_size: 96, checkpoint_every: 0}
+  optimizer: {lr: 3e-5, schedule: linear, warmup_steps: 4}
+
+recipe_rm:
+  output_dir: runs/recipe/rm
+  model: {name: runs/recipe/sft/model}
+  rm: {score_l2: 0.001}
+  train: {batch_size: 8, epochs: 1, max_tokens: 192, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 1e-5, head_lr: 1e-4, schedule: linear, warmup_steps: 4}
+
+recipe_ppo:
+  output_dir: runs/recipe/ppo
+  model: {name: runs/recipe/sft/model}
+  rewards: [{model: runs/recipe/rm/model}]
+  sampling: {max_prompt_tokens: 48, max_new_tokens: 32}
+  rl: {iterations: 20, rollouts: 32, epochs: 1, kl_coef: 0.05, lam: 1, scale_reward: running}
+  train: {batch_size: 16, eval_size: 32, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 8e-6, head_lr: 1e-3}
+
+# Small models on Anthropic's harmless pairs, with a fifth held out. The data holds offensive text.
+hh_harmless:
+  datasets: [{path: Anthropic/hh-rlhf, val_split: 0.2}]
+
+rm_small:
+  output_dir: runs/rm_small
+  model: {name: EleutherAI/pythia-70m}
+  train: {batch_size: 16, epochs: 1, max_tokens: 64, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 2e-5, head_lr: 2e-4, schedule: linear, warmup_steps: 8}
+
+dpo_small:
+  output_dir: runs/dpo_small
+  model: {name: EleutherAI/pythia-70m}
+  dpo: {beta: 0.1}
+  train: {batch_size: 16, epochs: 1, max_tokens: 64, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 5e-6, schedule: linear, warmup_steps: 8}
+
+distill_small:
+  output_dir: runs/distill_small
+  model: {name: EleutherAI/pythia-14m}
+  distill: {teacher: EleutherAI/pythia-160m, alpha_lm: 0, alpha_kld: 1}
+  train: {batch_size: 8, max_steps: 30, max_tokens: 128, eval_every: 0, eval_size: 32, checkpoint_every: 0}
+  optimizer: {lr: 5e-5, schedule: linear, warmup_steps: 4}

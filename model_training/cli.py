@@ -21,6 +21,8 @@ TRAINERS = {
     "rl": "train a policy on a reward",
     "sft": "fine-tune on conversations or plain text",
     "rm": "train a reward model on ranked replies",
+    "dpo": "tune a policy directly on ranked replies",
+    "distill": "train a student on a teacher's distribution",
 }
 _OVERRIDES = "Any config key can follow as a flag, as in --rl.iterations 10 or --datasets.0.path prompts.jsonl."
 

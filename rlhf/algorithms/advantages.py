@@ -22,3 +22,13 @@ def whiten(responses: Sequence[Floats]) -> list[Floats]:
     everything = np.concatenate(responses)
     mean, deviation = everything.mean(), np.sqrt(everything.var() + 1e-8)
     return [(values - mean) / deviation for values in responses]
+
+
+def group_normalized(totals: Floats) -> Floats:
+    """GRPO (Shao et al. 2024): each total in standard deviations from its group's mean, [groups, size]."""
+    return (totals - totals.mean(1, keepdims=True)) / (totals.std(1, ddof=1, keepdims=True) + 1e-4)
+
+
+def leave_one_out(totals: Floats) -> Floats:
+    """RLOO (Ahmadian et al. 2024): each total less the mean of the others in its group, [groups, size]."""
+    return totals - (totals.sum(1, keepdims=True) - totals) / (totals.shape[1] - 1)

@@ -56,7 +56,6 @@ class _State:
 class OnPolicy(Algorithm):
     model: Policy
     round_name = "iteration"
-    responses_per_prompt = 1
 
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: RLData) -> None:
         self.config, self.settings, self.model, self.collector, self.data = config, config.rl, policy, collector, data
@@ -73,9 +72,9 @@ class OnPolicy(Algorithm):
 
     def plan(self, round_index: int, dice: Dice, whole: Whole) -> Iterator[list[Term]]:
         settings, state = self.settings, self.state
-        count = settings.rollouts // self.responses_per_prompt
+        count = settings.rollouts // settings.responses_per_prompt
         drawn = self.data.prompts.take(dice.draw("prompts", len(self.data.prompts), state.prompts_drawn, count))
-        prompts = [prompt for prompt in drawn for _ in range(self.responses_per_prompt)]
+        prompts = [prompt for prompt in drawn for _ in range(settings.responses_per_prompt)]
         rollouts = self._collect(
             prompts, [dice.generator("rollout", round_index, i) for i in range(len(prompts))], whole
         )

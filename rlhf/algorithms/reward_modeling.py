@@ -10,19 +10,18 @@ from rlhf.algorithms.base import Term
 from rlhf.algorithms.losses import margins, ranking_loss
 from rlhf.algorithms.supervised import EVAL_EXAMPLES, Supervised
 from rlhf.models.scalar import ScalarModel
-from rlhf.types import Evaluation, Metrics, Ranking
+from rlhf.types import Evaluation, Ranking
 
 
-def agreement(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Metrics:
+def evaluation_of(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Evaluation:
     """Accuracy over all pairs, where a tie counts half, and the mean Kendall's tau of the lists."""
-    signs = [margins(row).sign() for row in scores]
-    by_length = [margins(torch.tensor(ranking.reply_characters)).sign() for ranking in rankings]
-    return {
-        "eval/accuracy": float(torch.cat(signs).mean() + 1) / 2,
-        "eval/kendall_tau": float(np.mean([float(row.mean()) for row in signs])),
-        "eval/longer_accuracy": float(torch.cat(by_length).float().mean() + 1) / 2,
-        "eval/longer_kendall_tau": float(np.mean([float(row.float().mean()) for row in by_length])),
-    }
+    metrics = {"eval/loss": float(np.mean([float(ranking_loss(row, 0)) for row in scores]))}
+    lengths = [torch.tensor(ranking.reply_characters, dtype=torch.float32) for ranking in rankings]
+    for prefix, rows in (("eval/", scores), ("eval/longer_", lengths)):
+        signs = [margins(row).sign() for row in rows]
+        metrics[f"{prefix}accuracy"] = float(torch.cat(signs).mean() + 1) / 2
+        metrics[f"{prefix}kendall_tau"] = float(np.mean([float(row.mean()) for row in signs]))
+    return Evaluation(metrics, metrics["eval/accuracy"])
 
 
 def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
@@ -43,10 +42,7 @@ class RewardModeling(Supervised):
         return total, {"train/loss": total, "train/accuracy": right}
 
     def assess(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
-        scores = self._all_scores(model, examples)
-        loss = float(np.mean([float(ranking_loss(row, 0)) for row in scores]))
-        metrics = {"eval/loss": loss} | agreement(examples, scores)
-        return Evaluation(metrics, metrics["eval/accuracy"])
+        return evaluation_of(examples, self._all_scores(model, examples))
 
     def mean_score(self, model: ScalarModel) -> float:
         """Over an even sample of the training data."""

@@ -1,8 +1,12 @@
 """Supervised fine-tuning: the negative log-likelihood of the assistant's tokens."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rlhf.algorithms.base import Term
 from rlhf.algorithms.supervised import Supervised
@@ -23,7 +27,14 @@ class SFT(Supervised):
     model: LanguageModel
 
     def term(self, batch: list[Tokens]) -> Term:
-        return language_model_term(self.model, batch, "train/loss")
+        term = language_model_term(self.model, batch, "train/loss")
+        return replace(term, loss=self._smoothed_loss) if self.config.sft.label_smoothing else term
+
+    def _smoothed_loss(self, micro_batch: list[Tokens]) -> tuple[Tensor, dict[str, Tensor]]:
+        prediction, vocabulary = self.model(micro_batch), self.model.vocabulary
+        loss = partial(F.cross_entropy, reduction="sum", label_smoothing=self.config.sft.label_smoothing)
+        total = prediction.loss_of_logits(lambda logits, rows: loss(logits[:, :vocabulary], prediction.targets[rows]))
+        return total, {"train/loss": total}
 
     def assess(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
         def read(batch: list[Tokens]) -> list[list[float]]:

@@ -26,6 +26,7 @@ class Supervised(Algorithm):
 
     def __init__(self, config: Config, model: nn.Module, train: Examples, held_out: Examples, world: World) -> None:
         self.config, self.model, self.train, self.held_out, self.world = config, model, train, held_out, world
+        self.eval_size = config.train.eval_size or EVAL_EXAMPLES
         self.steps_per_epoch = math.ceil(len(train) / config.train.batch_size)
         steps = math.ceil(config.train.epochs * self.steps_per_epoch)
         self.rounds = self.total_steps = min(steps, config.train.max_steps or steps)
@@ -45,7 +46,7 @@ class Supervised(Algorithm):
     def evaluate(self, dice: Dice, whole: Whole) -> Evaluation | None:
         if not self.held_out and not self.more_metrics:
             return None
-        examples = self.held_out.first(self.config.train.eval_size or EVAL_EXAMPLES)
+        examples = self.held_out.first(self.eval_size)
         with whole() as model:
             evaluation = self.assess(model, examples) if examples else Evaluation({}, merit=None)
             if measure := self.more_metrics:

@@ -134,7 +134,8 @@ class Ptx(Section):
 
 
 class RL(Section):
-    algorithm: Literal["ppo"] = "ppo"
+    algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
+    group_size: Annotated[int, Field(ge=2)] = 4
     iterations: Count = 100
     rollouts: Count = 64
     epochs: Count = 4
@@ -155,6 +156,18 @@ class RL(Section):
     reference_triton: Text | None = None
     ptx: Ptx = Ptx()
 
+    @property
+    def responses_per_prompt(self) -> int:
+        return 1 if self.algorithm == "ppo" else self.group_size
+
+    @model_validator(mode="after")
+    def _fits_the_algorithm(self) -> Self:
+        if self.rollouts % self.responses_per_prompt:
+            raise ValueError(f"rollouts ({self.rollouts}) must be a multiple of group_size ({self.group_size})")
+        if self.critic and self.algorithm != "ppo":
+            raise ValueError(f"{self.algorithm} has no critic; remove `critic`")
+        return self
+
     @model_validator(mode="after")
     def _controllable(self) -> Self:
         if self.kl_target and not self.kl_coef:
@@ -167,6 +180,28 @@ class RL(Section):
 class RewardModel(Section):
     score_l2: NonNegative = 0.0
     max_replies: Annotated[int, Field(ge=2)] | None = None
+
+
+class Sft(Section):
+    label_smoothing: BelowOne = 0.0
+
+
+class Dpo(Section):
+    beta: Positive = 0.1
+
+
+class Distill(Section):
+    teacher: Text | None = None
+    alpha_lm: NonNegative = 0.5
+    alpha_kld: NonNegative = 0.5
+    alpha_mse: NonNegative = 0.0
+    temperature: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not (self.alpha_lm or self.alpha_kld or self.alpha_mse):
+            raise ValueError("at least one of alpha_lm, alpha_kld and alpha_mse must be above 0")
+        return self
 
 
 class Train(Section):
@@ -246,6 +281,9 @@ class Config(Section):
     sampling: Sampling = Sampling()
     rl: RL = RL()
     rm: RewardModel = RewardModel()
+    sft: Sft = Sft()
+    dpo: Dpo = Dpo()
+    distill: Distill = Distill()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     memory: Memory = Memory()

@@ -185,3 +185,13 @@ class ChatFormat:
                 ends += [offset + ends_at[end] for _, end in encoding.offsets]
             offset += len(piece)
         return ids, ends
+
+
+class Seq2SeqFormat(ChatFormat):
+    """The encoder gets the conversation so far, and the decoder the last reply, each framed by the tokenizer."""
+
+    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
+        return Tokens.of(self.prompt(messages[:-1]), self.document(messages[-1]["content"]))
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
+        return super().decode(ids, (), keep_special)

@@ -51,7 +51,7 @@ class Encoder:
             for reply in replies
         ]
         self._count([len(sequence) for sequence in sequences], cut)
-        return Ranking([self._fit(sequence) for sequence in sequences], [len(reply) for reply in replies])
+        return Ranking([_last_turn(self._fit(sequence)) for sequence in sequences], [len(reply) for reply in replies])
 
     def _fit(self, tokens: Tokens) -> Tokens:
         if self.side == "right":
@@ -63,3 +63,11 @@ class Encoder:
     def _count(self, lengths: list[int], cut: Counter[str]) -> None:
         if max(lengths) > self.max_tokens:
             cut[f"{'start' if self.side == 'left' else 'end'} removed to fit {self.max_tokens} tokens"] += 1
+
+
+def _last_turn(tokens: Tokens) -> Tokens:
+    """Only the last reply is being ranked."""
+    if not len(tokens.targets):
+        raise LeftOut("the reply does not fit")
+    gaps = np.flatnonzero(np.diff(tokens.targets) > 1)
+    return Tokens(tokens.ids, tokens.targets[gaps[-1] + 1 :]) if len(gaps) else tokens

@@ -1,5 +1,6 @@
 """Open-Assistant's conversation trees: as trees, as nested root messages, or as the Hub's flat table."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -135,6 +136,6 @@ def _record(thread: list[Node], purpose: Purpose) -> Record | None:
 def _within_top(thread: list[Node], top_k: int) -> bool:
     return all(
         len(parent.replies) == 1 if node.rank is None else node.rank < top_k
-        for parent, node in zip(thread, thread[1:], strict=False)
+        for parent, node in itertools.pairwise(thread)
         if node.message["role"] == "assistant"
     )

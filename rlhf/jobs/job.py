@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from rlhf.algorithms.base import Algorithm
@@ -93,7 +94,7 @@ class Job(ABC):
 
     def probe_texts(self) -> list[Ints]:
         """Real token sequences on which to measure the precision."""
-        return [example.ids for example in self.train.first(64)]
+        return [np.array(getattr(example, "replies", [example])[0].ids) for example in self.train.first(64)]
 
     def check_settings(self, problems: Problems) -> None:  # noqa: B027
         """The trainer's checks of the config alone."""

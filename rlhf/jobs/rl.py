@@ -4,12 +4,12 @@ import logging
 from collections import Counter
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import nn
 
 from reward_models.panel import Panel
 from reward_models.triton import TritonReference
+from rlhf.algorithms.group import GroupBaseline
 from rlhf.algorithms.on_policy import OnPolicy, RLData
 from rlhf.algorithms.ppo import PPO
 from rlhf.config.schema import Model
@@ -28,11 +28,11 @@ from rlhf.rollout.divergence import Reference
 from rlhf.rollout.experience import Collector, LocalReference
 from rlhf.rollout.sampler import Sampler
 from rlhf.training import costs
-from rlhf.types import Ints, Prompt
+from rlhf.types import Prompt
 
 log = logging.getLogger(__name__)
 
-ALGORITHMS: dict[str, type[OnPolicy]] = {"ppo": PPO}
+ALGORITHMS: dict[str, type[OnPolicy]] = {"ppo": PPO, "grpo": GroupBaseline, "rloo": GroupBaseline}
 _TRIAL_PROMPTS = 4
 
 
@@ -123,9 +123,6 @@ class RLJob(Job):
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=critic
         )
 
-    def probe_texts(self) -> list[Ints]:
-        return [np.array(prompt.ids) for prompt in self.train.first(64)]
-
     def load_helpers(self) -> None:
         self.panel.load(self.config.memory, self.trial_prompts)
 
@@ -167,6 +164,8 @@ class RLJob(Job):
             )
 
     def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
+        if self.config.rl.algorithm != "ppo":
+            return None
         critic: ValueHead | ScalarModel
         if not self.config.rl.critic:
             critic = ValueHead(self.description.config.hidden_size)

@@ -9,7 +9,6 @@ from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.scalar import shift_scores
 from rlhf.training.engine import Engine
-from rlhf.types import Ints
 
 
 class RewardModelJob(Job):
@@ -24,9 +23,6 @@ class RewardModelJob(Job):
         if tokenizer.pad_token in (None, tokenizer.eos_token):
             tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
         self.description.config.pad_token_id = tokenizer.pad_token_id
-
-    def probe_texts(self) -> list[Ints]:
-        return [ranking.replies[0].ids for ranking in self.train.first(64)]
 
     def build(self, trainee: Trainee) -> RewardModeling:
         return RewardModeling(self.config, trainee.trainable(), self.train, self.held_out, self.world)

@@ -13,6 +13,8 @@ from rlhf import __version__
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, brief
+from rlhf.jobs.distill import DistillJob
+from rlhf.jobs.dpo import DPOJob
 from rlhf.jobs.job import Given, Job
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
@@ -33,7 +35,7 @@ from rlhf.world import World, explain_lost_ranks
 
 log = logging.getLogger(__name__)
 
-JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardModelJob)}
+JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardModelJob, DPOJob, DistillJob)}
 
 
 def checked_job(trainer: str, config: Config, given: Given | None = None) -> Job:
@@ -138,7 +140,8 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
         partial_model = folder.model.with_suffix(".partial")
         shutil.rmtree(partial_model, ignore_errors=True)
         trainee.export(partial_model, last_change)
-        loader = "AutoModelForSequenceClassification" if job.scores else "AutoModelForCausalLM"
+        loader = "AutoModelForSeq2SeqLM" if job.description.config.is_encoder_decoder else "AutoModelForCausalLM"
+        loader = "AutoModelForSequenceClassification" if job.scores else loader
         card = model_card(job.config, job.method, loader, job.card_sections)
         (partial_model / "README.md").write_text(card, encoding="utf-8")
         publish(partial_model, folder.model)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from rlhf.data.chat import ChatFormat, add_control_tokens
+from rlhf.data.chat import ChatFormat, Seq2SeqFormat, add_control_tokens
 from rlhf.errors import InputError, brief
 
 OPEN_ASSISTANT_REWARD_MODEL = "gpt_neox_reward_model"
@@ -38,6 +38,8 @@ class Description:
     def chat_format(self, choice: str, has_conversations: bool, added_tokens: Sequence[str] = ()) -> ChatFormat:
         """May add tokens to `tokenizer`, so it must come before the weights load."""
         add_control_tokens(self.tokenizer, added_tokens)
+        if self.config.is_encoder_decoder:
+            return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain")
         return ChatFormat(self.tokenizer, choice, has_conversations)
 
     @property

@@ -19,12 +19,15 @@ from rlhf.models.packing import can_pack
 from rlhf.models.plain import PlainModel
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import Fp32Linear, ScalarModel
+from rlhf.models.seq2seq import Seq2SeqModel
 
 log = logging.getLogger(__name__)
 
 
 def load_language_model(description: Description, dtype: Any = torch.float32, random_init: bool = False) -> Any:
-    return _load(transformers.AutoModelForCausalLM, description, description.config, dtype, random_init)
+    seq2seq = description.config.is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    return _load(kind, description, description.config, dtype, random_init)
 
 
 def load_classifier(
@@ -43,6 +46,8 @@ def load_classifier(
 
 def as_language_model(model: Any, precision: Precision) -> LanguageModel:
     use_kernels(model, precision.dtype, precision.weight_dtype)
+    if model.config.is_encoder_decoder:
+        return Seq2SeqModel(model)
     return PackedModel(model, precision.dtype) if can_pack(model.config) else PlainModel(model)
 
 

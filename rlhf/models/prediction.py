@@ -75,6 +75,17 @@ class Prediction:
 
         return self.head(self.features, objective), torch.cat(seen)
 
+    def loss_of_logits(self, chunk_loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Like `loss`, for one that needs every logit. Slower, but the logits still exist only a chunk at a time."""
+
+        def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            with torch.enable_grad():
+                loss = chunk_loss(logits.requires_grad_(), rows)
+                (gradient,) = torch.autograd.grad(loss, logits)
+            return loss.detach(), gradient, gradient.new_ones(len(gradient))
+
+        return self.head(self.features, objective)
+
 
 def probabilities_(logprobs: Tensor) -> Tensor:
     """For gradients and expectations, where 1e-22 is as good as 0."""

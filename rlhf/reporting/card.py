@@ -19,8 +19,9 @@ def model_card(config: Config, method: str, loader: str, sections: list[str]) ->
         metadata["base_model"] = config.model_name
     settings = config.model_dump(include={"seed", "train", "optimizer", *sections})
     settings["train"] = {key: settings["train"][key] for key in ("batch_size", "epochs", "max_steps", "export")}
-    for key in ("ptx", "critic"):
+    for key in ("ptx", "critic", "reference_triton"):
         settings.get("rl", {}).pop(key, None)
+    settings.get("distill", {}).pop("teacher", None)
     rewards = [reward.function or reward.model or "a Triton server" for reward in config.rewards]
     return render(
         "card.md.jinja",

@@ -1,19 +1,30 @@
-"""Draws tokens by inverting the cumulative distribution, which is far faster than `torch.multinomial` and lets each
-rollout bring its own random numbers."""
+"""Draws tokens from random numbers that each rollout brings, several times faster than `torch.multinomial`."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+_BLOCK = 128
 _DIGIT_BITS = 10
 
 
-def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """One index for each row of `probabilities` [n, vocabulary], which need not sum to 1, and is overwritten."""
-    # A GPU's parallel sum is not monotonic in fp32, and could land on a token of probability 0.
-    totals = probabilities.cumsum(-1, dtype=torch.float64) if probabilities.is_cuda else probabilities.cumsum_(-1)
-    whole = totals[:, -1:]
-    points = torch.minimum(uniforms[:, None] * whole, whole.nextafter(torch.zeros_like(whole)))
-    return torch.searchsorted(totals, points, right=True)[:, 0].clamp_(max=totals.shape[1] - 1)
+def noise_size(vocabulary: int) -> int:
+    return _BLOCK + -(-vocabulary // _BLOCK)
+
+
+def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """One index for each row of `probabilities` [n, vocabulary], given exponential `noise` [n, noise_size].
+
+    The largest probability / noise wins with just that probability. One such race picks a block of tokens, and
+    another a token in it, so little noise is needed. Rounding almost never changes a winner, whereas it moves the
+    edges of a cumulative sum by more than a rare token's width: a rollout is the same in any batch and on any rank.
+    """
+    spare = -probabilities.shape[1] % _BLOCK
+    blocks = (F.pad(probabilities, (0, spare)) if spare else probabilities).unflatten(1, (-1, _BLOCK))
+    noise = noise.clamp(min=1e-30)
+    block = (blocks.sum(-1) / noise[:, _BLOCK:]).argmax(-1)
+    within = blocks[torch.arange(len(blocks), device=blocks.device), block]
+    return block * _BLOCK + (within / noise[:, :_BLOCK]).argmax(-1)
 
 
 def truncate_(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:

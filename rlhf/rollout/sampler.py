@@ -13,9 +13,9 @@ from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import Decoder, LanguageModel
 from rlhf.models.packing import to_device
 from rlhf.models.prediction import Distribution
-from rlhf.rollout.draws import draw, truncate_
+from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.stops import Ending, StopRules
-from rlhf.types import Floats, Tokens
+from rlhf.types import Tokens
 
 _GPU_STEPS_PER_LOOK = 8  # looking at the tokens stalls a GPU, so a finished row may run on for a few
 
@@ -23,7 +23,7 @@ _GPU_STEPS_PER_LOOK = 8  # looking at the tokens stalls a GPU, so a finished row
 @dataclass
 class Response:
     prompt: Sequence[int]
-    uniforms: Floats
+    generator: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # under `Distribution`, before top-k and top-p
     cutoffs: list[float] = field(default_factory=list)  # the least probability that top-k and top-p let through
@@ -53,7 +53,7 @@ class Sampler:
     ) -> list[Response]:
         """Each response depends only on its prompt and its generator. `poll` may raise to stop early."""
         limit = self.settings.max_new_tokens
-        responses = [Response(ids, random.random(limit)) for ids, random in zip(prompts, generators, strict=True)]
+        responses = [Response(ids, random) for ids, random in zip(prompts, generators, strict=True)]
         waiting = deque(sorted(responses, key=lambda response: (-len(response.prompt), response.prompt)))
         slots = min(self.rows, len(responses))
         decoder = model.decoder(slots, len(waiting[0].prompt) + limit)
@@ -65,21 +65,19 @@ class Sampler:
                 joining = [waiting.popleft() for _ in range(min(len(waiting), decoder.room))]
                 decoder.add([response.prompt for response in joining])
                 live += joining
-            self._extend(decoder, live, model.device)
+            self._extend(decoder, live, model.device, noise_size(model.head.width))
             if any(response.ending for response in live):
                 rows = _compacted([response.ending is None for response in live])
                 decoder.keep(rows)
                 live = [live[row] for row in rows]
         return responses
 
-    def _extend(self, decoder: Decoder, live: list[Response], device: torch.device) -> None:
+    def _extend(self, decoder: Decoder, live: list[Response], device: torch.device, width: int) -> None:
         limit, done = self.settings.max_new_tokens, [len(response.ids) for response in live]
         count = min(self.steps_per_look, limit - max(done))
         tokens = to_device([(response.ids or response.prompt)[-1] for response in live], device)
         steps = to_device(done, device)
-        uniforms = to_device(
-            [r.uniforms[n : n + count] for r, n in zip(live, done, strict=True)], device, torch.float32
-        )
+        noise = to_device([r.generator.standard_exponential((count, width)) for r in live], device, torch.float32)
         drawn = []
         for offset in range(count):
             hidden, logits = decoder.step(tokens)
@@ -88,7 +86,7 @@ class Sampler:
             cutoffs = torch.zeros(len(live), device=device)
             if self.settings.truncates:
                 cutoffs = truncate_(probabilities, self.settings.top_k, self.settings.top_p)
-            tokens = draw(probabilities, uniforms[:, offset]).clamp_(max=self.distribution.vocabulary - 1)
+            tokens = draw(probabilities, noise[:, offset]).clamp_(max=self.distribution.vocabulary - 1)
             drawn.append((tokens, logprobs.gather(1, tokens[:, None])[:, 0], cutoffs, hidden))
         ids, chosen, floors, states = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
         for response, state, *row in zip(live, states, ids.tolist(), chosen.tolist(), floors.tolist(), strict=True):

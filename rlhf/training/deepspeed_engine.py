@@ -1,5 +1,6 @@
 """The engine for DeepSpeed's ZeRO stages, started through Accelerate."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
 from deepspeed import utils as zero
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch import Tensor, nn
@@ -31,12 +33,15 @@ class DeepSpeedEngine(Engine):
         self.stage, self.offloads = settings.stage, settings.offloads_optimizer
         # Under ZeRO-3 the ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
         self._copy = frozen_copy(model, share=False, device=torch.device("cpu")) if self.stage == 3 else None
+        AcceleratorState._reset_state()  # a script may train more than once
         plugin = DeepSpeedPlugin(hf_ds_config=settings.resolved(config, precision, world.size), zero3_init_flag=False)
+        launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "false")
         accelerator = Accelerator(
             deepspeed_plugin=plugin,
             mixed_precision=precision.name if precision.half_weights else "no",
             kwargs_handlers=[InitProcessGroupKwargs(backend=torch.distributed.get_backend())],
         )
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = launched  # Accelerate sets it, which would mislead a later run
         self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
         self.engine, _ = accelerator.prepare(LossModule(model), self.optimizer)
         unset_hf_deepspeed_config()  # else, after ZeRO-3, every later from_pretrained would load empty weights
@@ -45,6 +50,7 @@ class DeepSpeedEngine(Engine):
         if running != (world.size, self.stage):
             raise RunError(f"Accelerate did not start ZeRO-{self.stage} on {world.size} ranks. Check its config file.")
         self.zero = self.engine.optimizer
+        self._reset_moments()  # left to itself, DeepSpeed links only the first parameter group to its moments
         self.scaler = self.zero.loss_scaler if precision.name == "fp16" else None
         if self.scaler:
             self.scaler.raise_error_at_min_scale = False  # the guards roll back instead

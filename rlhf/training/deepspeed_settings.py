@@ -139,11 +139,11 @@ class DeepSpeedSettings:
         product = f"{_BATCH_KEYS[1]} x {_BATCH_KEYS[2]} x {ranks} ranks"
         if isinstance(micro, int) and isinstance(accumulation, int):
             flat[product] = micro * accumulation * ranks
-        elif (factor := micro if accumulation is None else accumulation) is not None:
-            # One number is left to be derived, and it must come out whole and at least 1.
-            if not isinstance(factor, int) or factor < 1 or (factor > 1 and size % (factor * ranks)):
-                product = f"{_BATCH_KEYS[1 if accumulation is None else 2]} x {ranks} ranks"
-                flat[product] = f"{factor} x {ranks}, which must divide the batch"
+        elif (factor := micro if accumulation is None else accumulation) is not None and not _divides(
+            factor, ranks, size
+        ):
+            product = f"{_BATCH_KEYS[1 if accumulation is None else 2]} x {ranks} ranks"
+            flat[product] = f"{factor} x {ranks}, which must divide the batch"
         shared = {
             "train_batch_size": ("train.batch_size", size),
             product: ("train.batch_size", size),
@@ -159,6 +159,11 @@ class DeepSpeedSettings:
             },
         }
         return [(key, flat[key], *ours) for key, ours in shared.items() if key in flat]
+
+
+def _divides(factor: Any, ranks: int, batch: int) -> bool:
+    """Whether the one batch number that is left to derive comes out whole and at least 1."""
+    return isinstance(factor, int) and factor >= 1 and (factor == 1 or batch % (factor * ranks) == 0)
 
 
 def _check_compiler() -> None:

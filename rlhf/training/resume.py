@@ -22,7 +22,7 @@ _ALWAYS = (
 )
 _FORMAT = ("model.chat_format", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
-_SUPERVISED = ("train.batch_size", "train.max_tokens")
+_SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:

@@ -19,9 +19,15 @@ _NO_EFFECT = """debug log_dir verbose show_dataset_stats fuse_gelu use_flash_att
     random_offset_probability residual_dropout residual_dropout_lima eval_accumulation_steps poly_eps superhot_config
     system_property_dropout system_add_length system_prefix seq2seqmodel is_reward_model logging_steps metrics
     per_device_eval_batch_size val_max_length""".split()  # noqa: SIM905
-_UNSUPPORTED = (
-    "int8_training quantization samples_mixing use_system_tag use_system_prefix per_digit_tokens superhot".split()
-)  # noqa: SIM905
+_UNSUPPORTED = [
+    "int8_training",
+    "quantization",
+    "samples_mixing",
+    "use_system_tag",
+    "use_system_prefix",
+    "per_digit_tokens",
+    "superhot",
+]
 _RL = """batch_size chunk_size num_rollouts total_steps num_eval_prompts triton_host_rm triton_host_sft rank_model sft_model
     sft_config rank_config""".split()  # noqa: SIM905
 _SUPERVISED = """model_name learning_rate adam_beta1 adam_beta2 adam_epsilon weight_decay warmup_steps max_grad_norm

@@ -1,0 +1,46 @@
+"""`rlhf distill`"""
+
+from typing import ClassVar
+
+from rlhf.algorithms.distill import Distillation
+from rlhf.config.schema import Model
+from rlhf.errors import InputError, Problems
+from rlhf.jobs.job import Job
+from rlhf.jobs.trainee import Trainee
+from rlhf.models import loading
+from rlhf.models.descriptions import describe
+from rlhf.rollout.experience import LocalReference
+from rlhf.training import costs
+
+
+class DistillJob(Job):
+    name, purpose, method = "distill", "sft", "distillation"
+    card_sections: ClassVar = ["distill"]
+
+    def check_method(self, problems: Problems) -> None:
+        if not (name := self.config.distill.teacher):
+            raise InputError("No teacher is set. Give `--distill.teacher`, a folder or a Hub id.")
+        self.teacher = describe(name)
+        self.teacher.chat_format(
+            self.config.model.chat_format, self.corpus.has_conversations, self.config.model.added_tokens
+        )
+        if self.teacher.tokenizer.get_vocab() != self.chat.tokenizer.get_vocab():
+            raise InputError(
+                f"The teacher {name} and the student {self.config.model.name} have different vocabularies, so their "
+                "distributions cannot be compared. Choose two models with one tokenizer."
+            )
+        if self.max_tokens > (self.teacher.context or self.max_tokens):
+            problems.add(f"`train.max_tokens` is above the teacher's {self.teacher.context} positions. Lower it.")
+
+    def estimate(self, setup: costs.Setup) -> costs.Estimate:
+        estimate = super().estimate(setup)
+        place = estimate.host if self.config.memory.offload_reference else estimate.resident
+        place["teacher"] = costs.Size.of(self.teacher.config, Model()).total * setup.precision.weight_dtype.itemsize
+        return estimate
+
+    def build(self, trainee: Trainee) -> Distillation:
+        teacher = loading.load_language_model(self.teacher, trainee.precision.weight_dtype).requires_grad_(False)
+        wrapped = loading.as_language_model(teacher, trainee.precision)
+        algorithm = Distillation(self.config, trainee.trainable(), self.train, self.held_out, self.world)
+        algorithm.teacher = LocalReference(wrapped, self.world.device, self.config.memory.offload_reference)
+        return algorithm

@@ -1,0 +1,19 @@
+"""`rlhf dpo`"""
+
+import logging
+from typing import ClassVar
+
+from rlhf.algorithms.dpo import DPO
+from rlhf.jobs.job import Job
+from rlhf.jobs.trainee import Trainee
+
+log = logging.getLogger(__name__)
+
+
+class DPOJob(Job):
+    name, purpose, method = "dpo", "rm", "DPO"
+    card_sections: ClassVar = ["dpo"]
+
+    def build(self, trainee: Trainee) -> DPO:
+        log.info("Computing the reference's log-probs.")
+        return DPO(self.config, trainee.trainable(), self.train, self.held_out, self.world)

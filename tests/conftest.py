@@ -1,0 +1,122 @@
+import functools
+import logging
+import os
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from hypothesis import settings
+
+import rlhf
+from reward_models.functions import import_function
+from rlhf.config import load_config
+from rlhf.config.yaml_files import dump_yaml
+from rlhf.reporting.console import set_up_logging
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_log(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    set_up_logging()
+    monkeypatch.setattr(logging.getLogger("rlhf"), "propagate", True)
+    import_function(f"{kit.REWARDS}:reset")()
+
+
+@pytest.fixture(autouse=True)
+def _no_report(request, monkeypatch):
+    """Drawing the charts takes longer than a tiny run, so only the tests that look at them do."""
+    if "charts" not in request.fixturenames:
+        monkeypatch.setattr("rlhf.reporting.charts.charts", lambda runs: [])
+
+
+@pytest.fixture
+def charts():
+    pass
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny model, made once for each set of arguments."""
+    return functools.cache(lambda *args, **options: kit.make_model(tmp_path_factory.mktemp("model"), *args, **options))
+
+
+@pytest.fixture(scope="session")
+def recipe(tiny, tmp_path_factory):
+    """Gives the config of a run that takes a fraction of a second, with overrides by dotted key."""
+    folder = tmp_path_factory.mktemp("data")
+    rows = {"rl": [{"prompt": prompt, "echo": prompt} for prompt in kit.PROMPTS], "sft": kit.CHATS, "rm": kit.PAIRS}
+    paths = {name: kit.write_lines(folder / f"{name}.jsonl", content) for name, content in rows.items()}
+    paths |= {"dpo": paths["rm"], "distill": paths["sft"]}
+
+    def build(trainer="rl", output="run", **overrides):
+        base = {
+            "output_dir": str(output),
+            "model": {"name": tiny(), "precision": "fp32"},
+            "datasets": [{"path": paths[trainer], "val_split": 0.2}],
+            "rewards": [kit.reward("letters")],
+            "sampling": {"max_prompt_tokens": 32, "max_new_tokens": 8},
+            "rl": {"iterations": 2, "rollouts": 8, "epochs": 2},
+            "distill": {"teacher": tiny(seed=1)} if trainer == "distill" else {},
+            "train": {"batch_size": 4, "max_tokens": 64, "eval_size": 6},
+            "optimizer": {"lr": 1e-3},
+        }
+        return load_config([base], {key.replace("__", "."): value for key, value in overrides.items()})
+
+    return build
+
+
+@pytest.fixture
+def train(recipe):
+    """Runs such a config in this process. Overrides are written `rl__iterations=3`."""
+    return lambda trainer="rl", output="run", **overrides: rlhf.train(
+        recipe(trainer, output, **overrides), trainer=trainer
+    )
+
+
+@pytest.fixture
+def config_file(recipe, tmp_path):
+    def write(trainer="rl", output="run", **overrides):
+        path = tmp_path / f"{output}.yaml"
+        path.write_text(dump_yaml(recipe(trainer, tmp_path / output, **overrides).model_dump(exclude_unset=True)))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, checks its exit status, and returns what it printed."""
+    from model_training.cli import main
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        code = main(list(map(str, arguments)))
+        printed = "".join(capsys.readouterr())
+        assert code == status, printed
+        return printed
+
+    return call
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("RLHF_TEST_DATA"):
+        pytest.skip("set RLHF_TEST_DATA to the folder of public data files that docs/development.md lists")
+    return Path(kit.ROOT, os.environ["RLHF_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    def refuse(*args, **kwargs):
+        pytest.fail("weights were loaded")
+
+    monkeypatch.setattr("rlhf.models.loading._load", refuse)
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return torch.device("cpu")

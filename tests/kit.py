@@ -1,0 +1,165 @@
+"""Tiny models, sample data and ways to start the program, for the tests to share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from rlhf.data.builtin import review_openers
+from rlhf.types import Tokens
+
+ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(sys.executable).parent
+REWARDS = Path(__file__).with_name("sample_rewards.py")
+EOS = "<|endoftext|>"
+PROMPTS = [" ".join([opener] * (1 + index % 3)) for index, opener in enumerate(review_openers()[::29])]
+CHATS = [{"prompt": prompt, "completion": " good" * (1 + index % 4)} for index, prompt in enumerate(PROMPTS)]
+PAIRS = [
+    {"prompt": prompt, "chosen": " the story", "rejected": " zzz" * (1 + i % 3)} for i, prompt in enumerate(PROMPTS)
+]
+
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+_GATED = _SMALL | {"intermediate_size": 48, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "gpt_neox": _SMALL | {"intermediate_size": 48, "hidden_dropout": 0.3, "attention_dropout": 0.3},
+    "gpt2": _SMALL,  # its dropout is on by default
+    "llama": _GATED,
+    "mistral": _GATED | {"sliding_window": None},
+    "qwen2": _GATED,
+    "qwen3": _GATED | {"head_dim": 16},
+    "gemma2": _GATED | {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 1.0},
+    "opt": _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    "bart": {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "decoder_layers": 2,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 4,
+        "encoder_ffn_dim": 48,
+        "decoder_ffn_dim": 48,
+        "decoder_start_token_id": 1,
+        "forced_eos_token_id": None,
+    },
+}
+
+
+def make_tokenizer(size=320):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.ByteLevel(trim_offsets=True)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[EOS, "<|padding|>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(review_openers(), trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS)
+
+
+def make_model(folder, kind="gpt_neox", labels=None, tokens=320, spare_rows=3, seed=0, **changes):
+    """Saves a model with random weights that are large enough for its distributions to be far from uniform."""
+    torch.manual_seed(seed)
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1, "initializer_range": 0.15}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=tokens + spare_rows, **ids | ARCHITECTURES[kind] | changes
+    )
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if labels:
+        config.num_labels, auto = labels, transformers.AutoModelForSequenceClassification
+    auto.from_config(config).save_pretrained(folder)
+    make_tokenizer(tokens).save_pretrained(folder)
+    return str(folder)
+
+
+def random_batch(seed, count=5, vocabulary=320):
+    """Uneven prompts and responses, with the EOS and pad ids among their tokens."""
+    random = np.random.default_rng(seed)
+
+    def ids(longest):
+        return [int(i) * (random.random() > 0.2) for i in random.integers(vocabulary, size=random.integers(1, longest))]
+
+    return [Tokens.of(ids(40), ids(12)) for _ in range(count)]
+
+
+def plain_logits(model, tokens):
+    """What transformers itself predicts for the targets of one unpadded sequence."""
+    ids = torch.tensor(tokens.ids).long()[None]
+    if model.config.is_encoder_decoder:
+        return model(input_ids=ids[:, : tokens.targets[0]], labels=ids[:, tokens.targets[0] :]).logits[0]
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, tokens.targets - 1]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def reward(name, **options):
+    return {"function": f"{REWARDS}:{name}", **options}
+
+
+def weights(run):
+    return load_file(Path(run) / "model" / "model.safetensors")
+
+
+def largest_gap(first, second):
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    return max(float((first[name].float() - second[name].float()).abs().max()) for name in first)
+
+
+def untimed(run):
+    """A run's metrics, without those that depend on the clock."""
+    rows = read_lines(Path(run) / "metrics.jsonl")
+    return [{key: value for key, value in row.items() if not key.startswith(("time/", "throughput/"))} for row in rows]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def launcher(config=ROOT / "configs/accelerate_config.yaml", ranks=2, bin_folder=BIN):
+    return [
+        bin_folder / "accelerate",
+        "launch",
+        "--config_file",
+        config,
+        "--num_processes",
+        ranks,
+        "--main_process_port",
+        free_port(),
+    ]
+
+
+def start(command, cwd=ROOT, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, start_new_session=True, **pipes)
+
+
+def finish(process, status=0):
+    """Waits for a process, checks its exit status, and returns what it printed."""
+    try:
+        output, _ = process.communicate(timeout=900)
+    finally:
+        process.kill()
+    assert process.returncode == status, output[-6000:]
+    return output
+
+
+def run(command, status=0, **options):
+    return finish(start(command, **options), status)

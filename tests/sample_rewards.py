@@ -1,0 +1,46 @@
+"""Reward functions that the tests name in configs."""
+
+import os
+import signal
+import time
+
+calls = 0
+
+
+def letters(samples, prompts, outputs):
+    return [output.count("e") - 0.01 * len(output) for output in outputs]
+
+
+def checks_columns(prompts, outputs, echo):
+    assert prompts == echo
+    return letters(None, prompts, outputs)
+
+
+def only_on_main(outputs):
+    assert os.environ.get("RANK", "0") == "0"
+    return [len(output) % 3 for output in outputs]
+
+
+def needs_answer(samples, answer):
+    return [0.0] * len(samples)
+
+
+def troubled(outputs, trouble=None, on_call=0, on_rank=0):
+    """Like `letters`, but for one call. The trial is call 1, the first evaluation 2, and iteration n is n + 2."""
+    global calls
+    calls += 1
+    scores = letters(None, None, outputs)
+    if calls < on_call or int(os.environ.get("RANK", 0)) != on_rank or not trouble:
+        return scores
+    if trouble == "raise":
+        raise KeyError("no such thing")
+    if trouble == "hang":
+        time.sleep(600)
+    if trouble.startswith("SIG") and calls == on_call:
+        os.kill(os.getpid(), getattr(signal, trouble))
+    return {"nan": [float("nan"), *scores[1:]], "short": scores[1:]}.get(trouble, scores)
+
+
+def reset():
+    global calls
+    calls = 0

@@ -1,0 +1,190 @@
+"""Each fast path against plain transformers and plain PyTorch."""
+
+import kit
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from rlhf.config.schema import Model
+from rlhf.data.builtin import review_openers
+from rlhf.errors import InputError
+from rlhf.models import head, kernels, loading, precision, tuning
+from rlhf.models.descriptions import describe
+from rlhf.models.offload import Resident
+from rlhf.models.packed import PackedModel
+from rlhf.models.precision import FP32, Precision
+from rlhf.models.prediction import Distribution
+from rlhf.models.scalar import shift_scores
+from rlhf.types import Tokens
+
+
+def load(name, choice=FP32):
+    return loading.as_language_model(loading.load_language_model(describe(name), choice.weight_dtype), choice)
+
+
+def plain(name, dtype=torch.float32):
+    auto = (
+        transformers.AutoModelForSeq2SeqLM
+        if describe(name).config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, batch, temperature=1.0, vocabulary=320):
+    rows = [
+        (kit.plain_logits(model, t)[:, :vocabulary] / temperature).log_softmax(-1)[
+            range(len(t.targets)), t.ids[t.targets]
+        ]
+        for t in batch
+    ]
+    return torch.cat(rows)
+
+
+def gradient_error(ours, theirs):
+    mine, right = (torch.cat([p.grad.flatten().double() for p in model.parameters()]) for model in (ours, theirs))
+    return float((mine - right).norm() / right.norm())
+
+
+def compare_with_plain(ours, theirs, batch, vocabulary=320):
+    """The mean error of the log-probs, and the relative error of the gradient, under a loss that is not linear."""
+    weights = torch.randn(sum(len(tokens.targets) for tokens in batch), generator=torch.Generator().manual_seed(0))
+    loss, logprobs = ours(batch).loss(
+        Distribution(vocabulary, 0.7), lambda chunk, rows: (weights[rows] * (chunk / 9).exp()).sum()
+    )
+    (3 * loss).backward()
+    expected = plain_logprobs(theirs, batch, 0.7, vocabulary)
+    (3 * (weights * (expected / 9).exp()).sum()).backward()
+    return float((logprobs - expected.detach()).abs().mean()), gradient_error(ours.model, theirs)
+
+
+@pytest.mark.parametrize("kind", kit.ARCHITECTURES)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
+    ours = load(tiny(kind))
+    assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
+    if checkpointing:
+        tuning.use_gradient_checkpointing(ours.model)
+    assert max(compare_with_plain(ours, plain(tiny(kind)), kit.random_batch(1, count=30))) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
+@pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
+def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance):
+    errors = compare_with_plain(load(tiny(kind), Precision(name)), plain(tiny(kind)), kit.random_batch(2))
+    assert 1e-5 < max(errors) < tolerance
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_cpu_kernel_gives_the_same_gradient(tiny, monkeypatch, onednn):
+    monkeypatch.setattr(kernels, "_prefers_onednn", lambda left: onednn)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    assert max(compare_with_plain(load(tiny()), plain(tiny()), kit.random_batch(3, count=30))) < 1e-4
+
+
+def test_checkpointing_keeps_fewer_activations(tiny):
+    def saved_bytes(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes), lambda _: None):
+            model(kit.random_batch(0))
+        return sum(sizes)
+
+    model = load(tiny())
+    before = saved_bytes(model)
+    tuning.use_gradient_checkpointing(model.model)
+    assert saved_bytes(model) < before / 4
+
+
+@torch.no_grad()
+def test_an_offloaded_model_visits_a_block_at_a_time(tiny, cpu, monkeypatch):
+    model, batch = load(tiny()), kit.random_batch(0)
+    expected = model(batch).logprobs(Distribution(320))
+    home = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+    monkeypatch.setattr(Resident, "_fetch", lambda self, tensor: tensor.clone())
+    away = []
+    layer = model.model.gpt_neox.layers[0].mlp.dense_h_to_4h
+    with Resident(model, cpu, offload=True).in_use():
+        layer.register_forward_pre_hook(
+            lambda *_: away.extend(n for n, p in model.named_parameters() if p.data_ptr() != home[n])
+        )
+        assert torch.equal(model(batch).logprobs(Distribution(320)), expected)
+    assert [name for name in away if ".layers." in name] == [
+        f"model.gpt_neox.layers.0.mlp.dense_h_to_4h.{p}" for p in ("weight", "bias")
+    ]
+    assert home == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+
+
+def pythia_batch(name, count=12):
+    tokenizer = describe(name).tokenizer
+    texts = [tokenizer(" and ".join(review_openers()[start::97][:4]))["input_ids"] for start in range(count)]
+    return [Tokens.of(ids[:1], ids[1:]) for ids in texts]
+
+
+def test_pythia_14m_has_the_gradient_of_fp64():
+    name = "EleutherAI/pythia-14m"
+    assert max(compare_with_plain(load(name), plain(name, torch.float64), pythia_batch(name, 4), 50277)) < 0.01
+
+
+def test_precision_check_on_pythia_70m(caplog):
+    name = "EleutherAI/pythia-70m"
+    model, batch = loading.load_language_model(describe(name), "auto"), pythia_batch(name, 6)
+    before = model.lm_head.weight.clone()
+
+    def error(option):
+        return precision.error_of(
+            option, model, loading.as_language_model, lambda m: m(batch).logprobs(Distribution(50277))
+        )
+
+    whole, mixed = Precision("bf16", half_weights=True), Precision("bf16")
+    assert precision.choose([whole, mixed, FP32], error, "nats") == mixed
+    assert "warning" not in [record.levelname.lower() for record in caplog.records]
+    assert precision.choose([whole], error, "nats") == whole
+    assert "With bf16 weights this model is off by" in caplog.text
+    assert torch.equal(model.lm_head.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("device", "fast", "deepspeed", "expected"),
+    [
+        ("cpu", False, False, ["fp32"]),
+        ("cpu", True, True, ["bf16 matmuls", "fp32"]),
+        ("cuda", False, False, ["fp16 matmuls", "fp32"]),
+        ("cuda", True, True, ["bf16 weights", "fp16 weights", "bf16 matmuls", "fp32"]),
+    ],
+)
+def test_auto_tries_only_what_the_hardware_makes_fast(monkeypatch, device, fast, deepspeed, expected):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: fast)
+    assert list(map(str, precision.candidates(Model(), torch.device(device), deepspeed))) == expected
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "opt"])
+def test_classifiers_equal_transformers_and_can_be_shifted(tiny, kind):
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(kind, labels=1)).eval()
+    model = loading.load_classifier(describe(tiny(kind, labels=1)))
+    if kind == "gpt_neox":  # a trained norm has a bias, through which a shift can go into the weights
+        for each in (model, theirs):
+            each.gpt_neox.final_layer_norm.bias.data.fill_(0.3)
+    ours, sequences = loading.as_scalar_model(model, FP32), [tokens.ids for tokens in kit.random_batch(4)]
+    expected = torch.cat([theirs(torch.tensor(ids).long()[None]).logits for ids in sequences])
+    assert_close(ours(sequences), expected, atol=1e-4, rtol=0)
+    shift_scores(model, 2.5)
+    assert_close(ours(sequences), expected + 2.5, atol=1e-4, rtol=0)
+    assert hasattr(model.config, "score_offset") == (kind != "gpt_neox")
+
+
+def test_a_language_model_is_never_used_with_a_random_scoring_head(tiny):
+    with pytest.raises(InputError, match=r"score\.weight.*would be random"):
+        loading.load_classifier(describe(tiny()))
+
+
+def test_added_tokens_grow_the_embeddings_and_hardly_move_the_predictions(tiny):
+    description, batch = describe(tiny()), kit.random_batch(5)
+    description.chat_format("open_assistant", True)
+    first, second = (loading.load_language_model(description) for _ in range(2))
+    assert first.get_input_embeddings().num_embeddings == first.lm_head.out_features == 325
+    assert torch.equal(first.get_input_embeddings().weight, second.get_input_embeddings().weight)
+    assert len(np.unique(first.get_input_embeddings().weight.detach()[320:], axis=0)) == 5
+    assert_close(plain_logprobs(first, batch, vocabulary=325), plain_logprobs(plain(tiny()), batch), atol=0.03, rtol=0)
