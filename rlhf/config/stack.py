@@ -48,7 +48,7 @@ def stack(
             # Its sections merge shallowly.
             foreign.values = {key: value for key, value in foreign.values.items() if key not in layer.values}
             foreign.add(layer)
-        for key in [key for key in values if key.partition(".")[0] in open_assistant.KEYS]:
+        for key in [key for key in values if key.partition(".")[0] not in Config.model_fields]:
             foreign.set(key, values.pop(key), f"--{key}")
         if "datasets" in values or any("datasets" in layer.values for layer in layers if layer not in assistant):
             foreign.values.pop("datasets", None)  # replaced below, so its names need not be known here

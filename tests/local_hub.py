@@ -1,0 +1,86 @@
+"""Just enough of the Hugging Face Hub, on loopback, for the real client to push to and load from."""
+
+import base64
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class LocalHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.blobs, self.created, self.refusals = {}, {}, [], 0
+
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        if path.endswith("whoami-v2"):
+            return self.send({"name": "me"}) if "hf_good" in self.headers["Authorization"] else self.send({}, 401)
+        if path == "/api/repos/create":
+            if hub.refusals:
+                hub.refusals -= 1
+                return self.send({"error": "over quota"}, 403)
+            hub.created.append(json.loads(body))
+            return self.send({"url": f"{hub.url}/me/{hub.created[-1]['name']}"})
+        if path == "/api/validate-yaml":
+            return self.send({})
+        if "/preupload/" in path:
+            modes = {
+                file["path"]: "lfs" if file["path"].endswith(".safetensors") else "regular"
+                for file in json.loads(body)["files"]
+            }
+            return self.send(
+                {"files": [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]}
+            )
+        if path.endswith("/objects/batch"):
+            return self.send(
+                {
+                    "objects": [
+                        item | {"actions": {"upload": {"href": f"{hub.url}/blob/{item['oid']}"}}}
+                        for item in json.loads(body)["objects"]
+                    ]
+                }
+            )
+        if path.startswith("/blob/"):
+            hub.blobs[path.removeprefix("/blob/")] = body
+            return self.send({})
+        if "/commit/" in path:
+            for value in (json.loads(line)["value"] for line in body.splitlines()):
+                if "path" in value:
+                    hub.files[value["path"]] = (
+                        hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                    )
+            return self.send({"commitUrl": f"{hub.url}/me/tuned/commit/{COMMIT}", "commitOid": COMMIT})
+        if "/tree/" in path:
+            listed = hub.files if re.search(r"/tree/\w+/?$", path) else {}
+            return self.send(
+                [
+                    {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                    for name, data in listed.items()
+                ]
+            )
+        if path.startswith("/api/"):
+            return self.send({"id": "me/tuned", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]})
+        name = re.sub(r".*/resolve/\w+/", "", path)
+        return self.send(hub.files[name]) if name in hub.files else self.send({}, 404)
+
+    do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    def send(self, content, status=200):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        headers = {"Content-Length": len(data), "ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        for name, value in (headers | ({"X-Error-Code": "EntryNotFound"} if status == 404 else {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    def log_message(self, *arguments):
+        pass

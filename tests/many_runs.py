@@ -1,0 +1,26 @@
+"""Runs a list of jobs in one launch, since starting the ranks takes longer than a tiny run."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import kit
+
+import rlhf
+from reward_models.functions import import_function
+from rlhf.reporting import charts
+from rlhf.training.engine import LossModule
+
+charts.charts = lambda runs: []
+forward = LossModule.forward
+for name, trainer, config, nan_on_rank_1 in json.loads(Path(sys.argv[1]).read_text()):
+    import_function(f"{kit.REWARDS}:reset")()
+    spoils = iter([float("nan")] if nan_on_rank_1 and os.environ["RANK"] == "1" else [])
+    LossModule.forward = lambda *arguments, spoils=spoils: forward(*arguments) * next(spoils, 1)
+    try:
+        rlhf.train(config, trainer=trainer)
+        outcome = "done"
+    except (rlhf.RunError, rlhf.InputError) as error:
+        outcome = str(error)
+    Path(f"{name}.{os.environ['RANK']}.outcome").write_text(outcome)
