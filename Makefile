@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo lint test test-long
+.PHONY: install demo lint test test-long bench
 
 install: .venv/installed
 
@@ -35,3 +35,15 @@ test: install .venv-triton/installed
 
 test-long: install
 	$(BIN)/pytest -m long
+
+# 1.12.0 is TRL's last release with PPO. The other trainers are timed against its newest.
+.venv-trl-ppo/installed: TRL = trl==1.12.0
+.venv-trl/installed: TRL = trl
+.venv-trl-ppo/installed .venv-trl/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch
+	$(@D)/bin/python -m pip install --quiet $(TRL)
+	touch $@
+
+bench: install .venv-trl-ppo/installed .venv-trl/installed
+	$(BIN)/python benchmarks/run.py $(BENCH)

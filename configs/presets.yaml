@@ -70,6 +70,10 @@ grpo:
 rloo:
   rl: {algorithm: rloo, group_size: 4}
 
+# After an SFT stack, launched on two ranks with configs/ddp.yaml.
+pipeline:
+  pipeline: {stages: 2, micro_batches: 4}
+
 # The recipe of docs/recipe.md. Each stage reads the folder of the one before.
 recipe_sft:
   output_dir: runs/recipe/sft

@@ -36,8 +36,8 @@ class Renderer:
             ids = self.chat.conversation(sample.messages, apart=not sample.prompt.record.plain).ids.tolist()
             segments = [0] * len(ids)
         else:
-            texts = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
-            encoding = self.chat.literal(*texts, framed=True)
+            first, second = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
+            encoding = self.chat.literal(first, second, framed=True)
             ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
         kept = self.chat.keep_end(ids, self.limit)
         if len(kept) < len(ids) and not self._has_cut:

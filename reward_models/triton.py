@@ -107,7 +107,8 @@ class TritonReference:
             raise InputError(f"{error} Does it serve the policy's starting model, with all its tokens?") from None
         if not vocabulary <= width <= 1.1 * vocabulary + 128:
             raise InputError(
-                f"The reference at {address} has {width} tokens and the policy {vocabulary}. Serve the policy's starting model."
+                f"The reference at {address} has {width} tokens and the policy {vocabulary}. Serve the policy's "
+                "starting model."
             )
 
     def in_use(self) -> AbstractContextManager[None]:

@@ -66,9 +66,8 @@ def train(
         metric_fn: takes a reward's arguments, and returns `{name: numbers}` at each evaluation.
     """
     set_up_logging()
-    for name, rows in (("prompts", prompts), ("eval_prompts", eval_prompts)):
-        if isinstance(rows, str | Mapping):
-            raise InputError(f"`{name}` should be a list of rows. Name a file under `datasets` in the config.")
+    prompts, held_out = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
+    eval_prompts = None if held_out is None else list(held_out)
     functions: dict[str, Callable[..., Any]] = {}
     values = dict(overrides or {})
     if rewards is not None:
@@ -86,6 +85,14 @@ def train(
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
     job = checked_job(trainer, config, Given(prompts, eval_prompts, functions, metric_fn))
     return Result(run(job).path, job.config, trainer)
+
+
+def _rows(rows: Any, name: str) -> Iterable[Any] | None:
+    if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
+        return rows.to_dict("records")
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable | None):
+        raise InputError(f"`{name}` should be a list of rows. Name a file under `datasets` in the config.")
+    return rows
 
 
 def _reward_spec(reward: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, Any]:

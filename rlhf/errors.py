@@ -79,13 +79,17 @@ def excerpt(text: str, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
+_SECRET_NAME = re.compile(r"(^|_)((?<!EOS_)(?<!PAD_)(?<!STOP_)TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
 _SECRET_SHAPE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@\"]+:[^/\s@\"]+(?=@)")
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper()))
 
 
 def redact(text: str) -> str:
     """Hides Hub tokens, passwords in URLs and the values of secret environment variables."""
     for name, value in os.environ.items():
-        if len(value) >= 12 and _SECRET_NAME.search(name):
+        if len(value) >= 12 and names_a_secret(name):
             text = text.replace(value, "REDACTED")
     return _SECRET_SHAPE.sub("REDACTED", text)

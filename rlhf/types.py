@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
+Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 Metrics = dict[str, float]
 Purpose = Literal["sft", "rm", "rl"]

@@ -34,10 +34,10 @@ def troubled(outputs, trouble=None, on_call=0, on_rank=0):
         return scores
     if trouble == "raise":
         raise KeyError("no such thing")
-    if trouble == "hang":
-        time.sleep(600)
-    if trouble.startswith("SIG") and calls == on_call:
+    if trouble.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, trouble))
+    if trouble == "hang" or trouble.startswith("SIG"):
+        time.sleep(600)
     return {"nan": [float("nan"), *scores[1:]], "short": scores[1:]}.get(trouble, scores)
 
 

@@ -112,6 +112,8 @@ def test_yaml_as_people_save_it(encoding):
         ("rewards: [{function: 'a:b', label: X}]", "`label` has no effect"),
         ("model: gpt2", "`model` should be a mapping"),
         ("rl:\n\tepochs: 1", "Indent with spaces"),
+        ("learning_rate: 1e-6", "use the native keys of docs/config.md, such as `optimizer.lr`"),
+        ("train: {total_steps: 9}", "is in trlx's dialect, which needs a `method` section"),
         ("- a", "expected `key: value` lines"),
         ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("seed: " + "[" * 5000, "my.yaml"),
@@ -158,6 +160,14 @@ def test_own_sections_replace_presets_whole_and_say_so(caplog):
         load_config(["sentiment-demo"])
 
 
+def test_sections_may_be_named_after_trainers_and_other_tools_files_do_no_harm():
+    Path("configs").mkdir()
+    Path("configs/mine.yaml").write_text("sft: {output_dir: a}\nrl: {seed: 3}")
+    assert load_config(["rl"]).seed == 3
+    Path("configs/other.yaml").write_text("- !Ref x")
+    assert from_text("seed: 4").seed == 4
+
+
 def test_show_gives_each_values_source_and_is_itself_a_config(cli):
     printed = cli("configs", "show", "pythia_rlhf", "small", "--seed", "3")
     assert re.search(r"^seed: 3 +# --seed$", printed, re.M)
@@ -168,7 +178,10 @@ def test_show_gives_each_values_source_and_is_itself_a_config(cli):
 
 
 def test_a_config_is_checked_with_no_machine_learning_library():
-    script = "import sys, rlhf; from model_training.cli import main; s = main(['rl', '--rl.epoch', '1']); assert 'torch' not in sys.modules; sys.exit(s)"
+    script = (
+        "import sys, rlhf; from model_training.cli import main; s = main(['rl', '--rl.epoch', '1']); assert 'torch' "
+        "not in sys.modules; sys.exit(s)"
+    )
     assert (
         kit.run([sys.executable, "-c", script], 2)
         == "error: --rl.epoch: unknown key `rl.epoch`. Did you mean `rl.epochs`?\n"

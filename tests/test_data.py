@@ -102,6 +102,8 @@ def test_parquet_text_folders_and_saved_data_sets():
         ("a.jsonl", b'{"prompt": "x"}\n{"promt": "y"}', "line 2: `prompt` is missing"),
         ("a.jsonl", b'{"prompt": {"a": 1}}', "`prompt` should be text"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "half a character"),
+        ("a.jsonl", b'["q", "a"]\n["q", "a"]', "line 1: a bare list is not a record"),
+        ("a.csv", b'"prompt" ,"answer"\nq,a', "broken quoting in the header"),
         ("a.jsonl", b'{"body": "x"}', "no known layout has the fields ['body']"),
         ("a.jsonl", b'{"messages": [{"role": "usr", "content": "x"}]}', "unknown role 'usr'. Did you mean `user`?"),
         ("a.jsonl", b'{"prompt": "x", "a": ' + b"[" * 300 + b"]" * 300 + b"}", "deeper than the limit of 200"),
@@ -145,6 +147,7 @@ LAYOUTS = [
         {"prompt": "q1", "chosen": [*DIALOGUE, assistant("good")], "rejected": [*DIALOGUE, assistant("bad")]},
     ),
     ("preferences", {"conversations": SHARED[:3], "chosen": SHARED[3], "rejected": {"from": "gpt", "value": "bad"}}),
+    ("preferences", {"prompt": json.dumps(DIALOGUE), "chosen": json.dumps([assistant("good")]), "rejected": "bad"}),
     ("ranked", {"prompt": DIALOGUE, "replies": ["good", "bad"]}),
     ("hh", {"chosen": HH + "good", "rejected": HH + "bad"}),
 ]
@@ -164,6 +167,24 @@ def test_columns_map_other_names_and_nothing_is_dropped_silently():
     (record,), tally = read(rows, "sft", columns={"prompt": "ask", "completion": "gold"})
     assert (record.messages, record.columns["gold"]) == ([user("q"), assistant("a")], "a")
     assert tally.dropped == {"empty prompt": 1, "empty reply": 1}
+
+
+def test_sft_does_not_mistake_questions_for_plain_text():
+    rows = [{"question": "q", "solution": "a"}]
+    with pytest.raises(InputError, match="completion: solution"):
+        read(rows, "sft")
+    assert read(rows, "sft", columns={"text": "question"})[0][0].plain
+
+
+def test_a_prompt_that_looks_like_a_header_is_a_prompt():
+    Path("a.csv").write_text("prompt\nHello\nMake a table: Input | Output\n")
+    assert len(read("a.csv")[0]) == 2
+
+
+def test_a_folders_readme_is_not_data(caplog):
+    Path("README.txt").write_text("About")
+    kit.write_lines(Path("prompts.jsonl"), ["q"])
+    assert [record.opening for record in read(Path())[0]] == ["q"] and "not README.txt" in caplog.text
 
 
 def oasst(name, role, *replies, **fields):
@@ -249,6 +270,14 @@ def test_no_tree_is_in_both_splits_across_files_and_stages(real_data):
     train, held_out = openings(specs)
     assert len(train) + len(held_out) == 766 + 475
     assert not set(held_out) & {*train, *openings(specs, "sft")[0], *openings(specs, "rm")[0]}
+
+
+def test_the_split_seed_changes_the_split_but_not_what_counts_as_the_same_prompt():
+    Path("a.txt").write_text("\n".join(map(str, range(200))))
+    Path("b.txt").write_text("\n".join(map(str, range(100))))
+    first, second = (openings([{"path": "a.txt", "val_split": 0.3, "split_seed": seed}])[1] for seed in (0, 1))
+    assert 40 < len(second) < 80 and len(set(first) & set(second)) < 30
+    assert min(map(int, openings([{"path": "a.txt", "split_seed": 1}, {"path": "b.txt", "use": "eval"}])[0])) >= 100
 
 
 def test_data_sets_mix_by_fraction_and_size():

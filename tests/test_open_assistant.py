@@ -1,4 +1,4 @@
-"""A config folder in Open-Assistant's layout, with its keys and quirks, and its values but for models, data and sizes."""
+"""A config folder in Open-Assistant's layout, with its keys, quirks and values, but small models, data and sizes."""
 
 import json
 import re
@@ -13,7 +13,8 @@ from rlhf.config.dialects.open_assistant import KEYS
 from rlhf.config.overrides import parse_flags
 from rlhf.errors import InputError
 
-TRAINING = """rng_seed: 0xa1221f97, learning_rate: 1e-5, adam_beta1: 0.9, adam_beta2: 0.95, adam_epsilon: 1e-12, weight_decay: 0.00,
+TRAINING = """rng_seed: 0xa1221f97, learning_rate: 1e-5, adam_beta1: 0.9, adam_beta2: 0.95,
+  adam_epsilon: 1e-12, weight_decay: 0.00,
   warmup_steps: 600, max_grad_norm: 2.0, num_train_epochs: 1, max_length: 64, per_device_train_batch_size: 2,
   per_device_eval_batch_size: 2, gradient_accumulation_steps: 2, gradient_checkpointing: false, eval_steps: 200,
   save_steps: 1000, save_strategy: steps, save_total_limit: 4, logging_steps: 10, dtype: fp16, freeze_layer: null,
@@ -48,7 +49,8 @@ pythia_rlhf:
   rank_config: {is_reward_model: true, model_name: SCORER, cache_dir: .cache, pooling: last, residual_dropout: 0.01,
     use_flash_attention: false, dtype: fp16, batch_size: 8}
   sft_config: {is_reward_model: false, model_name: POLICY, cache_dir: .cache, quantization: false, seq2seqmodel: false,
-    freeze_layer: null, num_layers_unfrozen: -1, residual_dropout: 0.2, use_flash_attention: false, dtype: fp16, batch_size: 1}
+    freeze_layer: null, num_layers_unfrozen: -1, residual_dropout: 0.2, use_flash_attention: false,
+    dtype: fp16, batch_size: 1}
 debug_rlhf: {rank_model: a, sft_model: b, sft_config: {freeze_layer: 1}, rank_config: null}
 """,
     "ppo_config.yaml": """
@@ -60,7 +62,8 @@ optimizer: {name: adamw, kwargs: {lr: 1.0e-6, betas: [0.9, 0.95], eps: 1.0e-8, w
 scheduler: {name: cosine_annealing, kwargs: {T_max: 10000, eta_min: 1.0e-6}}
 method: {name: ppoconfig, num_rollouts: 32, chunk_size: 2, ppo_epochs: 2, init_kl_coef: 0.1, target: 6, horizon: 10000,
   gamma: 1, lam: 0.95, cliprange: 0.4, cliprange_value: 0.4, vf_coef: 1, scale_reward: False, ref_mean: null,
-  ref_std: null, cliprange_reward: 4, gen_kwargs: {max_new_tokens: 6, top_k: 0, top_p: 0.7, do_sample: True, temperature: 1.0}}
+  ref_std: null, cliprange_reward: 4,
+  gen_kwargs: {max_new_tokens: 6, top_k: 0, top_p: 0.7, do_sample: True, temperature: 1.0}}
 """,
     "accelerate_config.yaml": """
 compute_environment: LOCAL_MACHINE

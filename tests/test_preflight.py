@@ -6,6 +6,7 @@ from collections import namedtuple
 from pathlib import Path
 
 import kit
+import pandas
 import pytest
 import transformers
 
@@ -68,6 +69,11 @@ def test_wrong_input_is_refused_with_nothing_written(train, no_weights, override
     with pytest.raises(InputError, match=message):
         train(**overrides)
     assert not Path("run").exists()
+
+
+def test_exporting_the_best_needs_held_out_data(train, no_weights):
+    with pytest.raises(InputError, match="no data is held out"):
+        train("sft", train__export="best", datasets__0__val_split=0)
 
 
 def test_check_trains_nothing(cli, config_file, no_weights):
@@ -183,7 +189,10 @@ def test_the_12b_job_is_estimated_to_fit(extra, limit):
 @pytest.mark.parametrize("model", ["70m", "160m"])
 @pytest.mark.parametrize("trainer", ["rl", "sft"])
 def test_the_memory_estimate_is_within_a_quarter_of_the_peak(real_data, tmp_path, trainer, model):
-    script = "import resource, sys; from model_training.cli import main; main(sys.argv[1:]); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    script = (
+        "import resource, sys; from model_training.cli import main; main(sys.argv[1:]); "
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    )
     flags = [
         "--model.name",
         f"EleutherAI/pythia-{model}",
@@ -219,7 +228,7 @@ def test_train_takes_prompts_and_functions_from_memory(recipe):
     result = rlhf.train(
         recipe(),
         prompts=[{"prompt": "a", "extra": (1, 2)}, {"prompt": "b", "extra": None}],
-        eval_prompts=[{"prompt": "a", "extra": 3}],
+        eval_prompts=pandas.DataFrame({"prompt": ["a"], "extra": [3]}),
         rewards=[
             lambda prompts, extra: seen.extend(zip(prompts, extra, strict=True)) or [1] * len(extra),
             {"function": lambda outputs: [1] * len(outputs), "weight": 2},

@@ -33,7 +33,7 @@ VARIANTS = {
     "lora": ("rl", {"model__lora": {}, "memory__gradient_checkpointing": True}, ["zero2_offload", "zero3"]),
     "ptx": ("rl", {"rl__ptx__datasets": ["builtin:review_openers"]}, ["ddp", "zero2_offload"]),
     "grpo": ("rl", {"rl__algorithm": "grpo", "rl__rollouts": 12}, ["zero2_offload"]),
-    "sft": ("sft", {}, ["zero2_offload", "zero3"]),
+    "sft": ("sft", {}, ["zero2_offload", "zero3", "pipeline"]),
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),
     "dpo": ("dpo", {}, ["zero2_offload", "zero3"]),
     "distill": ("distill", {}, ["zero2_offload"]),
@@ -55,7 +55,9 @@ class Runs:
         return rlhf.train(self.config(output, trainer, length, **overrides), trainer=trainer).run_dir
 
     def add(self, output, engine="zero2_offload", trainer="rl", length=1, nan=False, **overrides):
-        if engine != "ddp":
+        if engine == "pipeline":
+            overrides["pipeline__stages"] = 2
+        elif engine != "ddp":
             zero = {
                 "stage": int(engine[4]),
                 "cpu_offload": engine.endswith("offload"),
@@ -73,17 +75,22 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, recipe):
+def runs(tmp_path_factory, recipe, tiny):
     runs = Runs(tmp_path_factory.mktemp("ranks"), recipe)
     for engine in ENGINES:
         runs.add(engine, engine)
     for name, (trainer, overrides, engines) in VARIANTS.items():
         for engine in engines:
             runs.add(f"{name}_{engine}", engine, trainer, 1 if trainer == "rl" else 4, **overrides)
-    for engine, trainer in [*((engine, "sft") for engine in ENGINES), ("zero2_offload", "rl"), ("zero2_offload", "rm")]:
+    for engine, trainer in [
+        *((engine, "sft") for engine in [*ENGINES, "pipeline"]),
+        ("zero2_offload", "rl"),
+        ("zero2_offload", "rm"),
+    ]:
         runs.add(f"whole_{trainer}_{engine}", engine, trainer, 6)
         runs.add(f"parts_{trainer}_{engine}", engine, trainer, 3)
         runs.add(f"parts_{trainer}_{engine}", engine, trainer, 6, train__resume=True)
+    runs.add("tied", "pipeline", "sft", 8, model__name=tiny("gpt2"))
     runs.alone("one_then_two")
     runs.add("one_then_two", length=2, train__resume=True)
     for trouble in TROUBLES:
@@ -128,11 +135,17 @@ def test_every_method_gives_one_processs_update(runs, name):
         assert kit.largest_gap(one, runs.folder / f"{name}_{engine}") < 1e-5
 
 
-@pytest.mark.parametrize("name", [*(f"sft_{engine}" for engine in ENGINES), "rl_zero2_offload", "rm_zero2_offload"])
+@pytest.mark.parametrize(
+    "name", [*(f"sft_{engine}" for engine in ENGINES), "sft_pipeline", "rl_zero2_offload", "rm_zero2_offload"]
+)
 def test_resuming_is_bit_for_bit(runs, name):
     whole, parts = runs.folder / f"whole_{name}", runs.folder / f"parts_{name}"
     assert kit.largest_gap(whole, parts) == 0
     assert kit.untimed(whole) == kit.untimed(parts) and len(kit.untimed(parts)) == 7
+
+
+def test_a_pipeline_keeps_tied_embeddings_tied(runs, tiny):
+    assert kit.largest_gap(runs.alone("one_tied", "sft", 8, model__name=tiny("gpt2")), runs.folder / "tied") < 1e-5
 
 
 def test_a_run_moves_between_rank_counts(runs):

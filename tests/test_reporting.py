@@ -46,7 +46,8 @@ def test_a_failed_push_keeps_the_model_and_its_retry_reads_back_the_same_logits(
     assert "Pushed to" in kit.run(retry, **local_hub.options)
     assert "private" in json.dumps(local_hub.created[0])
     script = (
-        "import torch, transformers as t; ids = t.AutoTokenizer.from_pretrained('me/tuned')('The film', return_tensors='pt');"
+        "import torch, transformers as t; ids = t.AutoTokenizer.from_pretrained('me/tuned')('The film', "
+        "return_tensors='pt');"
         "torch.save((ids.input_ids, t.AutoModelForCausalLM.from_pretrained('me/tuned')(**ids).logits), 'logits.pt')"
     )
     kit.run([sys.executable, "-c", script], **local_hub.options)
@@ -139,10 +140,13 @@ def test_tokens_reach_no_file_and_no_message(cli, config_file, monkeypatch):
     key = "0123456789abcdef" * 2
     monkeypatch.setenv("WANDB_API_KEY", key)
     Path("leak.py").write_text(
-        "def f(outputs, keys, fail):\n    assert not fail, keys\n    return [len(o) for o in outputs]"
+        "def f(outputs, keys, api_key, fail):\n    assert not fail, keys\n    return [len(o) for o in outputs]"
     )
     rewards = [
-        {"function": "leak.py:f", "args": {"keys": [TOKEN, key, "https://me:hunter2@example.com"], "fail": False}}
+        {
+            "function": "leak.py:f",
+            "args": {"keys": [TOKEN, key, "https://me:hunter2@example.com"], "api_key": "sk-mine", "fail": False},
+        }
     ]
     path = config_file(rewards=rewards, datasets=[kit.write_lines(Path("a.jsonl"), [f"my key is {key}"])])
     printed = (
@@ -151,7 +155,9 @@ def test_tokens_reach_no_file_and_no_message(cli, config_file, monkeypatch):
         + cli("check", "rl", "--configs", path, "--rewards.0.args.fail", status=2)
     )
     everything = printed.encode() + b"".join(file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
-    assert b"REDACTED" in everything and not any(secret.encode() in everything for secret in (TOKEN, key, "hunter2"))
+    assert b"REDACTED" in everything and not any(
+        secret.encode() in everything for secret in (TOKEN, key, "hunter2", "sk-mine")
+    )
 
 
 def test_a_models_text_cannot_steer_the_terminal():

@@ -1,6 +1,7 @@
 """Checkpoints, guards and signals, in one process."""
 
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -204,7 +205,7 @@ def test_a_model_may_move_but_not_change(train, tiny):
 def test_a_run_can_branch_from_another_runs_checkpoint(train):
     train(train__checkpoint_every=1)
     branch = train(output="branch", train__resume="run/checkpoints/000001")
-    assert [row["iteration"] for row in branch.metrics] == [2]
+    assert [row["iteration"] for row in branch.metrics] == [2] and saved("branch")[0] == "000001"
     assert kit.largest_gap("run", "branch") == 0
 
 
@@ -284,6 +285,44 @@ def test_a_hopeless_learning_rate_stops_with_the_cause_and_saves_nothing_broken(
         train(optimizer__lr=lr, guards__max_kl=5, rl__iterations=20, train__checkpoint_every=1)
     assert not Path("run/model").exists()
     assert all(t.isfinite().all() for path in Path("run").rglob("*.safetensors") for t in load_file(path).values())
+
+
+def test_a_rollback_passes_over_the_checkpoint_whose_weights_gave_the_first_nan(train, monkeypatch, caplog):
+    spoil(monkeypatch, {4, 5, 6})
+    train("sft", train={"checkpoint_every": 1, "eval_every": 0}, guards__max_skipped_steps=3)
+    assert "Rolled back to step 2" in caplog.text
+
+
+def test_after_the_last_divergence_a_lower_rate_can_resume(train):
+    options = {"rl__iterations": 3, "train__checkpoint_every": 1, "guards": {"max_kl": 5, "max_rollbacks": 0}}
+    with pytest.raises(RunError, match="diverged after iteration 1"):
+        train(optimizer__lr=1, **options)
+    assert train(train__resume=True, **options).metrics[-1]["iteration"] == 3
+
+
+def test_the_schedule_follows_the_iterations_when_their_size_changes(train):
+    train(optimizer__schedule="linear")
+    result = train(optimizer__schedule="linear", rl={"iterations": 4, "epochs": 1}, train__resume=True)
+    assert result.metrics[-1]["learning_rate"] == pytest.approx(1e-3 / 8)
+
+
+def test_a_home_path_is_the_same_run_however_it_is_spelled(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train(output="~/run", rl__iterations=1)
+    assert len(train(output="~/run", overwrite=True, train__resume=f"{tmp_path}/run/checkpoints/000001").metrics) == 3
+
+
+def test_a_rewards_own_workers_can_still_be_terminated(recipe):
+    def with_worker(outputs):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        worker.start()
+        time.sleep(0.1)
+        worker.terminate()
+        worker.join()
+        return [worker.exitcode] * len(outputs)
+
+    result = rlhf.train(recipe(rl__iterations=1), rewards={"function": with_worker, "timeout": 10})
+    assert result.metrics[-1]["reward/mean"] == -signal.SIGTERM
 
 
 def test_collapsed_responses_are_warned_of(recipe, caplog):

@@ -53,6 +53,21 @@ def test_a_ppo_script(config):
     assert trainer.generate(**trainer.tokenizer(["a", "a b"], return_tensors="pt", padding=True)).shape[0] == 2
 
 
+def test_prompts_may_be_left_out_and_their_keys_are_only_columns(config):
+    config.model.peft_config = {"peft_type": "LORA"}
+    assert (
+        trlx.train(reward_fn=lambda samples, **_: [len(s) for s in samples], config=config).result.metrics[-1]["step"]
+        == 24
+    )
+    prompts = [{"prompt": "a", "system": "b", "chosen": 1, "rejected": 3}]
+    trainer = trlx.train(
+        reward_fn=lambda prompts, rejected: [len(p) * r for p, r in zip(prompts, rejected, strict=True)],
+        prompts=prompts,
+        config=config,
+    )
+    assert trainer.result.metrics[-1]["reward/mean"] == 3
+
+
 def test_an_sft_script_run_twice_loses_neither_run(tiny):
     config = TRLConfig.update(
         default_sft_config(),

@@ -33,6 +33,7 @@ class Algorithm(ABC):
     model: nn.Module
     rounds: int
     total_steps: int
+    steps_per_round = 1
     round_name = "step"
 
     @abstractmethod

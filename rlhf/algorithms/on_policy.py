@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,7 @@ class OnPolicy(Algorithm):
         return asdict(self.state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = _State(**state | {"moments": Moments(**state["moments"])})
+        self.state = replace(_State(**state), moments=Moments(**state["moments"]))
         if not self.settings.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.settings.kl_coef  # a fixed coefficient is a setting, not state
 

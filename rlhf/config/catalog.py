@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,20 @@ class Catalog:
             raise InputError(f"--config-dir {config_dir}: no such folder.")
         self.folder = Path(config_dir or "configs")
         self.presets = _sections(PRESETS)
-        self.own = {} if self.folder.resolve() == PRESETS else _sections(self.folder)
+
+    @cached_property
+    def own(self) -> dict[str, list[Layer]]:
+        """Read only when a name is looked up, since ./configs may belong to another tool."""
+        return {} if self.folder.resolve() == PRESETS else _sections(self.folder)
 
     def all(self) -> dict[str, Layer]:
         return {name: layers[0] for name, layers in (self.presets | self.own).items()}
 
     def find(self, name: str) -> Layer:
+        if name.lower().endswith(YAML_SUFFIXES):
+            if not Path(name).is_file():
+                raise InputError(f"--configs {name}: no such file.")
+            return Layer(read_yaml(Path(name)), name)
         if name in self.own:
             first, *others = self.own[name]
             for other in others:
@@ -41,8 +50,6 @@ class Catalog:
             return self.presets[name][0]
         if Path(name).is_file():
             return Layer(read_yaml(Path(name)), name)
-        if name.lower().endswith(YAML_SUFFIXES):
-            raise InputError(f"--configs {name}: no such file.")
         raise InputError(
             f"There is no config named `{name}` in the presets or {self.folder}/. {suggest(name, self.all())}"
         )
@@ -62,4 +69,8 @@ def _holds_sections(content: dict[str, Any]) -> bool:
     """A config folder also holds launcher files and bare configs."""
     if "distributed_type" in content:
         return False
-    return not set(content) <= {*Config.model_fields, "method", "tokenizer", "scheduler"}
+    # Sections may be called `sft` or `rl`, like keys, but then they hold what only a whole config can.
+    whole = any(
+        isinstance(values, dict) and {"output_dir", "model", "rewards"} & set(values) for values in content.values()
+    )
+    return whole or not set(content) <= {*Config.model_fields, "method", "tokenizer", "scheduler"}

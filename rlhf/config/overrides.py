@@ -1,6 +1,5 @@
 """Reads `--any.key VALUE` flags."""
 
-import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ class Flag:
     def read(self, key: str) -> Any:
         types = [kind for kind in types_at(tuple(key.split("."))) if kind is not type(None)]
         wants_text = types == [str] and self.text != "null"
-        wants_texts = any(typing.get_origin(kind) is list for kind in types) and types_at((*key.split("."), 0)) == [str]
+        wants_texts = types_at((*key.split("."), 0)) == [str]
         if wants_text or (wants_texts and self.text != "null" and not self.text.startswith("[")):
             return self.text
         return parse_yaml(self.text, f"--{key}")

@@ -27,7 +27,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 class Lora(Section):
     r: Count = 8
     alpha: Positive = 16
-    target_modules: Names | None = None
+    target_modules: Text | list[Text] = "all-linear"
     export: Literal["merged", "adapter"] = "merged"
 
 
@@ -250,6 +250,17 @@ class Memory(Section):
     offload_rewards: Switch = False
 
 
+class Pipeline(Section):
+    stages: Count = 1
+    micro_batches: Count = 4
+
+    @model_validator(mode="after")
+    def _fills(self) -> Self:
+        if self.micro_batches < self.stages:
+            raise ValueError(f"micro_batches ({self.micro_batches}) must be at least stages ({self.stages})")
+        return self
+
+
 class Guards(Section):
     max_skipped_steps: Count = 8
     max_kl: Positive | None = None
@@ -287,6 +298,7 @@ class Config(Section):
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     memory: Memory = Memory()
+    pipeline: Pipeline = Pipeline()
     guards: Guards = Guards()
     tracking: Tracking = Tracking()
     hub: Hub = Hub()

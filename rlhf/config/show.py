@@ -6,11 +6,19 @@ from typing import Any
 
 from rlhf.config.layers import KeyPath, Merged
 from rlhf.config.schema import Config
-from rlhf.errors import redact
+from rlhf.errors import names_a_secret, redact
+
+
+def public_values(config: Config) -> dict[str, Any]:
+    """The config's values, but for reward arguments that are named like secrets."""
+    values = config.model_dump()
+    for reward in values["rewards"]:
+        reward["args"] = {name: "REDACTED" if names_a_secret(name) else value for name, value in reward["args"].items()}
+    return values
 
 
 def annotated(config: Config, merged: Merged) -> str:
-    return redact("".join(_lines(config.model_dump(), (), merged)))
+    return redact("".join(_lines(public_values(config), (), merged)))
 
 
 def _lines(values: dict[str, Any] | list[Any], path: KeyPath, merged: Merged) -> Iterator[str]:

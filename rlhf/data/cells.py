@@ -1,12 +1,14 @@
 """Reads the values inside a row, whichever letter case and file type they came in."""
 
 import json
+import re
 from typing import Any
 
 from rlhf.data.rows import Row
 from rlhf.errors import excerpt, suggest
 from rlhf.types import Message
 
+MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value|name)"\s*:', re.IGNORECASE)
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
@@ -69,6 +71,14 @@ def as_role(value: Any, row: Row) -> str:
     if name not in _ROLES:
         raise row.error(f"unknown role {value!r}. {suggest(name, _ROLES)}")
     return _ROLES[name]
+
+
+def holds_messages(value: Any) -> bool:
+    """A message, a list of them, or the JSON of such a list in a spreadsheet's cell."""
+    if isinstance(value, str):
+        return bool(MESSAGE_LIST.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
 
 
 def as_messages(value: Any, name: str, row: Row) -> list[Message]:

@@ -100,7 +100,8 @@ class Corpus:
                 _encode(part, index, encoder, train)
         # Shuffled, so that any first few are a fair sample.
         for position in np.random.default_rng(0).permutation(len(for_evaluation)):
-            _encode(*for_evaluation[position], encoder, evaluation)
+            part, index = for_evaluation[position]
+            _encode(part, index, encoder, evaluation)
         return train, evaluation
 
     def first_records(self, count: int) -> list[Record]:
@@ -114,7 +115,7 @@ class Corpus:
         self._digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
         for record in read_records(spec, purpose, tally, source.rows):
             records.append(record)
-            opening = f"{spec.split_seed}:{record.opening.strip() or record.replies[0]}"
+            opening = "0:" + (record.opening.strip() or record.replies[0])
             openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
             texts = [*(message["content"] for message in record.messages), *record.replies]
             self._digest.update("\0".join(texts).encode())
@@ -131,8 +132,10 @@ def _held_out_openings(part: _Part) -> Ints:
         return openings
     if part.spec.use != "both" or not part.spec.val_split:
         return openings[:0]
-    count = int((openings / 2.0**64 < part.spec.val_split).sum())
-    return openings[: min(max(count, 1), len(openings) - 1)]
+    # Multiplying by an odd number shuffles 64-bit hashes.
+    places = openings * np.uint64((1 + 2 * part.spec.split_seed * 0x9E3779B97F4A7C15) % 2**64) / 2.0**64
+    count = int((places < part.spec.val_split).sum())
+    return openings[np.argsort(places)[: min(max(count, 1), len(openings) - 1)]]
 
 
 def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.rows import MAX_NESTING, MAX_RECORD_CHARACTERS, Row, too_large
 from rlhf.errors import InputError
 
@@ -34,7 +35,12 @@ def json_rows(file: TextIO, path: Path, one_per_line: bool) -> Iterator[Row]:
         if first != "[" or (one_per_line and stream.holds_message_list()):
             yield stream.value()
         else:
+            where = stream.where
             yield from stream.array_items()
+            if one_per_line and stream.peek():
+                raise InputError(
+                    f"{where}: a bare list is not a record. Write an object with named fields on each line."
+                )
 
 
 class _Stream:
@@ -58,7 +64,7 @@ class _Stream:
     def holds_message_list(self) -> bool:
         if len(self.buffer) - self.position < 200:
             self._read_more()
-        return bool(re.match(r'\[ *\{ *"(role|from|content|value)"', self.buffer[self.position : self.position + 200]))
+        return bool(MESSAGE_LIST.match(self.buffer, self.position))
 
     def array_items(self) -> Iterator[Row]:
         self.position += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.data.cells import LeftOut, as_list, as_messages, as_text
+from rlhf.data.cells import LeftOut, as_list, as_messages, as_text, holds_messages
 from rlhf.data.rows import Row
 from rlhf.types import Message, Record
 
@@ -28,8 +28,8 @@ class Layout:
 
 def detect(fields: Fields) -> Layout | None:
     context = _first(fields, CONTEXT_NAMES)
-    if "chosen" in fields or "rejected" in fields:
-        if not context and isinstance(fields.get("chosen"), str) and _SPEAKER.match(fields["chosen"]):
+    if "chosen" in fields and "rejected" in fields:
+        if not context and isinstance(fields["chosen"], str) and _SPEAKER.match(fields["chosen"]):
             return Layout("hh", _transcripts, ("chosen", "rejected"))
         return Layout("preferences", _preferences, ("chosen", "rejected"))
     if context and "replies" in fields:
@@ -63,7 +63,7 @@ def _prompt(fields: Fields, row: Row) -> Record:
         messages.append(Message(role="system", content=system))
     if not name:
         return Record(messages)
-    if name in CONVERSATION_NAMES or isinstance(fields[name], list):
+    if name in CONVERSATION_NAMES or holds_messages(fields[name]):
         return Record(messages + as_messages(fields[name], name, row))
     text = as_text(fields[name], name, row)
     if name == "instruction":
@@ -80,7 +80,7 @@ def _completion(fields: Fields, row: Row) -> Record:
     record = _prompt(fields, row)
     if name := _first(fields, COMPLETION_NAMES):
         value = fields[name]
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        if holds_messages(value):
             record.messages += as_messages(value, name, row)
         elif not isinstance(value, list | dict | bool):  # such an `answer` is for a reward function, not a reply
             record.replies = [as_text(value, name, row)]
@@ -97,13 +97,13 @@ def _preferences(fields: Fields, row: Row) -> Record:
     record = _prompt(fields, row)
     sides = []
     for name in ("chosen", "rejected"):
-        if isinstance(fields[name], list | dict):
+        if holds_messages(fields[name]):
             side = as_messages(fields[name], name, row)
         else:
             side = [Message(role="assistant", content=as_text(fields[name], name, row))]
         # Some sets repeat the prompt inside both sides.
         sides.append(side if any(message["role"] == "user" for message in side[:2]) else record.messages + side)
-    return _pair(*sides, plain=record.plain and isinstance(fields["chosen"], str))
+    return _pair(sides, plain=record.plain and isinstance(fields["chosen"], str))
 
 
 def _transcripts(fields: Fields, row: Row) -> Record:
@@ -114,10 +114,11 @@ def _transcripts(fields: Fields, row: Row) -> Record:
             raise row.error(f"`{name}` should start with `Human:`, as the first record's does.")
         roles = ["user" if speaker.lower() == "human" else "assistant" for speaker in turns[::2]]
         sides.append([Message(role=role, content=text) for role, text in zip(roles, turns[1::2], strict=True)])
-    return _pair(*sides)
+    return _pair(sides)
 
 
-def _pair(chosen: list[Message], rejected: list[Message], plain: bool = False) -> Record:
+def _pair(sides: list[list[Message]], plain: bool = False) -> Record:
+    chosen, rejected = sides
     if not chosen or not rejected or {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise LeftOut("no reply")
     if chosen[:-1] != rejected[:-1]:

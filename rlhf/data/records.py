@@ -53,6 +53,8 @@ def read_records(spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[
 
 
 def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
+    if isinstance(row.value, Record):
+        return {"prompt": None}
     if isinstance(row.value, str):
         return {"prompt": row.value}
     if isinstance(row.value, list):
@@ -63,7 +65,7 @@ def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
         if theirs not in fields:
             raise row.error(f"`columns` names `{theirs}`, which this record lacks. {suggest(theirs, fields)}")
     # The user's choice of a prompt outranks any other column that looks like one.
-    hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & layouts.CONTEXT_NAMES else ())}
+    hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & {*layouts.CONTEXT_NAMES, "text"} else ())}
     kept = {name: value for name, value in fields.items() if name not in hidden}
     return kept | {ours: fields[theirs] for ours, theirs in renamed.items()}
 
@@ -84,18 +86,25 @@ def _parse(
             "docs/data.md lists the layouts."
         )
     tally.layout = layout.name
+    others = [name for name, value in first[0].items() if name not in layout.needs and isinstance(value, str)]
+    if purpose == "sft" and layout.name == "prompts" and others:
+        raise first[1].error(
+            f"none of {others} is known as a reply. Name it, as in `columns: {{completion: {others[0]}}}`, or train on "
+            f"the prompts as plain text with `columns: {{text: {layout.needs[0]}}}`."
+        )
+    consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
     for fields, row in rows:
         if missing := [name for name in layout.needs if name not in fields]:
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
         try:
-            record = layout.parse(fields, row)
+            record = row.value if isinstance(row.value, Record) else layout.parse(fields, row)
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
         if isinstance(row.value, dict):
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours in spec.columns}
-            record.columns = {name: value for name, value in named.items() if name.lower() not in layout.needs}
+            record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
         yield record
 
 

@@ -1,5 +1,6 @@
 """Turns a data set's `path` into rows: a file, a folder, a Hub id or a built-in set."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -10,8 +11,10 @@ from rlhf.data.builtin import BUILTIN
 from rlhf.data.json_rows import json_rows
 from rlhf.data.rows import Row, bounded_lines
 from rlhf.data.table_rows import table_rows
-from rlhf.errors import InputError, brief, suggest
+from rlhf.errors import InputError, brief, excerpt, suggest
 from rlhf.text_files import open_bytes, open_text
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
@@ -28,7 +31,7 @@ def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
     elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         yield from _datasets_rows(spec, saved=True)
     elif path.is_dir():
-        for file in _data_files(path, spec.split):
+        for file in _data_files(path, spec):
             yield from _file_rows(file, spec.encoding, known_names)
     elif _suffix(path) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec.path):
         yield from _datasets_rows(spec, saved=False)
@@ -45,21 +48,27 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _data_files(folder: Path, split: str | None) -> list[Path]:
-    def words(file: Path) -> list[str]:
-        return re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower())
+def _data_files(folder: Path, spec: Dataset) -> list[Path]:
+    def named(files: list[Path], word: str) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z0-9]){re.escape(word.lower())}(?![a-z0-9])")
+        return [file for file in files if pattern.search(str(file.relative_to(folder)).lower())]
 
-    files = [
+    found = [
         file
         for file in sorted(folder.rglob("*"))
         if _suffix(file) in SUFFIXES and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]
-    # A folder with a train file also holds test files, which must not be trained on.
-    if split or any("train" in words(file) for file in files):
-        files = [file for file in files if (split or "train").lower() in words(file)]
+    # Beside structured files, text files are READMEs and licences. Beside train files, the others are for testing.
+    files = [file for file in found if _suffix(file) != ".txt"] or found
+    files = found if spec.split else named(found, "train") or files
+    for word in filter(None, [spec.subset, spec.split]):
+        files = named(files, word)
     if not files:
-        wanted = f" for the split `{split}`" if split else ""
-        raise InputError(f"{folder}: holds no data file{wanted}. The known endings are {', '.join(SUFFIXES)}.")
+        raise InputError(
+            f"{folder}: holds no data file for this `split` and `subset`. The known endings are {', '.join(SUFFIXES)}."
+        )
+    if skipped := [str(file.relative_to(folder)) for file in found if file not in files]:
+        log.warning("%s: reading %d files, and not %s.", folder, len(files), excerpt(", ".join(skipped), 300))
     return files
 
 

@@ -29,7 +29,10 @@ def table_rows(file: TextIO, path: Path, usual_delimiter: str, known_names: Coll
     reader = csv.reader(
         itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
     )
-    header_cells = next(reader)
+    try:
+        header_cells = next(reader)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + 1}: broken quoting in the header ({error}).") from None
     header = [name.strip() for name in header_cells]
     named = [name.lower() for name in header if name]
     if twice := {name for name in named if named.count(name) > 1}:
@@ -75,6 +78,9 @@ def _find_header(head: list[str], path: Path, usual_delimiter: str, known_names:
             f"{path}, line 1: no header with a known column, such as `prompt`; the file starts with {first!r}. "
             "Add a header, or map its names with `columns: {prompt: YOUR_NAME}`."
         )
-    # A lone word such as "Prompt" above a wider header is a title.
-    index, delimiter, _ = next((found for found in candidates if found[2] > 1), candidates[0])
+    # A lone word such as "Prompt" is a title if the very next line with text is a wider header.
+    first_line = candidates[0][0]
+    following = next((index for index in range(first_line + 1, len(head)) if head[index].strip(",;\t\n ")), None)
+    wider = (found for found in candidates if found[2] > 1 and found[0] in (first_line, following))
+    index, delimiter, _ = next(wider, candidates[0])
     return index, delimiter

@@ -134,14 +134,16 @@ def print_comparison(result: dict[str, Any]) -> None:
     print_table("Samples", ["prompt", "A", judged, "B", judged], rows)
     print_table("Means", ["", "A", "B"], [[name, *values] for name, values in result["means"].items()])
     lines = [
-        f"A is {result['models'][0]} and B is {result['models'][1]}: {len(result['samples'])} responses each, to {result['prompts']} held-out prompts."
+        f"A is {result['models'][0]} and B is {result['models'][1]}: {len(result['samples'])} responses each, to "
+        f"{result['prompts']} held-out prompts."
     ]
     kl = result["kl"]
     lines.append("KL(B || A): " + ("none, since their tokens differ" if kl is None else f"{kl:.2f} nats a response"))
     for name, wins in result["win_rates"].items():
         verdict = "B is better" if wins["low"] > 0.5 else "A is better" if wins["high"] < 0.5 else "no clear difference"
         lines.append(
-            f"Win rate of B by the {name}: {wins['rate']:.1%} (95% interval {wins['low']:.1%} to {wins['high']:.1%}): {verdict}."
+            f"Win rate of B by the {name}: {wins['rate']:.1%} (95% interval {wins['low']:.1%} to {wins['high']:.1%}): "
+            f"{verdict}."
         )
     rates = result["win_rates"]
     if len(rates) == 2 and rates["reward"]["low"] > 0.5 >= rates["judge"]["low"]:

@@ -148,6 +148,7 @@ class Job(ABC):
                 raise InputError("No model is set. Give `--model.name`, a folder or a Hub id.")
             self.description = describe(config.model.name, config.model.tokenizer)
             self._check_model(problems)
+            machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
         with problems.collect():
             if not (sources := self.sources()):
                 raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
@@ -203,6 +204,8 @@ class Job(ABC):
         self.train, self.held_out = self.corpus.split(self.encoder)
         for tally in self.corpus.tallies:
             log.info("%s.", tally)
+        if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
+            raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
         if not self.train:
             raise InputError(
                 "No data is left to train on: all of it is held out or left out. Check `use` and `val_split`."

@@ -4,12 +4,14 @@ import logging
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
+from rlhf.models.packing import can_pack
 from rlhf.models.precision import Precision, candidates
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
@@ -35,6 +37,21 @@ def check_output(config: Config, problems: Problems) -> None:
         path = Path(name).expanduser().resolve()
         if path.exists() and folder.model.exists() and folder.model.resolve() in (path, path / "model"):
             problems.add(f"The run would replace {folder.model}, which it also reads. Choose another --output_dir.")
+
+
+def check_pipeline(config: Config, trainer: str, model: Any, world: World, deepspeed: DeepSpeedSettings | None) -> None:
+    if (stages := config.pipeline.stages) == 1:
+        return
+    needs = {
+        "`rlhf sft`": trainer == "sft",
+        f"{stages} ranks, from configs/ddp.yaml": world.size == stages and not deepspeed,
+        f"a GPT-NeoX, GPT-2 or Llama model of {stages} layers or more": can_pack(model)
+        and model.num_hidden_layers >= stages,
+        "all layers to train": not config.model.lora and config.model.top_layers(1) is None,
+        "a precision other than fp16": config.model.precision != "fp16",
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"`pipeline.stages: {stages}` needs {' and '.join(unmet)}.")
 
 
 def allowed_precisions(
@@ -65,7 +82,7 @@ def allowed_precisions(
             f"{deepspeed.origin}: its `bf16` and `fp16` switches conflict with `model.precision` {settings.precision} "
             f'and `model.weights` {settings.weights}. Write "auto" for `enabled`.'
         )
-    return options
+    return [option for option in options if option.name != "fp16"] if config.pipeline.stages > 1 else options
 
 
 def report_memory(estimate: costs.Estimate, world: World) -> None:
@@ -82,7 +99,8 @@ def report_memory(estimate: costs.Estimate, world: World) -> None:
     for place, (needed, present) in needs.items():
         if needed > present:
             log.warning(
-                "The run needs about %.0f GiB of %s memory and has %.0f, so it will probably be killed. See the `memory` "
+                "The run needs about %.0f GiB of %s memory and has %.0f, so it will probably be killed. See the "
+                "`memory` "
                 "keys, `model.lora` and docs/scaling.md.",
                 *(needed / costs.GIB, place, present / costs.GIB),
             )

@@ -69,6 +69,10 @@ class RLJob(Job):
 
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
+        if self.config.train.epochs != 1:
+            log.warning(
+                "`train.epochs` has no effect in RL. `rl.iterations` and `rl.epochs` set the length of the run."
+            )
         if not self.config.rewards:
             problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
         if batch > settings.rollouts:
@@ -130,6 +134,8 @@ class RLJob(Job):
         config, memory = self.config, self.config.memory
         reference = self.served_reference or self._reference(trainee)
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
+        for reward in self.panel.rewards:
+            reward.interruptible = self.stop.at_once
         sampler = Sampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
         collector = Collector(
             sampler, reference, self.panel.rewards, self.chat, self.world, memory.micro_batch_tokens, self.stop.poll

@@ -62,7 +62,8 @@ def run(job: Job) -> RunFolder:
             _export(job, trainee, loop, folder)
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The GPU ran out of memory. Lower `memory.decode_rows` or `memory.micro_batch_tokens`, or turn on the other "
+            "The GPU ran out of memory. Lower `memory.decode_rows` or `memory.micro_batch_tokens`, or turn on the "
+            "other "
             f"`memory` keys; then continue with --train.resume true. ({brief(error)})"
         ) from None
     except (OSError, SafetensorError) as error:
@@ -108,14 +109,17 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     world.on_main(lambda: _prepare_folder(reporter.folder, config, clear=not in_place))
     progress = Progress()
     if checkpoint:
-        snapshots.outside = None if in_place else checkpoint
-        progress = snapshots.restore(checkpoint)
+        progress = snapshots.restore(checkpoint, of_another_run=not in_place)
         log.info("Resumed from %s.", checkpoint.path)
     throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
     return Loop(config, world, algorithm, engine, snapshots, reporter, job.stop, throughput, progress)
 
 
 def _engine(job: Job, algorithm: Algorithm, trainee: Trainee) -> Engine:
+    if job.config.pipeline.stages > 1:
+        from rlhf.training.pipeline_engine import PipelineEngine
+
+        return PipelineEngine(algorithm.model, job.config, job.world, trainee.precision)
     if not job.deepspeed:
         return TorchEngine(algorithm.model, job.config, job.world, trainee.precision)
     log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")

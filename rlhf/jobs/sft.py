@@ -27,7 +27,8 @@ class SFTJob(Job):
     def check_method(self, problems: Problems) -> None:
         if self.chat.tokenizer.eos_token is None:
             problems.add(
-                f"The tokenizer of {self.config.model.name} has no EOS token to end a reply with. Name a language model."
+                f"The tokenizer of {self.config.model.name} has no EOS token to end a reply with. Name a language "
+                "model."
             )
         if self.given.metric_fn:
             if not self.given.eval_data:

@@ -65,7 +65,7 @@ def describe(name: str, tokenizer_name: str | None = None) -> Description:
             f"The model `{name}` was not found, or is not one that transformers loads without remote code. Give a "
             f"folder with a config.json, or a Hub id that your login (`hf auth login`) can read. ({brief(error)})"
         ) from None
-    has_own = base == name or _optional_file(name, "tokenizer_config.json")
+    has_own = base == name or optional_file(name, "tokenizer_config.json")
     tokenizer = load_tokenizer(tokenizer_name or (name if has_own else base), config)
     return Description(
         name, base, config, tokenizer, len(tokenizer) if base != name else min(len(tokenizer), config.vocab_size)
@@ -92,11 +92,11 @@ def _config(name: str) -> Any:
     return AutoConfig.for_model("gpt_neox", **kept)
 
 
-def _optional_file(name: str, file: str) -> str | None:
+def optional_file(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _adapter_base(name: str) -> str | None:
-    if _optional_file(name, "config.json") or not (adapter := _optional_file(name, "adapter_config.json")):
+    if optional_file(name, "config.json") or not (adapter := optional_file(name, "adapter_config.json")):
         return None
     return json.loads(Path(adapter).read_text(encoding="utf-8"))["base_model_name_or_path"]

@@ -87,7 +87,7 @@ class _Product(torch.autograd.Function):
         return result if bias is None else result.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,) = ctx.saved_tensors
         cast = gradient.to(ctx.layer.compute_copy.dtype)
         for_inputs = for_weight = None

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from rlhf.errors import InputError, brief
-from rlhf.models.descriptions import Description
+from rlhf.models.descriptions import Description, optional_file
 from rlhf.models.kernels import use_kernels
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packed import PackedModel
@@ -92,8 +92,16 @@ def _load(
 
         model = PeftModel.from_pretrained(model, description.name).merge_and_unload()
         model.requires_grad_(True)
+        model.fingerprint += _file_fingerprint(description.name)
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
     return model.eval()
+
+
+def _file_fingerprint(adapter: str) -> str:
+    """Of an adapter's file, since its merged weights would differ between machines in the last bit."""
+    files = (optional_file(adapter, f"adapter_model.{suffix}") for suffix in ("safetensors", "bin"))
+    with open(next(filter(None, files)), "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _fingerprint(model: nn.Module, fresh: set[str]) -> str:

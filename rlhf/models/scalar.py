@@ -74,12 +74,12 @@ def shift_scores(model: Any, shift: float) -> None:
     norm = [module for module in model.base_model.modules() if "Norm" in type(module).__name__][-1]
     with torch.no_grad():
         if head.bias is not None:
-            head.bias += shift
+            head.bias.add_(shift)
             return
         if can_pack(model.config) and isinstance(norm, nn.LayerNorm) and head.weight.dtype == torch.float32:
             # A layer norm's normalised values sum to 0, so `hidden @ (1 / gain)` is the same for every input.
             factor = shift / (norm.bias / norm.weight).sum()
             if factor.abs() * len(norm.weight) ** 0.5 < 4:  # else rounding errors would grow
-                head.weight += factor / norm.weight
+                head.weight.add_(factor / norm.weight)
                 return
     model.config.score_offset = getattr(model.config, "score_offset", 0.0) + shift

@@ -60,7 +60,7 @@ def add_lora(model: Any, lora: Lora, settings: Model) -> Any:
     adapters = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
-        target_modules=lora.target_modules or "all-linear",
+        target_modules=None if lora.target_modules == "peft_default" else lora.target_modules,
         exclude_modules=rf".*\.({'|'.join(map(str, lower))})\..*" if lower else None,
         fan_in_fan_out=model.config.model_type == "gpt2",
     )

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf.config.schema import Config
+from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, redact
 
@@ -64,9 +65,8 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def write_config(self, config: Config) -> None:
-        values = config.model_dump()
+        values = public_values(config)
         values["train"]["resume"] = False
-        values["rewards"] = [reward.model_dump(exclude_defaults=True) for reward in config.rewards]
         partial = self.config.with_suffix(".partial")
         partial.write_text(redact(dump_yaml(values)), encoding="utf-8")
         os.replace(partial, self.config)

@@ -38,7 +38,7 @@ def new_run_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _wandb_mode() -> str:
+def _wandb_mode() -> Any:
     if mode := os.environ.get("WANDB_MODE"):
         return mode
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc

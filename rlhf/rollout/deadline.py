@@ -20,7 +20,7 @@ class Overdue(BaseException):
 
 @contextmanager
 def time_limit(seconds: float, last_words: str | None) -> Iterator[None]:
-    """Raises `Overdue` in the block. If native code never lets it, prints `last_words`, if any, and ends the process."""
+    """Raises `Overdue` in the block. If native code never lets it, prints any `last_words` and exits."""
     thread, done = threading.get_ident(), threading.Event()
     # Only a signal wakes a thread that sleeps or waits on a socket.
     by_signal = threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill")

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,11 +55,12 @@ class Reward:
     weight: float = 1.0
     on_main: bool = False
     timeout: float = 1800
+    interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats]:
         """One array per sample, as long as its ids. A single score lands on the last sampled token."""
         try:
-            with time_limit(self.timeout, str(self._overdue(samples))):
+            with time_limit(self.timeout, str(self._overdue(samples))), self.interruptible():
                 result = self.scorer(samples)
         except Overdue:
             raise self._overdue(samples) from None
@@ -120,7 +122,10 @@ class Reward:
         return False
 
     def _overdue(self, samples: Sequence[Sample]) -> RunError:
-        cause = f"passed its time limit of {self.timeout:g} s on {len(samples)} samples; raise its `timeout` if it needs more."
+        cause = (
+            f"passed its time limit of {self.timeout:g} s on {len(samples)} samples; raise its `timeout` if it needs "
+            "more."
+        )
         return self._error(f"{cause} The first", samples[0])
 
     def _error(self, cause: str, sample: Sample) -> RunError:

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: safetensors and JSON, written atomically and verified before use. docs/runs.md has the format."""
+"""Checkpoints on disk: safetensors and JSON, written atomically and verified before use. See docs/runs.md."""
 
 import json
 import logging

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -11,6 +12,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from deepspeed import utils as zero
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.utils import groups
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -42,6 +44,8 @@ class DeepSpeedEngine(Engine):
             kwargs_handlers=[InitProcessGroupKwargs(backend=torch.distributed.get_backend())],
         )
         os.environ["ACCELERATE_USE_DEEPSPEED"] = launched  # Accelerate sets it, which would mislead a later run
+        # DeepSpeed's own copy of the group would time out after ten minutes, which one large save can take.
+        groups._WORLD_GROUP = torch.distributed.new_group(timeout=timedelta(seconds=config.train.timeout))
         self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
         self.engine, _ = accelerator.prepare(LossModule(model), self.optimizer)
         unset_hf_deepspeed_config()  # else, after ZeRO-3, every later from_pretrained would load empty weights
@@ -100,13 +104,13 @@ class DeepSpeedEngine(Engine):
                 parameter.data = values
         yield
 
-    def _make_optimizer(self, groups: list[dict[str, Any]]) -> Any:
+    def _make_optimizer(self, parameters: list[dict[str, Any]]) -> Any:
         settings = self.settings
         if not self.offloads or settings.name == "sgd":
-            return torch_optimizer(groups, settings)
+            return torch_optimizer(parameters, settings)
         try:
             return DeepSpeedCPUAdam(
-                groups, betas=tuple(settings.betas), eps=settings.eps, adamw_mode=settings.name == "adamw"
+                parameters, betas=tuple(settings.betas), eps=settings.eps, adamw_mode=settings.name == "adamw"
             )
         except (RuntimeError, ImportError, OSError) as error:
             raise RunError(

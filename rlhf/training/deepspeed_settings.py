@@ -114,6 +114,8 @@ class DeepSpeedSettings:
         }
         for name in ("bf16", "fp16"):
             values.setdefault(name, {})["enabled"] = precision.half_weights and precision.name == name
+        # The guards read every overflow that does not lower the scale as a fault, and inputs are ids, not floats.
+        values["fp16"] |= {"hysteresis": 1, "auto_cast": False}
         values["bf16"]["check_grad_overflow"] = True
         values["zero_optimization"].setdefault("reduce_bucket_size", 2**25)
         return values | {
@@ -172,6 +174,7 @@ def _check_compiler() -> None:
         os.environ["PATH"] = os.environ.get("PATH", "") + os.pathsep + str(Path(sys.executable).parent)
     if missing := [tool for tool in (os.environ.get("CXX", "c++").split()[0], "ninja") if not shutil.which(tool)]:
         raise InputError(
-            f"DeepSpeed compiles its CPU Adam on first use, but {' and '.join(missing)} is not on the PATH. Install g++ "
+            f"DeepSpeed compiles its CPU Adam on first use, but {' and '.join(missing)} is not on the PATH. Install "
+            "g++ "
             "and ninja, or run `rlhf` with no launcher, which needs neither."
         )

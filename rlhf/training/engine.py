@@ -20,7 +20,6 @@ from rlhf.types import Metrics
 from rlhf.world import World
 
 WEIGHT = "weight"
-LOSS_SCALE_FLOOR = 1.0
 
 # Takes the kind of tensor (the weight or a moment), the parameter's name and its shape. Every rank calls it in step.
 TensorReader = Callable[[str, str, torch.Size], Tensor]
@@ -32,6 +31,7 @@ class StepResult:
     skipped: bool
     loss_is_finite: bool
     loss_scale: float | None
+    scale_fell: bool
 
 
 class LossModule(nn.Module):
@@ -61,21 +61,15 @@ class Engine(ABC):
     def step(self, terms: list[Term], lr_factor: float) -> StepResult:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
-        work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
-        sums: dict[str, Any] = defaultdict(float)
-        for index, (term, micro_batch, real) in enumerate(work):
-            statistics: dict[str, Tensor] = {}
-            # Gradients are averaged over the ranks, and the loss is wanted per token of the whole batch.
-            weight = real * self.world.size / term.count
-            self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
-            for name, value in statistics.items():
-                sums[name] += value.float() * (real / term.count)
+        sums = self._accumulate(terms)
         metrics = dict(zip(sums, self.world.sum_(torch.stack(list(sums.values()))).tolist(), strict=True))
+        scale = self.loss_scale
         norm = self._update()
         drop_compute_copies(self.model, frozen_too=False)
         self.updates += norm is not None
         finite = all(map(math.isfinite, metrics.values()))
-        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale)
+        fell = scale is not None and (self.loss_scale or 0) < scale
+        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Whole fp32 weights and moments, one at a time. Every rank must run through all of them."""
@@ -109,6 +103,19 @@ class Engine(ABC):
     def loss_scale(self) -> float | None:
         state = self._scaler_state()
         return state["scale"] if state else None
+
+    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
+        """Runs the backward passes. Returns this rank's part of each statistic, still on the device."""
+        work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
+        sums: dict[str, Any] = defaultdict(float)
+        for index, (term, micro_batch, real) in enumerate(work):
+            statistics: dict[str, Tensor] = {}
+            # Gradients are averaged over the ranks, and the loss is wanted per token of the whole batch.
+            weight = real * self.world.size / term.count
+            self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
+            for name, value in statistics.items():
+                sums[name] += value.float() * (real / term.count)
+        return sums
 
     def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
         """This rank's micro-batches. All ranks must run as many, so some run a stand-in that counts for nothing."""

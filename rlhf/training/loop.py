@@ -13,7 +13,7 @@ from rlhf.config.schema import Config
 from rlhf.data.order import Dice
 from rlhf.errors import Diverged, RunError
 from rlhf.reporting.reporter import Reporter
-from rlhf.training.engine import LOSS_SCALE_FLOOR, Engine, StepResult
+from rlhf.training.engine import Engine, StepResult
 from rlhf.training.optimizers import lr_factor
 from rlhf.training.signals import StopRequest
 from rlhf.training.snapshots import Progress, Snapshots
@@ -35,17 +35,17 @@ class Loop:
     throughput: Callable[[list[Term], float], Metrics]
     progress: Progress
     _state_is_whole: bool = True
+    _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
 
     def run(self) -> None:
         while self.progress.unreported is not None or self.progress.round < self.algorithm.rounds:
-            started_at, self._state_is_whole = self.progress.round, True
+            self._state_is_whole = True
             try:
                 if self.progress.unreported is None:
                     self._train_round()
                 self._close_round()
             except Diverged as cause:
-                # If it showed before any update, the weights that the round began with were already bad.
-                self._roll_back(cause, started_at + (not self._state_is_whole or self.progress.round > started_at))
+                self._roll_back(cause)
             except RunError as error:
                 self._save_before(error)
                 raise
@@ -61,8 +61,8 @@ class Loop:
         steps = self.algorithm.plan(progress.round, self.dice, self.engine.whole)
         self._state_is_whole, planned = False, time.perf_counter()
         results, terms = [], []
-        for step in steps:
-            factor = lr_factor(progress.step, self.algorithm.total_steps, self.config.optimizer)
+        for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
+            factor = lr_factor(position, self.algorithm.total_steps, self.config.optimizer)
             result = self.engine.step(step, factor)
             progress.step += 1
             self._guard(result)
@@ -94,9 +94,8 @@ class Loop:
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
         progress.unreported, progress.merit = None, evaluation.merit if evaluation else None
         last = progress.round == self.algorithm.rounds
-        if progress.round and (
-            last or _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
-        ):
+        wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
+        if last or (progress.round and wanted and not progress.skips_in_a_row):
             self.snapshots.save(progress)
 
     def _evaluate(self) -> Evaluation | None:
@@ -113,31 +112,34 @@ class Loop:
     def _guard(self, result: StepResult) -> None:
         progress = self.progress
         if not result.skipped:
-            progress.skips_in_a_row = 0
+            progress.skips_in_a_row, progress.sound_round = 0, progress.round
             return
         progress.skipped_steps += 1
-        if result.loss_is_finite and result.loss_scale and result.loss_scale > LOSS_SCALE_FLOOR:
+        never_updated = progress.step >= self.algorithm.total_steps and not self.engine.updates
+        if result.loss_is_finite and result.scale_fell and not never_updated:
             return  # fp16 is still finding its scale
         progress.skips_in_a_row += 1
         cause = f"the {'gradient' if result.loss_is_finite else 'loss'} is not finite"
         log.warning("Step %d was skipped: %s.", progress.step, cause)
-        last_chance = progress.step == self.algorithm.total_steps and not self.engine.updates
-        if progress.skips_in_a_row >= self.config.guards.max_skipped_steps or last_chance:
-            floor = ", with the fp16 loss scale stuck at its floor" * (result.loss_scale == LOSS_SCALE_FLOOR)
+        if progress.skips_in_a_row >= self.config.guards.max_skipped_steps or never_updated:
+            floor = ", with the fp16 loss scale stuck at its floor" * bool(result.loss_scale and not result.scale_fell)
             raise Diverged(f"{progress.skips_in_a_row} steps in a row were skipped because {cause}{floor}")
 
-    def _roll_back(self, cause: Diverged, before_round: int) -> None:
-        rollbacks, name = self.progress.rollbacks, self.algorithm.round_name
-        where = f"Training diverged after {name} {self.progress.round}: {cause}"
-        if rollbacks >= self.config.guards.max_rollbacks or not self.progress.step:
+    def _roll_back(self, cause: Diverged) -> None:
+        progress, name = self.progress, self.algorithm.round_name
+        where = f"Training diverged after {name} {progress.round}: {cause}"
+        target = self.snapshots.last_good(progress.sound_round)
+        if self._rollbacks >= self.config.guards.max_rollbacks or not progress.step:
+            self.snapshots.set_aside_after(target)  # so that a resume does not start from the bad weights
             error = RunError(
-                f"{where}. It was rolled back {rollbacks} times, and nothing was exported. Lower `optimizer.lr`, use a "
-                "safer `model.precision`, or in RL raise `rl.kl_coef`; then continue with --train.resume true."
+                f"{where}. It was rolled back {self._rollbacks} times, and nothing was exported. Lower `optimizer.lr`, "
+                "or in RL raise `rl.kl_coef`; then continue with --train.resume true. In fp16, start again in bf16."
             )
             error.on_all_ranks = True
             raise error
-        self.progress = self.snapshots.roll_back(before_round)
-        self.progress.rollbacks = rollbacks + 1
+        self._rollbacks += 1
+        self.progress = self.snapshots.restore(target)
+        self.progress.rollbacks, self.progress.sound_round = progress.rollbacks + 1, self.progress.round
         log.warning("%s. Rolled back to %s %d, to go on with other samples.", where, name, self.progress.round)
 
     def _save_before(self, error: RunError) -> None:

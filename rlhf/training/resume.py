@@ -1,7 +1,6 @@
 """Decides where a run starts, and refuses to resume with settings that would make the saved state meaningless."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from rlhf.config.layers import flatten
@@ -75,6 +74,6 @@ def starting_point(config: Config) -> Checkpoint | None:
 
 def continues_in_place(config: Config) -> bool:
     resume = config.train.resume
-    return (
-        resume if isinstance(resume, bool) else Path(resume).resolve().is_relative_to(Path(config.output_dir).resolve())
-    )
+    if isinstance(resume, bool):
+        return resume
+    return RunFolder(resume).path.resolve().is_relative_to(RunFolder(config.output_dir).path.resolve())

@@ -1,5 +1,6 @@
 """Turns SIGTERM and Ctrl-C into a request that the loop honours where its state is whole."""
 
+import os
 import signal
 import threading
 import time
@@ -15,11 +16,21 @@ _ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that its ranks already got 
 class StopRequest:
     def __init__(self) -> None:
         self.signal: str | None = None
-        self._since = 0.0
+        self._since, self._at_once, self._process = 0.0, False, os.getpid()
 
     def poll(self) -> None:
         if self.signal:
             raise Interrupted(f"Stopped by {self.signal}.")
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For a reward, which may run for longer than a launcher waits, and whose work can simply be dropped."""
+        self._at_once = True
+        try:
+            self.poll()
+            yield
+        finally:
+            self._at_once = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -32,7 +43,12 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: Any) -> None:
-        if not self.signal:
+        if os.getpid() != self._process:  # a worker that a reward forked, which must die as usual
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif not self.signal:
             self.signal, self._since = signal.Signals(number).name, time.monotonic()
+            if self._at_once:
+                self.poll()
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Progress:
     rollbacks: int = 0
     skipped_steps: int = 0
     skips_in_a_row: int = 0
+    sound_round: int = 0  # the last round whose starting weights went on to give a finite update
     merit: float | None = None  # from this round's evaluation, if it had one
     unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
 
@@ -50,7 +51,6 @@ class Snapshots:
         )
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
         self.failed = False
-        self.outside: Checkpoint | None = None  # where the run began, if that was another run's checkpoint
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
 
@@ -78,33 +78,43 @@ class Snapshots:
 
         self.failed = True
         self.world.each(write)
-        self.failed, self._on_disk = False, Progress(**asdict(progress))
+        self.failed, self._on_disk = False, replace(progress)
 
-    def restore(self, checkpoint: Checkpoint | None) -> Progress:
+    def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
         """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
+        logs: dict[str, Any] = {}
         if checkpoint is None:
             weights = dict(self.starting_model().named_parameters()) if self.world.is_main else {}
             self._load(lambda name: weights[name.partition("/")[2]].detach(), {})
             self.algorithm.load_state_dict(self._starting_state)
-            progress, logs = Progress(), {}
+            progress = Progress()
         else:
             self._load(checkpoint.tensor, checkpoint.state["engine"])
             self.algorithm.load_state_dict(checkpoint.state["algorithm"])
             progress = Progress(**checkpoint.state["progress"])
-            logs = {} if checkpoint == self.outside else checkpoint.state["reporter"]
-        self.world.on_main(lambda: self.checkpoints.set_aside_after(progress.round))
+            logs = {} if of_another_run else checkpoint.state["reporter"]
+        self.set_aside_after(checkpoint)
         self.reporter.load_state_dict(logs)
-        self.failed, self._on_disk = False, None if checkpoint in (None, self.outside) else Progress(**asdict(progress))
+        self.failed, self._on_disk = False, replace(progress) if checkpoint and not of_another_run else None
+        if of_another_run:
+            self.save(progress)  # from here on this run can resume and roll back by itself
         return progress
 
-    def roll_back(self, before_round: int) -> Progress:
-        def choose() -> Checkpoint | None:
-            found = self.checkpoints.newest(before_round) or self.outside
-            # Where older ones were pruned, a doubtful checkpoint is still better than the very start.
-            pruned = before_round > max(self.settings.checkpoint_every, 1) * self.settings.keep_checkpoints
-            return found or (self.checkpoints.newest() if pruned else None)
+    def last_good(self, sound_round: int) -> Checkpoint | None:
+        """Where to roll back to; None is the start."""
 
-        return self.restore(self.world.on_main(choose))
+        def choose() -> Checkpoint | None:
+            rounds = [int(path.name) for path in self.checkpoints.paths()]
+            # Where older ones are gone, the oldest doubtful checkpoint is still better than the very start.
+            far_along = rounds and rounds[-1] > max(self.settings.checkpoint_every, 1)
+            return self.checkpoints.newest(sound_round + 1) or (
+                self.checkpoints.newest(rounds[-1] + 1) if far_along else None
+            )
+
+        return self.world.on_main(choose)
+
+    def set_aside_after(self, checkpoint: Checkpoint | None) -> None:
+        self.world.on_main(lambda: self.checkpoints.set_aside_after(checkpoint.round if checkpoint else 0))
 
     def load_best_weights(self) -> None:
         def choose() -> Checkpoint:

@@ -10,20 +10,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import Config
 from rlhf.models.precision import Precision
-from rlhf.training.engine import LOSS_SCALE_FLOOR, WEIGHT, Engine, LossModule
+from rlhf.training.engine import WEIGHT, Engine, LossModule
 from rlhf.training.optimizers import parameter_groups, torch_optimizer
 from rlhf.world import World
 
-_FIRST_SCALE = 2.0**16
+_FIRST_SCALE, _LEAST_SCALE = 2.0**16, 1.0
 _GROWTH_INTERVAL = 1000
 
 
 class TorchEngine(Engine):
+    scale: float
+    clean_steps: int
+
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
-        self.module: Any = LossModule(model)
-        if world.size > 1:
-            self.module = DistributedDataParallel(self.module, broadcast_buffers=False, gradient_as_bucket_view=True)
+        self.module: Any = self._wrapped(LossModule(model))
         self.optimizer = torch_optimizer(parameter_groups(model, self.settings), self.settings)
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
@@ -31,13 +32,21 @@ class TorchEngine(Engine):
     def describe(self) -> str:
         return f"PyTorch{' DDP' * (self.world.size > 1)} with {type(self.optimizer).__name__}"
 
+    def _wrapped(self, module: LossModule) -> nn.Module:
+        if self.world.size == 1:
+            return module
+        return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def _gradient_norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm(gradients))
+
     def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
         with nullcontext() if last or self.world.size == 1 else self.module.no_sync():
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / self.scale
+        norm = self._gradient_norm(gradients) / self.scale
         finite = math.isfinite(norm)
         if finite:
             divisor = self.scale * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
@@ -51,7 +60,7 @@ class TorchEngine(Engine):
         if self.scales:
             self.clean_steps = self.clean_steps + 1 if finite else 0
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
-            self.scale = max(self.scale * growth, LOSS_SCALE_FLOOR)
+            self.scale = max(self.scale * growth, _LEAST_SCALE)
         return norm if finite else None
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
@@ -67,5 +76,5 @@ class TorchEngine(Engine):
         return {"scale": self.scale, "clean_steps": self.clean_steps} if self.scales else None
 
     def _load_scaler(self, state: dict[str, Any] | None) -> None:
-        self.scale: float = state["scale"] if state else _FIRST_SCALE if self.scales else 1.0
-        self.clean_steps: int = state["clean_steps"] if state else 0
+        self.scale = state["scale"] if state else _FIRST_SCALE if self.scales else 1.0
+        self.clean_steps = state["clean_steps"] if state else 0

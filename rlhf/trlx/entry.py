@@ -6,16 +6,18 @@ import itertools
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf import api
 from rlhf.errors import InputError
+from rlhf.models.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.trlx.data.configs import TRLConfig
 from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
+from rlhf.types import Record
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +67,8 @@ def train(
     set_up_logging()
     if rewards is not None or dataset is not None:
         raise InputError("`rewards` and `dataset` ask for ILQL, which is not offered. Pass a `reward_fn` for PPO.")
-    if (prompts if reward_fn else samples) is None:
-        raise InputError("Pass `reward_fn` and `prompts` for PPO, or `samples` for SFT.")
+    if not reward_fn and samples is None:
+        raise InputError("Pass `reward_fn` for PPO, or `samples` for SFT.")
     config = config or (default_ppo_config() if reward_fn else default_sft_config())
     values = config.to_dict()
     model, settings = values["model"], values["train"]
@@ -85,17 +87,31 @@ def train(
             model["model_path"].save_pretrained(scratch)
             model["model_path"], native["model.random_init"] = scratch, True
         model["model_path"] = str(model["model_path"])
-        _fit_length(values)
+        description = describe(model["model_path"], values["tokenizer"]["tokenizer_path"])
+        # To trlx `seq_length` is only a ceiling, and scripts leave it above a small model's context.
+        if description.context and description.context < settings["seq_length"]:
+            log.warning("`seq_length` is lowered to the model's %d positions.", description.context)
+            settings["seq_length"] = description.context
+        if prompts is None:
+            prompts = [description.tokenizer.bos_token or description.tokenizer.eos_token]
         result = api.train(
             values,
             trainer="rl" if reward_fn else "sft",
             overrides=native,
-            prompts=prompts if reward_fn else map(_sft_row, samples or ()),
-            eval_prompts=evaluated or [],
+            prompts=map(_prompt_row, prompts) if reward_fn else map(_sft_row, samples or ()),
+            eval_prompts=map(_prompt_row, evaluated or []),
             rewards=[reward] if reward_fn else None,
             metric_fn=metric_fn if callable(metric_fn) else None,
         )
     return Trainer(result, config)
+
+
+def _prompt_row(prompt: Any) -> Record:
+    """To trlx every key but `prompt` is only a column, whatever layout its name suggests."""
+    columns = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    if not isinstance(text := columns.pop("prompt", None), str):
+        raise InputError(f"Each prompt should be a string, or a dict with a `prompt` string, not {prompt!r}.")
+    return Record([{"role": "user", "content": text}], columns=columns, plain=True)
 
 
 def _sft_row(sample: Any) -> Any:
@@ -126,13 +142,3 @@ def _free_folder(name: str, resume: str | None) -> str:
     if free != name:
         log.warning("%s holds an earlier run, so this one goes to %s.", name, free)
     return free
-
-
-def _fit_length(values: dict[str, Any]) -> None:
-    """To trlx `seq_length` is only a ceiling, and scripts leave it above a small model's context."""
-    from rlhf.models.descriptions import describe
-
-    context = describe(values["model"]["model_path"], values["tokenizer"]["tokenizer_path"]).context
-    if context and context < values["train"]["seq_length"]:
-        log.warning("`seq_length` is lowered to the model's %d positions.", context)
-        values["train"]["seq_length"] = context

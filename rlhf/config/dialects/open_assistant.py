@@ -28,12 +28,12 @@ _UNSUPPORTED = [
     "per_digit_tokens",
     "superhot",
 ]
-_RL = """batch_size chunk_size num_rollouts total_steps num_eval_prompts triton_host_rm triton_host_sft rank_model sft_model
-    sft_config rank_config""".split()  # noqa: SIM905
+_RL = """batch_size chunk_size num_rollouts total_steps num_eval_prompts triton_host_rm triton_host_sft rank_model
+    sft_model sft_config rank_config""".split()  # noqa: SIM905
 _SUPERVISED = """model_name learning_rate adam_beta1 adam_beta2 adam_epsilon weight_decay warmup_steps max_grad_norm
-    num_train_epochs max_length per_device_train_batch_size gradient_accumulation_steps gradient_checkpointing eval_steps
-    save_steps save_strategy save_total_limit freeze_layer label_masking peft_model peft_type deepspeed_config loss_fn
-    pooling score_l2_reg max_replies deepspeed""".split()  # noqa: SIM905
+    num_train_epochs max_length per_device_train_batch_size gradient_accumulation_steps gradient_checkpointing
+    eval_steps save_steps save_strategy save_total_limit freeze_layer label_masking peft_model peft_type
+    deepspeed_config loss_fn pooling score_l2_reg max_replies deepspeed""".split()  # noqa: SIM905
 _COMMON = "rng_seed datasets_extra cache_dir eval_size dtype log_wandb wandb_entity resume_from_checkpoint".split()  # noqa: SIM905
 KEYS = frozenset([*_NO_EFFECT, *_UNSUPPORTED, *_RL, *_SUPERVISED, *_COMMON])
 SHARED_KEYS = frozenset(["datasets", "output_dir"])
@@ -96,10 +96,14 @@ def translate(foreign: Merged, native: Merged, trainer: str, folder: Path) -> No
 
 def _rl(t: Translation, base_file: Path) -> None:
     base = Merged()
-    if base_file.is_file():
-        base.add(Layer(read_yaml(base_file), str(base_file)))
-    else:
-        log.warning("There is no %s, so PPO's settings are the defaults.", base_file)
+    if not base_file.is_file():
+        key = next((key for key in t.foreign.values if key in KEYS), "datasets")
+        raise InputError(
+            f"{t.source(key)} is in Open-Assistant's dialect, whose RL trainer also needs {base_file}. Add that file, "
+            "or "
+            "use the native keys of docs/config.md, such as `optimizer.lr` and `train.batch_size`."
+        )
+    base.add(Layer(read_yaml(base_file), str(base_file)))
     for key, section in {
         "batch_size": "train",
         "total_steps": "train",
@@ -134,7 +138,10 @@ def _rl(t: Translation, base_file: Path) -> None:
         t.put("rewards", [reward], "rank_config")
     for section in ("sft_config", "rank_config"):
         t.refuse(f"{section}.quantization")
-        names = "cache_dir dtype batch_size is_reward_model pooling freeze_layer num_layers_unfrozen residual_dropout residual_dropout_lima use_flash_attention seq2seqmodel"
+        names = (
+            "cache_dir dtype batch_size is_reward_model pooling freeze_layer num_layers_unfrozen residual_dropout "
+            "residual_dropout_lima use_flash_attention seq2seqmodel"
+        )
         t.ignore(*(f"{section}.{name}" for name in names.split()))
 
 
@@ -160,7 +167,6 @@ def _supervised(t: Translation, trainer: str) -> None:
         }
     )
     t.put("optimizer.betas", [t.get("adam_beta1", float, 0.9), t.get("adam_beta2", float, 0.95)], "adam_beta1")
-    t.put("optimizer.schedule", "linear", "warmup_steps")
     t.put("model.precision", _precision(t, "dtype"), "dtype")
     micro = t.count("per_device_train_batch_size", 8)
     t.put(
@@ -173,8 +179,11 @@ def _supervised(t: Translation, trainer: str) -> None:
         t.put("train.checkpoint_every", 0, "save_strategy")
     elif t.peek("save_strategy") == "epoch":
         log.warning("`save_strategy: epoch` saves every `save_steps` steps here, and at the end.")
+    file = launcher.setting("DEEPSPEED_CONFIG_FILE")
     if t.get("deepspeed", bool):
-        t.put("train.deepspeed", t.get("deepspeed_config", str, "configs/zero_config.json"), "deepspeed_config")
+        t.put("train.deepspeed", file := t.get("deepspeed_config", str, "configs/zero_config.json"), "deepspeed_config")
+    if not (file and "scheduler" in launcher.read_deepspeed_file(Path(file))):
+        t.put("optimizer.schedule", "linear", "warmup_steps")
     if t.get("peft_model", bool):
         t.put("model.lora", t.choose("peft_type", {"lora": {"r": 16, "alpha": 32}}, "lora"), "peft_model")
     loss = "crossentropyloss" if trainer == "sft" else "rmloss"

@@ -45,6 +45,11 @@ def translate(foreign: Merged, native: Merged, trainer: str) -> None:
             raise InputError(f"{t.source('method.name')}: {unsupported} is not offered. Use PPO or SFT.")
     if t.choose("method.name", _TRAINERS, "ppo" if trainer == "rl" else "sft") != trainer:
         t.problems.add(f"{t.source('method.name')} is `{names[0]}`, which `rlhf {trainer}` does not run.")
+    if not t.peek("method"):
+        raise InputError(
+            f"{t.source(next(iter(foreign.values)))} is in trlx's dialect, which needs a `method` section. Complete "
+            "it, or use native keys."
+        )
     accumulation = launcher.accumulation()
     _run(t)
     _model(t)
@@ -111,7 +116,7 @@ def _model(t: Translation) -> None:
 def _lora(t: Translation) -> None:
     key = "model.peft_config"
     t.choose(f"{key}.peft_type", {"lora": None}, "lora")
-    t.put("model.lora", {"r": 8, "alpha": 8}, key)  # peft's defaults
+    t.put("model.lora", {"r": 8, "alpha": 8, "target_modules": "peft_default"}, key)  # peft's defaults
     t.copy(
         {
             f"{key}.r": "model.lora.r",
@@ -142,6 +147,9 @@ def _lora(t: Translation) -> None:
 
 
 def _optimizer(t: Translation, accumulation: int) -> None:
+    if not t.peek("optimizer") and not t.peek("scheduler"):
+        t.ignore("optimizer", "scheduler")
+        return
     name = t.choose("optimizer.name", {name: name for name in ("adamw", "adam", "sgd")}, "adamw")
     lr = t.get("optimizer.kwargs.lr", float, 1e-3)
     torch_defaults = {"name": name, "lr": lr, "betas": [0.9, 0.999], "weight_decay": 0.01 * (name == "adamw")}

@@ -1,0 +1,200 @@
+"""Runs this toolkit, through its ordinary command, and TRL in turn on the same work. See docs/performance.md."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+import workloads
+
+from rlhf.config.schema import Dataset
+from rlhf.data.records import Tally, read_records
+from rlhf.models.kernels import has_fast_bf16, product
+from rlhf.reporting.run_folder import read_lines
+from rlhf.world import World
+
+HERE = Path(__file__).resolve().parent
+SUPERVISED_STEPS = 6
+DEVICE = World.join().device
+
+
+def matmul_peak(dtype):
+    """The best of a few large products, in TFLOP/s."""
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    matrix, best = torch.randn(size, size, device=DEVICE).to(dtype), float("inf")
+    for _ in range(10):
+        start = time.perf_counter()
+        product(matrix, matrix.t())[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best / 1e12
+
+
+def measured(command):
+    """What a command printed, and its peak resident memory in GiB."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+        output.seek(0)
+        printed = output.read()
+    if status:
+        sys.exit(f"{command} failed:\n{printed[-3000:]}")
+    return printed, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def data_for(name, options, folder):
+    """A JSONL file of strings, which both sides tokenize alike. None if it needs data that was not given."""
+    kind = workloads.PPO[name].prompts if name in workloads.PPO else name
+    if kind == "short" or (kind == "chat" and options.chat_prompts):
+        return HERE / "prompts_short.jsonl" if kind == "short" else options.chat_prompts
+    if not options.oasst:
+        return None
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(workloads.POLICY), []
+    for record in read_records(Dataset(path=options.oasst), "rl" if kind == "chat" else kind, Tally(name)):
+        texts = [message["content"] for message in record.messages]
+        replies = {
+            "chat": {},
+            "sft": {"completion": texts[-1]},
+            "rm": dict(zip(["chosen", "rejected"], record.replies, strict=False)),
+        }[kind]
+        row = {"prompt": "\n\n".join(texts[: -1 if kind == "sft" else None]) + "\n\n"} | replies
+        # The two sides cut long examples differently, so none is long enough to be cut.
+        if all(
+            len(tokenizer(row["prompt"] + reply)["input_ids"]) < workloads.SUPERVISED_TOKENS
+            for reply in replies.values()
+        ):
+            rows.append(row)
+    count = len(rows) if kind == "chat" else SUPERVISED_STEPS * workloads.SUPERVISED_BATCH
+    path = folder / f"{name}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows[:: len(rows) // count][:count]))
+    return path
+
+
+def ours(name, data, scorer, precision, options, folder):
+    config = {
+        "output_dir": str(folder / "run"),
+        "overwrite": True,
+        "model": {"name": workloads.POLICY, "precision": precision, "chat_format": "raw"},
+        "datasets": [{"path": str(data), "use": "train"}],
+        "train": {"batch_size": workloads.SUPERVISED_BATCH, "eval_size": 1, "eval_every": 0, "checkpoint_every": 0},
+        "optimizer": {"lr": workloads.LEARNING_RATE},
+    }
+    if work := workloads.PPO.get(name):
+        length = {"stop": [work.stop]} if work.stop else {"min_new_tokens": work.new_tokens}
+        config["train"]["batch_size"] = work.batch
+        config["rewards"] = [{"model": scorer}]
+        config["sampling"] = {
+            "max_prompt_tokens": workloads.MAX_PROMPT_TOKENS,
+            "max_new_tokens": work.new_tokens,
+            **length,
+        }
+        config["rl"] = {
+            "iterations": options.rounds,
+            "rollouts": work.rollouts,
+            "epochs": workloads.PPO_EPOCHS,
+            "kl_coef": workloads.KL_COEF,
+        }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    printed, memory = measured(
+        [sys.executable, "-m", "rlhf", "rl" if work else name, "--configs", folder / "config.yaml", *options.flags]
+    )
+    metrics = [row for row in read_lines(folder / "run/metrics.jsonl") if row["step"]]
+    rows = [
+        {
+            "total": row["time/iteration"],
+            "update": row["time/update"],
+            "steps": metrics[0]["step"],
+            "tokens/s": row["throughput/tokens_per_second"],
+            "tflops": row["throughput/tflops"],
+        }
+        | (
+            {"sample": row["time/rollout_generate"], "score": row["time/rollout_score"] + row["time/rollout_reference"]}
+            if work
+            else {}
+        )
+        for row in metrics
+    ]
+    return summary(name, rows, memory) | {"dtype": "bf16" if "bf16 matmuls." in printed else "fp32"}
+
+
+def theirs(name, data, scorer, precision, options):
+    python = options.trl_ppo if name in workloads.PPO else options.trl_current
+    printed, memory = measured([python, HERE / "trl_side.py", name, data, scorer, precision, options.rounds])
+    result = json.loads(next(line for line in printed.splitlines() if line.startswith('{"version"')))
+    return result["version"], summary(name, result["rows"], memory)
+
+
+def summary(name, rows, memory):
+    """For PPO, medians after one warm-up round. For the others, whose batches differ, means over the whole pass."""
+    average, rows = (statistics.median, rows[1:]) if name in workloads.PPO else (statistics.mean, rows)
+    return {key: average(row[key] for row in rows) for key in rows[0]} | {"GiB": memory}
+
+
+def show(label, result, peaks):
+    columns = [
+        f"{key} {result[key]:.{2 if key in ('total', 'GiB') else 0 if key in ('steps', 'tokens/s') else 1}f}"
+        for key in ("total", "sample", "score", "update", "steps", "tokens/s", "GiB")
+        if key in result
+    ]
+    share = (
+        [f"{result['tflops'] / peaks[result['dtype']]:.0%} of the {result['dtype']} peak"] if "tflops" in result else []
+    )
+    print(f"  {label:18}" + "  ".join(columns + share), flush=True)
+
+
+def main():
+    data = os.environ.get("RLHF_TEST_DATA")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=[*workloads.PPO, "sft", "rm"])
+    parser.add_argument("--rounds", type=int, default=4, help="PPO iterations, with the warm-up")
+    parser.add_argument("--oasst", default=data and f"{data}/oasst_100_trees.jsonl", help="for chat, sft and rm")
+    parser.add_argument("--chat-prompts", help="JSONL prompts for chat, in place of those made from --oasst")
+    parser.add_argument("--trl-ppo", default=".venv-trl-ppo/bin/python")
+    parser.add_argument("--trl-current", default=".venv-trl/bin/python")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="config flags for our side")
+    options = parser.parse_args()
+
+    # Without hardware for bf16, `auto` is fp32, and TRL's bf16 is emulated and many times slower.
+    modes = {"fp32": "fp32"} | ({"auto": "bf16"} if has_fast_bf16(DEVICE) else {})
+    peaks = {name: matmul_peak(torch.float32 if name == "fp32" else torch.bfloat16) for name in modes.values()}
+    print(
+        f"{DEVICE.type}, {torch.get_num_threads()} threads. Matmul peak in TFLOP/s:",
+        {k: round(v, 3) for k, v in peaks.items()},
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, scorer = Path(scratch), f"{scratch}/scorer"
+        transformers.set_seed(0)
+        transformers.logging.set_verbosity_error()
+        transformers.AutoModelForSequenceClassification.from_pretrained(
+            workloads.SCORER, num_labels=1, pad_token_id=1
+        ).save_pretrained(scorer)
+        transformers.AutoTokenizer.from_pretrained(workloads.SCORER).save_pretrained(scorer)
+        for name in options.workloads:
+            if not (path := data_for(name, options, folder)):
+                print(f"{name}: not run, since it needs --oasst")
+                continue
+            print(f"{name} (seconds a round; peak host memory)")
+            own, peer = {}, {}
+            for mode, their_mode in modes.items():
+                own[mode] = ours(name, path, scorer, mode, options, folder)
+                show(f"ours, {mode}", own[mode], peaks)
+                if not options.alone:
+                    version, peer[mode] = theirs(name, path, scorer, their_mode, options)
+                    show(f"TRL {version}, {their_mode}", peer[mode], peaks)
+            for mode in peer:
+                rival = peer[mode] if mode == "fp32" else min(peer.values(), key=lambda result: result["total"])
+                print(
+                    f"  {mode}: {rival['total'] / own[mode]['total']:.2f} times TRL's speed, in "
+                    f"{own[mode]['GiB'] / rival['GiB']:.0%} of its memory"
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Times TRL on one workload, in TRL's own environment. The last line printed is JSON, with a row per round."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+
+os.environ.update(WANDB_MODE="disabled", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+
+import torch
+import transformers
+import trl
+import workloads
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self):
+        self.rows, self.marks, self.steps = [], {}, 0
+
+    def mark_return(self, module, name, mark):
+        """PPOTrainer.train is one long function, so its phases are told by the helpers that it calls once each."""
+        function = getattr(module, name)
+
+        def marked(*args, **kwargs):
+            result = function(*args, **kwargs)
+            self.marks[mark] = time.perf_counter()
+            return result
+
+        setattr(module, name, marked)
+
+    def count_step(self, *_):
+        self.steps += 1
+
+    def on_train_begin(self, *_, **__):
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        now = time.perf_counter()
+        row = {"total": now - self.start}
+        if self.marks:
+            sampled, scored = self.marks["sampled"], self.marks["scored"]
+            row |= {
+                "sample": sampled - self.start,
+                "score": scored - sampled,
+                "update": now - scored,
+                "steps": self.steps,
+            }
+        self.rows.append(row)
+        self.start, self.steps = time.perf_counter(), 0
+
+
+def language_model():
+    return AutoModelForCausalLM.from_pretrained(workloads.POLICY, dtype=torch.float32)
+
+
+def scalar_model(name):
+    return AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, pad_token_id=1, dtype=torch.float32)
+
+
+def ppo_trainer(options, rows, tokenizer, common, stopwatch):
+    from trl.experimental import ppo
+
+    stopwatch.mark_return(ppo.ppo_trainer, "batch_generation", "sampled")
+    stopwatch.mark_return(ppo.ppo_trainer, "masked_whiten", "scored")
+    work = workloads.PPO[options.workload]
+    tokenizer.padding_side = tokenizer.truncation_side = "left"
+    ids = tokenizer([row["prompt"] for row in rows], truncation=True, max_length=workloads.MAX_PROMPT_TOKENS)[
+        "input_ids"
+    ]
+    prompts = Dataset.from_dict({"input_ids": ids})
+    config = ppo.PPOConfig(
+        **common,
+        # With gradient accumulation TRL steps too rarely. This spelling gives one step per `work.batch` rollouts.
+        per_device_train_batch_size=work.rollouts,
+        num_mini_batches=work.rollouts // work.batch,
+        local_rollout_forward_batch_size=work.rollouts,
+        total_episodes=work.rollouts * options.rounds,
+        num_ppo_epochs=workloads.PPO_EPOCHS,
+        response_length=work.new_tokens,
+        stop_token_id=tokenizer.convert_tokens_to_ids(work.stop) if work.stop else None,
+        temperature=1.0,
+        kl_coef=workloads.KL_COEF,
+        num_sample_generations=0,
+    )
+    models = {"model": language_model(), "ref_model": language_model()}
+    models |= {"reward_model": scalar_model(options.scorer), "value_model": scalar_model(workloads.SCORER)}
+    trainer = ppo.PPOTrainer(
+        args=config,
+        processing_class=tokenizer,
+        train_dataset=prompts,
+        eval_dataset=prompts,
+        callbacks=[stopwatch],
+        **models,
+    )
+    trainer.optimizer.optimizer.register_step_post_hook(stopwatch.count_step)
+    return trainer
+
+
+def supervised_trainer(options, rows, tokenizer, common, stopwatch):
+    common |= {
+        "per_device_train_batch_size": workloads.SUPERVISED_BATCH,
+        "num_train_epochs": 1,
+        "max_length": workloads.SUPERVISED_TOKENS,
+    }
+    shared = {"processing_class": tokenizer, "train_dataset": Dataset.from_list(rows), "callbacks": [stopwatch]}
+    if options.workload == "sft":
+        return trl.SFTTrainer(language_model(), trl.SFTConfig(**common), **shared)
+    return trl.RewardTrainer(scalar_model(workloads.POLICY), trl.RewardConfig(**common), **shared)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("workload", "data", "scorer", "precision"):
+        parser.add_argument(name)
+    parser.add_argument("rounds", type=int)
+    options = parser.parse_args()
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if options.precision == "bf16" else "no"
+    transformers.set_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(workloads.POLICY, pad_token="<|padding|>")
+    with open(options.data, encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    stopwatch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        common = {
+            "output_dir": folder,
+            "use_cpu": not torch.cuda.is_available(),
+            "bf16": options.precision == "bf16",
+            "gradient_checkpointing": False,
+            "learning_rate": workloads.LEARNING_RATE,
+            "lr_scheduler_type": "constant",
+            "optim": "adamw_torch_fused",
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        build = ppo_trainer if options.workload in workloads.PPO else supervised_trainer
+        build(options, rows, tokenizer, common, stopwatch).train()
+    print(json.dumps({"version": trl.__version__, "rows": stopwatch.rows}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""The work that both sides do. This file is read from both environments, so it imports only the standard library."""
+
+from dataclasses import dataclass
+
+POLICY = "EleutherAI/pythia-70m"
+SCORER = "EleutherAI/pythia-14m"
+MAX_PROMPT_TOKENS = 256
+PPO_EPOCHS = 4
+KL_COEF = 0.05
+LEARNING_RATE = 1e-5
+SUPERVISED_BATCH = 8
+SUPERVISED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: str
+    rollouts: int
+    batch: int
+    new_tokens: int
+    stop: str | None = None  # with none, every response has exactly `new_tokens`
+
+
+PPO = {
+    "short": Workload("short", rollouts=64, batch=16, new_tokens=32),
+    "chat": Workload("chat", rollouts=32, batch=8, new_tokens=64),
+    "varied": Workload("short", rollouts=32, batch=8, new_tokens=64, stop="."),
+}
