@@ -24,9 +24,6 @@ class Handler(BaseHTTPRequestHandler):
         if path.endswith("whoami-v2"):
             return self.send({"name": "me"}) if "hf_good" in self.headers["Authorization"] else self.send({}, 401)
         if path == "/api/repos/create":
-            if hub.refusals:
-                hub.refusals -= 1
-                return self.send({"error": "over quota"}, 403)
             hub.created.append(json.loads(body))
             return self.send({"url": f"{hub.url}/me/{hub.created[-1]['name']}"})
         if path == "/api/validate-yaml":
@@ -52,6 +49,9 @@ class Handler(BaseHTTPRequestHandler):
             hub.blobs[path.removeprefix("/blob/")] = body
             return self.send({})
         if "/commit/" in path:
+            if hub.refusals:
+                hub.refusals -= 1
+                return self.send({"error": "over quota"}, 403)
             for value in (json.loads(line)["value"] for line in body.splitlines()):
                 if "path" in value:
                     hub.files[value["path"]] = (

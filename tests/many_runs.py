@@ -1,11 +1,13 @@
 """Runs a list of jobs in one launch, since starting the ranks takes longer than a tiny run."""
 
+import functools
 import json
 import os
 import sys
 from pathlib import Path
 
 import kit
+from deepspeed.ops.adam import cpu_adam
 
 import rlhf
 from reward_models.functions import import_function
@@ -13,6 +15,7 @@ from rlhf.reporting import charts
 from rlhf.training.engine import LossModule
 
 charts.charts = lambda runs: []
+cpu_adam.get_cpu_info = functools.cache(cpu_adam.get_cpu_info)  # it takes a second, for each optimizer
 forward = LossModule.forward
 for name, trainer, config, nan_on_rank_1 in json.loads(Path(sys.argv[1]).read_text()):
     import_function(f"{kit.REWARDS}:reset")()

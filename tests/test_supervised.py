@@ -105,6 +105,7 @@ def test_each_trainer_learns(train, tiny, trainer, kind, model, metric):
         trainer,
         model=model | {"name": tiny(kind)},
         train__epochs=2,
+        distill__alpha_lm=0,
         optimizer__lr=0.005,
         memory__gradient_checkpointing=True,
     )
@@ -179,5 +180,8 @@ def test_the_chain_from_sft_to_a_verdict(train, cli, monkeypatch):
         "no clear difference" in (same := cli("compare", "ppo", "ppo", "--samples", 8)) and "KL(B || A): 0.00" in same
     )
 
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\n/new\nAgain\n"))
-    assert cli("chat", "ppo", "--sampling.max_new_tokens", 8, "--sampling.top_k", 1).count("good") >= 2
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\n/new\nHi\n"))
+    inputs = tokenizer(opening, return_tensors="pt")
+    greedy = transformers.AutoModelForCausalLM.from_pretrained("ppo/model").generate(**inputs, max_new_tokens=8)
+    reply = tokenizer.decode(greedy[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    assert cli("chat", "ppo", "--sampling.max_new_tokens", 8, "--sampling.top_k", 1) == f"{reply}\n" * 2

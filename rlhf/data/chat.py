@@ -62,7 +62,9 @@ class ChatFormat:
             tokenizer.chat_template = OPEN_ASSISTANT_TEMPLATE
         self.tokenizer, self.name = tokenizer, choice
         self.templated = choice in ("template", "open_assistant")
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        # Offsets must cover every character, blanks too, for spans of text to map to tokens.
+        untrimmed = tokenizer.backend_tokenizer.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
+        self._backend = Tokenizer.from_str(untrimmed)
         self._backend.no_truncation()
         self._backend.no_padding()
         controls = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -148,11 +150,17 @@ class ChatFormat:
             targets += range(max(int(first), 1, *(target + 1 for target in targets[-1:])), min(last + 1, len(ids)))
         return ids, targets
 
+    @functools.cached_property
+    def _trims(self) -> bool:
+        """Whether the template strips replies. If so the marks go inside the blanks, so that it still does."""
+        probe = [Message(role="user", content="?"), Message(role="assistant", content=" \t!\t ")]
+        return probe[1]["content"] not in self._render(probe, open_reply=False)
+
     def _mark(self, message: Message, marks: _Marks) -> Message:
         text = self._control.sub(lambda found: found[0][0] + marks.escape + found[0][1:], message["content"])
         if message["role"] == "assistant":
-            # Inside the blanks, so that a template that trims the content still does.
-            before, words, after = text.partition(text.strip()) if text.strip() else (text, "", "")
+            words = text.strip() if self._trims else text
+            before, words, after = text.partition(words) if words else ("", "", text)
             text = before + marks.reply_start + words + marks.reply_end + after
         return Message(role=message["role"], content=text)
 

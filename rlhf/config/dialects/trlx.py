@@ -109,7 +109,9 @@ def _model(t: Translation) -> None:
     unfrozen = t.get("model.num_layers_unfrozen", int, -1)
     if t.peek("model.peft_config"):
         _lora(t)
-    elif unfrozen >= 0:
+        return
+    t.ignore("model.peft_config")
+    if unfrozen >= 0:
         t.put("model.trainable_layers", unfrozen, "model.num_layers_unfrozen")
 
 
