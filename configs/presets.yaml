@@ -103,16 +103,16 @@ hh_harmless:
 
 rm_small:
   output_dir: runs/rm_small
-  model: {name: EleutherAI/pythia-70m}
-  train: {batch_size: 16, epochs: 1, max_tokens: 64, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 2e-5, head_lr: 2e-4, schedule: linear, warmup_steps: 8}
+  model: {name: EleutherAI/pythia-14m}
+  train: {batch_size: 16, epochs: 1, max_tokens: 96, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 5e-5, head_lr: 5e-4, schedule: linear, warmup_steps: 8, final_lr_ratio: 0.5}
 
 dpo_small:
   output_dir: runs/dpo_small
-  model: {name: EleutherAI/pythia-70m}
+  model: {name: EleutherAI/pythia-14m}
   dpo: {beta: 0.1}
   train: {batch_size: 16, epochs: 1, max_tokens: 64, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 5e-6, schedule: linear, warmup_steps: 8}
+  optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 8}
 
 distill_small:
   output_dir: runs/distill_small

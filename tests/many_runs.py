@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import cpuinfo
 import kit
-from deepspeed.ops.adam import cpu_adam
 
 import rlhf
 from reward_models.functions import import_function
@@ -15,7 +15,7 @@ from rlhf.reporting import charts
 from rlhf.training.engine import LossModule
 
 charts.charts = lambda runs: []
-cpu_adam.get_cpu_info = functools.cache(cpu_adam.get_cpu_info)  # it takes a second, for each optimizer
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # it takes a second, for each optimizer
 forward = LossModule.forward
 for name, trainer, config, nan_on_rank_1 in json.loads(Path(sys.argv[1]).read_text()):
     import_function(f"{kit.REWARDS}:reset")()
