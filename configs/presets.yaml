@@ -30,7 +30,7 @@ pythia_rlhf:
   optimizer: {lr: 1e-6, betas: [0.9, 0.95], weight_decay: 1e-6}
   memory: {decode_rows: 16, micro_batch_tokens: 4096, gradient_checkpointing: true, offload_reference: true}
 
-# After pythia_rlhf, for GPUs of 40 GB: the reference is scored a layer at a time, and fewer rows decode at once.
+# After pythia_rlhf, for GPUs of 40 GB: fewer tokens at once, and the reward model waits in host memory too.
 gpu_40gb:
   memory: {decode_rows: 4, micro_batch_tokens: 2048, offload_reference: true, offload_rewards: true}
 

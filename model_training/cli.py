@@ -1,7 +1,9 @@
 """The `rlhf` command. Heavy libraries are imported only once the arguments and the config have passed."""
 
 import argparse
+import io
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -35,6 +37,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str]) -> int:
     # Huge pages spare PyTorch a page fault for every 4 KiB of each large tensor. It reads this once, at the start.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console lacks
     set_up_logging()
     ending = Exit()
     return ending.status_of(lambda: _dispatch(arguments, ending))

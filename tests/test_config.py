@@ -81,7 +81,8 @@ def test_mappings_merge_deeply_lists_replace_and_flags_win():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_as_people_save_it(encoding):
     config = from_text(
-        "seed: 010\r\noptimizer: {lr: 1e-6}\r\noverwrite: Yes\r\ndatasets: [{path: café, lang: no}]\r\n", encoding
+        "seed: 010\r\nrl:\r\noptimizer: {lr: 1e-6}\r\noverwrite: Yes\r\ndatasets: [{path: café, lang: no}]\r\n",
+        encoding,
     )
     assert (config.seed, config.optimizer.lr, config.overwrite, config.datasets[0].path, config.datasets[0].lang) == (
         10,

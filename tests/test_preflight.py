@@ -125,6 +125,7 @@ def deepspeed_file(monkeypatch):
         ({"train_micro_batch_size_per_gpu": 0}, "0 x 2, which must divide"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "is 0.5, but `optimizer.lr` is 0.001"),
         ({"zero_optimization": {"stage": 0}}, "Use 1, 2 or 3"),
+        ({"zero_optimization": {"stage": 2, "overlap": True}}, "`zero_optimization.overlap`: Extra inputs"),
     ],
 )
 def test_a_conflict_with_the_deepspeed_file_shows_both_values(recipe, deepspeed_file, values, message):

@@ -1,11 +1,13 @@
 """Stacks named configs, files and overrides into one checked config."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf.config.catalog import Catalog
 from rlhf.config.dialects import open_assistant, trlx
+from rlhf.config.fields import Section
 from rlhf.config.layers import Layer, Merged
 from rlhf.config.overrides import Flag
 from rlhf.config.schema import Config
@@ -59,10 +61,19 @@ def stack(
         trlx.translate(foreign, merged, trainer)
     for layer in layers:
         if layer not in assistant and layer not in from_trlx:
-            merged.add(layer)
+            merged.add(_without_empty_sections(layer))
     for key, value in values.items():
         merged.set(key, value, f"--{key}")
     return merged
+
+
+def _without_empty_sections(layer: Layer) -> Layer:
+    """`rl:` with all its keys commented out is null to YAML."""
+    values = copy.copy(layer.values)
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section) and values.get(name, {}) is None:
+            del values[name]
+    return Layer(values, layer.origin)
 
 
 def _layers(source: ConfigSource, catalog: Catalog) -> list[Layer]:

@@ -13,7 +13,7 @@ Runs = dict[str, list[dict[str, Any]]]
 # Title, then for each curve its label, x and y. The first curve is solid; the others are dashed and marked.
 _CHARTS = {
     "Reward": [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")],
-    "KL to the reference (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
+    "KL (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
     "Reward against KL": [("rollouts", "policy/kl", "rollout_scores/mean"), ("held out", "eval/kl", "reward/mean")],
     "Response length (tokens)": [("rollouts", "step", "rollout/length"), ("held out", "step", "eval/length")],
     "Policy loss": [("", "step", "losses/policy_loss")],
@@ -62,7 +62,7 @@ def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Any:
             if points := [(row[x], row[y]) for row in rows if x in row and y in row]:
                 legend = label if len(runs) == 1 else "" if index else f" {name}"
                 colour = f"C{index if len(runs) == 1 else number}"
-                style = "o--" if index or len(points) == 1 else "-"
+                style = "o--" if index or len(points) == 1 else "-" if x == "step" else "."
                 axes.plot(*zip(*points, strict=True), style, label=legend, color=colour, linewidth=1.3, markersize=3.5)
     by_step = curves[0][1] == "step"
     axes.set_xlabel("optimizer step" if by_step else "KL (nats a response)")

@@ -10,8 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from rlhf.config import launcher
-from rlhf.config.layers import Layer, Merged, flatten
+from rlhf.config.layers import Layer, Merged, dotted, flatten
 from rlhf.config.schema import Config
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, Problems
@@ -94,6 +96,8 @@ class DeepSpeedSettings:
             problems.add(
                 f"{self.origin}: `zero_optimization.stage` is {self.stage!r}. Use 1, 2 or 3, or configs/ddp.yaml."
             )
+        elif find_spec("deepspeed"):
+            self._check_zero_keys(problems)
         if "nvme" in self._flat.values():
             problems.add(f"{self.origin}: offloading to NVMe is not supported. Use the device `cpu`.")
         if self.offloads_optimizer or not on_gpu:
@@ -125,6 +129,16 @@ class DeepSpeedSettings:
             # The engine builds CPU Adam itself. Accelerate's conversion would turn it from AdamW into plain Adam.
             "zero_force_ds_cpu_optimizer": False,
         }
+
+    def _check_zero_keys(self, problems: Problems) -> None:
+        """DeepSpeed itself would object only once the weights have loaded."""
+        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+        try:
+            DeepSpeedZeroConfig(**self.values["zero_optimization"])
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                problems.add(f"{self.origin}: `zero_optimization.{dotted(error['loc'])}`: {error['msg']}.")
 
     @property
     def _flat(self) -> dict[str, Any]:
