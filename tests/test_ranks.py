@@ -193,6 +193,18 @@ def test_the_launch_line_on_real_data_with_real_pythia(real_data, tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").config.hidden_size == 512
 
 
+def test_a_launcher_file_may_hold_the_deepspeed_settings_itself(config_file):
+    command = [
+        *kit.launcher(kit.ROOT / "configs/zero3_offload.yaml"),
+        "-m",
+        "rlhf",
+        "dpo",
+        "--configs",
+        config_file("dpo"),
+    ]
+    assert "ZeRO-3 with DeepSpeedCPUAdam, offloaded to the CPU; world size 2" in kit.run(command)
+
+
 def test_under_a_launcher_one_rank_reports_wrong_input(config_file):
     command = [
         *kit.launcher(),

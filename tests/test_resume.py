@@ -114,7 +114,6 @@ def kill_at_random_moments(config_file, seeds):
             time.sleep(delay)
         process.kill()
         kit.finish(process, -signal.SIGKILL)
-        print(f"seed {seed}: killed with", sorted(path.name for path in run.glob("checkpoints/*")))
         rlhf.train(command[-1], overrides={"train.resume": True})
         assert kit.largest_gap("whole", run) == 0
         assert kit.untimed(run) == kit.untimed("whole")

@@ -1,6 +1,5 @@
 """The engine for DeepSpeed's ZeRO stages, started through Accelerate."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,6 +9,7 @@ import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
 from deepspeed import utils as zero
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils import groups
@@ -27,6 +27,17 @@ from rlhf.training.optimizers import parameter_groups, torch_optimizer
 from rlhf.world import World
 
 
+def _accelerator(values: dict[str, Any], precision: Precision) -> Any:
+    AcceleratorState._reset_state()  # a script may train more than once
+    # The launcher's own settings are already in `values`, and Accelerate refuses to see them twice.
+    with patch_environment(ACCELERATE_CONFIG_DS_FIELDS="", ACCELERATE_USE_DEEPSPEED="true"):
+        return Accelerator(
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=values, zero3_init_flag=False),
+            mixed_precision=precision.name if precision.half_weights else "no",
+            kwargs_handlers=[InitProcessGroupKwargs(backend=torch.distributed.get_backend())],
+        )
+
+
 class DeepSpeedEngine(Engine):
     def __init__(
         self, model: nn.Module, config: Config, world: World, precision: Precision, settings: DeepSpeedSettings
@@ -35,15 +46,7 @@ class DeepSpeedEngine(Engine):
         self.stage, self.offloads = settings.stage, settings.offloads_optimizer
         # Under ZeRO-3 the ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
         self._copy = frozen_copy(model, share=False, device=torch.device("cpu")) if self.stage == 3 else None
-        AcceleratorState._reset_state()  # a script may train more than once
-        plugin = DeepSpeedPlugin(hf_ds_config=settings.resolved(config, precision, world.size), zero3_init_flag=False)
-        launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "false")
-        accelerator = Accelerator(
-            deepspeed_plugin=plugin,
-            mixed_precision=precision.name if precision.half_weights else "no",
-            kwargs_handlers=[InitProcessGroupKwargs(backend=torch.distributed.get_backend())],
-        )
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = launched  # Accelerate sets it, which would mislead a later run
+        accelerator = _accelerator(settings.resolved(config, precision, world.size), precision)
         # DeepSpeed's own copy of the group would time out after ten minutes, which one large save can take.
         groups._WORLD_GROUP = torch.distributed.new_group(timeout=timedelta(seconds=config.train.timeout))
         self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
