@@ -134,6 +134,7 @@ def test_a_conflict_with_the_deepspeed_file_shows_both_values(recipe, deepspeed_
     settings = DeepSpeedSettings.find(config)
     with pytest.raises(InputError, match=message):
         settings.check(settings.fill_in(config, 2, False), ranks=2, on_gpu=False)
+        settings.check_keys()
 
 
 def test_the_deepspeed_file_fills_in_what_the_config_leaves_open(recipe, deepspeed_file, caplog):

@@ -194,6 +194,12 @@ def test_a_resume_that_makes_no_sense_is_refused_and_touches_nothing(train, chan
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+def test_a_run_killed_while_loading_starts_again(train, caplog):
+    Path("run").mkdir()
+    Path("run/.lock").touch()
+    assert len(train(train__resume=True).metrics) == 3 and "stopped before its first checkpoint" in caplog.text
+
+
 def test_a_model_may_move_but_not_change(train, tiny):
     train(rl__iterations=1)
     with pytest.raises(InputError, match=r"`model\.name"):

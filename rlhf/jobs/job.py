@@ -172,7 +172,10 @@ class Job(ABC):
                     self.deepspeed.check(config, self.world.size, self.world.device.type == "cuda")
             self.precisions = machine.allowed_precisions(config, self.world, self.deepspeed, self.checkpoint)
         problems.raise_any()
-        self._tokenize()  # last, since it is the slowest
+        # The slow checks come last.
+        if self.deepspeed:
+            self.deepspeed.check_keys()
+        self._tokenize()
 
     def _check_model(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model

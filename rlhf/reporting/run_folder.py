@@ -24,6 +24,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
         self.report = self.path / "report.html"
+        self.lock = self.path / ".lock"
         self.error = self.path / "error.txt"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -49,7 +50,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = FileLock(self.lock).acquire(blocking=False)
         except Timeout:
             raise InputError(
                 f"Another run is writing to {self.path}. Stop it, or choose another --output_dir."

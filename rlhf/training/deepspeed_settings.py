@@ -96,8 +96,6 @@ class DeepSpeedSettings:
             problems.add(
                 f"{self.origin}: `zero_optimization.stage` is {self.stage!r}. Use 1, 2 or 3, or configs/ddp.yaml."
             )
-        elif find_spec("deepspeed"):
-            self._check_zero_keys(problems)
         if "nvme" in self._flat.values():
             problems.add(f"{self.origin}: offloading to NVMe is not supported. Use the device `cpu`.")
         if self.offloads_optimizer or not on_gpu:
@@ -130,15 +128,15 @@ class DeepSpeedSettings:
             "zero_force_ds_cpu_optimizer": False,
         }
 
-    def _check_zero_keys(self, problems: Problems) -> None:
-        """DeepSpeed itself would object only once the weights have loaded."""
+    def check_keys(self) -> None:
+        """DeepSpeed itself would object only once the weights have loaded. Importing it takes seconds."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
         try:
             DeepSpeedZeroConfig(**self.values["zero_optimization"])
         except ValidationError as invalid:
-            for error in invalid.errors():
-                problems.add(f"{self.origin}: `zero_optimization.{dotted(error['loc'])}`: {error['msg']}.")
+            causes = (f"`zero_optimization.{dotted(error['loc'])}`: {error['msg']}" for error in invalid.errors())
+            raise InputError(f"{self.origin}: {'; '.join(causes)}.") from None
 
     @property
     def _flat(self) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def starting_point(config: Config) -> Checkpoint | None:
         return found
     if checkpoints.paths():
         raise InputError(f"Every checkpoint in {source.checkpoints} is damaged. Start again with --overwrite true.")
-    if resume is not True or not source.holds_a_run or source.model.exists():
+    if resume is not True or not (source.holds_a_run or source.lock.exists()) or source.model.exists():
         raise InputError(f"`train.resume` is set, but {source.path} holds no checkpoint to resume. Check the path.")
     log.warning("%s stopped before its first checkpoint, so it starts again from the beginning.", source.path)
     return None
