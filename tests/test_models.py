@@ -14,6 +14,7 @@ from rlhf.models import head, kernels, loading, precision, tuning
 from rlhf.models.descriptions import describe
 from rlhf.models.offload import Resident
 from rlhf.models.packed import PackedModel
+from rlhf.models.packing import shared_rows
 from rlhf.models.precision import FP32, Precision
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import shift_scores
@@ -69,6 +70,26 @@ def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, mo
     if checkpointing:
         tuning.use_gradient_checkpointing(ours.model)
     assert max(compare_with_plain(ours, plain(tiny(kind)), kit.random_batch(1, count=30))) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
+def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind):
+    prompt = list(range(5, 25))
+    replies = [[1, 2, 3], [1, 2, 3], [1, 2, 4, 5], [9], [1, 2, 3, 7, 8]]
+    batch = [Tokens.of(prompt, reply) for reply in replies] + [Tokens.of(prompt[:7], [3, 4]), Tokens.of([6], prompt)]
+    assert max(compare_with_plain(load(tiny(kind)), plain(tiny(kind)), batch)) < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_there_is_one_row_for_each_distinct_beginning(seed):
+    random = np.random.default_rng(seed)
+    sequences = [random.integers(2, size=random.integers(1, 7)) for _ in range(12)]
+    pairs = {
+        (tuple(ids[: position + 1]), row)
+        for ids, rows in zip(sequences, shared_rows(sequences), strict=True)
+        for position, row in enumerate(rows)
+    }
+    assert sorted(row for _, row in pairs) == list(range(len({beginning for beginning, _ in pairs})))
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])

@@ -163,8 +163,10 @@ class OnPolicy(Algorithm):
 
     def _steps(self, experience: list[Experience], round_index: int, dice: Dice) -> Iterator[list[Term]]:
         size, step = self.config.train.batch_size, round_index * self.steps_per_round
+        groups = np.arange(len(experience)).reshape(-1, self.settings.responses_per_prompt)
         for epoch in range(self.settings.epochs):
-            order = dice.generator("minibatches", round_index, epoch).permutation(len(experience))
+            # A group stays together, so that its prompt is read once.
+            order = dice.generator("minibatches", round_index, epoch).permutation(groups).flatten()
             for start in range(0, len(order), size):
                 if step >= self.total_steps:
                     return

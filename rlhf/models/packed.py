@@ -34,7 +34,7 @@ class PackedModel(LanguageModel):
 def packed_states(model: Any, sequences: Sequence[Any], positions: Sequence[Any]) -> Tensor:
     """The last hidden states at the given positions of each sequence."""
     layout = Packed(sequences, model.device)
-    wanted = np.concatenate([start + within for start, within in zip(layout.starts, positions, strict=True)])
+    wanted = np.concatenate([rows[within] for rows, within in zip(layout.rows, positions, strict=True)])
     return run_body(model, layout.ids, layout).index_select(0, to_device(wanted, model.device))
 
 
@@ -95,9 +95,10 @@ class _Prefill(Packed):
         super().__init__([np.array(prefix) for prefix in prefixes], decoder.device)
         self.decoder = decoder
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), decoder.device)
+        self.sources = to_device(np.concatenate(self.rows), decoder.device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        self.decoder.write(layer, self.slots, self.positions, key, value)
+        self.decoder.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
         return super().attend(layer, query, key, value, scale)
 
 

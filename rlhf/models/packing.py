@@ -1,4 +1,4 @@
-"""Runs a Hugging Face body on sequences laid end to end, so that no layer computes on padding.
+"""Runs a Hugging Face body on sequences laid end to end: no padding, and a shared beginning only once.
 
 The model sees one long row. Its attention layers call back into a `Layout`, which knows where the sequences are.
 """
@@ -49,24 +49,37 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
+    """Gives each token a row. Sequences that begin alike get the same rows that far, since their states are equal."""
+    rows: dict[int, Ints] = {}
+    before = before_rows = np.empty(0, np.int64)
+    used = 0
+    # In sorted order, a sequence has the most in common with the one before it.
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tolist()):
+        ids = sequences[index]
+        common = int(np.cumprod(ids[: len(before)] == before[: len(ids)]).sum())
+        rows[index] = np.concatenate([before_rows[:common], used + np.arange(len(ids) - common)])
+        before, before_rows, used = ids, rows[index], used + len(ids) - common
+    return [rows[index] for index in range(len(sequences))]
+
+
 class Packed:
     """Whole sequences. Attention runs on groups of similar length, padded on the right, where no mask is needed."""
 
     def __init__(self, sequences: Sequence[Ints], device: torch.device) -> None:
-        lengths = np.array([len(sequence) for sequence in sequences])
-        self.starts = np.cumsum(lengths) - lengths
-        self.ids = to_device(np.concatenate(sequences), device)
-        self.positions = to_device(np.concatenate([np.arange(length) for length in lengths]), device)
+        self.rows = shared_rows(sequences)
+        ids, positions, places = np.empty((3, max(rows[-1] for rows in self.rows) + 1), np.int64)
         self._shapes: list[tuple[int, int]] = []
-        gathers, places, offset = [], np.empty(lengths.sum(), np.int64), 0
-        for group in by_similar_length(lengths.tolist()):
-            width = lengths[group[0]]
-            self._shapes.append((len(group), int(width)))
+        gathers, offset = [], 0
+        for group in by_similar_length([len(sequence) for sequence in sequences]):
+            width = len(sequences[group[0]])
+            self._shapes.append((len(group), width))
             for index in group:
-                start, length = self.starts[index], lengths[index]
-                gathers.append(start + np.minimum(np.arange(width), length - 1))
-                places[start : start + length] = offset + np.arange(length)
+                rows, within = self.rows[index], np.arange(len(sequences[index]))
+                ids[rows], positions[rows], places[rows] = sequences[index], within, offset + within
+                gathers.append(rows.take(np.arange(width), mode="clip"))
                 offset += width
+        self.ids, self.positions = to_device(ids, device), to_device(positions, device)
         self._gather, self._places = to_device(np.concatenate(gathers), device), to_device(places, device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
