@@ -33,7 +33,7 @@ lint: install
 test: install .venv-triton/installed
 	$(BIN)/pytest
 
-test-long: install
+test-long: install .venv-trl/installed
 	$(BIN)/pytest -m long
 
 # 1.12.0 is TRL's last release with PPO. The other trainers are timed against its newest.

@@ -26,10 +26,10 @@ DEVICE = World.join().device
 
 
 def matmul_peak(dtype):
-    """The best of a few large products, in TFLOP/s."""
+    """The best of 30 large products, in TFLOP/s."""
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix, best = torch.randn(size, size, device=DEVICE).to(dtype), float("inf")
-    for _ in range(10):
+    for _ in range(30):
         start = time.perf_counter()
         product(matrix, matrix.t())[0, 0].item()
         best = min(best, time.perf_counter() - start)
@@ -50,7 +50,7 @@ def measured(command):
 
 def data_for(name, options, folder):
     """A JSONL file of strings, which both sides tokenize alike. None if it needs data that was not given."""
-    kind = workloads.PPO[name].prompts if name in workloads.PPO else name
+    kind = workloads.RL[name].prompts if name in workloads.RL else name
     if kind == "short" or (kind == "chat" and options.chat_prompts):
         return HERE / "prompts_short.jsonl" if kind == "short" else options.chat_prompts
     if not options.oasst:
@@ -85,7 +85,7 @@ def ours(name, data, scorer, precision, options, folder):
         "train": {"batch_size": workloads.SUPERVISED_BATCH, "eval_size": 1, "eval_every": 0, "checkpoint_every": 0},
         "optimizer": {"lr": workloads.LEARNING_RATE},
     }
-    if work := workloads.PPO.get(name):
+    if work := workloads.RL.get(name):
         length = {"stop": [work.stop]} if work.stop else {"min_new_tokens": work.new_tokens}
         config["train"]["batch_size"] = work.batch
         config["rewards"] = [{"model": scorer}]
@@ -97,8 +97,9 @@ def ours(name, data, scorer, precision, options, folder):
         config["rl"] = {
             "iterations": options.rounds,
             "rollouts": work.rollouts,
-            "epochs": workloads.PPO_EPOCHS,
+            "epochs": work.epochs,
             "kl_coef": workloads.KL_COEF,
+            **({"algorithm": "grpo", "group_size": work.group} if work.group else {}),
         }
     (folder / "config.yaml").write_text(json.dumps(config))
     printed, memory = measured(
@@ -124,15 +125,15 @@ def ours(name, data, scorer, precision, options, folder):
 
 
 def theirs(name, data, scorer, precision, options):
-    python = options.trl_ppo if name in workloads.PPO else options.trl_current
+    python = options.trl_ppo if name in workloads.RL and not workloads.RL[name].group else options.trl_current
     printed, memory = measured([python, HERE / "trl_side.py", name, data, scorer, precision, options.rounds])
     result = json.loads(next(line for line in printed.splitlines() if line.startswith('{"version"')))
     return result["version"], summary(name, result["rows"], memory)
 
 
 def summary(name, rows, memory):
-    """For PPO, medians after one warm-up round. For the others, whose batches differ, means over the whole pass."""
-    average, rows = (statistics.median, rows[1:]) if name in workloads.PPO else (statistics.mean, rows)
+    """For RL, medians after one warm-up round. For the others, whose batches differ, means over the whole pass."""
+    average, rows = (statistics.median, rows[1:]) if name in workloads.RL else (statistics.mean, rows)
     return {key: average(row[key] for row in rows) for key in rows[0]} | {"GiB": memory}
 
 
@@ -151,8 +152,8 @@ def show(label, result, peaks):
 def main():
     data = os.environ.get("RLHF_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=[*workloads.PPO, "sft", "rm"])
-    parser.add_argument("--rounds", type=int, default=4, help="PPO iterations, with the warm-up")
+    parser.add_argument("workloads", nargs="*", default=[*workloads.RL, "sft", "rm"])
+    parser.add_argument("--rounds", type=int, default=4, help="RL iterations, with the warm-up")
     parser.add_argument("--oasst", default=data and f"{data}/oasst_100_trees.jsonl", help="for chat, sft and rm")
     parser.add_argument("--chat-prompts", help="JSONL prompts for chat, in place of those made from --oasst")
     parser.add_argument("--trl-ppo", default=".venv-trl-ppo/bin/python")
@@ -172,6 +173,7 @@ def main():
         folder, scorer = Path(scratch), f"{scratch}/scorer"
         transformers.set_seed(0)
         transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         transformers.AutoModelForSequenceClassification.from_pretrained(
             workloads.SCORER, num_labels=1, pad_token_id=1
         ).save_pretrained(scorer)

@@ -19,9 +19,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self):
         self.rows, self.marks, self.steps = [], {}, 0
+        self.steps_per_round = 1
 
     def mark_return(self, module, name, mark):
-        """PPOTrainer.train is one long function, so its phases are told by the helpers that it calls once each."""
+        """A round's phases are told by helpers that TRL calls once each."""
         function = getattr(module, name)
 
         def marked(*args, **kwargs):
@@ -37,7 +38,9 @@ class Stopwatch(transformers.TrainerCallback):
     def on_train_begin(self, *_, **__):
         self.start = time.perf_counter()
 
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step % self.steps_per_round:
+            return
         now = time.perf_counter()
         row = {"total": now - self.start}
         if self.marks:
@@ -65,7 +68,7 @@ def ppo_trainer(options, rows, tokenizer, common, stopwatch):
 
     stopwatch.mark_return(ppo.ppo_trainer, "batch_generation", "sampled")
     stopwatch.mark_return(ppo.ppo_trainer, "masked_whiten", "scored")
-    work = workloads.PPO[options.workload]
+    work = workloads.RL[options.workload]
     tokenizer.padding_side = tokenizer.truncation_side = "left"
     ids = tokenizer([row["prompt"] for row in rows], truncation=True, max_length=workloads.MAX_PROMPT_TOKENS)[
         "input_ids"
@@ -78,7 +81,7 @@ def ppo_trainer(options, rows, tokenizer, common, stopwatch):
         num_mini_batches=work.rollouts // work.batch,
         local_rollout_forward_batch_size=work.rollouts,
         total_episodes=work.rollouts * options.rounds,
-        num_ppo_epochs=workloads.PPO_EPOCHS,
+        num_ppo_epochs=work.epochs,
         response_length=work.new_tokens,
         stop_token_id=tokenizer.convert_tokens_to_ids(work.stop) if work.stop else None,
         temperature=1.0,
@@ -96,6 +99,36 @@ def ppo_trainer(options, rows, tokenizer, common, stopwatch):
         **models,
     )
     trainer.optimizer.optimizer.register_step_post_hook(stopwatch.count_step)
+    return trainer
+
+
+def grpo_trainer(options, rows, tokenizer, common, stopwatch):
+    work = workloads.RL[options.workload]
+    stopwatch.steps_per_round = work.epochs * work.rollouts // work.batch
+    prompts = [tokenizer(row["prompt"])["input_ids"][-workloads.MAX_PROMPT_TOKENS :] for row in rows]
+    config = trl.GRPOConfig(
+        **common,
+        per_device_train_batch_size=work.batch,
+        generation_batch_size=work.rollouts,
+        num_generations=work.group,
+        num_iterations=work.epochs,
+        max_steps=stopwatch.steps_per_round * options.rounds,
+        max_completion_length=work.new_tokens,
+        generation_kwargs={"min_new_tokens": work.new_tokens},
+        beta=workloads.KL_COEF,
+    )
+    trainer = trl.GRPOTrainer(
+        language_model(),
+        reward_funcs=scalar_model(options.scorer),
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts)}),
+        processing_class=tokenizer,
+        reward_processing_classes=tokenizer,
+        callbacks=[stopwatch],
+    )
+    stopwatch.mark_return(trainer, "_generate", "sampled")
+    stopwatch.mark_return(trainer, "_generate_and_score_completions", "scored")
+    trainer.create_optimizer().register_step_post_hook(stopwatch.count_step)
     return trainer
 
 
@@ -136,7 +169,8 @@ def main():
             "report_to": "none",
             "disable_tqdm": True,
         }
-        build = ppo_trainer if options.workload in workloads.PPO else supervised_trainer
+        work = workloads.RL.get(options.workload)
+        build = supervised_trainer if not work else grpo_trainer if work.group else ppo_trainer
         build(options, rows, tokenizer, common, stopwatch).train()
     print(json.dumps({"version": trl.__version__, "rows": stopwatch.rows}))
 
