@@ -112,8 +112,9 @@ def ours(name, data, scorer, precision, options, folder):
             "update": row["time/update"],
             "steps": metrics[0]["step"],
             "tokens/s": row["throughput/tokens_per_second"],
-            "tflops": row["throughput/tflops"],
         }
+        # FLOPs are counted as if nothing were shared, which overstates them where replies share their prompt.
+        | ({} if name == "rm" or (work and work.group) else {"tflops": row["throughput/tflops"]})
         | (
             {"sample": row["time/rollout_generate"], "score": row["time/rollout_score"] + row["time/rollout_reference"]}
             if work

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlhf.config import Config, load_config
-from rlhf.config.catalog import PRESETS, Catalog
+from rlhf.config.catalog import PRESET_FILE, PRESETS, Catalog
 from rlhf.config.show import annotated
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError
@@ -40,7 +40,7 @@ def check(options: Namespace, load: LoadConfig) -> None:
 def init(options: Namespace) -> None:
     files = {Path(f"trainer_{name}.py"): SCRIPT.format(name) for name in ("rl", "sft", "rm")}
     launchers = [
-        path for path in sorted(PRESETS.iterdir()) if path.suffix in (".yaml", ".json") and path.stem != "presets"
+        path for path in sorted(PRESETS.iterdir()) if path.suffix in (".yaml", ".json") and path != PRESET_FILE
     ]
     files |= {Path("configs", path.name): path.read_text(encoding="utf-8") for path in launchers}
     for name, text in files.items():
@@ -59,7 +59,7 @@ def init(options: Namespace) -> None:
 def configs(options: Namespace, load: LoadConfig) -> None:
     if options.action == "list":
         for name, layer in Catalog(options.config_dir).all().items():
-            print(f"{name:24}{'preset' if layer.origin.startswith(str(PRESETS)) else layer.origin}")
+            print(f"{name:24}{'preset' if layer.origin.startswith(str(PRESET_FILE)) else layer.origin}")
         return
     options.configs = options.names + options.configs
     config = load()

@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.config import load_config
+from rlhf.config import catalog, load_config
 from rlhf.config.catalog import Catalog
 from rlhf.config.overrides import parse_flags
 from rlhf.config.validation import all_keys
@@ -159,6 +160,16 @@ def test_own_sections_replace_presets_whole_and_say_so(caplog):
         load_config(["split"])
     with pytest.raises(InputError, match="Did you mean `sentiment_demo`"):
         load_config(["sentiment-demo"])
+
+
+def test_own_sections_beside_the_presets_replace_them_too(monkeypatch, caplog):
+    """In a checkout, ./configs holds the presets as well."""
+    shutil.copytree(catalog.PRESETS, "configs")
+    monkeypatch.setattr(catalog, "PRESET_FILE", Path("configs/presets.yaml").resolve())
+    Path("configs/team.yaml").write_text("small: {seed: 5}")
+    assert (load_config(["small"]).seed, load_config(["small"]).model.name) == (5, None)
+    assert "team.yaml [small] replaces the preset" in caplog.text
+    assert list(catalog.Catalog().own) == ["small"]
 
 
 def test_sections_may_be_named_after_trainers_and_other_tools_files_do_no_harm():

@@ -240,3 +240,13 @@ def test_train_takes_prompts_and_functions_from_memory(recipe):
     assert set(seen) == {("a", (1, 2)), ("b", None), ("a", 3)}
     assert (result.metrics[-1]["reward/mean"], result.metrics[-1]["metrics/extra"]) == (3, 3)
     assert result.model.generate(**result.tokenizer("a", return_tensors="pt"), max_new_tokens=1).shape == (1, 2)
+
+
+def test_leaving_a_chat_template_out_is_said(recipe, tiny, caplog):
+    shutil.copytree(tiny(), "instruct")
+    Path("instruct/chat_template.jinja").write_text("{% for m in messages %}<{{ m['content'] }}>{% endfor %}")
+    checked_job("rl", recipe(model__name="instruct"))
+    checked_job("rl", recipe(model__chat_format="plain"))
+    assert "leaves out" not in caplog.text
+    checked_job("rl", recipe(model__name="instruct", model__chat_format="plain"))
+    assert "leaves out the chat template of instruct" in caplog.text

@@ -165,7 +165,7 @@ class OnPolicy(Algorithm):
         size, step = self.config.train.batch_size, round_index * self.steps_per_round
         groups = np.arange(len(experience)).reshape(-1, self.settings.responses_per_prompt)
         for epoch in range(self.settings.epochs):
-            # A group stays together, so that its prompt is read once.
+            # Groups stay in one piece, since responses that meet in a micro-batch share the pass over their prompt.
             order = dice.generator("minibatches", round_index, epoch).permutation(groups).flatten()
             for start in range(0, len(order), size):
                 if step >= self.total_steps:

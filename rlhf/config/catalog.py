@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+PRESET_FILE = PRESETS / "presets.yaml"
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -23,12 +24,12 @@ class Catalog:
         if config_dir is not None and not Path(config_dir).is_dir():
             raise InputError(f"--config-dir {config_dir}: no such folder.")
         self.folder = Path(config_dir or "configs")
-        self.presets = _sections(PRESETS)
+        self.presets = _sections([PRESET_FILE])
 
     @cached_property
     def own(self) -> dict[str, list[Layer]]:
         """Read only when a name is looked up, since ./configs may belong to another tool."""
-        return {} if self.folder.resolve() == PRESETS else _sections(self.folder)
+        return _sections([path for path in sorted(self.folder.glob("[!.]*")) if path.resolve() != PRESET_FILE])
 
     def all(self) -> dict[str, Layer]:
         return {name: layers[0] for name, layers in (self.presets | self.own).items()}
@@ -55,9 +56,9 @@ class Catalog:
         )
 
 
-def _sections(folder: Path) -> dict[str, list[Layer]]:
+def _sections(paths: list[Path]) -> dict[str, list[Layer]]:
     found = defaultdict(list)
-    for path in sorted(folder.glob("[!.]*")):
+    for path in paths:
         if path.suffix.lower() in YAML_SUFFIXES and path.is_file() and _holds_sections(content := read_yaml(path)):
             for name, values in content.items():
                 if isinstance(values, dict | None):

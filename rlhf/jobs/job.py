@@ -159,6 +159,7 @@ class Job(ABC):
                 self.chat = self.description.chat_format(
                     settings.chat_format, self.corpus.has_conversations, settings.added_tokens
                 )
+                self._note_unused_template()
                 self.check_method(problems)
         if self.world.is_main:
             machine.check_output(config, problems)
@@ -201,6 +202,14 @@ class Job(ABC):
         ):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
+            )
+
+    def _note_unused_template(self) -> None:
+        if self.chat.name == "plain" and self.chat.tokenizer.chat_template:
+            log.warning(
+                "This run leaves out the chat template of %s, which the result still carries. Give later stages "
+                "`model.chat_format: plain` too.",
+                self.config.model.name,
             )
 
     def _tokenize(self) -> None:
