@@ -65,6 +65,7 @@ def compare_with_plain(ours, theirs, batch, vocabulary=320):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
+    monkeypatch.setattr(kernels, "_CACHED_NUMBERS", 5000)  # and several blocks in each
     ours = load(tiny(kind))
     assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
     if checkpointing:
@@ -94,7 +95,8 @@ def test_there_is_one_row_for_each_distinct_beginning(seed):
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
 @pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
-def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance):
+def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch):
+    monkeypatch.setattr(kernels, "_CACHED_NUMBERS", 2000)
     errors = compare_with_plain(load(tiny(kind), Precision(name)), plain(tiny(kind)), kit.random_batch(2))
     assert 1e-5 < max(errors) < tolerance
 

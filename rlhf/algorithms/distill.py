@@ -28,7 +28,7 @@ class Distillation(Supervised):
         sums: dict[str, Tensor] = {}
 
         def chunk_loss(logits: Tensor, rows: slice) -> Tensor:
-            taught = teacher.head(teacher.features[rows])[:, :vocabulary]
+            taught = teacher.head(teacher.features[rows])[:, :vocabulary].float()
             parts = distillation_losses(logits[:, :vocabulary], taught, student.targets[rows], settings.temperature)
             for name, part in zip(alphas, parts, strict=True):
                 sums[f"losses/{name}"] = sums.get(f"losses/{name}", 0) + part.detach()

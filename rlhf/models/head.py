@@ -10,8 +10,8 @@ from rlhf.models.kernels import ComputeCopy, add_product, product
 
 CHUNK_LOGITS = 1 << 25
 
-# Takes fp32 logits [n, vocabulary], which it may overwrite, and which tokens they are for. Returns the summed loss and
-# its gradient by the logits as `matrix * factors[:, None]`, since scaling rows is cheaper after the products.
+# Takes logits [n, vocabulary] of any precision, which it may overwrite, and which tokens they are for. Returns the
+# summed loss and its gradient by the logits as `matrix * factors[:, None]`: scaling rows is cheaper after the products.
 Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
 
 
@@ -35,12 +35,12 @@ class FusedHead(nn.Module):
         return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
 
     def forward(self, features: Tensor, objective: Objective | None = None) -> Tensor:
-        """With an objective, its differentiable loss. With none, fp32 logits that the caller may overwrite."""
+        """With an objective, its differentiable loss. With none, logits that the caller may overwrite."""
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
         matrix = self.matrix()
-        logits = product(features.detach().to(matrix.dtype), matrix.t()).float()
-        return logits if self.bias is None else logits.add_(self.bias.detach())
+        logits = product(features.detach().to(matrix.dtype), matrix.t())
+        return logits if self.bias is None else logits.float().add_(self.bias.detach())
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -57,7 +57,7 @@ class _FusedLoss(torch.autograd.Function):
             loss, gradient, factors = objective(head.forward(hidden[rows]), rows)
             total += loss
             if ctx.needs_input_grad[2]:
-                for_bias = add_product(for_bias, factors[None], gradient)
+                for_bias = add_product(for_bias, factors[None], gradient.float())
             gradient = gradient.to(matrix.dtype)
             torch.mul(product(gradient, matrix), factors[:, None], out=for_hidden[rows])
             if ctx.needs_input_grad[1]:

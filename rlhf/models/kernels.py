@@ -5,6 +5,8 @@ which Pythia needs: under autocast its log-probs move by whole nats.
 """
 
 import functools
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _FEW_ROWS = 128
+_CACHED_NUMBERS = 1 << 20
+
+# Packed batches seldom repeat a shape, and these two caches would each keep a thousand kernels of a megabyte or two.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 @functools.cache
@@ -39,6 +46,12 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def cache_blocks(matrix: Tensor) -> Iterator[slice]:
+    """Runs of rows that fit a CPU's cache, where several passes cost little more than one. A GPU takes all at once."""
+    rows = max(1, _CACHED_NUMBERS // matrix.shape[1] if matrix.device.type == "cpu" else len(matrix))
+    return (slice(start, min(start + rows, len(matrix))) for start in range(0, len(matrix), rows))
+
+
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right` in fp32, in place."""
     if total is None:
@@ -61,7 +74,9 @@ class ComputeCopy:
         source = weight.detach()
         if centred:
             mean_row = source.mean(0, dtype=torch.float32)
-            copy = torch.sub(source, mean_row, out=torch.empty_like(source, dtype=self.dtype))
+            copy = torch.empty_like(source, dtype=self.dtype)
+            for rows in cache_blocks(source):
+                torch.sub(source[rows], mean_row, out=copy[rows])
         else:
             copy = source.to(self.dtype)
         # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.

@@ -69,7 +69,7 @@ class CachedDecoder:
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         hidden = run_body(self.model, tokens, _Step(self))
         self.lengths = [length + 1 for length in self.lengths]
-        return hidden, self.head(hidden)
+        return hidden, self.head(hidden).float()
 
     def keep(self, rows: Sequence[int]) -> None:
         self._copy([(source, slot) for slot, source in enumerate(rows) if source != slot])

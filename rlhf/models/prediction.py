@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlhf.models.head import FusedHead, OwnLogits, chunks
+from rlhf.models.kernels import cache_blocks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
@@ -48,11 +49,12 @@ class Prediction:
 
     @torch.no_grad()
     def all_logprobs(self, distribution: Distribution, rows: slice) -> Tensor:
-        return distribution.logprobs_(self.head(self.features[rows]), self.steps[rows])
+        return distribution.logprobs_(self.head(self.features[rows]).float(), self.steps[rows])
 
+    @torch.no_grad()
     def logprobs(self, distribution: Distribution) -> Tensor:
         """Of the targets, with no gradient."""
-        return torch.cat([self.pick(self.all_logprobs(distribution, rows), rows) for rows in self.chunks()])
+        return torch.cat([self._score_(distribution, self.head(self.features[rows]), rows) for rows in self.chunks()])
 
     def pick(self, all_logprobs: Tensor, rows: slice) -> Tensor:
         return all_logprobs.gather(1, self.targets[rows, None])[:, 0]
@@ -62,16 +64,12 @@ class Prediction:
         seen = []
 
         def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-            all_logprobs = distribution.logprobs_(logits, self.steps[rows])
-            seen.append(self.pick(all_logprobs, rows))
+            seen.append(self._score_(distribution, logits, rows, leave_gradient=True))
             with torch.enable_grad():
                 logprobs = seen[-1].detach().requires_grad_()
                 loss = token_loss(logprobs, rows)
                 (slopes,) = torch.autograd.grad(loss, logprobs)
-            # The gradient of a log-prob by the logits is (one-hot - probabilities) / temperature.
-            gradient = probabilities_(all_logprobs)
-            gradient.scatter_(1, self.targets[rows, None], seen[-1].expm1()[:, None])
-            return loss.detach(), gradient, slopes / -distribution.temperature
+            return loss.detach(), logits, slopes / -distribution.temperature
 
         return self.head(self.features, objective), torch.cat(seen)
 
@@ -79,12 +77,23 @@ class Prediction:
         """Like `loss`, for one that needs every logit. Slower, but the logits still exist only a chunk at a time."""
 
         def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            logits = logits.float().requires_grad_()
             with torch.enable_grad():
-                loss = chunk_loss(logits.requires_grad_(), rows)
+                loss = chunk_loss(logits, rows)
                 (gradient,) = torch.autograd.grad(loss, logits)
             return loss.detach(), gradient, gradient.new_ones(len(gradient))
 
         return self.head(self.features, objective)
+
+    def _score_(self, distribution: Distribution, logits: Tensor, rows: slice, leave_gradient: bool = False) -> Tensor:
+        """The targets' log-probs. Can leave their gradient, up to a factor, in `logits`: probabilities - one-hot."""
+        steps, targets, picked = self.steps[rows], self.targets[rows, None], []
+        for block in cache_blocks(logits):
+            logprobs = distribution.logprobs_(logits[block].float(), steps[block])
+            picked.append(logprobs.gather(1, targets[block]))
+            if leave_gradient:
+                logits[block] = probabilities_(logprobs).scatter_(1, targets[block], picked[-1].expm1())
+        return torch.cat(picked)[:, 0]
 
 
 def probabilities_(logprobs: Tensor) -> Tensor:

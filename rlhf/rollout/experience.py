@@ -11,6 +11,7 @@ import torch
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import Diverged
+from rlhf.models.kernels import drop_compute_copies
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.offload import Resident
 from rlhf.models.policy import Policy
@@ -40,6 +41,12 @@ class Rollout:
 
 class LocalReference(Resident):
     model: LanguageModel
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with super().in_use():
+            yield
+        drop_compute_copies(self.model)  # they are made once an iteration, and the update needs their room
 
     def predict(self, batch: Sequence[Tokens]) -> Prediction:
         return self.model(batch)

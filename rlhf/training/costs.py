@@ -140,15 +140,13 @@ def estimate_memory(
 
     if samples:
         reference = number * (size.total if stage == 3 or memory.offload_reference else size.trainable)
-        (host if memory.offload_reference else resident)["reference"] = reference + copies * (
-            not memory.offload_reference
-        )
+        (host if memory.offload_reference else resident)["reference"] = reference
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen)
         slots = min(memory.decode_rows, -(-config.rl.rollouts // ranks))
         whole = number * size.total * (stage == 3)
         phases["sampling"] = whole + 2 * number * size.layers * size.kv_width * slots * tokens + layer
-        visiting = number * (size.total - size.blocks + size.blocks / size.layers) + copies
-        phases["reference pass"] = whole + visiting * memory.offload_reference + layer + 2 * logits
+        visiting = number * (size.total - size.blocks + size.blocks / size.layers)
+        phases["reference pass"] = whole + visiting * memory.offload_reference + copies + layer + 2 * logits
     return Estimate(resident, phases, host)
 
 
