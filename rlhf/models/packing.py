@@ -52,7 +52,8 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
 def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
     """Gives each token a row. Sequences that begin alike get the same rows that far, since their states are equal."""
     rows: dict[int, Ints] = {}
-    before = before_rows = np.empty(0, np.int64)
+    before: Ints = np.empty(0, np.int64)
+    before_rows = before
     used = 0
     # In sorted order, a sequence has the most in common with the one before it.
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tolist()):
