@@ -64,9 +64,9 @@ def test_pythia_trains_the_sampled_ids_though_many_encode_differently(assembled)
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
 def test_reward_rises(train, algorithm):
     result = train(
-        rl={"algorithm": algorithm, "iterations": 12, "rollouts": 32}, train__batch_size=16, optimizer__lr=3e-3
+        rl={"algorithm": algorithm, "iterations": 20, "rollouts": 32}, train__batch_size=16, optimizer__lr=3e-3
     )
-    assert result.metrics[-1]["reward/mean"] > result.metrics[0]["reward/mean"] + 0.7
+    assert result.metrics[-1]["reward/mean"] > result.metrics[0]["reward/mean"] + 3
     assert ("losses/value_loss" in result.metrics[-1]) == (algorithm == "ppo")
 
 
@@ -136,6 +136,21 @@ def test_the_score_lands_on_the_last_sampled_token_and_no_eos_is_added(assembled
         assert response[-1] in ends or len(response) == 8
         assert item.table[2].tolist() == [0] * (len(response) - 1) + [2 if response[-1] in ends else 1.5]
     assert {(1, 2), (8, 1.5)} <= {(item.table.shape[1], item.table[2, -1]) for item in batch}
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_a_group_that_scores_alike_feels_the_kl_penalty_at_its_own_size(assembled, algorithm):
+    given = Given(functions={"one": lambda outputs: [1] * len(outputs)})
+    settings = {"algorithm": algorithm, "rollouts": 2, "group_size": 2, "kl_coef": 0.03}
+    loop = assembled(given, rewards=[{"function": "one"}], rl=settings, train__batch_size=2)
+    loop.algorithm.model.language_model.head.weight.data.mul_(1.5)
+    batch, reference = first_batch(loop), loop.algorithm.collector.reference
+    first, second = (
+        item.table[0].sum() - float(reference.predict([item.tokens]).logprobs(Distribution(320)).sum())
+        for item in batch
+    )
+    assert abs(first - second) > 0.01
+    assert [item.table[2, 0] for item in batch] == approx([0.03 * (second - first), 0.03 * (first - second)], abs=1e-5)
 
 
 def test_the_kl_penalty_is_charged_token_by_token(assembled):
