@@ -70,6 +70,14 @@ grpo:
 rloo:
   rl: {algorithm: rloo, group_size: 4}
 
+# After sentiment_demo: an encoder-decoder policy.
+seq2seq:
+  output_dir: runs/seq2seq
+  model: {name: google/flan-t5-small}
+  rl: {iterations: 24}
+  train: {eval_size: 64}
+  optimizer: {lr: 5e-4}
+
 # After an SFT stack, launched on two ranks with configs/ddp.yaml.
 pipeline:
   pipeline: {stages: 2, micro_batches: 4}
