@@ -76,12 +76,14 @@ def test_dpo_is_the_papers_loss(against_plain, tiny):
 @pytest.mark.long
 def test_dpo_has_trls_losses_on_a_fixed_batch(train, tiny, tmp_path):
     data = kit.write_lines(tmp_path / "pairs.jsonl", kit.PAIRS[:6])
-    beta, lr, steps = 0.3, 0.002, 4
+    beta, lr, steps = 0.3, 0.002, 6
     peer = [kit.ROOT / ".venv-trl/bin/python", Path(__file__).with_name("trl_dpo_losses.py")]
-    kit.run([*peer, tiny(), data, beta, lr, steps], cwd=tmp_path)
+    model = tiny(spare_rows=0)  # TRL's softmax would count rows that have no token
+    kit.run([*peer, model, data, beta, lr, steps], cwd=tmp_path)
     result = train(
         "dpo",
         datasets=[{"path": data, "use": "train"}],
+        model={"name": model, "chat_format": "raw", "precision": "fp32"},
         dpo__beta=beta,
         train={"batch_size": 6, "epochs": steps, "max_tokens": 128},
         optimizer={"name": "sgd", "lr": lr, "max_grad_norm": None, "weight_decay": 0},

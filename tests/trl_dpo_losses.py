@@ -1,4 +1,4 @@
-"""Run in TRL's environment: prints its DPO loss at each of a few SGD steps on one batch."""
+"""Run in TRL's environment: saves its DPO loss at each of a few SGD steps on one batch."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ settings = trl.DPOConfig(
     bf16=False,
     save_strategy="no",
     report_to="none",
-    model_init_kwargs={"dtype": torch.float32},
+    model_init_kwargs={"dtype": torch.float32, "attention_dropout": 0.0},  # the one that TRL leaves on
 )
 tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<|padding|>")
 trainer = trl.DPOTrainer(model, args=settings, train_dataset=pairs, processing_class=tokenizer)
