@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from model_training import commands
+from model_training.allocator import tune_allocator
 from model_training.exits import Exit
 from rlhf import __version__
 from rlhf.config import Config
@@ -35,8 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str]) -> int:
-    # Huge pages spare PyTorch a page fault for every 4 KiB of each large tensor. It reads this once, at the start.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tune_allocator()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console lacks
     set_up_logging()

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.kernels import ComputeCopy, add_product, product
+from rlhf.models.buffers import recycled
+from rlhf.models.kernels import ComputeCopy, add_product, cache_blocks, product, wide_product
 
 CHUNK_LOGITS = 1 << 25
 
@@ -39,7 +40,7 @@ class FusedHead(nn.Module):
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
         matrix = self.matrix()
-        logits = product(features.detach().to(matrix.dtype), matrix.t())
+        logits = wide_product(features.detach().to(matrix.dtype), matrix.t())
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
 
 
@@ -50,20 +51,27 @@ class _FusedLoss(torch.autograd.Function):
     ) -> Tensor:
         matrix = head.matrix()
         total = hidden.new_zeros((), dtype=torch.float32)
-        for_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        for_weight = for_bias = None
+        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        for_weight = recycled(matrix.shape, torch.float32, matrix.device) if ctx.needs_input_grad[1] else None
+        for_bias = None
         headroom = 256 if matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
         for rows in chunks(len(hidden), head.width):
             loss, gradient, factors = objective(head.forward(hidden[rows]), rows)
             total += loss
             if ctx.needs_input_grad[2]:
                 for_bias = add_product(for_bias, factors[None], gradient.float())
-            gradient = gradient.to(matrix.dtype)
-            torch.mul(product(gradient, matrix), factors[:, None], out=for_hidden[rows])
-            if ctx.needs_input_grad[1]:
-                scaled = hidden[rows] * (factors / headroom)[:, None]
-                for_weight = add_product(for_weight, gradient.t(), scaled.to(matrix.dtype))
-            del gradient
+            live = _live_rows(factors)
+            scaled = (hidden[rows] * (factors / headroom)[:, None])[live].to(matrix.dtype)
+            unscaled = torch.zeros_like(scaled, dtype=torch.float32)
+            for block in cache_blocks(matrix):
+                part = _rows_of(gradient[:, block], live).to(matrix.dtype)
+                add_product(unscaled, part, matrix[block])
+                if for_weight is not None and rows.start:
+                    add_product(for_weight[block], part.t(), scaled)
+                elif for_weight is not None:
+                    for_weight[block] = product(part.t(), scaled)
+            for_hidden[rows][live] = factors[live, None] * unscaled
+            del gradient, part
         ctx.gradients = [(for_hidden, 1), (for_weight, headroom), (None if for_bias is None else for_bias[0], 1)]
         return total
 
@@ -71,6 +79,17 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
         return *(None if part is None else part.mul_(upstream * scale) for part, scale in gradients), None, None
+
+
+def _live_rows(factors: Tensor) -> Tensor | slice:
+    """The tokens that have a gradient, which those that PPO clips do not. Counting them would stall a GPU."""
+    if factors.device.type == "cpu" and len(live := factors.nonzero()[:, 0]) < len(factors):
+        return live if len(live) else slice(1)
+    return slice(None)
+
+
+def _rows_of(matrix: Tensor, rows: Tensor | slice) -> Tensor:
+    return matrix[rows] if isinstance(rows, slice) else matrix.index_select(0, rows)
 
 
 class OwnLogits(nn.Module):

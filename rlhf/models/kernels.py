@@ -11,10 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
+
+from rlhf.models.buffers import recycled
 
 _FEW_ROWS = 128
 _CACHED_NUMBERS = 1 << 20
+_CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
+_FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
+_MLP_ENTRIES = ("mlp.dense_h_to_4h", "mlp.gate_proj", "mlp.up_proj")
+_PLAIN_MLP_TYPES = ("gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 # Packed batches seldom repeat a shape, and these two caches would each keep a thousand kernels of a megabyte or two.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
@@ -41,9 +48,21 @@ def _prefers_onednn(left: Tensor) -> bool:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, with no autograd."""
-    if len(left) and _prefers_onednn(left):
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return left @ right
+    if not len(left) or not _prefers_onednn(left):
+        return left @ right
+    if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
+        return product(right.t(), left.t()).t()  # oneDNN would have to transpose `left`, and this transposes less
+    return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """`product` for a result so large that its memory is worth recycling."""
+    result = recycled((len(left), right.shape[1]), left.dtype, left.device)
+    if not _prefers_onednn(left):
+        return torch.mm(left, right, out=result)
+    for columns in cache_blocks(right.t()):
+        result[:, columns] = product(left, right[:, columns])
+    return result
 
 
 def cache_blocks(matrix: Tensor) -> Iterator[slice]:
@@ -73,8 +92,8 @@ class ComputeCopy:
             return self.tensor
         source = weight.detach()
         if centred:
-            mean_row = source.mean(0, dtype=torch.float32)
-            copy = torch.empty_like(source, dtype=self.dtype)
+            mean_row = source[:: max(1, len(source) // _CENTRE_SAMPLE)].mean(0, dtype=torch.float32)
+            copy = recycled(source.shape, self.dtype, source.device)
             for rows in cache_blocks(source):
                 torch.sub(source[rows], mean_row, out=copy[rows])
         else:
@@ -98,7 +117,9 @@ class _Product(torch.autograd.Function):
         rows = inputs.to(layer.compute_copy.dtype)
         ctx.layer = layer
         ctx.save_for_backward(rows if weight.requires_grad else None)
-        result = product(rows, _in_by_out(layer)).to(inputs.dtype)
+        if layer.output_dtype == rows.dtype:
+            return F.linear(rows, _in_by_out(layer).t(), None if bias is None else bias.to(rows.dtype))
+        result = product(rows, _in_by_out(layer)).to(layer.output_dtype or inputs.dtype)
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -121,6 +142,7 @@ def _in_by_out(layer: Any) -> Tensor:
 class _KernelLayer:
     weight: Any
     bias: Any
+    output_dtype: torch.dtype | None = None  # by default, that of the input
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
@@ -135,9 +157,37 @@ class KernelConv1D(_KernelLayer, Conv1D):
     pass
 
 
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.shape, ctx.padding = ids, weight.shape, padding
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        total = recycled(ctx.shape, gradient.dtype, gradient.device).zero_()
+        total.index_add_(0, ctx.ids.flatten(), gradient.reshape(-1, ctx.shape[1]))
+        if ctx.padding is not None:
+            total[ctx.padding] = 0
+        return None, total, None
+
+
+class KernelEmbedding(nn.Embedding):
+    """Its gradient, which is mostly zeros, goes into recycled memory."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if ids.device.type != "cpu" or self.weight.dtype != torch.float32:
+            return super().forward(ids)
+        return _Lookup.apply(ids, self.weight, self.padding_idx)
+
+
 def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
     """Makes the linear layers of a Hugging Face model's body multiply in `dtype`. Parameters keep their names."""
-    head = model.get_output_embeddings()
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if type(embedding) is nn.Embedding:
+        embedding.__class__ = KernelEmbedding
+    # The inside of an MLP is the widest part of a layer, and its next product would round it anyway.
+    narrow_mlp = dtype != weight_dtype and getattr(model.config, "hidden_act", None) in _FUSED_ACTIVATIONS
     for name, module in model.base_model.named_modules():
         if module is head or "lora_" in name or type(module) not in (nn.Linear, Conv1D, KernelLinear, KernelConv1D):
             continue
@@ -146,4 +196,7 @@ def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> No
             module.__class__ = Conv1D if isinstance(module, Conv1D) else nn.Linear
         else:
             module.__class__ = KernelConv1D if isinstance(module, Conv1D) else KernelLinear
-        module.compute_copy = ComputeCopy(dtype)
+        module.compute_copy, module.output_dtype = ComputeCopy(dtype), None
+        role = name.removesuffix(".base_layer")
+        if narrow_mlp and model.config.model_type in _PLAIN_MLP_TYPES:
+            module.output_dtype = dtype if role.endswith(_MLP_ENTRIES) else weight_dtype

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from rlhf.data.batching import by_token_budget
 from rlhf.models.head import FusedHead
 from rlhf.models.language_model import LanguageModel, inputs_of
-from rlhf.models.packing import ATTENTION, Packed, run_body, to_device
+from rlhf.models.packing import Packed, enable_packing, run_body, to_device
 from rlhf.types import Tokens
 
 PREFILL_TOKENS = 2048
@@ -20,7 +20,7 @@ PREFILL_TOKENS = 2048
 class PackedModel(LanguageModel):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__(model)
-        model.set_attn_implementation(ATTENTION)
+        enable_packing(model)
         self.head = FusedHead(model.get_output_embeddings(), dtype)
 
     def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
@@ -33,9 +33,8 @@ class PackedModel(LanguageModel):
 
 def packed_states(model: Any, sequences: Sequence[Any], positions: Sequence[Any]) -> Tensor:
     """The last hidden states at the given positions of each sequence."""
-    layout = Packed(sequences, model.device)
-    wanted = np.concatenate([rows[within] for rows, within in zip(layout.rows, positions, strict=True)])
-    return run_body(model, layout.ids, layout).index_select(0, to_device(wanted, model.device))
+    layout = Packed(sequences, model.device, positions, model.config.num_hidden_layers - 1)
+    return run_body(model, layout.ids, layout).index_select(0, to_device(layout.rows_at(positions), model.device))
 
 
 class CachedDecoder:
@@ -92,7 +91,9 @@ class CachedDecoder:
 
 class _Prefill(Packed):
     def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
-        super().__init__([np.array(prefix) for prefix in prefixes], decoder.device)
+        reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is wanted, but a layer needs some rows
+        last_layer = decoder.model.config.num_hidden_layers - 1
+        super().__init__([np.array(prefix) for prefix in prefixes], decoder.device, reads, last_layer)
         self.decoder = decoder
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), decoder.device)
         self.sources = to_device(np.concatenate(self.rows), decoder.device)
@@ -103,6 +104,8 @@ class _Prefill(Packed):
 
 
 class _Step:
+    read_rows: Tensor | None = None
+
     def __init__(self, decoder: CachedDecoder) -> None:
         self.decoder, self.width = decoder, max(decoder.lengths) + 1
         self.positions = to_device(decoder.lengths, decoder.device)

@@ -3,24 +3,29 @@
 The model sees one long row. Its attention layers call back into a `Layout`, which knows where the sequences are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from rlhf.data.batching import by_similar_length
+from rlhf.models import attention
+from rlhf.models.buffers import to_device as to_device
+from rlhf.models.last_layer import skip_unread_rows
 from rlhf.types import Ints
 
 ATTENTION = "rlhf_packed"
 _TESTED_TYPES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3")
+_WORTH_SKIPPING = 0.9
+
+_Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 class Layout(Protocol):
     positions: Tensor
+    read_rows: Tensor | None  # if given, the output is right only in these rows
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """All tensors are [tokens, heads, head size]."""
@@ -37,16 +42,15 @@ def can_pack(config: Any) -> bool:
     )
 
 
+def enable_packing(model: Any) -> None:
+    model.set_attn_implementation(ATTENTION)
+    skip_unread_rows(model)
+
+
 def run_body(model: Any, ids: Tensor, layout: Layout) -> Tensor:
     """The last hidden states, [tokens, hidden size]."""
     output = model.base_model(input_ids=ids[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
     return output.last_hidden_state[0]
-
-
-def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Copies from the host without waiting for the GPU."""
-    tensor = torch.as_tensor(np.asarray(values)).to(dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
@@ -65,46 +69,33 @@ def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
 
 
 class Packed:
-    """Whole sequences. Attention runs on groups of similar length, padded on the right, where no mask is needed."""
+    """Whole sequences. `reads` may say which positions of each will be read in the output of `last_layer`."""
 
-    def __init__(self, sequences: Sequence[Ints], device: torch.device) -> None:
-        self.rows = shared_rows(sequences)
-        ids, positions, places = np.empty((3, max(rows[-1] for rows in self.rows) + 1), np.int64)
-        self._shapes: list[tuple[int, int]] = []
-        gathers, offset = [], 0
-        for group in by_similar_length([len(sequence) for sequence in sequences]):
-            width = len(sequences[group[0]])
-            self._shapes.append((len(group), width))
-            for index in group:
-                rows, within = self.rows[index], np.arange(len(sequences[index]))
-                ids[rows], positions[rows], places[rows] = sequences[index], within, offset + within
-                gathers.append(rows.take(np.arange(width), mode="clip"))
-                offset += width
+    def __init__(
+        self, sequences: Sequence[Ints], device: torch.device, reads: Sequence[Ints] = (), last_layer: int = -1
+    ) -> None:
+        self.rows, self._last_layer = shared_rows(sequences), last_layer
+        ids, positions = np.empty((2, max(rows[-1] for rows in self.rows) + 1), np.int64)
+        for rows, sequence in zip(self.rows, sequences, strict=True):
+            ids[rows], positions[rows] = sequence, np.arange(len(sequence))
         self.ids, self.positions = to_device(ids, device), to_device(positions, device)
-        self._gather, self._places = to_device(np.concatenate(gathers), device), to_device(places, device)
+        self.read_rows: Tensor | None = None
+        if reads:
+            read = np.unique(self.rows_at(reads))
+            self.read_rows = to_device(read, device) if len(read) < _WORTH_SKIPPING * len(ids) else None
+        self._attend: _Attend
+        self._attend_last: _Attend
+        if device.type == "cpu" and sum(map(len, sequences)) > attention.TILE * len(sequences):
+            self._attend = attention.TiledAttention(self.rows)
+            self._attend_last = attention.TiledAttention(self.rows, [min(within) for within in reads])
+        else:
+            self._attend = self._attend_last = attention.PaddedAttention(self.rows, device)
+
+    def rows_at(self, positions: Sequence[Ints]) -> Ints:
+        return np.concatenate([rows[within] for rows, within in zip(self.rows, positions, strict=True)])
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        sizes = [rows * width for rows, width in self._shapes]
-        padded = [tensor.index_select(0, self._gather).split(sizes) for tensor in (query, key, value)]
-        outputs = [
-            _causal_attention(*(part.unflatten(0, shape).transpose(1, 2) for part in parts), scale=scale)
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for shape, *parts in zip(self._shapes, *padded, strict=True)
-        ]
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
-
-
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, *, scale: float) -> Tensor:
-    if (sharing := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    if query.device.type != "cpu" or not (query.requires_grad or key.requires_grad or value.requires_grad):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    # The CPU's fused backward pass is wrong by tens of percent where scores are as large as pythia-14m's.
-    length = query.shape[2]
-    future = torch.full((length, length), -torch.inf).triu_(1)
-    scores = torch.baddbmm(future, query.float().flatten(0, 1), key.float().flatten(0, 1).mT, alpha=scale)
-    return (scores.softmax(-1) @ value.float().flatten(0, 1)).view(value.shape).to(value.dtype)
+        return (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale)
 
 
 def _attention(

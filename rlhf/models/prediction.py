@@ -1,5 +1,6 @@
 """What a language model says about the target tokens of a batch, and the distribution that it is scored under."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -98,4 +99,4 @@ class Prediction:
 
 def probabilities_(logprobs: Tensor) -> Tensor:
     """For gradients and expectations, where 1e-22 is as good as 0."""
-    return logprobs.clamp_(min=_NEGLIGIBLE).exp_()
+    return logprobs.clamp_(min=_NEGLIGIBLE).mul_(1 / math.log(2)).exp2_()  # MKL's `exp` is three times slower on AMD

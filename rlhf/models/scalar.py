@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from rlhf.models.language_model import inputs_of
 from rlhf.models.packed import packed_states
-from rlhf.models.packing import ATTENTION, can_pack
+from rlhf.models.packing import can_pack, enable_packing
 from rlhf.models.plain import pad, select
 from rlhf.types import Ints, Tokens
 
@@ -23,7 +23,7 @@ class ScalarModel(nn.Module):
         self.model = model
         self.packs = can_pack(model.config)
         if self.packs:
-            model.set_attn_implementation(ATTENTION)
+            enable_packing(model)
 
     def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
         """The logits, [sequences, labels], in fp32."""
