@@ -16,7 +16,7 @@ import workloads
 
 from rlhf.config.schema import Dataset
 from rlhf.data.records import Tally, read_records
-from rlhf.models.kernels import has_fast_bf16, product
+from rlhf.models.products import has_fast_bf16, product
 from rlhf.reporting.run_folder import read_lines
 from rlhf.world import World
 

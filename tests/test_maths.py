@@ -12,7 +12,7 @@ from rlhf.config.schema import Optimizer
 from rlhf.data.batching import across_ranks, by_token_budget
 from rlhf.data.order import Dice
 from rlhf.jobs.compare import win_rate
-from rlhf.training.optimizers import lr_factor
+from rlhf.training.optimizers import lr_factor, total_norm
 
 numbers = st.floats(-5, 5, width=32)
 rows = st.lists(numbers, min_size=1, max_size=12).map(np.array)
@@ -164,3 +164,10 @@ def test_win_rate_has_wilsons_interval_and_counts_a_tree_once():
     assert alone == approx({"rate": 0.7, "low": 0.6041, "high": 0.7811}, abs=1e-3)
     assert win_rate(np.zeros(400), np.tile(second, 4), list(map(str, range(100))) * 4) == approx(alone)
     assert win_rate(second, second, list(map(str, range(100))))["rate"] == 0.5
+
+
+def test_the_norm_of_a_large_gradient_counts_its_small_entries():
+    embedding = torch.full((50_000, 64), 1e-4)
+    embedding[0] = 1
+    gradients = [embedding, torch.full((4,), 0.5), torch.tensor(2.0)]
+    assert float(total_norm(gradients)) == pytest.approx((64 + 49_999 * 64e-8 + 1 + 4) ** 0.5, rel=3e-5)

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from rlhf.config.schema import Model
 from rlhf.data.builtin import review_openers
 from rlhf.errors import InputError
-from rlhf.models import head, kernels, loading, precision, tuning
+from rlhf.models import head, loading, precision, products, tuning
 from rlhf.models.descriptions import describe
 from rlhf.models.offload import Resident
 from rlhf.models.packed import PackedModel
@@ -65,7 +66,7 @@ def compare_with_plain(ours, theirs, batch, vocabulary=320):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
-    monkeypatch.setattr(kernels, "_CACHED_NUMBERS", 5000)  # and several blocks in each
+    monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)  # and several blocks in each
     ours = load(tiny(kind))
     assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
     if checkpointing:
@@ -79,6 +80,71 @@ def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind):
     replies = [[1, 2, 3], [1, 2, 3], [1, 2, 4, 5], [9], [1, 2, 3, 7, 8]]
     batch = [Tokens.of(prompt, reply) for reply in replies] + [Tokens.of(prompt[:7], [3, 4]), Tokens.of([6], prompt)]
     assert max(compare_with_plain(load(tiny(kind)), plain(tiny(kind)), batch)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen3"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_tiled_attention_and_a_last_layer_that_skips_the_prompt(tiny, kind, checkpointing, monkeypatch):
+    monkeypatch.setattr(attention, "TILE", 4)
+    prompt, ours, widths = list(range(5, 45)), load(tiny(kind)), []
+    batch = [Tokens.of(prompt, [1, 2, 3]), Tokens.of(prompt, [1, 4]), Tokens.of(prompt[:9], [3] * 11)]
+    if checkpointing:
+        tuning.use_gradient_checkpointing(ours.model)
+    for layer in tuning.layer_stacks(ours.model)[0]:
+        next(layer.mlp.children()).register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    assert max(compare_with_plain(ours, plain(tiny(kind)), batch)) < 1e-4
+    assert widths[:2] == [40 + 2 + 10, 3 + 11]
+
+
+@torch.no_grad()
+def test_a_copy_of_a_model_skips_its_own_rows(tiny):
+    model, batch = load(tiny()), kit.random_batch(6)
+    twin = tuning.frozen_copy(model, share=False)
+    expected = model(batch).logprobs(Distribution(320))
+    model(batch[:2])
+    assert torch.equal(twin(batch).logprobs(Distribution(320)), expected)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_both_kinds_of_attention_equal_one_sequence_at_a_time(seed, cpu, monkeypatch):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr(attention, "TILE", int(random.integers(1, 9)))
+    rows = shared_rows([random.choice(2, random.integers(1, 30), p=[0.9, 0.1]) for _ in range(6)])
+    firsts = [int(random.integers(len(own))) for own in rows]
+    count = max(own[-1] for own in rows) + 1
+    inputs = [torch.tensor(random.normal(size=(count, heads, 8))).float().requires_grad_() for heads in (4, 2, 2)]
+
+    def alone(own):
+        parts = (tensor[own].transpose(0, 1).double() for tensor in inputs)
+        return F.scaled_dot_product_attention(*parts, is_causal=True, scale=0.4, enable_gqa=True).transpose(0, 1)
+
+    def with_gradients(outputs):
+        read = torch.cat([output[first:] for output, first in zip(outputs, firsts, strict=True)]).float()
+        return read, *torch.autograd.grad(read.sin().sum(), inputs)
+
+    expected = with_gradients(map(alone, rows))
+    for attend in (attention.PaddedAttention(rows, cpu), attention.TiledAttention(rows, firsts)):
+        output = attend(*inputs, 0.4)
+        assert_close(with_gradients(output[own] for own in rows), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("silent", [slice(None, None, 2), slice(200), slice(None)], ids=["some", "a chunk", "all"])
+def test_tokens_whose_loss_is_flat_are_left_out_of_the_gradient(tiny, monkeypatch, silent):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    ours, theirs, batch = load(tiny()), plain(tiny()), kit.random_batch(1, count=60)
+    weights = torch.ones(sum(len(tokens.targets) for tokens in batch))
+    assert len(weights) > 220
+    weights[silent] = 0
+    ours(batch).loss(Distribution(320), lambda logprobs, rows: weights[rows] @ logprobs)[0].backward()
+    (weights @ plain_logprobs(theirs, batch)).backward()
+    mine, right = ([parameter.grad for parameter in model.parameters()] for model in (ours.model, theirs))
+    assert_close(mine, right, atol=1e-3, rtol=1e-4)
+
+
+def test_the_padding_row_of_an_embedding_gets_no_gradient(tiny):
+    ours, theirs, batch = load(tiny("llama")), plain(tiny("llama")), [Tokens.of([5, 1, 6, 1], [7, 8])]
+    assert max(compare_with_plain(ours, theirs, batch)) < 1e-4
+    assert ours.model.get_input_embeddings().weight.grad.any(1).nonzero()[:, 0].tolist() == [5, 6, 7]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -96,14 +162,14 @@ def test_there_is_one_row_for_each_distinct_beginning(seed):
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
 @pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
 def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch):
-    monkeypatch.setattr(kernels, "_CACHED_NUMBERS", 2000)
+    monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
     errors = compare_with_plain(load(tiny(kind), Precision(name)), plain(tiny(kind)), kit.random_batch(2))
     assert 1e-5 < max(errors) < tolerance
 
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_cpu_kernel_gives_the_same_gradient(tiny, monkeypatch, onednn):
-    monkeypatch.setattr(kernels, "_prefers_onednn", lambda left: onednn)
+    monkeypatch.setattr(products, "_prefers_onednn", lambda left: onednn)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     assert max(compare_with_plain(load(tiny()), plain(tiny()), kit.random_batch(3, count=30))) < 1e-4
 

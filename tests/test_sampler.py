@@ -6,6 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from test_models import load, plain
+from torch.testing import assert_close
+from rlhf.models import head, products
+from rlhf.rollout import draws
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlhf.config.schema import Sampling
@@ -75,6 +78,35 @@ def test_truncation_keeps_what_a_full_sort_keeps(seed, spread, top_k, top_p):
     kept = [(warped(logits.double(), top_k, p) > 0).sum(-1) for p in (top_p - 2e-5, top_p + 2e-5)]
     assert ((kept[0] <= (probabilities > 0).sum(-1)) & ((probabilities > 0).sum(-1) <= kept[1])).all()
     assert torch.equal(cutoffs, probabilities.where(probabilities > 0, 2).amin(-1))
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.1, 2, 8, 60]), st.floats(0.001, 0.99))
+def test_the_gpus_way_to_the_nucleus_finds_the_same_one(seed, spread, top_p):
+    logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(seed)) * spread
+    probabilities = logits.round().softmax(-1)  # with many ties
+    found = draws._nucleus_by_histograms(probabilities, top_p)
+    assert (draws._nucleus_by_shortlist(probabilities, top_p + 1e-4) <= found).all()
+    assert (found <= draws._nucleus_by_shortlist(probabilities, top_p - 1e-4)).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.7}, {"top_k": 5}])
+def test_a_broken_model_gives_logprobs_that_show_it(tiny, settings):
+    model = load(tiny())
+    model.head.weight.data[3] = torch.nan
+    assert not np.isfinite(sample(model, PROMPTS[:2], **settings)[0].logprobs).any()
+
+
+def test_the_exact_kl_is_the_same_in_chunks_and_blocks(tiny, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)
+    batch, distribution = kit.random_batch(1, count=60), Distribution(320, 0.8)
+    with torch.no_grad():
+        sides = [load(tiny(seed=seed))(batch) for seed in (0, 1)]
+    own, other = (side.all_logprobs(distribution, slice(None))[:, :320] for side in sides)
+    penalty, kl = truncated_kl(*sides, distribution, [0.0] * len(own))
+    assert_close(kl, (own.exp() * (own - other)).sum(-1))
+    assert_close(exact_kl(*sides, distribution), kl)
+    assert_close(penalty, sides[0].pick(own - other, slice(None)))
 
 
 def test_rounding_and_extreme_noise_do_not_change_or_spoil_a_draw():

@@ -12,8 +12,8 @@ from rlhf.algorithms.losses import margins, ranking_loss
 from rlhf.algorithms.reward_modeling import evaluation_of
 from rlhf.algorithms.supervised import Supervised
 from rlhf.data.corpus import Examples
+from rlhf.models.buffers import to_device
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.packing import to_device
 from rlhf.models.prediction import Distribution
 from rlhf.types import Evaluation, Ranking
 

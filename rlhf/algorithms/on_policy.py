@@ -18,7 +18,7 @@ from rlhf.algorithms.sft import language_model_term
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Dice
-from rlhf.models.packing import to_device
+from rlhf.models.buffers import to_device
 from rlhf.models.policy import Policy
 from rlhf.rollout.experience import Collector, Rollout
 from rlhf.rollout.rewards import Sample

@@ -22,6 +22,7 @@ from rlhf.jobs.sft import SFTJob
 from rlhf.jobs.trainee import Trainee
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
+from rlhf.models.buffers import release_buffers
 from rlhf.reporting.console import hide_library_bars
 from rlhf.reporting.reporter import Reporter
 from rlhf.reporting.run_folder import RunFolder
@@ -51,6 +52,7 @@ def run(job: Job) -> RunFolder:
     try:
         with explain_lost_ranks(), ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(folder.locked()))
+            stack.callback(release_buffers)
             trainee = load(job)
             loop = assemble(job, trainee)
             algorithm = loop.algorithm

@@ -123,8 +123,8 @@ class _Tiled(torch.autograd.Function):
                 for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
                 torch.mul(torch.bmm(for_scores, keys[:, tile.keys]), ctx.scale, out=for_queries[:, tile.queries])
                 for_keys[:, tile.keys].add_(torch.bmm(for_scores.mT, queries[:, tile.queries]), alpha=ctx.scale)
-            for_key.index_add_(0, rows, for_keys.transpose(0, 1))
-            for_value.index_add_(0, rows, for_values.transpose(0, 1))
+            for total, own in ((for_key, for_keys), (for_value, for_values)):
+                total.flatten(1).index_add_(0, rows, own.transpose(0, 1).flatten(1))
         return for_query, for_key, for_value, None, None
 
 

@@ -1,6 +1,7 @@
 """Where tensors get their memory: copies to the device, and large CPU buffers that are used again."""
 
 import math
+import threading
 import weakref
 from typing import Any
 
@@ -8,9 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LARGE_BYTES = 1 << 24
+_LARGE_BYTES = 1 << 18
+_ARENA_BYTES = 1 << 29  # a page that is never touched costs nothing
+_ALIGNMENT = 4096
 
-_idle: list[Tensor] = []
+
+class _Arena:
+    """Lends the lowest stretch that is free, so that sampling and updates come to use the same pages."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = torch.empty(size, dtype=torch.uint8).numpy()
+        self.loans: dict[int, int] = {}  # from start to end
+
+    def lend(self, size: int) -> np.ndarray | None:
+        start = 0
+        for taken, end in sorted(self.loans.copy().items()):
+            if start + size <= taken:
+                break
+            start = end + -end % _ALIGNMENT
+        if start + size > len(self.memory):
+            return None
+        self.loans[start] = start + size
+        loan = self.memory[start : start + size]  # an array lives exactly as long as the storage that is made from it
+        weakref.finalize(loan, self.loans.pop, start)
+        return loan
+
+
+_arenas: list[_Arena] = []
+_lock = threading.Lock()
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -27,18 +53,24 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    memory = _take(size)
-    loan = memory.numpy()[:size]  # an array lives exactly as long as the storage that is made from it
-    weakref.finalize(loan, _idle.append, memory)
-    return torch.from_numpy(loan).view(dtype).view(shape).detach()
+    return torch.from_numpy(_borrow(size)).view(dtype).view(shape).detach()
 
 
-def release_idle_buffers() -> None:
-    _idle.clear()
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `tensor.to(dtype)`, into recycled memory."""
+    return tensor if tensor.dtype == dtype else recycled(tensor.shape, dtype, tensor.device).copy_(tensor)
 
 
-def _take(size: int) -> Tensor:
-    if fitting := [(len(memory), index) for index, memory in enumerate(_idle) if len(memory) >= size]:
-        return _idle.pop(min(fitting)[1])
-    release_idle_buffers()  # all are too small, and would pile up as sizes vary
-    return torch.empty(size, dtype=torch.uint8)
+def release_buffers() -> None:
+    """Gives each arena back to the system, as soon as no tensor lies in it."""
+    _arenas.clear()
+
+
+def _borrow(size: int) -> np.ndarray:
+    with _lock:
+        while True:
+            for arena in _arenas:
+                if (loan := arena.lend(size)) is not None:
+                    return loan
+            # Any empty arena was too small, and those would pile up as sizes grow.
+            _arenas[:] = [*(arena for arena in _arenas if arena.loans), _Arena(max(size, _ARENA_BYTES))]

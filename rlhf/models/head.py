@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.models.buffers import recycled
-from rlhf.models.kernels import ComputeCopy, add_product, cache_blocks, product, wide_product
+from rlhf.models.kernels import ComputeCopy
+from rlhf.models.products import add_product, cache_blocks, product, wide_product
 
 CHUNK_LOGITS = 1 << 25
 

@@ -1,12 +1,9 @@
-"""Matrix products by the fastest kernel that the hardware has.
+"""Layers that keep fp32 weights and multiply in the chosen precision.
 
-In mixed precision only these products are 16-bit. Biases, attention scores and the residual stream stay in fp32,
-which Pythia needs: under autocast its log-probs move by whole nats.
+In mixed precision only the products and the inside of an MLP are 16-bit. Attention and the residual stream stay in
+fp32, which Pythia needs: under autocast its log-probs move by whole nats.
 """
 
-import functools
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,70 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.buffers import recycled
+from rlhf.models.buffers import converted, recycled
+from rlhf.models.products import add_product as add_product
+from rlhf.models.products import cache_blocks as cache_blocks
+from rlhf.models.products import has_fast_bf16 as has_fast_bf16
+from rlhf.models.products import product as product
 
-_FEW_ROWS = 128
-_CACHED_NUMBERS = 1 << 20
 _CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
 _FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
 _MLP_ENTRIES = ("mlp.dense_h_to_4h", "mlp.gate_proj", "mlp.up_proj")
 _PLAIN_MLP_TYPES = ("gpt_neox", "llama", "mistral", "qwen2", "qwen3")
-
-# Packed batches seldom repeat a shape, and these two caches would each keep a thousand kernels of a megabyte or two.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
-
-
-@functools.cache
-def _cpu() -> dict[str, Any]:
-    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
-
-
-def _prefers_onednn(left: Tensor) -> bool:
-    """On AMD, MKL leaves AVX-512 unused and is slow on the thin products of decoding."""
-    if left.device.type != "cpu" or left.dtype != torch.float32 or "AMD" not in _cpu().get("cpu_name", ""):
-        return False
-    return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, with no autograd."""
-    if not len(left) or not _prefers_onednn(left):
-        return left @ right
-    if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
-        return product(right.t(), left.t()).t()  # oneDNN would have to transpose `left`, and this transposes less
-    return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-
-
-def wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """`product` for a result so large that its memory is worth recycling."""
-    result = recycled((len(left), right.shape[1]), left.dtype, left.device)
-    if not _prefers_onednn(left):
-        return torch.mm(left, right, out=result)
-    for columns in cache_blocks(right.t()):
-        result[:, columns] = product(left, right[:, columns])
-    return result
-
-
-def cache_blocks(matrix: Tensor) -> Iterator[slice]:
-    """Runs of rows that fit a CPU's cache, where several passes cost little more than one. A GPU takes all at once."""
-    rows = max(1, _CACHED_NUMBERS // matrix.shape[1] if matrix.device.type == "cpu" else len(matrix))
-    return (slice(start, min(start + rows, len(matrix))) for start in range(0, len(matrix), rows))
-
-
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right` in fp32, in place."""
-    if total is None:
-        return product(left, right).float()
-    if left.dtype == total.dtype and not _prefers_onednn(left):
-        return total.addmm_(left, right)
-    return total.add_(product(left, right))
 
 
 class ComputeCopy:
@@ -97,7 +40,7 @@ class ComputeCopy:
             for rows in cache_blocks(source):
                 torch.sub(source[rows], mean_row, out=copy[rows])
         else:
-            copy = source.to(self.dtype)
+            copy = converted(source, self.dtype)
         # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
         if copy is not source and not hasattr(weight, "ds_id"):
             self.tensor = copy
@@ -131,6 +74,7 @@ class _Product(torch.autograd.Function):
             for_inputs = product(cast, _in_by_out(ctx.layer).t())
         if ctx.needs_input_grad[1]:
             for_weight = product(rows.t(), cast) if isinstance(ctx.layer, Conv1D) else product(cast.t(), rows)
+            for_weight = converted(for_weight, ctx.layer.weight.dtype)
         return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlhf.models.buffers import to_device
 from rlhf.models.head import FusedHead, OwnLogits
-from rlhf.models.packing import to_device
 from rlhf.models.prediction import Prediction
 from rlhf.types import Tokens
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rlhf.data.batching import by_token_budget
+from rlhf.models.buffers import recycled, to_device
 from rlhf.models.head import FusedHead
 from rlhf.models.language_model import LanguageModel, inputs_of
-from rlhf.models.packing import Packed, enable_packing, run_body, to_device
+from rlhf.models.packing import Packed, enable_packing, run_body
 from rlhf.types import Tokens
 
 PREFILL_TOKENS = 2048
@@ -76,7 +77,8 @@ class CachedDecoder:
 
     def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer not in self.layers:
-            self.layers[layer] = value.new_zeros(2, self.slots, key.shape[1], self.max_tokens, key.shape[2])
+            shape = (2, self.slots, key.shape[1], self.max_tokens, key.shape[2])
+            self.layers[layer] = recycled(shape, value.dtype, value.device).zero_()
         cache = self.layers[layer]
         cache[0][slots, :, positions], cache[1][slots, :, positions] = key.to(value.dtype), value
         return cache

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.models.buffers import to_device
 from rlhf.models.head import OwnLogits
 from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
-from rlhf.models.packing import to_device
 from rlhf.types import Tokens
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
-from rlhf.models.kernels import drop_compute_copies, has_fast_bf16
+from rlhf.models.kernels import drop_compute_copies
 from rlhf.models.offload import lending
+from rlhf.models.products import has_fast_bf16
 
 log = logging.getLogger(__name__)
 

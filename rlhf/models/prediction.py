@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.models.head import FusedHead, OwnLogits, chunks
-from rlhf.models.kernels import cache_blocks
+from rlhf.models.products import cache_blocks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
@@ -27,12 +27,19 @@ class Distribution:
 
     def logprobs_(self, logits: Tensor, steps: Tensor) -> Tensor:
         """Overwrites logits [n, rows of the head] with log-probs. `steps` [n] counts each response's earlier tokens."""
+        return torch.log_softmax(self._shaped_(logits, steps), -1, out=logits)
+
+    def probabilities_(self, logits: Tensor, steps: Tensor) -> Tensor:
+        """Like `logprobs_`. A banned token gets exactly 0."""
+        return torch.softmax(self._shaped_(logits, steps), -1, out=logits)
+
+    def _shaped_(self, logits: Tensor, steps: Tensor) -> Tensor:
         if self.temperature != 1:
             logits.div_(self.temperature)
         logits[:, self.vocabulary :] = -torch.inf
         for end_id in self.end_ids if self.min_new_tokens else ():
             logits[:, end_id].masked_fill_(steps < self.min_new_tokens, -torch.inf)
-        return torch.log_softmax(logits, -1, out=logits)
+        return logits
 
 
 @dataclass

@@ -1,14 +1,17 @@
 """How far sampled responses are from the reference, token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rlhf.models.packing import to_device
+from rlhf.models.buffers import to_device
+from rlhf.models.head import chunks
 from rlhf.models.prediction import Distribution, Prediction, probabilities_
+from rlhf.models.products import cache_blocks
+from rlhf.rollout.draws import at_least
 from rlhf.types import Tokens
 
 _CUTOFF_SLACK = 0.999  # the head is run again here, and rounding must not push the last kept token out
@@ -38,26 +41,34 @@ def truncated_kl(
     """
     floors = to_device(cutoffs, policy.targets.device, torch.float32)[:, None] * _CUTOFF_SLACK
     penalties, exact = [], []
-    for rows in policy.chunks():
-        probabilities, ratios = _probabilities_and_log_ratios(policy, reference, distribution, rows)
+    for rows, probabilities, ratios in _probabilities_and_log_ratios(policy, reference, distribution):
         sampled = policy.pick(ratios, rows)
         terms = ratios.mul_(probabilities)
         exact.append(terms.sum(-1).clamp_(min=0))
-        cut = probabilities < torch.minimum(floors[rows], probabilities.amax(-1, keepdim=True))
-        drawn_mean = terms.masked_fill_(cut, 0).sum(-1) / probabilities.masked_fill_(cut, 0).sum(-1)
+        kept = at_least(probabilities, torch.minimum(floors[rows], probabilities.amax(-1, keepdim=True)))
+        drawn_mean = terms.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)
         penalties.append(sampled - drawn_mean + exact[-1])
     return torch.cat(penalties), torch.cat(exact)
 
 
 def exact_kl(policy: Prediction, reference: Prediction, distribution: Distribution) -> Tensor:
     """Over the whole vocabulary, at each token."""
-    pairs = (_probabilities_and_log_ratios(policy, reference, distribution, rows) for rows in policy.chunks())
-    return torch.cat([ratios.mul_(probabilities).sum(-1).clamp_(min=0) for probabilities, ratios in pairs])
+    blocks = _probabilities_and_log_ratios(policy, reference, distribution)
+    return torch.cat([ratios.mul_(probabilities).sum(-1).clamp_(min=0) for _, probabilities, ratios in blocks])
 
 
 def _probabilities_and_log_ratios(
-    policy: Prediction, reference: Prediction, distribution: Distribution, rows: slice
-) -> tuple[Tensor, Tensor]:
-    own, other = (side.all_logprobs(distribution, rows)[:, : distribution.vocabulary] for side in (policy, reference))
-    ratios = other.neg_().add_(own).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
-    return probabilities_(own), ratios
+    policy: Prediction, reference: Prediction, distribution: Distribution
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    # Both sides' logits exist at once, so each gets half the usual room.
+    for chunk in chunks(len(policy.targets), 2 * policy.head.width):
+        logits = [side.head(side.features[chunk]) for side in (policy, reference)]
+        for block in cache_blocks(logits[0]):
+            rows = slice(chunk.start + block.start, chunk.start + block.stop)
+            own, other = (
+                distribution.logprobs_(side[block].float(), policy.steps[rows])[:, : distribution.vocabulary]
+                for side in logits
+            )
+            ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
+            yield rows, probabilities_(own), ratios
+        del logits

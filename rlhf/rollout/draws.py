@@ -1,8 +1,11 @@
 """Draws tokens from random numbers that each rollout brings, several times faster than `torch.multinomial`."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from rlhf.models.products import cache_blocks
 
 _BLOCK = 128
 _DIGIT_BITS = 10
@@ -34,16 +37,32 @@ def truncate_(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
         needed = (best.cumsum(-1) - best < top_p * best.sum(-1, keepdim=True)) | (top_p == 1)
         cutoffs = best.where(needed, torch.inf).amin(-1, keepdim=True)
     else:
-        cutoffs = _nucleus_cutoffs(probabilities, top_p)
-    probabilities.mul_(probabilities >= cutoffs)
+        cutoffs = (_nucleus_by_shortlist if probabilities.is_cpu else _nucleus_by_histograms)(probabilities, top_p)
+    for rows in cache_blocks(probabilities):
+        probabilities[rows].mul_(at_least(probabilities[rows], cutoffs[rows]))
     return cutoffs[:, 0]
 
 
-def _nucleus_cutoffs(probabilities: Tensor, top_p: float) -> Tensor:
-    """The largest value whose tokens, with all likelier ones, hold `top_p` of the mass.
+def at_least(probabilities: Tensor, cutoffs: Tensor) -> Tensor:
+    """Ones and zeros, as floats: a CPU makes and applies a mask of booleans several times more slowly."""
+    return torch.ge(probabilities, cutoffs, out=torch.empty_like(probabilities))
 
-    Positive floats order as their bits do, so three histograms of ten bits each find it exactly, with no sort.
+
+def _nucleus_by_shortlist(probabilities: Tensor, top_p: float) -> Tensor:
+    """For each row, the largest value whose tokens, with all likelier ones, hold `top_p` of the mass.
+
+    The tokens under (1 - top_p) / vocabulary hold less than the rest of the mass, so only those above it are sorted.
     """
+    cutoffs = []
+    for row, mass in zip(probabilities.numpy(), probabilities.sum(-1).tolist(), strict=True):
+        likely = np.sort(row.compress(row > (1 - top_p) * mass / len(row)))[::-1]
+        last = likely[:-1].cumsum(dtype=np.float64).searchsorted(top_p * mass)
+        cutoffs.append(float(likely[last]) if len(likely) else 0.0)
+    return probabilities.new_tensor(cutoffs)[:, None]
+
+
+def _nucleus_by_histograms(probabilities: Tensor, top_p: float) -> Tensor:
+    """The same in fixed shapes, for a GPU. Positive floats order as their bits do, so three histograms are exact."""
     bits = probabilities.view(torch.int32)
     base = 1 << _DIGIT_BITS
     found = bits.new_zeros(len(bits), 1)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
+from rlhf.models.buffers import to_device
 from rlhf.models.language_model import Decoder, LanguageModel
-from rlhf.models.packing import to_device
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.stops import Ending, StopRules
@@ -81,13 +81,12 @@ class Sampler:
         drawn = []
         for offset in range(count):
             hidden, logits = decoder.step(tokens)
-            logprobs = self.distribution.logprobs_(logits, steps + offset)
-            probabilities = logprobs.exp()
+            probabilities = self.distribution.probabilities_(logits, steps + offset)
             cutoffs = torch.zeros(len(live), device=device)
             if self.settings.truncates:
                 cutoffs = truncate_(probabilities, self.settings.top_k, self.settings.top_p)
             tokens = draw(probabilities, noise[:, offset]).clamp_(max=self.distribution.vocabulary - 1)
-            drawn.append((tokens, logprobs.gather(1, tokens[:, None])[:, 0], cutoffs, hidden))
+            drawn.append((tokens, probabilities.gather(1, tokens[:, None])[:, 0].log(), cutoffs, hidden))
         ids, chosen, floors, states = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
         for response, state, *row in zip(live, states, ids.tolist(), chosen.tolist(), floors.tolist(), strict=True):
             self._record(response, state, *row)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.config.schema import Optimizer
 
@@ -30,6 +30,12 @@ def torch_optimizer(groups: list[dict[str, Any]], settings: Optimizer) -> torch.
         return torch.optim.SGD(groups, momentum=settings.momentum)
     kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
     return kind(groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """A CPU goes row by row. Over a whole embedding its fp32 sum drops the small terms, and comes out too low."""
+    parts = [torch.linalg.vector_norm(part, dim=-1) if part.is_cpu and part.ndim > 1 else part for part in gradients]
+    return torch.nn.utils.get_total_norm(parts)
 
 
 def moment_names(settings: Optimizer) -> list[str]:

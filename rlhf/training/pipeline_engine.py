@@ -18,6 +18,7 @@ from rlhf.models.packing import Packed, run_body
 from rlhf.models.precision import Precision
 from rlhf.models.tuning import frozen_copy, layer_stacks
 from rlhf.training.engine import LossModule
+from rlhf.training.optimizers import total_norm
 from rlhf.training.torch_engine import TorchEngine
 from rlhf.world import World
 
@@ -131,7 +132,7 @@ class PipelineEngine(TorchEngine):
 
     def _gradient_norm(self, gradients: list[Tensor]) -> float:
         own = [p.grad for p, holders in self._holders.items() if holders[0] == self.world.rank and p.grad is not None]
-        return float(self.world.sum_(torch.nn.utils.get_total_norm(own).to(self.world.device).square()).sqrt())
+        return float(self.world.sum_(total_norm(own).to(self.world.device).square()).sqrt())
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
         return self._from_holder(parameter, super()._get(parameter, kind))

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rlhf.config.schema import Config
 from rlhf.models.precision import Precision
 from rlhf.training.engine import WEIGHT, Engine, LossModule
-from rlhf.training.optimizers import parameter_groups, torch_optimizer
+from rlhf.training.optimizers import parameter_groups, torch_optimizer, total_norm
 from rlhf.world import World
 
 _FIRST_SCALE, _LEAST_SCALE = 2.0**16, 1.0
@@ -38,7 +38,7 @@ class TorchEngine(Engine):
         return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _gradient_norm(self, gradients: list[Tensor]) -> float:
-        return float(torch.nn.utils.get_total_norm(gradients))
+        return float(total_norm(gradients))
 
     def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
         with nullcontext() if last or self.world.size == 1 else self.module.no_sync():

@@ -1,0 +1,70 @@
+"""Matrix products by the fastest kernel that the hardware has."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.models.buffers import recycled
+
+_FEW_ROWS = 128
+_CACHED_NUMBERS = 1 << 20
+
+# Packed batches seldom repeat a shape, and these two caches would each keep a thousand kernels of a megabyte or two.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+
+
+@functools.cache
+def _cpu() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def _prefers_onednn(left: Tensor) -> bool:
+    """On AMD, MKL leaves AVX-512 unused and is slow on the thin products of decoding."""
+    if left.device.type != "cpu" or left.dtype != torch.float32 or "AMD" not in _cpu().get("cpu_name", ""):
+        return False
+    return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, with no autograd."""
+    if not len(left) or not _prefers_onednn(left):
+        return left @ right
+    if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
+        return product(right.t(), left.t()).t()  # oneDNN would have to transpose `left`, and this transposes less
+    return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """`product` for a result so large that its memory is worth recycling."""
+    result = recycled((len(left), right.shape[1]), left.dtype, left.device)
+    if not _prefers_onednn(left):
+        return torch.mm(left, right, out=result)
+    for columns in cache_blocks(right.t()):
+        result[:, columns] = product(left, right[:, columns])
+    return result
+
+
+def cache_blocks(matrix: Tensor) -> Iterator[slice]:
+    """Runs of rows that fit a CPU's cache, where several passes cost little more than one. A GPU takes all at once."""
+    rows = max(1, _CACHED_NUMBERS // matrix.shape[1] if matrix.device.type == "cpu" else len(matrix))
+    return (slice(start, min(start + rows, len(matrix))) for start in range(0, len(matrix), rows))
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32, in place."""
+    if total is None:
+        return product(left, right).float()
+    if left.dtype == total.dtype and not _prefers_onednn(left):
+        return total.addmm_(left, right)
+    return total.add_(product(left, right))
