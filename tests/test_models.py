@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from rlhf.config.schema import Model
 from rlhf.data.builtin import review_openers
 from rlhf.errors import InputError
-from rlhf.models import head, loading, precision, products, tuning
+from rlhf.models import attention, head, loading, precision, products, tuning
 from rlhf.models.descriptions import describe
 from rlhf.models.offload import Resident
 from rlhf.models.packed import PackedModel

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from test_models import load, plain
 from torch.testing import assert_close
-from rlhf.models import head, products
-from rlhf.rollout import draws
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.data.order import Dice
+from rlhf.models import attention, head, products
+from rlhf.models.precision import Precision
 from rlhf.models.prediction import Distribution
+from rlhf.rollout import draws
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.sampler import Sampler
@@ -50,6 +51,20 @@ def test_logprobs_are_those_of_a_plain_forward_pass_however_rows_are_scheduled(t
     assert len({len(response.ids) for response in responses}) > 1
     for rows, look in [(1, 1), (3, 1), (5, 8)]:
         assert [r.ids for r in sample(model, PROMPTS, rows, look=look, temperature=0.8)] == [r.ids for r in responses]
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen2"])
+@pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02)])
+def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(tiny, kind, name, tolerance, monkeypatch):
+    monkeypatch.setattr(attention, "TILE", 2)
+    monkeypatch.setattr(products, "_PREPACKED_NUMBERS", 1500)  # one block for some layers, several for others
+    monkeypatch.setattr(products, "_prefers_onednn", lambda left: left.dtype == torch.float32)
+    model = load(tiny(kind), Precision(name))
+    responses = sample(model, PROMPTS)
+    loss, scored = model([r.tokens for r in responses]).loss(Distribution(320), lambda logprobs, _: logprobs.sum())
+    assert np.abs(scored.numpy() - [p for r in responses for p in r.logprobs]).mean() < tolerance
+    loss.backward()
+    assert all(parameter.grad.any() for parameter in model.parameters() if parameter.ndim > 1)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (0, 0.7), (20, 1.0), (20, 0.8)])

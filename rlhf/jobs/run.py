@@ -20,9 +20,9 @@ from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
 from rlhf.jobs.sft import SFTJob
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.buffers import release_buffers
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
-from rlhf.models.buffers import release_buffers
 from rlhf.reporting.console import hide_library_bars
 from rlhf.reporting.reporter import Reporter
 from rlhf.reporting.run_folder import RunFolder

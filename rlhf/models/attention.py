@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rlhf.data.batching import by_similar_length
-from rlhf.models.buffers import to_device
+from rlhf.models.buffers import rows_of, to_device
 from rlhf.types import Ints
 
 TILE = 64
@@ -68,7 +68,7 @@ class TiledAttention:
     """
 
     def __init__(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> None:
-        self._sequences: list[tuple[Tensor, list[_Tile]]] = []
+        self._sequences: list[tuple[Tensor | slice, list[_Tile]]] = []
         needed = np.zeros(max(own[-1] for own in rows) + 1, bool)
         for own, first in zip(rows, first_read or [0] * len(rows), strict=True):
             needed[own[first:]] = True
@@ -78,7 +78,8 @@ class TiledAttention:
             runs = np.split(positions, np.flatnonzero(np.diff(own[positions]) > 1) + 1)
             parts = [part for run in runs if len(run) for part in np.array_split(run, max(1, round(len(run) / TILE)))]
             if tiles := [_Tile(slice(own[part[0]], own[part[-1]] + 1), slice(part[-1] + 1)) for part in parts]:
-                self._sequences.append((torch.from_numpy(own), tiles))
+                unbroken = own[-1] - own[0] == len(own) - 1
+                self._sequences.append((slice(own[0], own[-1] + 1) if unbroken else torch.from_numpy(own), tiles))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         keys, values = _for_each_head(key, query).float(), _for_each_head(value, query).float()
@@ -94,7 +95,7 @@ class _Tiled(torch.autograd.Function):
         queries, outputs = query.transpose(0, 1), result.transpose(0, 1)
         future = _future(2 * TILE)
         for rows, tiles in sequences:
-            keys, values = (tensor.index_select(0, rows).transpose(0, 1) for tensor in (key, value))
+            keys, values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (key, value))
             for tile in tiles:
                 scores = torch.bmm(queries[:, tile.queries] * scale, keys[:, tile.keys].mT)
                 count = scores.shape[1]
@@ -114,8 +115,8 @@ class _Tiled(torch.autograd.Function):
         queries, for_queries, for_outputs = (tensor.transpose(0, 1) for tensor in (query, for_query, gradient))
         all_weights = iter(saved)
         for rows, tiles in ctx.sequences:
-            keys, values = (tensor.index_select(0, rows).transpose(0, 1) for tensor in (key, value))
-            for_keys, for_values = keys.new_zeros(2, *keys.shape)
+            keys, values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (key, value))
+            for_keys, for_values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (for_key, for_value))
             for tile in tiles:
                 weights, for_output = next(all_weights), for_outputs[:, tile.queries]
                 for_values[:, tile.keys].add_(torch.bmm(weights.mT, for_output))
@@ -123,8 +124,9 @@ class _Tiled(torch.autograd.Function):
                 for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
                 torch.mul(torch.bmm(for_scores, keys[:, tile.keys]), ctx.scale, out=for_queries[:, tile.queries])
                 for_keys[:, tile.keys].add_(torch.bmm(for_scores.mT, queries[:, tile.queries]), alpha=ctx.scale)
-            for total, own in ((for_key, for_keys), (for_value, for_values)):
-                total.flatten(1).index_add_(0, rows, own.transpose(0, 1).flatten(1))
+            if not isinstance(rows, slice):  # then those were copies
+                for_key.index_copy_(0, rows, for_keys.transpose(0, 1))
+                for_value.index_copy_(0, rows, for_values.transpose(0, 1))
         return for_query, for_key, for_value, None, None
 
 

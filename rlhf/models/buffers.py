@@ -61,6 +61,11 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else recycled(tensor.shape, dtype, tensor.device).copy_(tensor)
 
 
+def rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    """A view for a slice, or else a copy, which `index_select` makes faster than indexing does."""
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+
 def release_buffers() -> None:
     """Gives each arena back to the system, as soon as no tensor lies in it."""
     _arenas.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.buffers import recycled
+from rlhf.models.buffers import recycled, rows_of
 from rlhf.models.kernels import ComputeCopy
 from rlhf.models.products import add_product, cache_blocks, product, wide_product
 
@@ -40,6 +40,8 @@ class FusedHead(nn.Module):
         """With an objective, its differentiable loss. With none, logits that the caller may overwrite."""
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
+        if prepacked := self.compute_copy.prepacked:
+            return prepacked.apply(features, torch.float32, self.bias)
         matrix = self.matrix()
         logits = wide_product(features.detach().to(matrix.dtype), matrix.t())
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
@@ -65,7 +67,7 @@ class _FusedLoss(torch.autograd.Function):
             scaled = (hidden[rows] * (factors / headroom)[:, None])[live].to(matrix.dtype)
             unscaled = torch.zeros_like(scaled, dtype=torch.float32)
             for block in cache_blocks(matrix):
-                part = _rows_of(gradient[:, block], live).to(matrix.dtype)
+                part = rows_of(gradient[:, block], live).to(matrix.dtype)
                 add_product(unscaled, part, matrix[block])
                 if for_weight is not None and rows.start:
                     add_product(for_weight[block], part.t(), scaled)
@@ -87,10 +89,6 @@ def _live_rows(factors: Tensor) -> Tensor | slice:
     if factors.device.type == "cpu" and len(live := factors.nonzero()[:, 0]) < len(factors):
         return live if len(live) else slice(1)
     return slice(None)
-
-
-def _rows_of(matrix: Tensor, rows: Tensor | slice) -> Tensor:
-    return matrix[rows] if isinstance(rows, slice) else matrix.index_select(0, rows)
 
 
 class OwnLogits(nn.Module):

@@ -4,6 +4,8 @@ In mixed precision only the products and the inside of an MLP are 16-bit. Attent
 fp32, which Pythia needs: under autocast its log-probs move by whole nats.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.buffers import converted, recycled
+from rlhf.models.products import Prepacked
 from rlhf.models.products import add_product as add_product
 from rlhf.models.products import cache_blocks as cache_blocks
 from rlhf.models.products import has_fast_bf16 as has_fast_bf16
@@ -29,6 +32,7 @@ class ComputeCopy:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.tensor: Tensor | None = None
+        self.prepacked: Prepacked | None = None  # only while sampling
 
     def of(self, weight: Tensor, centred: bool = False) -> Tensor:
         if self.tensor is not None:
@@ -54,6 +58,23 @@ def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
             copy.tensor = None
 
 
+@contextmanager
+def prepacking(model: nn.Module) -> Iterator[None]:
+    """Speeds up a CPU's many thin products with fixed weights. Gradients are off meanwhile."""
+    layers: list[Any] = [
+        module for module in model.modules() if hasattr(module, "compute_copy") and hasattr(module, "matrix")
+    ]
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                if Prepacked.helps(layer.weight.device, layer.compute_copy.dtype):
+                    layer.compute_copy.prepacked = Prepacked(layer.matrix())
+            yield
+    finally:
+        for layer in layers:
+            layer.compute_copy.prepacked = None
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
@@ -61,8 +82,8 @@ class _Product(torch.autograd.Function):
         ctx.layer = layer
         ctx.save_for_backward(rows if weight.requires_grad else None)
         if layer.output_dtype == rows.dtype:
-            return F.linear(rows, _in_by_out(layer).t(), None if bias is None else bias.to(rows.dtype))
-        result = product(rows, _in_by_out(layer)).to(layer.output_dtype or inputs.dtype)
+            return F.linear(rows, layer.matrix(), None if bias is None else bias.to(rows.dtype))
+        result = product(rows, layer.matrix().t()).to(layer.output_dtype or inputs.dtype)
         return result if bias is None else result.add_(bias)
 
     @staticmethod
@@ -71,26 +92,31 @@ class _Product(torch.autograd.Function):
         cast = gradient.to(ctx.layer.compute_copy.dtype)
         for_inputs = for_weight = None
         if ctx.needs_input_grad[0]:
-            for_inputs = product(cast, _in_by_out(ctx.layer).t())
+            for_inputs = product(cast, ctx.layer.matrix())
         if ctx.needs_input_grad[1]:
             for_weight = product(rows.t(), cast) if isinstance(ctx.layer, Conv1D) else product(cast.t(), rows)
             for_weight = converted(for_weight, ctx.layer.weight.dtype)
         return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
-def _in_by_out(layer: Any) -> Tensor:
-    weight = layer.compute_copy.of(layer.weight)
-    return weight if isinstance(layer, Conv1D) else weight.t()
-
-
 class _KernelLayer:
     weight: Any
     bias: Any
+    compute_copy: ComputeCopy
     output_dtype: torch.dtype | None = None  # by default, that of the input
+
+    def matrix(self) -> Tensor:
+        """[out, in]"""
+        weight = self.compute_copy.of(self.weight)
+        return weight.t() if isinstance(self, Conv1D) else weight
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        return _Product.apply(rows, self.weight, self.bias, self).view(*inputs.shape[:-1], -1)
+        if prepacked := self.compute_copy.prepacked:
+            result = prepacked.apply(rows, self.output_dtype or rows.dtype, self.bias)
+        else:
+            result = _Product.apply(rows, self.weight, self.bias, self)
+        return result.view(*inputs.shape[:-1], -1)
 
 
 class KernelLinear(_KernelLayer, nn.Linear):

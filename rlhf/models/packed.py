@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rlhf.data.batching import by_token_budget
+from rlhf.models import attention
 from rlhf.models.buffers import recycled, to_device
 from rlhf.models.head import FusedHead
 from rlhf.models.language_model import LanguageModel, inputs_of
@@ -16,6 +17,7 @@ from rlhf.models.packing import Packed, enable_packing, run_body
 from rlhf.types import Tokens
 
 PREFILL_TOKENS = 2048
+_SLOTS_PER_RUN = 8
 
 
 class PackedModel(LanguageModel):
@@ -109,14 +111,23 @@ class _Step:
     read_rows: Tensor | None = None
 
     def __init__(self, decoder: CachedDecoder) -> None:
-        self.decoder, self.width = decoder, max(decoder.lengths) + 1
-        self.positions = to_device(decoder.lengths, decoder.device)
-        self.slots = torch.arange(len(decoder.lengths), device=decoder.device)
-        self.visible = (torch.arange(self.width, device=decoder.device) <= self.positions[:, None])[:, None, None]
+        lengths, device, width = decoder.lengths, decoder.device, max(decoder.lengths) + 1
+        self.decoder, self.positions = decoder, to_device(lengths, device)
+        self.slots = torch.arange(len(lengths), device=device)
+        self.visible = (torch.arange(width, device=device) <= self.positions[:, None])[:, None, None]
+        # Reading the cache is what costs a CPU time, so a run of short rows reads no more than its longest needs.
+        size = _SLOTS_PER_RUN if device.type == "cpu" and width - min(lengths) > attention.TILE else len(lengths)
+        runs = [slice(start, min(start + size, len(lengths))) for start in range(0, len(lengths), size)]
+        self.runs = [(slots, max(lengths[slots]) + 1) for slots in runs]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         cache = self.decoder.write(layer, self.slots, self.positions, key, value)
-        keys, values = cache[:, : len(query), :, : self.width]
         # Query heads that share a key head stand in for query positions, so the cache is never repeated.
-        grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.dtype)
-        return F.scaled_dot_product_attention(grouped, keys, values, self.visible, scale=scale).flatten(1, 2)
+        grouped = query.unflatten(1, (key.shape[1], -1)).to(cache.dtype)
+        outputs = [
+            F.scaled_dot_product_attention(
+                grouped[slots], *cache[:, slots, :, :width], self.visible[slots, ..., :width], scale=scale
+            )
+            for slots, width in self.runs
+        ]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from rlhf.models import attention
 from rlhf.models.buffers import to_device as to_device
 from rlhf.models.last_layer import skip_unread_rows
+from rlhf.models.neox import streamline_neox
 from rlhf.types import Ints
 
 ATTENTION = "rlhf_packed"
@@ -44,13 +45,14 @@ def can_pack(config: Any) -> bool:
 
 def enable_packing(model: Any) -> None:
     model.set_attn_implementation(ATTENTION)
+    streamline_neox(model)
     skip_unread_rows(model)
 
 
 def run_body(model: Any, ids: Tensor, layout: Layout) -> Tensor:
     """The last hidden states, [tokens, hidden size]."""
     output = model.base_model(input_ids=ids[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
-    return output.last_hidden_state[0]
+    return output.last_hidden_state.squeeze(0)
 
 
 def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
@@ -102,7 +104,7 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return layout.attend(module.layer_idx, query, key, value, scale)[None], None
 
 

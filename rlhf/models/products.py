@@ -12,6 +12,7 @@ from rlhf.models.buffers import recycled
 
 _FEW_ROWS = 128
 _CACHED_NUMBERS = 1 << 20
+_PREPACKED_NUMBERS = 1 << 22  # small enough for `malloc` to reuse memory
 
 # Packed batches seldom repeat a shape, and these two caches would each keep a thousand kernels of a megabyte or two.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
@@ -42,7 +43,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
         return product(right.t(), left.t()).t()  # oneDNN would have to transpose `left`, and this transposes less
-    return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+    return _onednn_linear(left, right.t())
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
@@ -68,3 +69,31 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     if left.dtype == total.dtype and not _prefers_onednn(left):
         return total.addmm_(left, right)
     return total.add_(product(left, right))
+
+
+class Prepacked:
+    """A weight [out, in] in oneDNN's own layout. With few rows, arranging it so takes a quarter of each product."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.dtype, self.width, self.step = weight.dtype, len(weight), max(1, _PREPACKED_NUMBERS // weight.shape[1])
+        self.blocks = [torch.ops.mkldnn._reorder_linear_weight(part.contiguous()) for part in weight.split(self.step)]
+
+    @staticmethod
+    def helps(device: torch.device, dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16:
+            return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_fast_bf16(device)
+        return _prefers_onednn(torch.empty(1, device=device, dtype=dtype))
+
+    def apply(self, rows: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        """`rows @ weight.T + bias` in `dtype`, with no autograd."""
+        rows = rows.to(self.dtype)
+        if len(self.blocks) == 1 and dtype == self.dtype:
+            return _onednn_linear(rows, self.blocks[0], None if bias is None else bias.to(dtype))
+        result = recycled((len(rows), self.width), dtype, rows.device)
+        for columns, block in zip(result.split(self.step, 1), self.blocks, strict=True):
+            columns.copy_(_onednn_linear(rows, block))
+        return result if bias is None else result.add_(bias)
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

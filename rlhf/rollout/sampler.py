@@ -11,6 +11,7 @@ from torch import Tensor
 from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.buffers import to_device
+from rlhf.models.kernels import prepacking
 from rlhf.models.language_model import Decoder, LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.draws import draw, noise_size, truncate_
@@ -58,18 +59,19 @@ class Sampler:
         slots = min(self.rows, len(responses))
         decoder = model.decoder(slots, len(waiting[0].prompt) + limit)
         live: list[Response] = []
-        while waiting or live:
-            poll()
-            # A prefill pass reads all the weights, so it waits until it is worth a few rows.
-            if waiting and decoder.room >= min(len(waiting), max(1, slots // 8)):
-                joining = [waiting.popleft() for _ in range(min(len(waiting), decoder.room))]
-                decoder.add([response.prompt for response in joining])
-                live += joining
-            self._extend(decoder, live, model.device, noise_size(model.head.width))
-            if any(response.ending for response in live):
-                rows = _compacted([response.ending is None for response in live])
-                decoder.keep(rows)
-                live = [live[row] for row in rows]
+        with prepacking(model):
+            while waiting or live:
+                poll()
+                # A prefill pass reads all the weights, so it waits until it is worth a few rows.
+                if waiting and decoder.room >= min(len(waiting), max(1, slots // 8)):
+                    joining = [waiting.popleft() for _ in range(min(len(waiting), decoder.room))]
+                    decoder.add([response.prompt for response in joining])
+                    live += joining
+                self._extend(decoder, live, model.device, noise_size(model.head.width))
+                if any(response.ending for response in live):
+                    rows = _compacted([response.ending is None for response in live])
+                    decoder.keep(rows)
+                    live = [live[row] for row in rows]
         return responses
 
     def _extend(self, decoder: Decoder, live: list[Response], device: torch.device, width: int) -> None:
