@@ -8,7 +8,7 @@ from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention
 
 
 class PackedNeoXAttention(GPTNeoXAttention):
-    def forward(self, hidden: Tensor, *, layout: Any, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(self, hidden: Tensor, *, layout: Any, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:
         joined = self.query_key_value(hidden).view(hidden.shape[1], -1, 3, self.head_size)
         cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in position_embeddings)
         mixed = layout.attend(self.layer_idx, *_SplitAndRotate.apply(joined, cos, sin), self.scaling)

@@ -124,10 +124,8 @@ class _Step:
         cache = self.decoder.write(layer, self.slots, self.positions, key, value)
         # Query heads that share a key head stand in for query positions, so the cache is never repeated.
         grouped = query.unflatten(1, (key.shape[1], -1)).to(cache.dtype)
-        outputs = [
-            F.scaled_dot_product_attention(
-                grouped[slots], *cache[:, slots, :, :width], self.visible[slots, ..., :width], scale=scale
-            )
-            for slots, width in self.runs
-        ]
+        outputs = []
+        for slots, width in self.runs:
+            (keys, values), visible = cache[:, slots, :, :width], self.visible[slots, ..., :width]
+            outputs.append(F.scaled_dot_product_attention(grouped[slots], keys, values, visible, scale=scale))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)

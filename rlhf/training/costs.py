@@ -58,7 +58,10 @@ class Size:
         return cls(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, can_pack(config))
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
-        """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes."""
+        """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes.
+
+        They are the model's, as is usual, so work that the fast path skips counts as done.
+        """
         tokens = sum(len(example) for term in terms for example in term.examples)
         per_pass = 2 * (self.blocks * tokens + self.vocabulary * self.width * sum(term.count for term in terms))
         return {
@@ -144,7 +147,8 @@ def estimate_memory(
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen)
         slots = min(memory.decode_rows, -(-config.rl.rollouts // ranks))
         whole = number * size.total * (stage == 3)
-        phases["sampling"] = whole + 2 * number * size.layers * size.kv_width * slots * tokens + layer
+        prepacked = 0 if setup.on_gpu else setup.precision.dtype.itemsize * (size.blocks + head)
+        phases["sampling"] = whole + prepacked + 2 * number * size.layers * size.kv_width * slots * tokens + layer
         visiting = number * (size.total - size.blocks + size.blocks / size.layers)
         phases["reference pass"] = whole + visiting * memory.offload_reference + copies + layer + 2 * logits
     return Estimate(resident, phases, host)
