@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from rlhf.config.schema import Model
 from rlhf.data.builtin import review_openers
 from rlhf.errors import InputError
-from rlhf.models import attention, head, loading, precision, products, tuning
+from rlhf.models import attention, head, kernels, loading, precision, products, tuning
 from rlhf.models.descriptions import describe
 from rlhf.models.offload import Resident
 from rlhf.models.packed import PackedModel
@@ -139,6 +139,36 @@ def test_tokens_whose_loss_is_flat_are_left_out_of_the_gradient(tiny, monkeypatc
     (weights @ plain_logprobs(theirs, batch)).backward()
     mine, right = ([parameter.grad for parameter in model.parameters()] for model in (ours.model, theirs))
     assert_close(mine, right, atol=1e-3, rtol=1e-4)
+
+
+def test_a_packed_model_can_go_back_to_ordinary_attention(tiny):
+    ours, batch = load(tiny()), kit.random_batch(0)
+    ours(batch)
+    ours.model.set_attn_implementation("eager")
+    assert_close(plain_logprobs(ours.model, batch), plain_logprobs(plain(tiny()), batch))
+
+
+@torch.no_grad()
+def test_16_bit_products_keep_the_smallest_lora_update(tiny):
+    model, settings = loading.load_language_model(describe(tiny())), Model(lora={"r": 4})
+    loading.as_language_model(model, Precision("bf16"))
+    tuning.add_lora(model, settings.lora, settings)
+    loading.as_language_model(model, Precision("bf16"))
+    layer, inputs = model.gpt_neox.layers[0].mlp.dense_h_to_4h, torch.ones(1, 32)
+    before = layer(inputs)
+    layer.lora_A.default.weight.fill_(1 / 32)
+    layer.lora_B.default.weight.fill_(1e-4 / 4 / layer.scaling["default"])
+    assert_close(layer(inputs) - before, torch.full_like(before, 1e-4), atol=1e-6, rtol=0)
+
+
+def test_only_so_many_weights_are_prepacked(tiny, monkeypatch):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda left: True)
+    monkeypatch.setattr(kernels, "MOST_PREPACKED_BYTES", 20_000)
+    model = load(tiny())
+    layers = [module for module in model.modules() if hasattr(module, "compute_copy")]
+    with kernels.prepacking(model):
+        assert 10_000 < sum(layer.weight.nbytes for layer in layers if layer.compute_copy.prepacked) <= 20_000
+    assert not any(layer.compute_copy.prepacked for layer in layers)
 
 
 def test_the_padding_row_of_an_embedding_gets_no_gradient(tiny):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlhf.models.buffers import recycled, rows_of
 from rlhf.models.kernels import ComputeCopy
-from rlhf.models.products import add_product, cache_blocks, product, wide_product
+from rlhf.models.products import add_product, cache_blocks, set_product, wide_product
 
 CHUNK_LOGITS = 1 << 25
 
@@ -72,7 +72,7 @@ class _FusedLoss(torch.autograd.Function):
                 if for_weight is not None and rows.start:
                     add_product(for_weight[block], part.t(), scaled)
                 elif for_weight is not None:
-                    for_weight[block] = product(part.t(), scaled)
+                    set_product(for_weight[block], part.t(), scaled)
             for_hidden[rows][live] = factors[live, None] * unscaled
             del gradient, part
         ctx.gradients = [(for_hidden, 1), (for_weight, headroom), (None if for_bias is None else for_bias[0], 1)]

@@ -20,6 +20,7 @@ from rlhf.models.products import cache_blocks as cache_blocks
 from rlhf.models.products import has_fast_bf16 as has_fast_bf16
 from rlhf.models.products import product as product
 
+MOST_PREPACKED_BYTES = 1 << 28  # they are a second copy, for which a large model may have no room
 _CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
 _FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
 _MLP_ENTRIES = ("mlp.dense_h_to_4h", "mlp.gate_proj", "mlp.up_proj")
@@ -64,11 +65,16 @@ def prepacking(model: nn.Module) -> Iterator[None]:
     layers: list[Any] = [
         module for module in model.modules() if hasattr(module, "compute_copy") and hasattr(module, "matrix")
     ]
+    room = MOST_PREPACKED_BYTES
     try:
         with torch.no_grad():
             for layer in layers:
-                if Prepacked.helps(layer.weight.device, layer.compute_copy.dtype):
-                    layer.compute_copy.prepacked = Prepacked(layer.matrix())
+                dtype = layer.compute_copy.dtype
+                if (
+                    Prepacked.helps(layer.weight.device, dtype)
+                    and (size := layer.weight.numel() * dtype.itemsize) <= room
+                ):
+                    layer.compute_copy.prepacked, room = Prepacked(layer.matrix()), room - size
             yield
     finally:
         for layer in layers:
@@ -167,6 +173,6 @@ def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> No
         else:
             module.__class__ = KernelConv1D if isinstance(module, Conv1D) else KernelLinear
         module.compute_copy, module.output_dtype = ComputeCopy(dtype), None
-        role = name.removesuffix(".base_layer")
         if narrow_mlp and model.config.model_type in _PLAIN_MLP_TYPES:
-            module.output_dtype = dtype if role.endswith(_MLP_ENTRIES) else weight_dtype
+            # Not under LoRA, whose `base_layer` has another name: in 16 bits its small additions would round away.
+            module.output_dtype = dtype if name.endswith(_MLP_ENTRIES) else weight_dtype

@@ -17,7 +17,7 @@ class _ReadRows:
 
     def note(self, _: nn.Module, __: Any, options: dict[str, Any]) -> None:
         if layout := options.get("layout"):
-            self.rows, self.tokens = layout.read_rows, len(layout.positions)
+            self.rows, self.tokens = getattr(layout, "read_rows", None), len(layout.positions)
         else:
             self.rows = None
 

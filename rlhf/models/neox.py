@@ -8,9 +8,11 @@ from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention
 
 
 class PackedNeoXAttention(GPTNeoXAttention):
-    def forward(self, hidden: Tensor, *, layout: Any, position_embeddings: Any, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, *arguments: Any, layout: Any = None, **options: Any) -> Any:
+        if layout is None:
+            return super().forward(hidden, *arguments, **options)
         joined = self.query_key_value(hidden).view(hidden.shape[1], -1, 3, self.head_size)
-        cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in position_embeddings)
+        cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in options["position_embeddings"])
         mixed = layout.attend(self.layer_idx, *_SplitAndRotate.apply(joined, cos, sin), self.scaling)
         return self.dense(mixed.flatten(1)[None]), None
 

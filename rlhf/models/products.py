@@ -56,6 +56,14 @@ def wide_product(left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
+def set_product(result: Tensor, left: Tensor, right: Tensor) -> None:
+    """`result[:] = left @ right`, with no second tensor if that can be helped."""
+    if left.dtype == result.dtype and not _prefers_onednn(left):
+        torch.mm(left, right, out=result)
+    else:
+        result.copy_(product(left, right))
+
+
 def cache_blocks(matrix: Tensor) -> Iterator[slice]:
     """Runs of rows that fit a CPU's cache, where several passes cost little more than one. A GPU takes all at once."""
     rows = max(1, _CACHED_NUMBERS // matrix.shape[1] if matrix.device.type == "cpu" else len(matrix))
@@ -81,7 +89,8 @@ class Prepacked:
     @staticmethod
     def helps(device: torch.device, dtype: torch.dtype) -> bool:
         if dtype == torch.bfloat16:
-            return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_fast_bf16(device)
+            fast = device.type == "cpu" and torch.backends.mkldnn.is_available() and has_fast_bf16(device)
+            return fast and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # the environment can turn it off
         return _prefers_onednn(torch.empty(1, device=device, dtype=dtype))
 
     def apply(self, rows: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ import transformers
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config, Model
 from rlhf.models.head import CHUNK_LOGITS
+from rlhf.models.kernels import MOST_PREPACKED_BYTES
 from rlhf.models.packing import can_pack
 from rlhf.models.precision import Precision
 from rlhf.models.tuning import layer_stacks
@@ -147,7 +148,9 @@ def estimate_memory(
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen)
         slots = min(memory.decode_rows, -(-config.rl.rollouts // ranks))
         whole = number * size.total * (stage == 3)
-        prepacked = 0 if setup.on_gpu else setup.precision.dtype.itemsize * (size.blocks + head)
+        prepacked = (
+            0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
+        )
         phases["sampling"] = whole + prepacked + 2 * number * size.layers * size.kv_width * slots * tokens + layer
         visiting = number * (size.total - size.blocks + size.blocks / size.layers)
         phases["reference pass"] = whole + visiting * memory.offload_reference + copies + layer + 2 * logits
