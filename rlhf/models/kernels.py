@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.buffers import converted, recycled
-from rlhf.models.products import Prepacked
+from rlhf.models.gelu import use_fast_gelu
+from rlhf.models.products import Prepacked, affine
 from rlhf.models.products import add_product as add_product
 from rlhf.models.products import cache_blocks as cache_blocks
 from rlhf.models.products import has_fast_bf16 as has_fast_bf16
@@ -89,8 +90,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(rows if weight.requires_grad else None)
         if layer.output_dtype == rows.dtype:
             return F.linear(rows, layer.matrix(), None if bias is None else bias.to(rows.dtype))
-        result = product(rows, layer.matrix().t()).to(layer.output_dtype or inputs.dtype)
-        return result if bias is None else result.add_(bias)
+        return affine(rows, layer.matrix(), bias, layer.output_dtype or inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -162,6 +162,7 @@ def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> No
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if type(embedding) is nn.Embedding:
         embedding.__class__ = KernelEmbedding
+    use_fast_gelu(model)
     # The inside of an MLP is the widest part of a layer, and its next product would round it anyway.
     narrow_mlp = dtype != weight_dtype and getattr(model.config, "hidden_act", None) in _FUSED_ACTIVATIONS
     for name, module in model.base_model.named_modules():

@@ -13,7 +13,9 @@ from transformers import AttentionInterface
 
 from rlhf.models import attention
 from rlhf.models.buffers import to_device as to_device
+from rlhf.models.fused_attention import FusedAttention
 from rlhf.models.last_layer import skip_unread_rows
+from rlhf.models.native import library
 from rlhf.models.neox import streamline_neox
 from rlhf.types import Ints
 
@@ -87,9 +89,10 @@ class Packed:
             self.read_rows = to_device(read, device) if len(read) < _WORTH_SKIPPING * len(ids) else None
         self._attend: _Attend
         self._attend_last: _Attend
-        if device.type == "cpu" and sum(map(len, sequences)) > attention.TILE * len(sequences):
-            self._attend = attention.TiledAttention(self.rows)
-            self._attend_last = attention.TiledAttention(self.rows, [min(within) for within in reads])
+        fused = library.takes(torch.empty(0, dtype=torch.float32, device=device))
+        if fused or (device.type == "cpu" and sum(map(len, sequences)) > attention.TILE * len(sequences)):
+            kind = FusedAttention if fused else attention.TiledAttention
+            self._attend, self._attend_last = kind(self.rows), kind(self.rows, [min(within) for within in reads])
         else:
             self._attend = self._attend_last = attention.PaddedAttention(self.rows, device)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.models.head import FusedHead, OwnLogits, chunks
+from rlhf.models.native import library
 from rlhf.models.products import cache_blocks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
@@ -34,8 +35,10 @@ class Distribution:
         return torch.softmax(self._shaped_(logits, steps), -1, out=logits)
 
     def _shaped_(self, logits: Tensor, steps: Tensor) -> Tensor:
-        if self.temperature != 1:
-            logits.div_(self.temperature)
+        return self.ban_(logits if self.temperature == 1 else logits.div_(self.temperature), steps)
+
+    def ban_(self, logits: Tensor, steps: Tensor) -> Tensor:
+        """Sets the logits of tokens that cannot come next to minus infinity."""
         logits[:, self.vocabulary :] = -torch.inf
         for end_id in self.end_ids if self.min_new_tokens else ():
             logits[:, end_id].masked_fill_(steps < self.min_new_tokens, -torch.inf)
@@ -62,7 +65,8 @@ class Prediction:
     @torch.no_grad()
     def logprobs(self, distribution: Distribution) -> Tensor:
         """Of the targets, with no gradient."""
-        return torch.cat([self._score_(distribution, self.head(self.features[rows]), rows) for rows in self.chunks()])
+        scores = (self._score_(distribution, self.head(self.features[rows]), rows) for rows in self.chunks())
+        return torch.cat([logprobs for logprobs, _ in scores])
 
     def pick(self, all_logprobs: Tensor, rows: slice) -> Tensor:
         return all_logprobs.gather(1, self.targets[rows, None])[:, 0]
@@ -72,12 +76,13 @@ class Prediction:
         seen = []
 
         def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-            seen.append(self._score_(distribution, logits, rows, leave_gradient=True))
+            picked, multiples = self._score_(distribution, logits, rows, leave_gradient=True)
+            seen.append(picked)
             with torch.enable_grad():
-                logprobs = seen[-1].detach().requires_grad_()
+                logprobs = picked.detach().requires_grad_()
                 loss = token_loss(logprobs, rows)
                 (slopes,) = torch.autograd.grad(loss, logprobs)
-            return loss.detach(), logits, slopes / -distribution.temperature
+            return loss.detach(), logits, slopes / (multiples * -distribution.temperature)
 
         return self.head(self.features, objective), torch.cat(seen)
 
@@ -93,15 +98,30 @@ class Prediction:
 
         return self.head(self.features, objective)
 
-    def _score_(self, distribution: Distribution, logits: Tensor, rows: slice, leave_gradient: bool = False) -> Tensor:
-        """The targets' log-probs. Can leave their gradient, up to a factor, in `logits`: probabilities - one-hot."""
+    def _score_(
+        self, distribution: Distribution, logits: Tensor, rows: slice, leave_gradient: bool = False
+    ) -> tuple[Tensor, Tensor | float]:
+        """The targets' log-probs. Can leave a multiple of (probabilities - one-hot) in `logits`, and says which."""
         steps, targets, picked = self.steps[rows], self.targets[rows, None], []
+        if library.takes(logits, bf16_too=True) and logits.stride(1) == 1:
+            return _fused_score_(distribution.ban_(logits, steps), targets, distribution.temperature, leave_gradient)
         for block in cache_blocks(logits):
             logprobs = distribution.logprobs_(logits[block].float(), steps[block])
             picked.append(logprobs.gather(1, targets[block]))
             if leave_gradient:
                 logits[block] = probabilities_(logprobs).scatter_(1, targets[block], picked[-1].expm1())
-        return torch.cat(picked)[:, 0]
+        return torch.cat(picked)[:, 0], 1.0
+
+
+def _fused_score_(logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool) -> tuple[Tensor, Tensor]:
+    chosen = logits.gather(1, targets).float()
+    found = chosen.new_empty(len(logits), 2)
+    library.call("partitions", logits, found, 1 / temperature, leave_gradient)
+    peaks, totals = found.split(1, 1)
+    logprobs = (chosen - peaks) / temperature - totals.log()
+    if leave_gradient:
+        logits.scatter_(1, targets, (logprobs.expm1() * totals).to(logits.dtype))
+    return logprobs[:, 0], totals[:, 0]
 
 
 def probabilities_(logprobs: Tensor) -> Tensor:

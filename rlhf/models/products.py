@@ -1,14 +1,14 @@
 """Matrix products by the fastest kernel that the hardware has."""
 
-import functools
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.models.buffers import recycled
+from rlhf.models.native import library
+from rlhf.models.native.library import cpu_capabilities as _cpu
 
 _FEW_ROWS = 128
 _CACHED_NUMBERS = 1 << 20
@@ -19,26 +19,50 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
-@functools.cache
-def _cpu() -> dict[str, Any]:
-    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
-
-
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
 
 
+def _on_amd(left: Tensor) -> bool:
+    return left.is_cpu and left.dtype == torch.float32 and "AMD" in _cpu().get("cpu_name", "")
+
+
+def _prefers_own(left: Tensor) -> bool:
+    """On AMD without AVX-512, our kernel is faster than MKL and oneDNN both."""
+    return _on_amd(left) and not _cpu()["avx512_f"] and library.takes(left)
+
+
 def _prefers_onednn(left: Tensor) -> bool:
     """On AMD, MKL leaves AVX-512 unused and is slow on the thin products of decoding."""
-    if left.device.type != "cpu" or left.dtype != torch.float32 or "AMD" not in _cpu().get("cpu_name", ""):
+    if not _on_amd(left) or _prefers_own(left):
         return False
     return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
 
 
+def _own_product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, add: bool = False) -> Tensor:
+    fits = left.shape[1] == len(right) and result.shape == (len(left), right.shape[1]) and result.stride(1) == 1
+    if not (fits and left.numel() and right.numel() and library.takes(right) and library.takes(result)):
+        result = result.addmm_(left, right, beta=int(add))  # which also explains what does not fit
+        return result if bias is None else result.add_(bias)
+    left, right = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (left, right))
+    library.call("product", result, left, right, None if bias is None else bias.to(left).contiguous(), add)
+    return result
+
+
+def affine(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`rows @ weight.T + bias`, with the sum in `dtype` and no autograd."""
+    if _prefers_own(rows) and dtype == rows.dtype:
+        return _own_product(rows.new_empty(len(rows), len(weight)), rows, weight.t(), bias)
+    result = product(rows, weight.t()).to(dtype)
+    return result if bias is None else result.add_(bias)
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, with no autograd."""
+    if _prefers_own(left):
+        return _own_product(left.new_empty(len(left), right.shape[1]), left, right)
     if not len(left) or not _prefers_onednn(left):
         return left @ right
     if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
@@ -49,16 +73,16 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
     """`product` for a result so large that its memory is worth recycling."""
     result = recycled((len(left), right.shape[1]), left.dtype, left.device)
-    if not _prefers_onednn(left):
-        return torch.mm(left, right, out=result)
-    for columns in cache_blocks(right.t()):
-        result[:, columns] = product(left, right[:, columns])
+    for columns in cache_blocks(right.t()) if _prefers_onednn(left) else [slice(None)]:
+        set_product(result[:, columns], left, right[:, columns])
     return result
 
 
 def set_product(result: Tensor, left: Tensor, right: Tensor) -> None:
     """`result[:] = left @ right`, with no second tensor if that can be helped."""
-    if left.dtype == result.dtype and not _prefers_onednn(left):
+    if _prefers_own(left):
+        _own_product(result, left, right)
+    elif left.dtype == result.dtype and not _prefers_onednn(left):
         torch.mm(left, right, out=result)
     else:
         result.copy_(product(left, right))
@@ -74,6 +98,8 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right` in fp32, in place."""
     if total is None:
         return product(left, right).float()
+    if _prefers_own(left):
+        return _own_product(total, left, right, add=True)
     if left.dtype == total.dtype and not _prefers_onednn(left):
         return total.addmm_(left, right)
     return total.add_(product(left, right))

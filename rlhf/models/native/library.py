@@ -1,0 +1,92 @@
+"""Compiles the kernels on first use, and calls them with tensors."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+SWITCH = "RLHF_NO_CPP"
+_SOURCES = Path(__file__).parent
+# The same code for every CPU, so that hosts can share a home folder.
+_FLAGS = ("-O2", "-std=c++17", "-mavx2", "-mfma", "-mtune=haswell", "-fopenmp", "-shared", "-fPIC")
+_Array = ctypes.c_int64 * 10  # see arrays.h
+
+
+@functools.cache
+def cpu_capabilities() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+
+
+def takes(tensor: Tensor, bf16_too: bool = False) -> bool:
+    fits = tensor.is_cpu and (tensor.dtype == torch.float32 or (bf16_too and tensor.dtype == torch.bfloat16))
+    return fits and _library() is not None
+
+
+def call(kernel: str, *arguments: Tensor | float | None) -> None:
+    """The kernels check nothing: shapes, types and strides are the caller's to get right."""
+    getattr(_library(), kernel)(*map(_converted, arguments))
+
+
+def _converted(argument: Tensor | float | None) -> Any:
+    if isinstance(argument, Tensor):
+        unused = (0,) * (4 - argument.ndim)
+        is_bf16 = argument.dtype == torch.bfloat16
+        return _Array(argument.data_ptr(), is_bf16, *argument.shape, *unused, *argument.stride(), *unused)
+    if argument is None:
+        return None
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int64(argument)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    fits = platform.system() == "Linux" and cpu_capabilities().get("avx2") and cpu_capabilities().get("fma3")
+    if not fits or os.environ.get(SWITCH):
+        return None
+    try:
+        return _load()
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
+        log.warning(
+            "The CPU kernels could not be built, so PyTorch's slower ones run: %s. Install g++, or name a compiler "
+            "in CXX. %s=1 skips the attempt.",
+            next((line for line in cause if "error" in line), cause[-1] if cause else error),
+            SWITCH,
+        )
+        return None
+
+
+def _load() -> ctypes.CDLL:
+    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
+    version = hashlib.sha256(repr([_FLAGS, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf")
+    kept = folder / f"kernels-{version.hexdigest()[:16]}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        workspace = tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        log.info("The CPU kernels are built for this run only: %s. XDG_CACHE_HOME can name another folder.", error)
+        workspace = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with workspace:
+        built = Path(workspace.name, kept.name)
+        command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, "-o", str(built), "-x", "c++", "-"]
+        program = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
+        subprocess.run([*command, "-I", str(_SOURCES)], input=program, capture_output=True, text=True, check=True)
+        library = ctypes.CDLL(str(built))
+        if built.parent.parent == folder:
+            built.replace(kept)  # at once and whole, so that ranks can race to it
+        return library
