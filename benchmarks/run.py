@@ -16,7 +16,8 @@ import workloads
 
 from rlhf.config.schema import Dataset
 from rlhf.data.records import Tally, read_records
-from rlhf.models.products import has_fast_bf16, product
+from rlhf.models.precision import DTYPES
+from rlhf.models.products import has_fast_bf16, has_fast_int16, product
 from rlhf.reporting.run_folder import read_lines
 from rlhf.world import World
 
@@ -25,13 +26,13 @@ SUPERVISED_STEPS = 6
 DEVICE = World.join().device
 
 
-def matmul_peak(dtype):
+def matmul_peak(name):
     """The best of 30 large products, in TFLOP/s."""
     size = 8192 if DEVICE.type == "cuda" else 2048
-    matrix, best = torch.randn(size, size, device=DEVICE).to(dtype), float("inf")
+    matrix, best = torch.randn(size, size, device=DEVICE).to(DTYPES[name.replace("int16", "fp32")]), float("inf")
     for _ in range(30):
         start = time.perf_counter()
-        product(matrix, matrix.t())[0, 0].item()
+        product(matrix, matrix.t(), int16=name == "int16")[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best / 1e12
 
@@ -122,7 +123,8 @@ def ours(name, data, scorer, precision, options, folder):
         )
         for row in metrics
     ]
-    return summary(name, rows, memory) | {"dtype": "bf16" if "bf16 matmuls." in printed else "fp32"}
+    dtype = next((dtype for dtype in ("bf16", "int16") if f"{dtype} matmuls." in printed), "fp32")
+    return summary(name, rows, memory) | {"dtype": dtype}
 
 
 def theirs(name, data, scorer, precision, options):
@@ -163,9 +165,10 @@ def main():
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="config flags for our side")
     options = parser.parse_args()
 
-    # Without hardware for bf16, `auto` is fp32, and TRL's bf16 is emulated and many times slower.
-    modes = {"fp32": "fp32"} | ({"auto": "bf16"} if has_fast_bf16(DEVICE) else {})
-    peaks = {name: matmul_peak(torch.float32 if name == "fp32" else torch.bfloat16) for name in modes.values()}
+    # Without hardware for bf16, TRL's bf16 is emulated and many times slower. With none for int16 either, auto is fp32.
+    their_modes = {"fp32": "fp32"} | ({"auto": "bf16"} if has_fast_bf16(DEVICE) else {})
+    peaks = {name: matmul_peak(name) for name in [*their_modes.values(), *["int16"] * has_fast_int16(DEVICE)]}
+    modes = ["fp32", "auto"] if len(peaks) > 1 else ["fp32"]
     print(
         f"{DEVICE.type}, {torch.get_num_threads()} threads. Matmul peak in TFLOP/s:",
         {k: round(v, 3) for k, v in peaks.items()},
@@ -185,13 +188,13 @@ def main():
                 continue
             print(f"{name} (seconds a round; peak host memory)")
             own, peer = {}, {}
-            for mode, their_mode in modes.items():
+            for mode in modes:
                 own[mode] = ours(name, path, scorer, mode, options, folder)
                 show(f"ours, {mode}", own[mode], peaks)
-                if not options.alone:
-                    version, peer[mode] = theirs(name, path, scorer, their_mode, options)
-                    show(f"TRL {version}, {their_mode}", peer[mode], peaks)
-            for mode in peer:
+                if mode in their_modes and not options.alone:
+                    version, peer[mode] = theirs(name, path, scorer, their_modes[mode], options)
+                    show(f"TRL {version}, {their_modes[mode]}", peer[mode], peaks)
+            for mode in modes if peer else ():
                 rival = peer[mode] if mode == "fp32" else min(peer.values(), key=lambda result: result["total"])
                 print(
                     f"  {mode}: {rival['total'] / own[mode]['total']:.2f} times TRL's speed, in "

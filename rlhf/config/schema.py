@@ -21,7 +21,7 @@ from rlhf.config.fields import (
     read_switch,
 )
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
 
 class Lora(Section):

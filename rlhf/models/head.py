@@ -43,7 +43,7 @@ class FusedHead(nn.Module):
         if prepacked := self.compute_copy.prepacked:
             return prepacked.apply(features, torch.float32, self.bias)
         matrix = self.matrix()
-        logits = wide_product(features.detach().to(matrix.dtype), matrix.t())
+        logits = wide_product(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
 
 
@@ -52,7 +52,7 @@ class _FusedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
     ) -> Tensor:
-        matrix = head.matrix()
+        matrix, int16 = head.matrix(), head.compute_copy.int16
         total = hidden.new_zeros((), dtype=torch.float32)
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = recycled(matrix.shape, torch.float32, matrix.device) if ctx.needs_input_grad[1] else None
@@ -68,11 +68,11 @@ class _FusedLoss(torch.autograd.Function):
             unscaled = torch.zeros_like(scaled, dtype=torch.float32)
             for block in cache_blocks(matrix):
                 part = rows_of(gradient[:, block], live).to(matrix.dtype)
-                add_product(unscaled, part, matrix[block])
+                add_product(unscaled, part, matrix[block], int16)
                 if for_weight is not None and rows.start:
-                    add_product(for_weight[block], part.t(), scaled)
+                    add_product(for_weight[block], part.t(), scaled, int16)
                 elif for_weight is not None:
-                    set_product(for_weight[block], part.t(), scaled)
+                    set_product(for_weight[block], part.t(), scaled, int16)
             for_hidden[rows][live] = factors[live, None] * unscaled
             del gradient, part
         ctx.gradients = [(for_hidden, 1), (for_weight, headroom), (None if for_bias is None else for_bias[0], 1)]

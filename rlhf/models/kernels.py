@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.buffers import converted, recycled
 from rlhf.models.gelu import use_fast_gelu
-from rlhf.models.products import Prepacked, affine
+from rlhf.models.own_products import OwnPrepacked
+from rlhf.models.products import Prepacked, affine, prepack
 from rlhf.models.products import add_product as add_product
 from rlhf.models.products import cache_blocks as cache_blocks
 from rlhf.models.products import has_fast_bf16 as has_fast_bf16
@@ -32,9 +33,10 @@ class ComputeCopy:
     """A weight in the form that its products use, kept until the weight changes or moves."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+        self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
+        self.dtype = torch.float32 if self.int16 else dtype
         self.tensor: Tensor | None = None
-        self.prepacked: Prepacked | None = None  # only while sampling
+        self.prepacked: Prepacked | OwnPrepacked | None = None  # only while sampling
 
     def of(self, weight: Tensor, centred: bool = False) -> Tensor:
         if self.tensor is not None:
@@ -70,12 +72,10 @@ def prepacking(model: nn.Module) -> Iterator[None]:
     try:
         with torch.no_grad():
             for layer in layers:
-                dtype = layer.compute_copy.dtype
-                if (
-                    Prepacked.helps(layer.weight.device, dtype)
-                    and (size := layer.weight.numel() * dtype.itemsize) <= room
-                ):
-                    layer.compute_copy.prepacked, room = Prepacked(layer.matrix()), room - size
+                copy = layer.compute_copy
+                size = layer.weight.numel() * (2 if copy.int16 else copy.dtype.itemsize)
+                if layer.weight.is_cpu and size <= room:
+                    copy.prepacked, room = prepack(layer.matrix(), copy.int16), room - size
             yield
     finally:
         for layer in layers:
@@ -90,18 +90,18 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(rows if weight.requires_grad else None)
         if layer.output_dtype == rows.dtype:
             return F.linear(rows, layer.matrix(), None if bias is None else bias.to(rows.dtype))
-        return affine(rows, layer.matrix(), bias, layer.output_dtype or inputs.dtype)
+        return affine(rows, layer.matrix(), bias, layer.output_dtype or inputs.dtype, layer.compute_copy.int16)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,) = ctx.saved_tensors
-        cast = gradient.to(ctx.layer.compute_copy.dtype)
+        cast, int16 = gradient.to(ctx.layer.compute_copy.dtype), ctx.layer.compute_copy.int16
         for_inputs = for_weight = None
         if ctx.needs_input_grad[0]:
-            for_inputs = product(cast, ctx.layer.matrix())
+            for_inputs = product(cast, ctx.layer.matrix(), int16)
         if ctx.needs_input_grad[1]:
-            for_weight = product(rows.t(), cast) if isinstance(ctx.layer, Conv1D) else product(cast.t(), rows)
-            for_weight = converted(for_weight, ctx.layer.weight.dtype)
+            left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
+            for_weight = converted(product(left.t(), right, int16), ctx.layer.weight.dtype)
         return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -164,7 +164,8 @@ def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> No
         embedding.__class__ = KernelEmbedding
     use_fast_gelu(model)
     # The inside of an MLP is the widest part of a layer, and its next product would round it anyway.
-    narrow_mlp = dtype != weight_dtype and getattr(model.config, "hidden_act", None) in _FUSED_ACTIVATIONS
+    mixes_floats = dtype.is_floating_point and dtype != weight_dtype
+    narrow_mlp = mixes_floats and getattr(model.config, "hidden_act", None) in _FUSED_ACTIVATIONS
     for name, module in model.base_model.named_modules():
         if module is head or "lora_" in name or type(module) not in (nn.Linear, Conv1D, KernelLinear, KernelConv1D):
             continue

@@ -11,12 +11,13 @@ from torch import Tensor
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
 from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.native import library
 from rlhf.models.offload import lending
-from rlhf.models.products import has_fast_bf16
+from rlhf.models.products import has_fast_bf16, has_fast_int16
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int16": torch.int16}
 TOLERANCE = 0.05  # nats a token
 
 
@@ -41,12 +42,16 @@ FP32 = Precision("fp32")
 Wrap = Callable[[Any, Precision], Any]
 
 
+def can_use_int16(device: torch.device) -> bool:
+    return library.takes(torch.empty(0, dtype=torch.float32, device=device))
+
+
 def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[Precision]:
     """What the settings allow on this machine, fastest first."""
     name, weights = settings.precision, settings.weights
-    if weights == "half" and (not deepspeed or name == "fp32"):
+    if weights == "half" and (not deepspeed or name in ("fp32", "int16")):
         raise InputError(
-            "`model.weights: half` needs a 16-bit `model.precision` and DeepSpeed, which keeps the fp32 master "
+            "`model.weights: half` needs bf16 or fp16 as `model.precision`, and DeepSpeed, which keeps the fp32 master "
             "weights. Launch with configs/accelerate_config.yaml, or set `model.weights: auto`."
         )
     if name == "fp16" and deepspeed and (device.type == "cpu" or weights == "fp32"):
@@ -54,13 +59,19 @@ def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[P
             "DeepSpeed runs fp16 only on a GPU and with 16-bit weights. Set `model.precision` to auto or bf16, "
             "or add the `small` config."
         )
+    if name == "int16" and not can_use_int16(device):
+        raise InputError(
+            "`model.precision: int16` needs the CPU kernels: Linux on x86-64 with AVX2, a C++ compiler, no GPU, and "
+            f"{library.SWITCH} unset. Set `model.precision: auto`."
+        )
     if name != "auto":
-        return [Precision(name, deepspeed and name != "fp32" and weights != "fp32")]
+        return [Precision(name, deepspeed and name in ("bf16", "fp16") and weights != "fp32")]
     on_gpu, bf16 = device.type == "cuda", has_fast_bf16(device)
     half = [Precision("bf16", True)] * (bf16 or not on_gpu) + [Precision("fp16", True)] * on_gpu
     if weights == "half":
         return half
     mixed = [Precision("bf16")] * bf16 + [Precision("fp16")] * (on_gpu and not deepspeed)
+    mixed += [Precision("int16")] * has_fast_int16(device)
     return [*half * (deepspeed and on_gpu and weights == "auto"), *mixed, FP32]
 
 

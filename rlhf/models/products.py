@@ -1,4 +1,4 @@
-"""Matrix products by the fastest kernel that the hardware has."""
+"""Matrix products by the fastest kernel that the hardware has. `int16` lets fp32 factors be rounded to 16 bits."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from torch import Tensor
 from rlhf.models.buffers import recycled
 from rlhf.models.native import library
 from rlhf.models.native.library import cpu_capabilities as _cpu
+from rlhf.models.own_products import OwnPrepacked, own_product
 
 _FEW_ROWS = 128
 _CACHED_NUMBERS = 1 << 20
@@ -25,13 +26,18 @@ def has_fast_bf16(device: torch.device) -> bool:
     return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
 
 
+def has_fast_int16(device: torch.device) -> bool:
+    """On AMD's Zen 3. Older ones multiply integers no faster than floats, and newer ones have bf16."""
+    return _prefers_own(torch.empty(0, dtype=torch.float32, device=device)) and bool(library.call("is_zen3_or_later"))
+
+
 def _on_amd(left: Tensor) -> bool:
     return left.is_cpu and left.dtype == torch.float32 and "AMD" in _cpu().get("cpu_name", "")
 
 
-def _prefers_own(left: Tensor) -> bool:
+def _prefers_own(left: Tensor, int16: bool = False) -> bool:
     """On AMD without AVX-512, our kernel is faster than MKL and oneDNN both."""
-    return _on_amd(left) and not _cpu()["avx512_f"] and library.takes(left)
+    return (int16 or (_on_amd(left) and not _cpu()["avx512_f"])) and library.takes(left)
 
 
 def _prefers_onednn(left: Tensor) -> bool:
@@ -41,28 +47,18 @@ def _prefers_onednn(left: Tensor) -> bool:
     return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
 
 
-def _own_product(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, add: bool = False) -> Tensor:
-    fits = left.shape[1] == len(right) and result.shape == (len(left), right.shape[1]) and result.stride(1) == 1
-    if not (fits and left.numel() and right.numel() and library.takes(right) and library.takes(result)):
-        result = result.addmm_(left, right, beta=int(add))  # which also explains what does not fit
-        return result if bias is None else result.add_(bias)
-    left, right = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (left, right))
-    library.call("product", result, left, right, None if bias is None else bias.to(left).contiguous(), add)
-    return result
-
-
-def affine(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def affine(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False) -> Tensor:
     """`rows @ weight.T + bias`, with the sum in `dtype` and no autograd."""
-    if _prefers_own(rows) and dtype == rows.dtype:
-        return _own_product(rows.new_empty(len(rows), len(weight)), rows, weight.t(), bias)
-    result = product(rows, weight.t()).to(dtype)
+    if _prefers_own(rows, int16) and dtype == rows.dtype:
+        return own_product(rows.new_empty(len(rows), len(weight)), rows, weight.t(), bias, int16=int16)
+    result = product(rows, weight.t(), int16).to(dtype)
     return result if bias is None else result.add_(bias)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
     """`left @ right` for two matrices, with no autograd."""
-    if _prefers_own(left):
-        return _own_product(left.new_empty(len(left), right.shape[1]), left, right)
+    if _prefers_own(left, int16):
+        return own_product(left.new_empty(len(left), right.shape[1]), left, right, int16=int16)
     if not len(left) or not _prefers_onednn(left):
         return left @ right
     if left.stride(1) != 1 and left.numel() > right.numel() + len(left) * right.shape[1]:
@@ -70,18 +66,18 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return _onednn_linear(left, right.t())
 
 
-def wide_product(left: Tensor, right: Tensor) -> Tensor:
+def wide_product(left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
     """`product` for a result so large that its memory is worth recycling."""
     result = recycled((len(left), right.shape[1]), left.dtype, left.device)
     for columns in cache_blocks(right.t()) if _prefers_onednn(left) else [slice(None)]:
-        set_product(result[:, columns], left, right[:, columns])
+        set_product(result[:, columns], left, right[:, columns], int16)
     return result
 
 
-def set_product(result: Tensor, left: Tensor, right: Tensor) -> None:
+def set_product(result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> None:
     """`result[:] = left @ right`, with no second tensor if that can be helped."""
-    if _prefers_own(left):
-        _own_product(result, left, right)
+    if _prefers_own(left, int16):
+        own_product(result, left, right, int16=int16)
     elif left.dtype == result.dtype and not _prefers_onednn(left):
         torch.mm(left, right, out=result)
     else:
@@ -94,12 +90,12 @@ def cache_blocks(matrix: Tensor) -> Iterator[slice]:
     return (slice(start, min(start + rows, len(matrix))) for start in range(0, len(matrix), rows))
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def add_product(total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
     """`total + left @ right` in fp32, in place."""
     if total is None:
-        return product(left, right).float()
-    if _prefers_own(left):
-        return _own_product(total, left, right, add=True)
+        return product(left, right, int16).float()
+    if _prefers_own(left, int16):
+        return own_product(total, left, right, add=True, int16=int16)
     if left.dtype == total.dtype and not _prefers_onednn(left):
         return total.addmm_(left, right)
     return total.add_(product(left, right))
@@ -128,6 +124,13 @@ class Prepacked:
         for columns, block in zip(result.split(self.step, 1), self.blocks, strict=True):
             columns.copy_(_onednn_linear(rows, block))
         return result if bias is None else result.add_(bias)
+
+
+def prepack(weight: Tensor, int16: bool = False) -> Prepacked | OwnPrepacked | None:
+    """A weight [out, in] laid out for many thin products, where that helps."""
+    if _prefers_own(weight, int16):
+        return OwnPrepacked(weight, int16)
+    return Prepacked(weight) if Prepacked.helps(weight.device, weight.dtype) else None
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

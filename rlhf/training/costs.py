@@ -121,7 +121,7 @@ def estimate_memory(
     trainable = size.trainable + critic
     head = size.vocabulary * size.width
     # 16-bit products read a cast copy of the blocks and a centred copy of the head.
-    copies = 0 if setup.precision.name == "fp32" else 2 * (head + size.blocks * (number == 4))
+    copies = 0 if setup.precision.name in ("fp32", "int16") else 2 * (head + size.blocks * (number == 4))
     resident = {"weights": number * (size.total + critic) / (ranks if stage == 3 else 1) + copies}
     host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
     if setup.on_gpu:

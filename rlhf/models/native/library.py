@@ -35,9 +35,11 @@ def takes(tensor: Tensor, bf16_too: bool = False) -> bool:
     return fits and _library() is not None
 
 
-def call(kernel: str, *arguments: Tensor | float | None) -> None:
+def call(kernel: str, *arguments: Tensor | float | None) -> int:
     """The kernels check nothing: shapes, types and strides are the caller's to get right."""
-    getattr(_library(), kernel)(*map(_converted, arguments))
+    function = getattr(_library(), kernel)
+    function.restype = ctypes.c_int64
+    return function(*map(_converted, arguments))
 
 
 def _converted(argument: Tensor | float | None) -> Any:

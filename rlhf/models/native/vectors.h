@@ -19,6 +19,7 @@ INLINE Size parts(Size size, Size part) { return (size + part - 1) / part; }
 INLINE Size round_up(Size size, Size part) { return parts(size, part) * part; }
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffff); }
 INLINE __m256i first_lanes(Size count) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
