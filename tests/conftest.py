@@ -12,6 +12,7 @@ import rlhf
 from reward_models.functions import import_function
 from rlhf.config import load_config
 from rlhf.config.yaml_files import dump_yaml
+from rlhf.models.native import library
 from rlhf.reporting.console import set_up_logging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -120,3 +121,20 @@ def no_weights(monkeypatch):
 @pytest.fixture(scope="session")
 def cpu():
     return torch.device("cpu")
+
+
+@pytest.fixture
+def cpp():
+    if not library.suits_this_machine():
+        pytest.skip("the C++ kernels are for Linux on x86-64 with AVX2")
+    assert library.runs_on(torch.device("cpu"))
+
+
+@pytest.fixture
+def no_cpp(monkeypatch):
+    monkeypatch.setattr(library, "_library", lambda: None)
+
+
+@pytest.fixture(params=["cpp", "no_cpp"])
+def either_kernels(request):
+    request.getfixturevalue(request.param)

@@ -64,7 +64,7 @@ def compare_with_plain(ours, theirs, batch, vocabulary=320):
 
 @pytest.mark.parametrize("kind", kit.ARCHITECTURES)
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch):
+def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch, either_kernels):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
     monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)  # and several blocks in each
     ours = load(tiny(kind))
@@ -75,7 +75,7 @@ def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, mo
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
-def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind):
+def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind, either_kernels):
     prompt = list(range(5, 25))
     replies = [[1, 2, 3], [1, 2, 3], [1, 2, 4, 5], [9], [1, 2, 3, 7, 8]]
     batch = [Tokens.of(prompt, reply) for reply in replies] + [Tokens.of(prompt[:7], [3, 4]), Tokens.of([6], prompt)]
@@ -84,7 +84,7 @@ def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind):
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen3"])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_tiled_attention_and_a_last_layer_that_skips_the_prompt(tiny, kind, checkpointing, monkeypatch):
+def test_a_last_layer_that_skips_the_prompt(tiny, kind, checkpointing, monkeypatch, either_kernels):
     monkeypatch.setattr(attention, "TILE", 4)
     prompt, ours, widths = list(range(5, 45)), load(tiny(kind)), []
     batch = [Tokens.of(prompt, [1, 2, 3]), Tokens.of(prompt, [1, 4]), Tokens.of(prompt[:9], [3] * 11)]
@@ -94,6 +94,43 @@ def test_tiled_attention_and_a_last_layer_that_skips_the_prompt(tiny, kind, chec
         next(layer.mlp.children()).register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert max(compare_with_plain(ours, plain(tiny(kind)), batch)) < 1e-4
     assert widths[:2] == [40 + 2 + 10, 3 + 11]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "changes", "skipping"),
+    [
+        ("gpt_neox", {}, {"query_key_value", "dense_h_to_4h", "dense_4h_to_h"}),
+        ("gpt_neox", {"use_parallel_residual": False}, {"query_key_value"}),
+        ("gpt_neox", {"num_hidden_layers": 1}, set()),
+        ("qwen3", {}, {"q_proj", "k_proj", "v_proj"}),
+        ("gpt2", {}, set()),
+    ],
+)
+def test_the_first_layer_reads_a_repeated_token_once(tiny, kind, changes, skipping, checkpointing):
+    ours, widths = load(tiny(kind, **changes)), {}
+    batch = [Tokens.of([5, 6, 5, 5, 7] * 3, [6, 7, 5, 8, 1]), Tokens.of([7, 6], [5, 5, 6, 9])]
+    if checkpointing:
+        tuning.use_gradient_checkpointing(ours.model)
+    for name, module in tuning.layer_stacks(ours.model)[0][0].named_modules():
+        if hasattr(module, "compute_copy"):
+            module.register_forward_pre_hook(lambda _, inputs, name=name: widths.update({name: inputs[0].shape[1]}))
+    assert max(compare_with_plain(ours, plain(tiny(kind, **changes)), batch)) < 1e-4
+    assert {name.split(".")[-1] for name, width in widths.items() if width == 4} == skipping
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "llama"])
+def test_skipping_rows_leaves_the_gradients_of_adapters_as_they_are(tiny, kind):
+    ours, theirs, settings = loading.load_language_model(describe(tiny(kind))), plain(tiny(kind)), Model(lora={"r": 4})
+    loading.as_language_model(ours, FP32)
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        tuning.add_lora(model, settings.lora, settings)
+        for name, parameter in model.requires_grad_().named_parameters():
+            if "lora_B" in name:
+                parameter.data.normal_(std=0.1)
+    batch = [Tokens.of([5, 6, 5, 5, 7] * 3, [6, 7, 5, 8, 1])]
+    assert max(compare_with_plain(loading.as_language_model(ours, FP32), theirs, batch)) < 1e-4
 
 
 @torch.no_grad()
@@ -161,7 +198,7 @@ def test_16_bit_products_keep_the_smallest_lora_update(tiny):
     assert_close(layer(inputs) - before, torch.full_like(before, 1e-4), atol=1e-6, rtol=0)
 
 
-def test_only_so_many_weights_are_prepacked(tiny, monkeypatch):
+def test_only_so_many_weights_are_prepacked(tiny, monkeypatch, either_kernels):
     monkeypatch.setattr(products, "_prefers_onednn", lambda left: True)
     monkeypatch.setattr(kernels, "MOST_PREPACKED_BYTES", 20_000)
     model = load(tiny())
@@ -191,14 +228,22 @@ def test_there_is_one_row_for_each_distinct_beginning(seed):
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
 @pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
-def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch):
+def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch, either_kernels):
     monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
     errors = compare_with_plain(load(tiny(kind), Precision(name)), plain(tiny(kind)), kit.random_batch(2))
     assert 1e-5 < max(errors) < tolerance
 
 
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "gemma2"])
+def test_int16_products_stay_nearer_still(tiny, kind, monkeypatch, cpp):
+    monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    errors = compare_with_plain(load(tiny(kind), Precision("int16")), plain(tiny(kind)), kit.random_batch(2, count=30))
+    assert 1e-5 < max(errors) < 1e-3
+
+
 @pytest.mark.parametrize("onednn", [False, True])
-def test_either_cpu_kernel_gives_the_same_gradient(tiny, monkeypatch, onednn):
+def test_mkl_and_onednn_give_the_same_gradient(tiny, monkeypatch, onednn, no_cpp):
     monkeypatch.setattr(products, "_prefers_onednn", lambda left: onednn)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     assert max(compare_with_plain(load(tiny()), plain(tiny()), kit.random_batch(3, count=30))) < 1e-4
@@ -242,9 +287,15 @@ def pythia_batch(name, count=12):
     return [Tokens.of(ids[:1], ids[1:]) for ids in texts]
 
 
-def test_pythia_14m_has_the_gradient_of_fp64():
+def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
     name = "EleutherAI/pythia-14m"
     assert max(compare_with_plain(load(name), plain(name, torch.float64), pythia_batch(name, 4), 50277)) < 0.01
+
+
+def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp32(cpp):
+    name = "EleutherAI/pythia-70m"
+    errors = compare_with_plain(load(name, Precision("int16")), plain(name), pythia_batch(name, 4), 50277)
+    assert errors[0] < 0.015 and errors[1] < 0.04
 
 
 def test_precision_check_on_pythia_70m(caplog):
@@ -268,15 +319,29 @@ def test_precision_check_on_pythia_70m(caplog):
 @pytest.mark.parametrize(
     ("device", "fast", "deepspeed", "expected"),
     [
-        ("cpu", False, False, ["fp32"]),
-        ("cpu", True, True, ["bf16 matmuls", "fp32"]),
-        ("cuda", False, False, ["fp16 matmuls", "fp32"]),
-        ("cuda", True, True, ["bf16 weights", "fp16 weights", "bf16 matmuls", "fp32"]),
+        ("cpu", None, False, ["fp32"]),
+        ("cpu", "bf16", True, ["bf16 matmuls", "fp32"]),
+        ("cpu", "int16", True, ["int16 matmuls", "fp32"]),
+        ("cuda", None, False, ["fp16 matmuls", "fp32"]),
+        ("cuda", "bf16", True, ["bf16 weights", "fp16 weights", "bf16 matmuls", "fp32"]),
     ],
 )
 def test_auto_tries_only_what_the_hardware_makes_fast(monkeypatch, device, fast, deepspeed, expected):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: fast)
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: fast == "bf16")
+    monkeypatch.setattr(precision, "has_fast_int16", lambda _: fast == "int16")
     assert list(map(str, precision.candidates(Model(), torch.device(device), deepspeed))) == expected
+
+
+def test_int16_is_refused_where_it_cannot_run(cpu, no_cpp):
+    assert not products.has_fast_int16(cpu)
+    with pytest.raises(InputError, match=r"needs the CPU kernels.*precision: auto"):
+        precision.candidates(Model(precision="int16"), cpu, False)
+
+
+def test_int16_keeps_fp32_weights_under_deepspeed(cpu, cpp):
+    assert precision.candidates(Model(precision="int16"), cpu, True) == [Precision("int16", half_weights=False)]
+    with pytest.raises(InputError, match="needs bf16 or fp16"):
+        precision.candidates(Model(precision="int16", weights="half"), cpu, True)
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "opt"])

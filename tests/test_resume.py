@@ -223,6 +223,15 @@ def test_what_auto_chose_is_kept(train, monkeypatch):
     assert json.loads(Path("run/checkpoints/000002/state.json").read_text())["precision"]["name"] == "bf16"
 
 
+@pytest.mark.parametrize("asked", ["auto", "int16"])
+def test_an_int16_run_goes_on_in_fp32_where_the_kernels_are_missing(train, asked, cpp, request, caplog):
+    train(model__precision="int16", rl__iterations=1)
+    request.getfixturevalue("no_cpp")
+    assert train(model__precision=asked, train__resume=True).metrics[-1]["iteration"] == 2
+    assert "they go on in fp32" in caplog.text
+    assert json.loads(Path("run/checkpoints/000002/state.json").read_text())["precision"]["name"] == "fp32"
+
+
 def spoil(monkeypatch, calls, gradient_only=False):
     """Makes the loss, or only its gradient, NaN on the given micro-batches."""
     counter, forward = iter(range(1, 10**6)), LossModule.forward

@@ -13,6 +13,7 @@ from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.data.order import Dice
 from rlhf.models import attention, head, products
+from rlhf.models.native import library
 from rlhf.models.precision import Precision
 from rlhf.models.prediction import Distribution
 from rlhf.rollout import draws
@@ -55,7 +56,9 @@ def test_logprobs_are_those_of_a_plain_forward_pass_however_rows_are_scheduled(t
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen2"])
 @pytest.mark.parametrize(("name", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02)])
-def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(tiny, kind, name, tolerance, monkeypatch):
+def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(
+    tiny, kind, name, tolerance, monkeypatch, no_cpp
+):
     monkeypatch.setattr(attention, "TILE", 2)
     monkeypatch.setattr(products, "_PREPACKED_NUMBERS", 1500)  # one block for some layers, several for others
     monkeypatch.setattr(products, "_prefers_onednn", lambda left: left.dtype == torch.float32)
@@ -65,6 +68,15 @@ def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(tiny, kin
     assert np.abs(scored.numpy() - [p for r in responses for p in r.logprobs]).mean() < tolerance
     loss.backward()
     assert all(parameter.grad.any() for parameter in model.parameters() if parameter.ndim > 1)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen2"])
+def test_in_int16_the_sampler_scores_as_the_trainer_does(tiny, kind, cpp):
+    model = load(tiny(kind), Precision("int16"))
+    responses = sample(model, PROMPTS)
+    scored = model([r.tokens for r in responses]).logprobs(Distribution(320))
+    assert scored.tolist() == pytest.approx([p for r in responses for p in r.logprobs], abs=2e-3)
+    assert [r.ids for r in sample(model, PROMPTS, rows=3)] == [r.ids for r in responses]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (0, 0.7), (20, 1.0), (20, 0.8)])
@@ -85,11 +97,16 @@ def test_draws_follow_the_exact_distribution(tiny, top_k, top_p):
     assert chisquare(*(values if expected[-1] else values[:-1] for values in (observed, expected))).pvalue > 0.001
 
 
-@given(st.integers(0, 10**6), st.floats(0.1, 8), st.sampled_from([0, 1, 7, 5000]), st.floats(0.001, 0.99))
-def test_truncation_keeps_what_a_full_sort_keeps(seed, spread, top_k, top_p):
-    logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(seed)) * spread
+@given(
+    st.integers(0, 10**6), st.floats(0.1, 8), st.sampled_from([0, 0, 1, 7, 5000]), st.floats(0.001, 0.99), st.booleans()
+)
+def test_truncation_keeps_what_a_full_sort_keeps(seed, spread, top_k, top_p, kernels):
+    logits = torch.randn(12, 3001, generator=torch.Generator().manual_seed(seed)) * spread
     probabilities = logits.softmax(-1)
-    cutoffs = truncate_(probabilities, top_k, top_p)
+    with pytest.MonkeyPatch.context() as patch:
+        if not kernels:
+            patch.setattr(library, "_library", lambda: None)
+        cutoffs = truncate_(probabilities, top_k, top_p)
     kept = [(warped(logits.double(), top_k, p) > 0).sum(-1) for p in (top_p - 2e-5, top_p + 2e-5)]
     assert ((kept[0] <= (probabilities > 0).sum(-1)) & ((probabilities > 0).sum(-1) <= kept[1])).all()
     assert torch.equal(cutoffs, probabilities.where(probabilities > 0, 2).amin(-1))
@@ -105,13 +122,13 @@ def test_the_gpus_way_to_the_nucleus_finds_the_same_one(seed, spread, top_p):
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.7}, {"top_k": 5}])
-def test_a_broken_model_gives_logprobs_that_show_it(tiny, settings):
+def test_a_broken_model_gives_logprobs_that_show_it(tiny, settings, either_kernels):
     model = load(tiny())
     model.head.weight.data[3] = torch.nan
     assert not np.isfinite(sample(model, PROMPTS[:2], **settings)[0].logprobs).any()
 
 
-def test_the_exact_kl_is_the_same_in_chunks_and_blocks(tiny, monkeypatch):
+def test_the_exact_kl_is_the_same_in_chunks_and_blocks(tiny, monkeypatch, either_kernels):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)
     batch, distribution = kit.random_batch(1, count=60), Distribution(320, 0.8)
@@ -131,7 +148,7 @@ def test_rounding_and_extreme_noise_do_not_change_or_spoil_a_draw():
     assert draw(torch.tensor([[0, 0.3, 0, 0]]), torch.zeros(1, noise_size(4))).tolist() == [1]
 
 
-def test_a_minimum_length_is_part_of_the_scored_distribution(tiny):
+def test_a_minimum_length_is_part_of_the_scored_distribution(tiny, either_kernels):
     model = load(tiny())
     responses = sample(model, PROMPTS, min_new_tokens=6)
     assert min(len(response.ids) for response in responses) >= 7
@@ -139,7 +156,7 @@ def test_a_minimum_length_is_part_of_the_scored_distribution(tiny):
     assert scored.tolist() == pytest.approx([p for r in responses for p in r.logprobs], abs=1e-4)
 
 
-def test_the_penalty_under_top_k_has_the_exact_kl_as_its_mean(tiny):
+def test_the_penalty_under_top_k_has_the_exact_kl_as_its_mean(tiny, either_kernels):
     policy, reference, distribution = load(tiny()), load(tiny()), Distribution(320)
     with torch.no_grad():
         policy.head.weight.mul_(0.5)  # flatter, so that each of its likeliest tokens has a negative log-ratio

@@ -12,7 +12,8 @@ import torch
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
 from rlhf.models.packing import can_pack
-from rlhf.models.precision import FP32, Precision, can_use_int16, candidates
+from rlhf.models.native import library
+from rlhf.models.precision import FP32, Precision, candidates
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import check_trackers
@@ -69,7 +70,7 @@ def allowed_precisions(
             settings = settings.model_copy(update={"precision": name})
     if checkpoint:
         saved = Precision(**checkpoint.state["precision"])
-        if saved.name == "int16" and not can_use_int16(world.device):
+        if saved.name == "int16" and not library.runs_on(world.device):
             log.warning("This run's matmuls were int16, which this machine cannot do, so they go on in fp32.")
             saved = FP32
             settings = settings.model_copy(update={"precision": settings.precision.replace("int16", "fp32")})

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from rlhf.models import attention
 from rlhf.models.buffers import to_device as to_device
+from rlhf.models.first_layer import repeats_in, skip_repeated_tokens
 from rlhf.models.fused_attention import FusedAttention
 from rlhf.models.last_layer import skip_unread_rows
 from rlhf.models.native import library
@@ -48,6 +49,7 @@ def can_pack(config: Any) -> bool:
 def enable_packing(model: Any) -> None:
     model.set_attn_implementation(ATTENTION)
     streamline_neox(model)
+    skip_repeated_tokens(model)
     skip_unread_rows(model)
 
 
@@ -83,13 +85,14 @@ class Packed:
         for rows, sequence in zip(self.rows, sequences, strict=True):
             ids[rows], positions[rows] = sequence, np.arange(len(sequence))
         self.ids, self.positions = to_device(ids, device), to_device(positions, device)
+        self.repeats = repeats_in(ids, device)
         self.read_rows: Tensor | None = None
         if reads:
             read = np.unique(self.rows_at(reads))
             self.read_rows = to_device(read, device) if len(read) < _WORTH_SKIPPING * len(ids) else None
         self._attend: _Attend
         self._attend_last: _Attend
-        fused = library.takes(torch.empty(0, dtype=torch.float32, device=device))
+        fused = library.runs_on(device)
         if fused or (device.type == "cpu" and sum(map(len, sequences)) > attention.TILE * len(sequences)):
             kind = FusedAttention if fused else attention.TiledAttention
             self._attend, self._attend_last = kind(self.rows), kind(self.rows, [min(within) for within in reads])

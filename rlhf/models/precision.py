@@ -42,10 +42,6 @@ FP32 = Precision("fp32")
 Wrap = Callable[[Any, Precision], Any]
 
 
-def can_use_int16(device: torch.device) -> bool:
-    return library.takes(torch.empty(0, dtype=torch.float32, device=device))
-
-
 def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[Precision]:
     """What the settings allow on this machine, fastest first."""
     name, weights = settings.precision, settings.weights
@@ -59,7 +55,7 @@ def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[P
             "DeepSpeed runs fp16 only on a GPU and with 16-bit weights. Set `model.precision` to auto or bf16, "
             "or add the `small` config."
         )
-    if name == "int16" and not can_use_int16(device):
+    if name == "int16" and not library.runs_on(device):
         raise InputError(
             "`model.precision: int16` needs the CPU kernels: Linux on x86-64 with AVX2, a C++ compiler, no GPU, and "
             f"{library.SWITCH} unset. Set `model.precision: auto`."

@@ -28,7 +28,8 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def has_fast_int16(device: torch.device) -> bool:
     """On AMD's Zen 3. Older ones multiply integers no faster than floats, and newer ones have bf16."""
-    return _prefers_own(torch.empty(0, dtype=torch.float32, device=device)) and bool(library.call("is_zen3_or_later"))
+    fits = device.type == "cpu" and _prefers_own(torch.empty(0, dtype=torch.float32))
+    return fits and bool(library.call("is_zen3_or_later"))
 
 
 def _on_amd(left: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """How far sampled responses are from the reference, token by token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhf.models.buffers import to_device
 from rlhf.models.head import chunks
+from rlhf.models.native import library
 from rlhf.models.prediction import Distribution, Prediction, probabilities_
 from rlhf.models.products import cache_blocks
 from rlhf.rollout.draws import at_least
@@ -39,36 +40,42 @@ def truncated_kl(
     The log-ratio of such a token can have a negative mean, which a policy learns to exploit. So it is shifted, at each
     position, by the amount that makes its mean over the tokens that could be drawn equal the exact KL.
     """
-    floors = to_device(cutoffs, policy.targets.device, torch.float32)[:, None] * _CUTOFF_SLACK
-    penalties, exact = [], []
-    for rows, probabilities, ratios in _probabilities_and_log_ratios(policy, reference, distribution):
-        sampled = policy.pick(ratios, rows)
-        terms = ratios.mul_(probabilities)
-        exact.append(terms.sum(-1).clamp_(min=0))
-        kept = at_least(probabilities, torch.minimum(floors[rows], probabilities.amax(-1, keepdim=True)))
-        drawn_mean = terms.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)
-        penalties.append(sampled - drawn_mean + exact[-1])
-    return torch.cat(penalties), torch.cat(exact)
+    floors = to_device(cutoffs, policy.targets.device, torch.float32) * _CUTOFF_SLACK
+    sampled, exact, drawn_mean = _divergences(policy, reference, distribution, floors)
+    return sampled - drawn_mean + exact, exact
 
 
 def exact_kl(policy: Prediction, reference: Prediction, distribution: Distribution) -> Tensor:
     """Over the whole vocabulary, at each token."""
-    blocks = _probabilities_and_log_ratios(policy, reference, distribution)
-    return torch.cat([ratios.mul_(probabilities).sum(-1).clamp_(min=0) for _, probabilities, ratios in blocks])
+    return _divergences(policy, reference, distribution, torch.zeros_like(policy.targets, dtype=torch.float32))[1]
 
 
-def _probabilities_and_log_ratios(
-    policy: Prediction, reference: Prediction, distribution: Distribution
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _divergences(
+    policy: Prediction, reference: Prediction, distribution: Distribution, floors: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """At each position: the target's log-ratio, the KL, and the mean log-ratio of the tokens that reach the floor."""
+    found = floors.new_empty(len(floors), 3)
     # Both sides' logits exist at once, so each gets half the usual room.
-    for chunk in chunks(len(policy.targets), 2 * policy.head.width):
+    for chunk in chunks(len(floors), 2 * policy.head.width):
         logits = [side.head(side.features[chunk]) for side in (policy, reference)]
         for block in cache_blocks(logits[0]):
             rows = slice(chunk.start + block.start, chunk.start + block.stop)
-            own, other = (
-                distribution.logprobs_(side[block].float(), policy.steps[rows])[:, : distribution.vocabulary]
-                for side in logits
-            )
-            ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
-            yield rows, probabilities_(own), ratios
-        del logits
+            steps, targets = policy.steps[rows], policy.targets[rows]
+            fused = all(library.takes(side, bf16_too=True) and side.stride(1) == 1 for side in logits)
+            shape_ = distribution.ban_ if fused else distribution.logprobs_
+            own, other = (shape_(side[block].float(), steps)[:, : distribution.vocabulary] for side in logits)
+            if fused and own.shape == other.shape:
+                scale = 1 / distribution.temperature
+                library.call("divergences", own, other, targets, floors[rows], scale, found[rows])
+            else:
+                found[rows] = _from_logprobs_(own, other, targets, floors[rows])
+        del logits, own, other
+    return found[:, 0], found[:, 1].clamp(min=0), found[:, 2]
+
+
+def _from_logprobs_(own: Tensor, other: Tensor, targets: Tensor, floors: Tensor) -> Tensor:
+    ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
+    sampled, probabilities = ratios.gather(1, targets[:, None])[:, 0], probabilities_(own)
+    exact = ratios.mul_(probabilities).sum(-1)
+    kept = at_least(probabilities, torch.minimum(floors[:, None], probabilities.amax(-1, keepdim=True)))
+    return torch.stack([sampled, exact, ratios.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)], 1)

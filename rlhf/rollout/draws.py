@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rlhf.models.native import library
 from rlhf.models.products import cache_blocks
 
 _BLOCK = 128
@@ -36,6 +37,10 @@ def truncate_(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
         best = probabilities.topk(min(top_k, probabilities.shape[1])).values
         needed = (best.cumsum(-1) - best < top_p * best.sum(-1, keepdim=True)) | (top_p == 1)
         cutoffs = best.where(needed, torch.inf).amin(-1, keepdim=True)
+    elif library.takes(probabilities) and probabilities.stride(1) == 1:
+        cutoffs = probabilities.new_empty(len(probabilities))
+        library.call("keep_nucleus", probabilities, cutoffs, float(top_p))
+        return cutoffs
     else:
         cutoffs = (_nucleus_by_shortlist if probabilities.is_cpu else _nucleus_by_histograms)(probabilities, top_p)
     for rows in cache_blocks(probabilities):

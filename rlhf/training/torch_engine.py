@@ -1,4 +1,4 @@
-"""The engine for one process, which needs no launcher and no compiler, and for DDP."""
+"""The engine for one process, which needs no launcher, and for DDP."""
 
 import math
 from contextlib import nullcontext

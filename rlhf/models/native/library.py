@@ -30,9 +30,17 @@ def cpu_capabilities() -> dict[str, Any]:
     return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
 
 
+def suits_this_machine() -> bool:
+    return platform.system() == "Linux" and all(map(cpu_capabilities().get, ("avx2", "fma3")))
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu" and _library() is not None
+
+
 def takes(tensor: Tensor, bf16_too: bool = False) -> bool:
-    fits = tensor.is_cpu and (tensor.dtype == torch.float32 or (bf16_too and tensor.dtype == torch.bfloat16))
-    return fits and _library() is not None
+    fits = tensor.dtype == torch.float32 or (bf16_too and tensor.dtype == torch.bfloat16)
+    return fits and runs_on(tensor.device)
 
 
 def call(kernel: str, *arguments: Tensor | float | None) -> int:
@@ -54,12 +62,11 @@ def _converted(argument: Tensor | float | None) -> Any:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    fits = platform.system() == "Linux" and cpu_capabilities().get("avx2") and cpu_capabilities().get("fma3")
-    if not fits or os.environ.get(SWITCH):
+    if not suits_this_machine() or os.environ.get(SWITCH):
         return None
     try:
         return _load()
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
         log.warning(
             "The CPU kernels could not be built, so PyTorch's slower ones run: %s. Install g++, or name a compiler "
@@ -72,11 +79,16 @@ def _library() -> ctypes.CDLL | None:
 
 def _load() -> ctypes.CDLL:
     sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
-    version = hashlib.sha256(repr([_FLAGS, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
+    version = _digest(repr([_FLAGS, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf")
-    kept = folder / f"kernels-{version.hexdigest()[:16]}.so"
+
+    def place_of(build: Path) -> Path:
+        return folder / f"kernels-{version}-{_digest(build.read_bytes())}.so"
+
     with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(kept))
+        for kept in folder.glob(f"kernels-{version}-*.so"):
+            if kept == place_of(kept):  # loading a damaged one would crash the process
+                return ctypes.CDLL(str(kept))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         workspace = tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)
@@ -84,11 +96,15 @@ def _load() -> ctypes.CDLL:
         log.info("The CPU kernels are built for this run only: %s. XDG_CACHE_HOME can name another folder.", error)
         workspace = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with workspace:
-        built = Path(workspace.name, kept.name)
+        built = Path(workspace.name, "kernels.so")
         command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, "-o", str(built), "-x", "c++", "-"]
         program = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
         subprocess.run([*command, "-I", str(_SOURCES)], input=program, capture_output=True, text=True, check=True)
         library = ctypes.CDLL(str(built))
         if built.parent.parent == folder:
-            built.replace(kept)  # at once and whole, so that ranks can race to it
+            built.replace(place_of(built))  # at once and whole, so that ranks can race to it
         return library
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
