@@ -11,8 +11,8 @@ import torch
 
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
-from rlhf.models.packing import can_pack
 from rlhf.models.native import library
+from rlhf.models.packing import can_pack
 from rlhf.models.precision import FP32, Precision, candidates
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
