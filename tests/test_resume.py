@@ -39,6 +39,7 @@ def saved(run="run"):
         ("rl", {}),
         ("rl", {"lora": {}, "precision": "bf16"}),
         ("sft", {"precision": "fp16"}),
+        ("sft", {"lora": {}, "precision": "bf16"}),
         ("rm", {}),
         ("dpo", {}),
         ("distill", {}),
@@ -227,8 +228,10 @@ def test_what_auto_chose_is_kept(train, monkeypatch):
 def test_an_int16_run_goes_on_in_fp32_where_the_kernels_are_missing(train, asked, cpp, request, caplog):
     train(model__precision="int16", rl__iterations=1)
     request.getfixturevalue("no_cpp")
-    assert train(model__precision=asked, train__resume=True).metrics[-1]["iteration"] == 2
-    assert "they go on in fp32" in caplog.text
+    for iterations in (2, 3):
+        resumed = train(model__precision=asked, train__resume=True, rl__iterations=iterations)
+        assert resumed.metrics[-1]["iteration"] == iterations
+    assert "go on in fp32, since this machine cannot do int16" in caplog.text
     assert json.loads(Path("run/checkpoints/000002/state.json").read_text())["precision"]["name"] == "fp32"
 
 

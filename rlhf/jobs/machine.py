@@ -70,8 +70,10 @@ def allowed_precisions(
             settings = settings.model_copy(update={"precision": name})
     if checkpoint:
         saved = Precision(**checkpoint.state["precision"])
-        if saved.name == "int16" and not library.runs_on(world.device):
-            log.warning("This run's matmuls were int16, which this machine cannot do, so they go on in fp32.")
+        lacks_kernels = saved.name == "int16" and not library.runs_on(world.device)
+        if lacks_kernels or (saved == FP32 and settings.precision == "int16"):
+            reason = "this machine cannot do int16" if lacks_kernels else "the checkpoint was made so"
+            log.warning("The matmuls go on in fp32, since %s.", reason)
             saved = FP32
             settings = settings.model_copy(update={"precision": settings.precision.replace("int16", "fp32")})
         if settings.precision not in ("auto", saved.name):

@@ -58,6 +58,8 @@ class Trainee:
     def trainable(self) -> Any:
         settings = self.config.model
         if settings.lora:
+            # As after measuring the precision, which a resumed run skips: the fast path's hooks go under the adapters.
+            self._wrap(self.model, self.precision)
             transformers.set_seed(self.config.seed % 2**32)
             self.lora = tuning.add_lora(self.model, settings.lora, settings)
         if self.config.memory.gradient_checkpointing:

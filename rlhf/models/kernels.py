@@ -74,7 +74,7 @@ def prepacking(model: nn.Module) -> Iterator[None]:
             for layer in layers:
                 copy = layer.compute_copy
                 size = layer.weight.numel() * (2 if copy.int16 else copy.dtype.itemsize)
-                if layer.weight.is_cpu and size <= room:
+                if layer.weight.is_cpu and 0 < size <= room:
                     copy.prepacked, room = prepack(layer.matrix(), copy.int16), room - size
             yield
     finally:
