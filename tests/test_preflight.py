@@ -43,7 +43,7 @@ def test_all_problems_come_at_once_before_any_weights(cli, config_file, no_weigh
         "above `rl.rollouts`",
         "no Hub login",
         "cannot be written",
-        "needs a 16-bit",
+        "needs bf16 or fp16",
     ]
     assert "7 problems" in printed and [cause for cause in causes if cause not in printed] == []
 

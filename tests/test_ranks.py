@@ -34,6 +34,7 @@ VARIANTS = {
     "ptx": ("rl", {"rl__ptx__datasets": ["builtin:review_openers"]}, ["ddp", "zero2_offload"]),
     "grpo": ("rl", {"rl__algorithm": "grpo", "rl__rollouts": 12}, ["zero2_offload"]),
     "sft": ("sft", {}, ["zero2_offload", "zero3", "pipeline"]),
+    "checkpointing": ("sft", {"memory__gradient_checkpointing": True}, ["zero3"]),
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),
     "dpo": ("dpo", {}, ["zero2_offload", "zero3"]),
     "distill": ("distill", {}, ["zero2_offload"]),

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.config.schema import Lora, Model
@@ -82,4 +82,27 @@ def use_gradient_checkpointing(model: nn.Module) -> None:
 
 def _checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     forward = functools.partial(type(layer).forward, layer, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+    if not torch.is_grad_enabled():
+        return forward(*args)
+    return checkpoint(lambda *inputs: _with_saved_end(forward(*inputs)), *args, use_reentrant=False)
+
+
+def _with_saved_end(output: Any) -> Any:
+    return _SavedEnd.apply(output) if isinstance(output, Tensor) else (_SavedEnd.apply(output[0]), *output[1:])
+
+
+class _SavedEnd(torch.autograd.Function):
+    """Makes a layer's backward pass begin by running the whole layer again.
+
+    Else where that starts and stops would depend on the batch, and ZeRO-3's ranks would gather different weights.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(torch.empty(0))
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return gradient
