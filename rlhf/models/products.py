@@ -27,9 +27,8 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def has_fast_int16(device: torch.device) -> bool:
-    """On AMD's Zen 3. Older ones multiply integers no faster than floats, and newer ones have bf16."""
-    fits = device.type == "cpu" and _prefers_own(torch.empty(0, dtype=torch.float32))
-    return fits and bool(library.call("is_zen3_or_later"))
+    """With VNNI, or on AMD's Zen 3. Older CPUs multiply integers no faster than floats."""
+    return library.runs_on(device) and bool(_cpu().get("avx512_vnni") or library.call("is_zen3_or_later"))
 
 
 def _on_amd(left: Tensor) -> bool:
@@ -129,7 +128,8 @@ class Prepacked:
 
 def prepack(weight: Tensor, int16: bool = False) -> Prepacked | OwnPrepacked | None:
     """A weight [out, in] laid out for many thin products, where that helps."""
-    if _prefers_own(weight, int16):
+    beats_mkl = _cpu().get("avx512_vnni") and not _on_amd(weight) and library.takes(weight)
+    if beats_mkl or _prefers_own(weight, int16):
         return OwnPrepacked(weight, int16)
     return Prepacked(weight) if Prepacked.helps(weight.device, weight.dtype) else None
 

@@ -1,10 +1,10 @@
 // Matrix products. Each thread packs blocks of both operands, unless the right one was packed ahead.
 #include <omp.h>
 
-#include "formats.h"
+#include "wide_tiles.h"
 
 // A block of the right operand stays in the second cache, while one of the left passes through the first.
-constexpr Size BLOCK_ROWS = 171 * TILE_ROWS, BLOCK_COLUMNS = 4 * TILE_COLUMNS, BLOCK_DEPTH = 640;
+constexpr Size BLOCK_ROWS = 171 * TILE_ROWS, BLOCK_COLUMNS = WIDE_PANELS * TILE_COLUMNS, BLOCK_DEPTH = 640;
 constexpr Size FEW_ROWS = 128;  // with fewer, a product waits for the right operand to come from memory
 constexpr Size STAGE = (Int16::STAGED_COLUMNS + 1) * BLOCK_DEPTH;
 
@@ -23,6 +23,13 @@ static void multiply_blocks(const Matrix result, const float* left, const float*
                             const float* bias, bool add) {
     const Size wanted = result.rows < FEW_ROWS && next.row_step == 1 ? next.columns : 0;
     const Size columns_per_tile = next.column_step == next.rows ? least(4, parts(16 * TILE_ROWS, result.rows)) : 1;
+    if (result.columns == BLOCK_COLUMNS && has_wide_tiles()) {
+        for (Size row = 0, fetched = 0; row < result.rows; row += TILE_ROWS, fetched += WIDE_PANELS * columns_per_tile)
+            multiply_wide_tile<Format>(result.block(row, TILE_ROWS, 0, BLOCK_COLUMNS), left + row * lines, right, lines, bias, add,
+                                       fetched < wanted ? next.at(0, fetched) : left + (row + TILE_ROWS) * lines,
+                                       fetched < wanted ? WIDE_PANELS * columns_per_tile : TILE_ROWS);
+        return;
+    }
     for (Size row = 0, fetched = 0; row < result.rows; row += TILE_ROWS)
         for (Size column = 0; column < result.columns; column += TILE_COLUMNS, fetched += columns_per_tile) {
             float* target = result.data + row * result.row_step + column;
