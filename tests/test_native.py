@@ -58,17 +58,31 @@ def test_a_rows_product_does_not_depend_on_the_other_rows(int16):
     assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 4e-4
 
 
+@pytest.mark.parametrize("int16", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_wide_and_narrow_tiles_give_the_same_bits(int16, transposed):
+    random = np.random.default_rng(0)
+    left, right = matrix(random, 200, 701), matrix(random, 701, 64, transposed)
+    bias, start = matrix(random, 1, 64)[0], matrix(random, 200, 64)
+    wide, narrow = (  # only a whole block of 64 columns takes AVX-512
+        own_product(start[:, :count].clone(), left, right[:, :count], bias[:count], add=True, int16=int16)
+        for count in (64, 63)
+    )
+    assert torch.equal(wide[:, :63], narrow)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("depth", [1, 2, 3, 4, 512, 640, 2000])
-def test_the_largest_sums_of_integers_do_not_overflow(depth):
-    left = torch.tensor([1.0, -1, 0])[:, None].repeat(1, depth)
-    assert_close(own_product(torch.empty(3, 3), left, left.t(), int16=True), left @ left.t(), rtol=1e-3, atol=0)
+def test_the_largest_sums_of_integers_do_not_overflow(depth, transposed):
+    left = matrix(np.random.default_rng(0), 66, depth, transposed).copy_(torch.arange(66)[:, None] % 3 - 1)
+    assert_close(own_product(torch.empty(66, 66), left, left.t(), int16=True), left @ left.t(), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf])
 def test_rounding_does_not_hide_a_number_that_is_not_finite(broken):
-    left, right = torch.ones(8, 30), torch.ones(30, 20)
+    left, right = torch.ones(8, 30), torch.ones(30, 70)
     left[5, 3] = right[29, 17] = broken
-    assert torch.equal(own_product(torch.empty(8, 20), left, right, int16=True).isfinite(), (left @ right).isfinite())
+    assert torch.equal(own_product(torch.empty(8, 70), left, right, int16=True).isfinite(), (left @ right).isfinite())
 
 
 def test_what_the_kernel_cannot_take_goes_to_pytorch():

@@ -21,15 +21,9 @@ template <class Format> static Size place_of(const Matrix right, Size start, Siz
 template <class Format>
 static void multiply_blocks(const Matrix result, const float* left, const float* right, Size lines, const Matrix next,
                             const float* bias, bool add) {
+    if (result.columns == BLOCK_COLUMNS && has_wide_tiles()) return multiply_wide<Format>(result, left, right, lines, next, bias, add);
     const Size wanted = result.rows < FEW_ROWS && next.row_step == 1 ? next.columns : 0;
     const Size columns_per_tile = next.column_step == next.rows ? least(4, parts(16 * TILE_ROWS, result.rows)) : 1;
-    if (result.columns == BLOCK_COLUMNS && has_wide_tiles()) {
-        for (Size row = 0, fetched = 0; row < result.rows; row += TILE_ROWS, fetched += WIDE_PANELS * columns_per_tile)
-            multiply_wide_tile<Format>(result.block(row, TILE_ROWS, 0, BLOCK_COLUMNS), left + row * lines, right, lines, bias, add,
-                                       fetched < wanted ? next.at(0, fetched) : left + (row + TILE_ROWS) * lines,
-                                       fetched < wanted ? WIDE_PANELS * columns_per_tile : TILE_ROWS);
-        return;
-    }
     for (Size row = 0, fetched = 0; row < result.rows; row += TILE_ROWS)
         for (Size column = 0; column < result.columns; column += TILE_COLUMNS, fetched += columns_per_tile) {
             float* target = result.data + row * result.row_step + column;
