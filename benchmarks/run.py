@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -152,11 +153,37 @@ def show(label, result, peaks):
     print(f"  {label:18}" + "  ".join(columns + share), flush=True)
 
 
+def compare(name, data, scorer, peaks, options, folder):
+    # Without hardware for bf16, TRL's bf16 is emulated and many times slower. With none for int16 either, auto is fp32.
+    their_modes = {"fp32": "fp32"} | ({"auto": "bf16"} if "bf16" in peaks else {})
+    modes = ["fp32", "auto"] if len(peaks) > 1 else ["fp32"]
+    own, peer = defaultdict(list), defaultdict(list)
+    for mode in modes * options.turns:
+        own[mode].append(ours(name, data, scorer, mode, options, folder))
+        show(f"ours, {mode}", own[mode][-1], peaks)
+        if mode in their_modes and not options.alone:
+            version, result = theirs(name, data, scorer, their_modes[mode], options)
+            peer[mode].append(result)
+            show(f"TRL {version}, {their_modes[mode]}", result, peaks)
+
+    def medians(results):
+        return [statistics.median(result[key] for result in results) for key in ("total", "GiB")]
+
+    for mode in modes if peer else ():
+        seconds, memory = medians(own[mode])
+        their_seconds, their_memory = medians(peer[mode]) if mode == "fp32" else min(map(medians, peer.values()))
+        print(
+            f"  {mode}: {their_seconds / seconds:.2f} times TRL's speed ({seconds:.2f} s to {their_seconds:.2f}), in "
+            f"{memory / their_memory:.0%} of its memory ({memory:.2f} GiB to {their_memory:.2f})"
+        )
+
+
 def main():
     data = os.environ.get("RLHF_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[*workloads.RL, "sft", "rm"])
     parser.add_argument("--rounds", type=int, default=4, help="RL iterations, with the warm-up")
+    parser.add_argument("--turns", type=int, default=1, help="runs of each side, in turn, of which the median counts")
     parser.add_argument("--oasst", default=data and f"{data}/oasst_100_trees.jsonl", help="for chat, sft and rm")
     parser.add_argument("--chat-prompts", help="JSONL prompts for chat, in place of those made from --oasst")
     parser.add_argument("--trl-ppo", default=".venv-trl-ppo/bin/python")
@@ -165,10 +192,8 @@ def main():
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="config flags for our side")
     options = parser.parse_args()
 
-    # Without hardware for bf16, TRL's bf16 is emulated and many times slower. With none for int16 either, auto is fp32.
-    their_modes = {"fp32": "fp32"} | ({"auto": "bf16"} if has_fast_bf16(DEVICE) else {})
-    peaks = {name: matmul_peak(name) for name in [*their_modes.values(), *["int16"] * has_fast_int16(DEVICE)]}
-    modes = ["fp32", "auto"] if len(peaks) > 1 else ["fp32"]
+    fast = {"fp32": True, "bf16": has_fast_bf16(DEVICE), "int16": has_fast_int16(DEVICE)}
+    peaks = {name: matmul_peak(name) for name in fast if fast[name]}
     print(
         f"{DEVICE.type}, {torch.get_num_threads()} threads. Matmul peak in TFLOP/s:",
         {k: round(v, 3) for k, v in peaks.items()},
@@ -187,19 +212,7 @@ def main():
                 print(f"{name}: not run, since it needs --oasst")
                 continue
             print(f"{name} (seconds a round; peak host memory)")
-            own, peer = {}, {}
-            for mode in modes:
-                own[mode] = ours(name, path, scorer, mode, options, folder)
-                show(f"ours, {mode}", own[mode], peaks)
-                if mode in their_modes and not options.alone:
-                    version, peer[mode] = theirs(name, path, scorer, their_modes[mode], options)
-                    show(f"TRL {version}, {their_modes[mode]}", peer[mode], peaks)
-            for mode in modes if peer else ():
-                rival = peer[mode] if mode == "fp32" else min(peer.values(), key=lambda result: result["total"])
-                print(
-                    f"  {mode}: {rival['total'] / own[mode]['total']:.2f} times TRL's speed, in "
-                    f"{own[mode]['GiB'] / rival['GiB']:.0%} of its memory"
-                )
+            compare(name, path, scorer, peaks, options, folder)
 
 
 if __name__ == "__main__":

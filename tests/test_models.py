@@ -13,7 +13,9 @@ from rlhf.data.builtin import review_openers
 from rlhf.errors import InputError
 from rlhf.models import attention, head, kernels, loading, precision, products, tuning
 from rlhf.models.descriptions import describe
+from rlhf.models.native import library
 from rlhf.models.offload import Resident
+from rlhf.models.own_products import OwnPrepacked
 from rlhf.models.packed import PackedModel
 from rlhf.models.packing import shared_rows
 from rlhf.models.precision import FP32, Precision
@@ -330,6 +332,15 @@ def test_auto_tries_only_what_the_hardware_makes_fast(monkeypatch, device, fast,
     monkeypatch.setattr(precision, "has_fast_bf16", lambda _: fast == "bf16")
     monkeypatch.setattr(precision, "has_fast_int16", lambda _: fast == "int16")
     assert list(map(str, precision.candidates(Model(), torch.device(device), deepspeed))) == expected
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_an_intel_cpu_takes_our_products_only_with_vnni(cpu, cpp, monkeypatch, vnni):
+    call = library.call
+    monkeypatch.setattr(library, "call", lambda kernel, *rest: kernel != "is_zen3_or_later" and call(kernel, *rest))
+    monkeypatch.setattr(products, "_cpu", lambda: {"cpu_name": "Intel Xeon", "avx512_f": True, "avx512_vnni": vnni})
+    assert products.has_fast_int16(cpu) is vnni
+    assert isinstance(products.prepack(torch.ones(8, 8)), OwnPrepacked) is vnni
 
 
 def test_int16_is_refused_where_it_cannot_run(cpu, no_cpp):

@@ -128,6 +128,7 @@ class Prepacked:
 
 def prepack(weight: Tensor, int16: bool = False) -> Prepacked | OwnPrepacked | None:
     """A weight [out, in] laid out for many thin products, where that helps."""
+    # On Intel, MKL is as fast as our AVX-512 kernel for many rows, but up to three times slower for few.
     beats_mkl = _cpu().get("avx512_vnni") and not _on_amd(weight) and library.takes(weight)
     if beats_mkl or _prefers_own(weight, int16):
         return OwnPrepacked(weight, int16)

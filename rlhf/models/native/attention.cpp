@@ -1,7 +1,7 @@
 // Causal attention over packed sequences, a head and a few queries at a time. Tensors are [tokens, heads, head size].
 #include "arrays.h"
 #include "softmax.h"
-#include "tiles.h"
+#include "wide_tiles.h"
 
 constexpr Size QUERIES = 4 * TILE_ROWS;
 
@@ -11,9 +11,26 @@ struct Operand {
     Size step, across;
 };
 
+// `multiply_padded` for the columns that fill wide tiles. Returns how many they are.
+WIDE static Size multiply_padded_wide(float* result, Size result_step, const Operand left, const Operand right, Size rows,
+                                      Size columns, Size depth, bool add) {
+    Size column = 0;
+    for (; column + WIDE_COLUMNS <= round_up(columns, TILE_COLUMNS); column += WIDE_COLUMNS)
+        for (Size first = 0; first < rows; first += TILE_ROWS) {
+            float* target = result + first * result_step + column;
+            WideTile tile;
+            EACH_WIDE(row, panel) tile[row][panel] = add ? _mm512_loadu_ps(target + row * result_step + panel * TILE_COLUMNS) : __m512{};
+            accumulate_wide(tile, left.data + first * left.step, left.step, left.across, right.data + column * right.across,
+                            TILE_COLUMNS * right.across, right.step, depth, [] {});
+            EACH_WIDE(row, panel) _mm512_storeu_ps(target + row * result_step + panel * TILE_COLUMNS, tile[row][panel]);
+        }
+    return column;
+}
+
 static void multiply_padded(float* result, Size result_step, const Operand left, const Operand right, Size rows,
                             Size columns, Size depth, bool add = false) {
-    for (Size column = 0; column < columns; column += TILE_COLUMNS)
+    const Size done = has_wide_tiles() ? multiply_padded_wide(result, result_step, left, right, rows, columns, depth, add) : 0;
+    for (Size column = done; column < columns; column += TILE_COLUMNS)
         for (Size row = 0; row < rows; row += TILE_ROWS) {
             float* target = result + row * result_step + column;
             Tile tile;

@@ -1,10 +1,13 @@
 // Matrix products. Each thread packs blocks of both operands, unless the right one was packed ahead.
 #include <omp.h>
 
+#include <type_traits>
+
+#include "formats.h"
 #include "wide_tiles.h"
 
 // A block of the right operand stays in the second cache, while one of the left passes through the first.
-constexpr Size BLOCK_ROWS = 171 * TILE_ROWS, BLOCK_COLUMNS = WIDE_PANELS * TILE_COLUMNS, BLOCK_DEPTH = 640;
+constexpr Size BLOCK_ROWS = 171 * TILE_ROWS, BLOCK_COLUMNS = WIDE_COLUMNS, BLOCK_DEPTH = 640;
 constexpr Size FEW_ROWS = 128;  // with fewer, a product waits for the right operand to come from memory
 constexpr Size STAGE = (Int16::STAGED_COLUMNS + 1) * BLOCK_DEPTH;
 
@@ -15,6 +18,43 @@ template <class Format> static Size place_of(const Matrix right, Size start, Siz
     const Size depth = block_depth(right.rows);
     return start / depth * Format::lines(depth) * round_up(right.columns, BLOCK_COLUMNS) +
            column * Format::lines(least(depth, right.rows - start));
+}
+
+// Draws a matrix into the cache over a number of steps. One that lies by rows is left: its short runs evict each other.
+struct Lookahead {
+    Matrix wanted;
+    Size pace, row = 0;
+
+    Lookahead(const Matrix wanted, Size steps)
+        : wanted(wanted), pace(wanted.row_step == 1 ? least(TILE_COLUMNS, parts(wanted.rows * wanted.columns, steps)) : 0) {}
+
+    void step() {
+        __builtin_prefetch(wanted.data + row, 0, 2);
+        if ((row += pace) >= wanted.rows) row = 0, wanted.data += wanted.column_step;
+    }
+};
+
+// `multiply_blocks` for a result of the full width.
+template <class Format>
+WIDE static void multiply_wide(const Matrix result, const float* left, const float* right, Size lines, const Matrix next,
+                               const float* bias, bool add) {
+    constexpr bool SCALED = std::is_same_v<Format, Int16>;
+    const Size panel_step = lines * TILE_COLUMNS, depth = lines - SCALED;
+    Lookahead lookahead(next, depth * parts(result.rows, TILE_ROWS));
+    for (Size first = 0; first < result.rows; first += TILE_ROWS, left += TILE_ROWS * lines) {
+        EACH_WIDE(row, panel) __builtin_prefetch(result.at(first + row, panel * TILE_COLUMNS), 1);
+        WideTile tile = {};
+        accumulate_wide<SCALED>(tile, left, 1, TILE_ROWS, right, panel_step, TILE_COLUMNS, depth, [&] { lookahead.step(); });
+        EACH_WIDE(row, panel) if (first + row < result.rows) {
+            float* target = result.at(first + row, panel * TILE_COLUMNS);
+            __m512 values = tile[row][panel];
+            if (SCALED)
+                values = _mm512_cvtepi32_ps((__m512i)values) * left[depth * TILE_ROWS + row] *
+                         _mm512_loadu_ps(right + panel * panel_step + depth * TILE_COLUMNS);
+            if (bias) values += _mm512_loadu_ps(bias + panel * TILE_COLUMNS);
+            _mm512_storeu_ps(target, add ? values + _mm512_loadu_ps(target) : values);
+        }
+    }
 }
 
 // One packed block by another. `next` is the block of the right operand that will probably follow.
