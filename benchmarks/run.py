@@ -191,6 +191,8 @@ def main():
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="config flags for our side")
     options = parser.parse_args()
+    if options.rounds < 2 or options.turns < 1:
+        parser.error("--rounds must be at least 2, since the first is a warm-up, and --turns at least 1")
 
     fast = {"fp32": True, "bf16": has_fast_bf16(DEVICE), "int16": has_fast_int16(DEVICE)}
     peaks = {name: matmul_peak(name) for name in fast if fast[name]}

@@ -59,13 +59,13 @@ def test_a_rows_product_does_not_depend_on_the_other_rows(int16):
 
 
 @pytest.mark.parametrize("int16", [False, True])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_wide_and_narrow_tiles_give_the_same_bits(int16, transposed):
+@pytest.mark.parametrize("add", [False, True])
+def test_wide_and_narrow_tiles_give_the_same_bits(int16, add):
     random = np.random.default_rng(0)
-    left, right = matrix(random, 200, 701), matrix(random, 701, 64, transposed)
+    left, right = matrix(random, 200, 701), matrix(random, 701, 64)
     bias, start = matrix(random, 1, 64)[0], matrix(random, 200, 64)
     wide, narrow = (  # only a whole block of 64 columns takes AVX-512
-        own_product(start[:, :count].clone(), left, right[:, :count], bias[:count], add=True, int16=int16)
+        own_product(start[:, :count].clone(), left, right[:, :count], bias[:count], add=add, int16=int16)
         for count in (64, 63)
     )
     assert torch.equal(wide[:, :63], narrow)

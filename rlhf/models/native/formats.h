@@ -42,6 +42,7 @@ struct Int16 {
         UNROLLED for (int i = 0; i < 2 * TILE_ROWS; i++) {
             Floats& sums = tile[i / 2][i % 2];
             sums = _mm256_cvtepi32_ps((__m256i)sums) * left_scales[i / 2] * load(right_scales + i % 2 * LANES);
+            asm("" : "+x"(sums));  // rounded here, as in `multiply_wide`
         }
     }
 

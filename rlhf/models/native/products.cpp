@@ -51,6 +51,7 @@ WIDE static void multiply_wide(const Matrix result, const float* left, const flo
             if (SCALED)
                 values = _mm512_cvtepi32_ps((__m512i)values) * left[depth * TILE_ROWS + row] *
                          _mm512_loadu_ps(right + panel * panel_step + depth * TILE_COLUMNS);
+            asm("" : "+v"(values));  // or the compiler fuses the scale with the next sum, for some rows and not others
             if (bias) values += _mm512_loadu_ps(bias + panel * TILE_COLUMNS);
             _mm512_storeu_ps(target, add ? values + _mm512_loadu_ps(target) : values);
         }
