@@ -130,6 +130,15 @@ def cpp():
     assert library.runs_on(torch.device("cpu"))
 
 
+@pytest.fixture(params=["avx2", "avx512"])
+def each_build(request, cpp, monkeypatch):
+    avx512 = request.param == "avx512"
+    if avx512 and not library.cpu_capabilities().get("avx512_vnni"):
+        pytest.skip("this CPU has no AVX-512 VNNI")
+    build = library._load(avx512)
+    monkeypatch.setattr(library, "_library", lambda: build)
+
+
 @pytest.fixture
 def no_cpp(monkeypatch):
     monkeypatch.setattr(library, "_library", lambda: None)

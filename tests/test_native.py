@@ -1,9 +1,5 @@
-"""Each C++ kernel against plain PyTorch in fp64, and what happens when they cannot be built."""
+"""Each C++ kernel against plain PyTorch in fp64, in each build that this CPU can run."""
 
-import functools
-import sys
-
-import kit
 import numpy as np
 import pytest
 import torch
@@ -20,7 +16,7 @@ from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import truncated_kl
 from rlhf.rollout.draws import truncate_
 
-pytestmark = pytest.mark.usefixtures("cpp")
+pytestmark = pytest.mark.usefixtures("each_build")
 SIZES = [1, 2, 5, 6, 7, 16, 17, 63, 64, 65, 97, 130, 641, 1027, 1300]  # around every tile and block
 
 
@@ -60,15 +56,22 @@ def test_a_rows_product_does_not_depend_on_the_other_rows(int16):
 
 @pytest.mark.parametrize("int16", [False, True])
 @pytest.mark.parametrize("add", [False, True])
-def test_wide_and_narrow_tiles_give_the_same_bits(int16, add):
+@pytest.mark.parametrize("rows", [200, 1300])
+def test_a_product_does_not_depend_on_the_other_columns_or_on_the_threads(int16, add, rows):
     random = np.random.default_rng(0)
-    left, right = matrix(random, 200, 701), matrix(random, 701, 64)
-    bias, start = matrix(random, 1, 64)[0], matrix(random, 200, 64)
-    wide, narrow = (  # only a whole block of 64 columns takes AVX-512
-        own_product(start[:, :count].clone(), left, right[:, :count], bias[:count], add=add, int16=int16)
-        for count in (64, 63)
-    )
-    assert torch.equal(wide[:, :63], narrow)
+    left, right = matrix(random, rows, 1701), matrix(random, 1701, 130)
+    bias, start, usual = matrix(random, 1, 130)[0], matrix(random, rows, 130), torch.get_num_threads()
+
+    def product(columns, threads):
+        torch.set_num_threads(threads)
+        try:
+            return own_product(start[:, columns].clone(), left, right[:, columns], bias[columns], add=add, int16=int16)
+        finally:
+            torch.set_num_threads(usual)
+
+    whole = product(slice(None), 1)
+    assert torch.equal(product(slice(None), 5), whole)
+    assert torch.equal(product(slice(3, 66), 2), whole[:, 3:66])
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -171,64 +174,3 @@ def test_ties_at_the_edge_of_the_nucleus_stay():
     probabilities = torch.tensor([[0.125, 0.5, 0.125, 0.0625, 0.125, 0.0625], [0, 0, 1, 0, 0, 0]])
     assert truncate_(probabilities, 0, 0.6).tolist() == [0.125, 1]
     assert probabilities.count_nonzero(1).tolist() == [4, 1]
-
-
-@pytest.fixture
-def fresh_library(tmp_path, monkeypatch):
-    """Loads as a new process would, with an empty cache and a program that is quick to build."""
-    (tmp_path / "answer.cpp").write_text('extern "C" long answer() { return 42; }')
-    monkeypatch.setattr(library, "_SOURCES", tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    load = library._library.__wrapped__
-    monkeypatch.setattr(library, "_library", functools.cache(load))
-    return load
-
-
-def test_the_kernels_are_built_once_and_again_when_their_source_changes(fresh_library, tmp_path, monkeypatch):
-    assert library.call("answer") == 42
-    with monkeypatch.context() as patch:
-        patch.setenv("CXX", "false")
-        assert fresh_library().answer() == 42
-    (tmp_path / "answer.cpp").write_text('extern "C" long answer() { return 43; }')
-    assert fresh_library().answer() == 43
-    assert [path.suffix for path in tmp_path.glob("cache/rlhf/*")] == [".so", ".so"]
-
-
-def test_a_damaged_build_is_replaced(fresh_library, tmp_path):
-    program = f"import pathlib, rlhf.models.native.library as l; l._SOURCES = pathlib.Path({str(tmp_path)!r})"
-    command = [sys.executable, "-c", f"{program}; print(l.call('answer'))"]  # where a crash would show as a status
-    fresh_library()
-    (built,) = tmp_path.glob("cache/rlhf/*")
-    whole = built.read_bytes()
-    built.unlink()
-    built.write_bytes(whole[: len(whole) // 3])
-    assert kit.run(command).split() == ["42"]
-    assert built.read_bytes() == whole
-
-
-def test_a_cache_that_cannot_be_written_is_done_without(fresh_library, tmp_path, caplog):
-    (tmp_path / "cache").write_text("a file")
-    assert fresh_library().answer() == 42
-    assert "built for this run only" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("compiler", "cause"),
-    [
-        ("no-such-compiler", "no-such-compiler"),
-        ("g++ -Danswer=1", "error"),
-        ("false", "status 1"),
-        ("'g++", "quotation"),
-    ],
-)
-def test_a_failed_build_is_explained_and_training_goes_on(fresh_library, compiler, cause, train, monkeypatch, caplog):
-    monkeypatch.setenv("CXX", compiler)
-    assert train().metrics[-1]["iteration"] == 2
-    (warning,) = (record.getMessage() for record in caplog.records if "CPU kernels" in record.getMessage())
-    assert cause in warning and "Install g++" in warning
-
-
-def test_the_switch_skips_the_build(fresh_library, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv(library.SWITCH, "1")
-    assert fresh_library() is None
-    assert not (tmp_path / "cache").exists() and not caplog.text

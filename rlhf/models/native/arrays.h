@@ -15,12 +15,12 @@ struct Array {
     }
 };
 
-// Each thread keeps its own from call to call.
-inline float* scratch(Size floats) {
+// Each thread keeps its own from call to call, one for each `USE`.
+template <int USE = 0> inline float* scratch(Size floats) {
     struct alignas(64) CacheLine {
-        float numbers[16];
+        float numbers[CACHE_LINE];
     };
     static thread_local std::vector<CacheLine> lines;
-    if ((Size)lines.size() < parts(floats, 16)) lines.resize(parts(floats, 16));
+    if ((Size)lines.size() < parts(floats, CACHE_LINE)) lines.resize(parts(floats, CACHE_LINE));
     return (float*)lines.data();
 }

@@ -1,46 +1,31 @@
 // Causal attention over packed sequences, a head and a few queries at a time. Tensors are [tokens, heads, head size].
 #include "arrays.h"
 #include "softmax.h"
-#include "wide_tiles.h"
+#include "tiles.h"
 
 constexpr Size QUERIES = 4 * TILE_ROWS;
 
-// Padded to whole tiles. Number [i, j] lies at data[i * step + j * across], or for a right operand in panels.
+// Padded to whole tiles. Number [i, j] lies at data[i * step + j * across], or for a right operand in panels of `LANES`.
 struct Operand {
     const float* data;
     Size step, across;
 };
 
-// `multiply_padded` for the columns that fill wide tiles. Returns how many they are.
-WIDE static Size multiply_padded_wide(float* result, Size result_step, const Operand left, const Operand right, Size rows,
-                                      Size columns, Size depth, bool add) {
-    Size column = 0;
-    for (; column + WIDE_COLUMNS <= round_up(columns, TILE_COLUMNS); column += WIDE_COLUMNS)
+// Columns from `column` on, by the widest tiles that they fill.
+template <int VECTORS = TILE_VECTORS>
+static void multiply_padded(float* result, Size result_step, const Operand left, const Operand right, Size rows,
+                            Size columns, Size depth, bool add = false, Size column = 0) {
+    for (; column + (VECTORS - 1) * LANES < columns; column += VECTORS * LANES)
         for (Size first = 0; first < rows; first += TILE_ROWS) {
             float* target = result + first * result_step + column;
-            WideTile tile;
-            EACH_WIDE(row, panel) tile[row][panel] = add ? _mm512_loadu_ps(target + row * result_step + panel * TILE_COLUMNS) : __m512{};
-            accumulate_wide(tile, left.data + first * left.step, left.step, left.across, right.data + column * right.across,
-                            TILE_COLUMNS * right.across, right.step, depth, [] {});
-            EACH_WIDE(row, panel) _mm512_storeu_ps(target + row * result_step + panel * TILE_COLUMNS, tile[row][panel]);
+            Tile<VECTORS> tile;
+            EACH_IN_TILE(row, part, VECTORS) tile[row][part] = add ? load(target + row * result_step + part * LANES) : Floats{};
+            for (Size i = 0; i < depth; i++)
+                accumulate(tile, left.data + first * left.step + i * left.across, left.step,
+                           right.data + column * right.across + i * right.step, LANES * right.across);
+            EACH_IN_TILE(row, part, VECTORS) store(target + row * result_step + part * LANES, tile[row][part]);
         }
-    return column;
-}
-
-static void multiply_padded(float* result, Size result_step, const Operand left, const Operand right, Size rows,
-                            Size columns, Size depth, bool add = false) {
-    const Size done = has_wide_tiles() ? multiply_padded_wide(result, result_step, left, right, rows, columns, depth, add) : 0;
-    for (Size column = done; column < columns; column += TILE_COLUMNS)
-        for (Size row = 0; row < rows; row += TILE_ROWS) {
-            float* target = result + row * result_step + column;
-            Tile tile;
-            UNROLLED for (int i = 0; i < 2 * TILE_ROWS; i++)
-                tile[i / 2][i % 2] = add ? load(target + i / 2 * result_step + i % 2 * LANES) : Floats{};
-            accumulate(tile, left.data + row * left.step, left.step, left.across, right.data + column * right.across,
-                       right.step, depth);
-            UNROLLED for (int i = 0; i < 2 * TILE_ROWS; i++)
-                store(target + i / 2 * result_step + i % 2 * LANES, tile[i / 2][i % 2]);
-        }
+    if constexpr (VECTORS > 1) multiply_padded<VECTORS - 1>(result, result_step, left, right, rows, columns, depth, add, column);
 }
 
 // One sequence's work, in a thread's own memory.
@@ -51,7 +36,7 @@ struct Sequence {
 
     Sequence(const Array& all_rows, const Size* span, Size head_size)
         : rows(all_rows.at<Size>(span[0])), first(span[1]), length(span[2]), size(head_size),
-          width(round_up(size, TILE_COLUMNS)), step(round_up(length, 2 * TILE_COLUMNS) + TILE_COLUMNS),
+          width(round_up(size, LANES)), step(round_up(length, 2 * CACHE_LINE) + CACHE_LINE),
           unused(scratch(5 * step * width + QUERIES * (2 * step + 3 * width))) {}
 
     float* take(Size floats) { return (unused += floats) - floats; }
@@ -64,19 +49,18 @@ struct Sequence {
         return to;
     }
 
-    // All positions, as panels of [width, TILE_COLUMNS].
+    // All positions, as panels of [width, LANES].
     Operand transposed(const Array& from, Size head) {
         float* to = take(step * width);
-        for (Size i = 0; i < round_up(length, TILE_COLUMNS); i += LANES)
+        for (Size i = 0; i < length; i += LANES)
             for (Size j = 0; j < width; j += LANES) {
                 Floats square[LANES];
                 UNROLLED for (int line = 0; line < LANES; line++)
                     square[line] = i + line < length ? load(from.at(rows[i + line], head) + j, size - j) : Floats{};
                 transpose(square);
-                float* target = to + (i / TILE_COLUMNS * width + j) * TILE_COLUMNS + i % TILE_COLUMNS;
-                UNROLLED for (int line = 0; line < LANES; line++) store(target + line * TILE_COLUMNS, square[line]);
+                UNROLLED for (int line = 0; line < LANES; line++) store(to + i * width + (j + line) * LANES, square[line]);
             }
-        return {to, TILE_COLUMNS, width};
+        return {to, LANES, width};
     }
 
     void scatter(const float* from, const Array& to, Size head, Size start, Size count, bool add = false) const {

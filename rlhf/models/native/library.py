@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 SWITCH = "RLHF_NO_CPP"
 _SOURCES = Path(__file__).parent
-# The same code for every CPU, so that hosts can share a home folder.
 _FLAGS = ("-O2", "-std=c++17", "-mavx2", "-mfma", "-mtune=haswell", "-fopenmp", "-shared", "-fPIC")
+# A build is named by its flags, so that hosts can share a home folder. `-march=native` would hide their differences.
+_AVX512_FLAGS = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
 _Array = ctypes.c_int64 * 10  # see arrays.h
 
 
@@ -65,7 +66,7 @@ def _library() -> ctypes.CDLL | None:
     if not suits_this_machine() or os.environ.get(SWITCH):
         return None
     try:
-        return _load()
+        return _load(avx512=bool(cpu_capabilities().get("avx512_vnni")))
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
         log.warning(
@@ -77,9 +78,10 @@ def _library() -> ctypes.CDLL | None:
         return None
 
 
-def _load() -> ctypes.CDLL:
+def _load(avx512: bool) -> ctypes.CDLL:
+    flags = _FLAGS + _AVX512_FLAGS * avx512
     sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
-    version = _digest(repr([_FLAGS, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
+    version = _digest(repr([flags, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf")
 
     def place_of(build: Path) -> Path:
@@ -97,7 +99,7 @@ def _load() -> ctypes.CDLL:
         workspace = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with workspace:
         built = Path(workspace.name, "kernels.so")
-        command = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, "-o", str(built), "-x", "c++", "-"]
+        command = [*shlex.split(os.environ.get("CXX") or "g++"), *flags, "-o", str(built), "-x", "c++", "-"]
         program = "".join(f'#include "{source.name}"\n' for source in sources if source.suffix == ".cpp")
         subprocess.run([*command, "-I", str(_SOURCES)], input=program, capture_output=True, text=True, check=True)
         library = ctypes.CDLL(str(built))

@@ -1,127 +1,145 @@
-// Matrix products. Each thread packs blocks of both operands, unless the right one was packed ahead.
+// Matrix products. The threads pack one operand together and keep it. Then each passes strips of the other along it.
 #include <omp.h>
 
-#include <type_traits>
+#include <algorithm>
+#include <atomic>
 
 #include "formats.h"
-#include "wide_tiles.h"
+#include "strips.h"
 
-// A block of the right operand stays in the second cache, while one of the left passes through the first.
-constexpr Size BLOCK_ROWS = 171 * TILE_ROWS, BLOCK_COLUMNS = WIDE_COLUMNS, BLOCK_DEPTH = 640;
-constexpr Size FEW_ROWS = 128;  // with fewer, a product waits for the right operand to come from memory
-constexpr Size STAGE = (Int16::STAGED_COLUMNS + 1) * BLOCK_DEPTH;
+constexpr Size BLOCK_DEPTH = 640;  // two strips this deep stay in the second cache
+constexpr Size KEPT_FLOATS = 1 << 19;  // as many blocks as fit are packed at once
 
-INLINE Size block_depth(Size depth) { return round_up(parts(depth, parts(depth, BLOCK_DEPTH)), LANES); }
+INLINE Size block_depth(Size depth) { return round_up(parts(depth, parts(depth, BLOCK_DEPTH)), 2 * LANES); }
 
-// Where the block from [start, column] lies in a right operand that was packed ahead.
-template <class Format> static Size place_of(const Matrix right, Size start, Size column) {
-    const Size depth = block_depth(right.rows);
-    return start / depth * Format::lines(depth) * round_up(right.columns, BLOCK_COLUMNS) +
-           column * Format::lines(least(depth, right.rows - start));
-}
+// An operand, [depth, width], cut into blocks of its depth and strips of its width.
+template <class Format, class Side> struct Cut {
+    Matrix whole;
+    Size depth = block_depth(whole.rows), blocks = parts(whole.rows, depth), strips = parts(whole.columns, Side::WIDTH);
+    Size strip_floats = Side::floats(Format::lines(depth));
 
-// Draws a matrix into the cache over a number of steps. One that lies by rows is left: its short runs evict each other.
-struct Lookahead {
-    Matrix wanted;
-    Size pace, row = 0;
+    Size lines(Size block) const { return Format::lines(piece(block, 0).rows); }
+    Size place_ahead(Size block, Size strip) const { return (strip * blocks + block) * strip_floats; }
+    float* stage() const { return scratch<1>(Incoming<Format, Side>::stage_floats(depth)); }
 
-    Lookahead(const Matrix wanted, Size steps)
-        : wanted(wanted), pace(wanted.row_step == 1 ? least(TILE_COLUMNS, parts(wanted.rows * wanted.columns, steps)) : 0) {}
+    Matrix piece(Size block, Size strip) const {
+        return whole.block(block * depth, depth, strip * Side::WIDTH, Side::WIDTH);
+    }
 
-    void step() {
-        __builtin_prefetch(wanted.data + row, 0, 2);
-        if ((row += pace) >= wanted.rows) row = 0, wanted.data += wanted.column_step;
+    void pack(Size block, Size strip, float* to) const {
+        Incoming<Format, Side>(piece(block, strip), stage()).pack(to);
     }
 };
 
-// `multiply_blocks` for a result of the full width.
-template <class Format>
-WIDE static void multiply_wide(const Matrix result, const float* left, const float* right, Size lines, const Matrix next,
-                               const float* bias, bool add) {
-    constexpr bool SCALED = std::is_same_v<Format, Int16>;
-    const Size panel_step = lines * TILE_COLUMNS, depth = lines - SCALED;
-    Lookahead lookahead(next, depth * parts(result.rows, TILE_ROWS));
-    for (Size first = 0; first < result.rows; first += TILE_ROWS, left += TILE_ROWS * lines) {
-        EACH_WIDE(row, panel) __builtin_prefetch(result.at(first + row, panel * TILE_COLUMNS), 1);
-        WideTile tile = {};
-        accumulate_wide<SCALED>(tile, left, 1, TILE_ROWS, right, panel_step, TILE_COLUMNS, depth, [&] { lookahead.step(); });
-        EACH_WIDE(row, panel) if (first + row < result.rows) {
-            float* target = result.at(first + row, panel * TILE_COLUMNS);
-            __m512 values = tile[row][panel];
-            if (SCALED)
-                values = _mm512_cvtepi32_ps((__m512i)values) * left[depth * TILE_ROWS + row] *
-                         _mm512_loadu_ps(right + panel * panel_step + depth * TILE_COLUMNS);
-            asm("" : "+v"(values));  // or the compiler fuses the scale with the next sum, for some rows and not others
-            if (bias) values += _mm512_loadu_ps(bias + panel * TILE_COLUMNS);
-            _mm512_storeu_ps(target, add ? values + _mm512_loadu_ps(target) : values);
+// Meanwhile it fetches the tile's own place in the result, and the next passing strip.
+template <bool PAIRS, class Next>
+INLINE void sum_tile(Tile<>& tile, const float* left, const float* right, Size lines, const Matrix target, Next& next) {
+    for (Size round = 0; round < lines / LANES; round++, left += LANES * TILE_ROWS, right += LANES * TILE_COLUMNS) {
+        if (round < TILE_ROWS)
+            UNROLLED for (Size i = 0; i < TILE_COLUMNS; i += CACHE_LINE)
+                __builtin_prefetch(target.data + round * target.row_step + i, 1, 2);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            if (i % FETCH_EVERY == FETCH_EVERY / 2) next.fetch();
+            accumulate<PAIRS>(tile, left + i, LANES, right + i * TILE_COLUMNS, LANES);
         }
     }
+    for (Size i = 0; i < lines % LANES; i++) accumulate<PAIRS>(tile, left + i, LANES, right + i * TILE_COLUMNS, LANES);
 }
 
-// One packed block by another. `next` is the block of the right operand that will probably follow.
-template <class Format>
-static void multiply_blocks(const Matrix result, const float* left, const float* right, Size lines, const Matrix next,
-                            const float* bias, bool add) {
-    if (result.columns == BLOCK_COLUMNS && has_wide_tiles()) return multiply_wide<Format>(result, left, right, lines, next, bias, add);
-    const Size wanted = result.rows < FEW_ROWS && next.row_step == 1 ? next.columns : 0;
-    const Size columns_per_tile = next.column_step == next.rows ? least(4, parts(16 * TILE_ROWS, result.rows)) : 1;
-    for (Size row = 0, fetched = 0; row < result.rows; row += TILE_ROWS)
-        for (Size column = 0; column < result.columns; column += TILE_COLUMNS, fetched += columns_per_tile) {
-            float* target = result.data + row * result.row_step + column;
-            UNROLLED for (int line = 0; line < TILE_ROWS; line++) __builtin_prefetch(target + line * result.row_step, 1);
-            const float* next_rows = left + (row + TILE_ROWS + column / LANES) * lines;
-            Tile tile = {};
-            Format::multiply(tile, left + row * lines, right + column * lines, lines,
-                             fetched < wanted ? next.at(0, fetched) : next_rows, fetched < wanted ? columns_per_tile : 2);
-            UNROLLED for (int line = 0; line < TILE_ROWS; line++)
-                UNROLLED for (int half = 0; half < 2; half++) {
-                    const Size count = row + line < result.rows ? result.columns - column - half * LANES : 0;
-                    float* to = target + line * result.row_step + half * LANES;
-                    Floats values = tile[line][half];
-                    if (bias) values += load(bias + column + half * LANES, count);
+template <bool PAIRS, class Next>
+static void multiply_strips(const Matrix result, const LeftStrip left, const RightStrip right, const float* bias,
+                            bool add, Next& next) {
+    for (Size first = 0; first < result.rows; first += TILE_ROWS, next.settle())
+        for (Size column = 0; column < result.columns; column += TILE_COLUMNS) {
+            const Matrix target = result.block(first, TILE_ROWS, column, TILE_COLUMNS);
+            Tile<> tile = {};
+            sum_tile<PAIRS>(tile, left.panel(first), right.panel(column), left.lines, target, next);
+            const auto finish = [&](Size rows, Size columns) INLINED {
+                EACH_IN_TILE(row, part, TILE_VECTORS) if (row < rows) {
+                    const Size at = column + part * LANES, count = columns - part * LANES;
+                    float* to = target.data + row * target.row_step + part * LANES;
+                    Floats values = tile[row][part];
+                    if (PAIRS) values = from_integers(values) * left.scales[first + row] * load(right.scales + at);
+                    asm("" : "+v"(values));  // or the compiler fuses the scale with the next sum, in some rows only
+                    if (bias) values += load(bias + at, count);
                     store(to, add ? values + load(to, count) : values, count);
                 }
+            };
+            if (target.rows == TILE_ROWS && target.columns == TILE_COLUMNS) finish(TILE_ROWS, TILE_COLUMNS);
+            else finish(target.rows, target.columns);
         }
 }
 
-template <class Format>
-static void multiply(const Matrix result, const Matrix left, const Matrix right, float* prepacked, const Array* bias, bool add) {
-    // The threads share out the longer side, so that it is the smaller operand that each must pack whole.
-    const Size blocks = round_up(parts(result.rows, BLOCK_ROWS), result.rows > result.columns ? omp_get_max_threads() : 1);
-    const Size height = round_up(parts(result.rows, blocks), TILE_ROWS), depth = block_depth(left.columns);
-#pragma omp parallel if (right.rows * right.columns * parts(result.rows, TILE_ROWS) > WORTH_THREADS)
-    {
-        float* const packed_right = scratch((BLOCK_COLUMNS + height) * depth + STAGE);
-        float *const packed_left = packed_right + BLOCK_COLUMNS * depth, *const stage = packed_left + height * depth;
-        for (Size start = 0; start < left.columns; start += depth) {
-            const Size lines = Format::lines(least(depth, left.columns - start));
-            Size packed_row = -1;
-#pragma omp for collapse(2) schedule(guided)
-            for (Size row = 0; row < result.rows; row += height)
-                for (Size column = 0; column < result.columns; column += BLOCK_COLUMNS) {
-                    if (row != packed_row)
-                        Format::template pack<TILE_ROWS>(left.block(row, height, start, depth).transposed(), packed_left, stage);
-                    packed_row = row;
-                    float* block = prepacked ? prepacked + place_of<Format>(right, start, column) : packed_right;
-                    if (!prepacked) Format::template pack<TILE_COLUMNS>(right.block(start, depth, column, BLOCK_COLUMNS), block, stage);
-                    const Matrix next = prepacked ? Matrix{block + BLOCK_COLUMNS * lines, lines, BLOCK_COLUMNS, 1, lines}
-                                                  : right.block(start, depth, column + BLOCK_COLUMNS, BLOCK_COLUMNS);
-                    multiply_blocks<Format>(result.block(row, height, column, BLOCK_COLUMNS), packed_left, block, lines, next,
-                                            bias && !start ? bias->at(column) : nullptr, add || start);
-                }
+// A task is one passing strip, against all the kept ones or, if the threads would have too few tasks, a share of them.
+template <class Format, class Kept, class Passing>
+static void multiply(const Matrix result, const Cut<Format, Kept> kept, const Cut<Format, Passing> passing,
+                     float* prepacked, const Array* bias, bool add) {
+    const Size block_floats = kept.strips * kept.strip_floats;
+    const Size span = std::clamp<Size>(KEPT_FLOATS / block_floats, 1, kept.blocks);
+    const Size share = parts(kept.strips, parts(4 * omp_get_max_threads(), passing.strips));
+    const Size shares = parts(kept.strips, share), tasks = passing.strips * shares;
+    const Size kept_panels = parts(least(kept.whole.columns, share * Kept::WIDTH), Kept::PANEL);
+    const Size fetches = kept_panels * (Passing::WIDTH / Passing::PANEL) * parts(kept.lines(0), FETCH_EVERY);
+    float* const all_kept = scratch<2>(span * block_floats);
+    const auto kept_at = [&](Size block, Size strip) {
+        return all_kept + block % span * block_floats + strip * kept.strip_floats;
+    };
+    const auto ready_at = [&](Size task, Size block) { return prepacked + passing.place_ahead(block, task / shares); };
+    const auto incoming = [&](Size task, Size block) {
+        const Matrix from = task >= tasks ? Matrix{}
+                            : prepacked   ? Matrix{ready_at(task, block), passing.strip_floats, 1, 1, 0}
+                                          : passing.piece(block, task / shares);
+        return Incoming<Format, Passing>(from, passing.stage(), fetches);
+    };
+    const auto pass_along = [&](Size task, Size block, float* own, Incoming<Format, Passing>& next) INLINED {
+        const Size strip = task / shares, first = task % shares * share, lines = kept.lines(block);
+        for (Size index = first; index < least(first + share, kept.strips); index++) {
+            const LeftStrip left{Kept::LEFT ? kept_at(block, index) : own, lines};
+            const RightStrip right{Kept::LEFT ? own : kept_at(block, index), lines};
+            const Size row = (Kept::LEFT ? index : strip) * left.WIDTH;
+            const Size column = (Kept::LEFT ? strip : index) * right.WIDTH;
+            multiply_strips<Format::PAIRS>(result.block(row, left.WIDTH, column, right.WIDTH), left, right,
+                                           bias && !block ? bias->at(column) : nullptr, add || block, next);
+        }
+    };
+    std::atomic<Size> claimed;
+#pragma omp parallel if (passing.whole.rows * result.columns * parts(result.rows, TILE_ROWS) > WORTH_THREADS)
+    for (Size start = 0; start < kept.blocks; start += span) {
+        const Size end = least(start + span, kept.blocks);
+#pragma omp master
+        claimed = 0;
+#pragma omp for collapse(2) schedule(dynamic)
+        for (Size block = start; block < end; block++)
+            for (Size strip = 0; strip < kept.strips; strip++) kept.pack(block, strip, kept_at(block, strip));
+        Size following = claimed++;
+        for (auto next = incoming(following, start); following < tasks;)
+            for (Size task = following, block = start; block < end; block++) {
+                float* const own = prepacked ? ready_at(task, block) : next.pack(scratch(passing.strip_floats)).scales;
+                next = block + 1 < end ? incoming(task, block + 1) : incoming(following = claimed++, start);
+                pass_along(task, block, own, next);
+            }
+        if (end < kept.blocks) {
+#pragma omp barrier
         }
     }
+}
+
+template <class Format>
+static void multiply(const Matrix result, const Matrix left, const Matrix right, float* prepacked, const Array* bias,
+                     bool add) {
+    const Cut<Format, LeftStrip> lefts{left.transposed()};
+    const Cut<Format, RightStrip> rights{right};
+    if (prepacked || result.rows <= 2 * result.columns) multiply(result, lefts, rights, prepacked, bias, add);
+    else multiply(result, rights, lefts, nullptr, bias, add);
 }
 
 template <class Format> static Size pack_ahead(const Matrix right, float* to) {
-    const Size depth = block_depth(right.rows), last = (right.rows - 1) / depth * depth;
+    const Cut<Format, RightStrip> cut{right};
     if (to)
 #pragma omp parallel for collapse(2) schedule(guided) if (right.rows * right.columns > WORTH_THREADS)
-        for (Size start = 0; start < right.rows; start += depth)
-            for (Size column = 0; column < right.columns; column += BLOCK_COLUMNS)
-                Format::template pack<TILE_COLUMNS>(right.block(start, depth, column, BLOCK_COLUMNS),
-                                                    to + place_of<Format>(right, start, column), scratch(STAGE));
-    return place_of<Format>(right, last, round_up(right.columns, BLOCK_COLUMNS));
+        for (Size strip = 0; strip < cut.strips; strip++)
+            for (Size block = 0; block < cut.blocks; block++) cut.pack(block, strip, to + cut.place_ahead(block, strip));
+    return cut.place_ahead(0, cut.strips);
 }
 
 // Returns how many floats `packed` needs, and fills it if it is given.
@@ -132,8 +150,9 @@ extern "C" Size prepack(const Array& right, const Array* packed, Size int16) {
 // result = left @ right + bias, or += if `add`. The rows of `result`, and either axis of the others, are contiguous.
 extern "C" void product(const Array& result, const Array& left, const Array& right, const Array* prepacked,
                         const Array* bias, Size add, Size int16) {
-    (int16 ? multiply<Int16> : multiply<Fp32>)(Matrix::of(result), Matrix::of(left), Matrix::of(right),
-                                               prepacked ? prepacked->at() : nullptr, bias, add);
+    float* const packed = prepacked ? prepacked->at() : nullptr;
+    if (int16) multiply<Int16>(Matrix::of(result), Matrix::of(left), Matrix::of(right), packed, bias, add);
+    else multiply<Fp32>(Matrix::of(result), Matrix::of(left), Matrix::of(right), packed, bias, add);
 }
 
 extern "C" Size is_zen3_or_later() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("vpclmulqdq"); }

@@ -8,7 +8,8 @@ struct Partition {
 
 template <class Number> INLINE Floats load_scores(const Number* from, Size count) {
     if (count >= LANES) return load(from);
-    return _mm256_blendv_ps(splat(-__builtin_inff()), load(from, count), (Floats)first_lanes(count));
+    static constexpr float LANE[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(LANE) < (float)count ? load(from, count) : splat(-__builtin_inff());
 }
 
 // With `overwrite`, leaves the terms of the total in place of the scores.
