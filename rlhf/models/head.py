@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.buffers import recycled, rows_of
+from rlhf.models.buffers import recycled
 from rlhf.models.kernels import ComputeCopy
 from rlhf.models.products import add_product, cache_blocks, set_product, wide_product
 
@@ -48,47 +48,78 @@ class FusedHead(nn.Module):
 
 
 class _FusedLoss(torch.autograd.Function):
+    """The last chunk's gradients wait for the backward pass, where they can be scaled before their products."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
     ) -> Tensor:
-        matrix, int16 = head.matrix(), head.compute_copy.int16
         total = hidden.new_zeros((), dtype=torch.float32)
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = recycled(matrix.shape, torch.float32, matrix.device) if ctx.needs_input_grad[1] else None
-        for_bias = None
-        headroom = 256 if matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
+        ctx.gradients, ctx.waiting = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3]), []
         for rows in chunks(len(hidden), head.width):
+            if ctx.waiting:
+                ctx.gradients.add(*ctx.waiting.pop())
             loss, gradient, factors = objective(head.forward(hidden[rows]), rows)
             total += loss
-            if ctx.needs_input_grad[2]:
-                for_bias = add_product(for_bias, factors[None], gradient.float())
-            live = _live_rows(factors)
-            scaled = (hidden[rows] * (factors / headroom)[:, None])[live].to(matrix.dtype)
-            unscaled = torch.zeros_like(scaled, dtype=torch.float32)
-            for block in cache_blocks(matrix):
-                part = rows_of(gradient[:, block], live).to(matrix.dtype)
-                add_product(unscaled, part, matrix[block], int16)
-                if for_weight is not None and rows.start:
-                    add_product(for_weight[block], part.t(), scaled, int16)
-                elif for_weight is not None:
-                    set_product(for_weight[block], part.t(), scaled, int16)
-            for_hidden[rows][live] = factors[live, None] * unscaled
-            del gradient, part
-        ctx.gradients = [(for_hidden, 1), (for_weight, headroom), (None if for_bias is None else for_bias[0], 1)]
+            ctx.waiting.append((rows, gradient, factors))
+            del gradient
+        if ctx.waiting and not ctx.gradients.can_wait:
+            ctx.gradients.add(*ctx.waiting.pop())
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
-        return *(None if part is None else part.mul_(upstream * scale) for part, scale in gradients), None, None
+        gradients.scale(upstream)
+        if ctx.waiting:
+            rows, gradient, factors = ctx.waiting.pop()
+            gradients.add(rows, gradient, factors * upstream)
+        return gradients.for_hidden, gradients.for_weight, gradients.for_bias, None, None
 
 
-def _live_rows(factors: Tensor) -> Tensor | slice:
-    """The tokens that have a gradient, which those that PPO clips do not. Counting them would stall a GPU."""
-    if factors.device.type == "cpu" and len(live := factors.nonzero()[:, 0]) < len(factors):
-        return live if len(live) else slice(1)
-    return slice(None)
+class _Gradients:
+    """Adds up a head's gradients, a chunk of tokens at a time."""
+
+    def __init__(self, head: FusedHead, hidden: Tensor, of_weight: bool, of_bias: bool) -> None:
+        self.hidden, self.matrix, self.int16, self.of_weight = hidden, head.matrix(), head.compute_copy.int16, of_weight
+        self.for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        self.for_weight: Tensor | None = None
+        self.for_bias = self.for_hidden.new_zeros(head.width) if of_bias else None
+        self.headroom = 256 if self.matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
+        self.can_wait = self.headroom == 1 and not hasattr(head.weight, "ds_id")  # ZeRO-3 takes the weight back
+
+    def add(self, rows: slice, gradient: Tensor, factors: Tensor) -> None:
+        """Takes what an `Objective` returns, and overwrites `gradient`."""
+        if self.for_bias is not None:
+            add_product(self.for_bias[None], factors[None], gradient.float())
+        gradient, live = _live_rows_(gradient, factors)
+        scaled = (self.hidden[rows] * (factors / self.headroom)[:, None])[live].to(self.matrix.dtype)
+        unscaled = torch.zeros_like(scaled, dtype=torch.float32)
+        write = set_product if self.for_weight is None else add_product
+        if self.of_weight and self.for_weight is None:
+            self.for_weight = recycled(self.matrix.shape, torch.float32, self.matrix.device)
+        for block in [slice(None)] if self.int16 else cache_blocks(self.matrix):  # our kernel makes its own blocks
+            part = gradient[:, block].to(self.matrix.dtype)
+            add_product(unscaled, part, self.matrix[block], self.int16)
+            if self.for_weight is not None:
+                write(self.for_weight[block], part.t(), scaled, self.int16)
+        self.for_hidden[rows][live] = factors[live, None] * unscaled
+
+    def scale(self, factor: Tensor) -> None:
+        for part, headroom in ((self.for_hidden, 1), (self.for_weight, self.headroom), (self.for_bias, 1)):
+            if part is not None:
+                part.mul_(factor * headroom)
+
+
+def _live_rows_(gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
+    """Moves the last rows into the place of any that PPO clips, and says which are left. That would stall a GPU."""
+    if not factors.is_cpu or factors.all():
+        return gradient, slice(None)
+    live = factors.nonzero()[:, 0]
+    order, gradient = torch.arange(max(1, len(live))), gradient.contiguous()
+    for hole, source in zip((factors[: len(live)] == 0).nonzero()[:, 0], live[live >= len(live)], strict=True):
+        gradient[hole], order[hole] = gradient[source], source
+    return gradient[: len(order)], order
 
 
 class OwnLogits(nn.Module):
