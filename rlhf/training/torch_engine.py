@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import Config
+from rlhf.models.kernels import KernelEmbedding
 from rlhf.models.precision import Precision
+from rlhf.training.cpu_adamw import CpuAdamW
 from rlhf.training.engine import WEIGHT, Engine, LossModule
-from rlhf.training.optimizers import parameter_groups, torch_optimizer, total_norm
+from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
 from rlhf.world import World
 
 _FIRST_SCALE, _LEAST_SCALE = 2.0**16, 1.0
@@ -25,7 +27,10 @@ class TorchEngine(Engine):
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
         self.module: Any = self._wrapped(LossModule(model))
-        self.optimizer = torch_optimizer(parameter_groups(model, self.settings), self.settings)
+        self.optimizer = fastest_optimizer(parameter_groups(model, self.settings), self.settings)
+        for module in model.modules():
+            if isinstance(module, KernelEmbedding):  # ranks can add up only whole gradients
+                module.sparse = isinstance(self.optimizer, CpuAdamW) and world.size == 1
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
 
@@ -62,6 +67,11 @@ class TorchEngine(Engine):
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
             self.scale = max(self.scale * growth, _LEAST_SCALE)
         return norm if finite else None
+
+    def _reset_moments(self) -> None:
+        super()._reset_moments()
+        if isinstance(self.optimizer, CpuAdamW):
+            self.optimizer.forget_moving_rows()
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
         if kind == WEIGHT:
