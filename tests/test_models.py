@@ -296,8 +296,11 @@ def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
 
 def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp32(cpp):
     name = "EleutherAI/pythia-70m"
-    errors = compare_with_plain(load(name, Precision("int16")), plain(name), pythia_batch(name, 4), 50277)
-    assert errors[0] < 0.015 and errors[1] < 0.04
+    ours, theirs, texts = load(name, Precision("int16")), plain(name), pythia_batch(name, 24)
+    for start in (0, 8, 20):  # the gradient's error varies several times over between batches
+        ours.zero_grad(), theirs.zero_grad()
+        errors = compare_with_plain(ours, theirs, texts[start : start + 4], 50277)
+        assert errors[0] < 0.015 and errors[1] < 0.03
 
 
 def test_precision_check_on_pythia_70m(caplog):

@@ -149,10 +149,10 @@ class _Lookup(torch.autograd.Function):
 
 
 class KernelEmbedding(nn.Embedding):
-    """Its gradient, which is mostly zeros, goes into recycled memory."""
+    """Its gradient is mostly zeros. Unless it is `sparse`, it goes into recycled memory."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        if ids.device.type != "cpu" or self.weight.dtype != torch.float32:
+        if self.sparse or ids.device.type != "cpu" or self.weight.dtype != torch.float32:
             return super().forward(ids)
         return _Lookup.apply(ids, self.weight, self.padding_idx)
 
@@ -174,7 +174,13 @@ def use_kernels(model: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> No
             module.__class__ = Conv1D if isinstance(module, Conv1D) else nn.Linear
         else:
             module.__class__ = KernelConv1D if isinstance(module, Conv1D) else KernelLinear
-        module.compute_copy, module.output_dtype = ComputeCopy(dtype), None
+        exact = dtype == torch.int16 and _magnifies_rounding(name, model.config)
+        module.compute_copy, module.output_dtype = ComputeCopy(torch.float32 if exact else dtype), None
         if narrow_mlp and model.config.model_type in _PLAIN_MLP_TYPES:
             # Not under LoRA, whose `base_layer` has another name: in 16 bits its small additions would round away.
             module.output_dtype = dtype if name.endswith(_MLP_ENTRIES) else weight_dtype
+
+
+def _magnifies_rounding(name: str, config: Any) -> bool:
+    """Pythia's last attention scores are so large that rounding here is most of the error in the whole gradient."""
+    return config.model_type == "gpt_neox" and f"layers.{config.num_hidden_layers - 1}.attention.query_key" in name
