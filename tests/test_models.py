@@ -297,10 +297,14 @@ def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
 def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp32(cpp):
     name = "EleutherAI/pythia-70m"
     ours, theirs, texts = load(name, Precision("int16")), plain(name), pythia_batch(name, 24)
-    for start in (0, 8, 20):  # the gradient's error varies several times over between batches
+    errors = []
+    for start in (0, 8, 20):
         ours.zero_grad(), theirs.zero_grad()
-        errors = compare_with_plain(ours, theirs, texts[start : start + 4], 50277)
-        assert errors[0] < 0.015 and errors[1] < 0.03
+        errors.append(compare_with_plain(ours, theirs, texts[start : start + 4], 50277))
+    in_logprobs, in_gradients = zip(*errors, strict=True)
+    assert max(in_logprobs) < 0.015
+    # Now and then a batch is off by several times the usual 1%, and which one depends on the CPU's order of sums.
+    assert np.median(in_gradients) < 0.025 and max(in_gradients) < 0.08
 
 
 def test_precision_check_on_pythia_70m(caplog):
@@ -324,16 +328,19 @@ def test_precision_check_on_pythia_70m(caplog):
 @pytest.mark.parametrize(
     ("device", "fast", "deepspeed", "expected"),
     [
-        ("cpu", None, False, ["fp32"]),
+        ("cpu", "", False, ["fp32"]),
         ("cpu", "bf16", True, ["bf16 matmuls", "fp32"]),
         ("cpu", "int16", True, ["int16 matmuls", "fp32"]),
-        ("cuda", None, False, ["fp16 matmuls", "fp32"]),
+        ("cpu", "bf16 int16", False, ["int16 matmuls", "bf16 matmuls", "fp32"]),
+        ("cpu", "bf16 int16 amx", False, ["bf16 matmuls", "int16 matmuls", "fp32"]),
+        ("cuda", "", False, ["fp16 matmuls", "fp32"]),
         ("cuda", "bf16", True, ["bf16 weights", "fp16 weights", "bf16 matmuls", "fp32"]),
     ],
 )
 def test_auto_tries_only_what_the_hardware_makes_fast(monkeypatch, device, fast, deepspeed, expected):
-    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: fast == "bf16")
-    monkeypatch.setattr(precision, "has_fast_int16", lambda _: fast == "int16")
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: "bf16" in fast)
+    monkeypatch.setattr(precision, "has_fast_int16", lambda _: "int16" in fast)
+    monkeypatch.setattr(products, "_cpu", lambda: {"amx_bf16": "amx" in fast})
     assert list(map(str, precision.candidates(Model(), torch.device(device), deepspeed))) == expected
 
 

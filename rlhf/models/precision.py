@@ -13,7 +13,7 @@ from rlhf.errors import InputError
 from rlhf.models.kernels import drop_compute_copies
 from rlhf.models.native import library
 from rlhf.models.offload import lending
-from rlhf.models.products import has_fast_bf16, has_fast_int16
+from rlhf.models.products import has_fast_bf16, has_fast_int16, has_matrix_unit
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,8 @@ def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[P
     if weights == "half":
         return half
     mixed = [Precision("bf16")] * bf16 + [Precision("fp16")] * (on_gpu and not deepspeed)
-    mixed += [Precision("int16")] * has_fast_int16(device)
+    if has_fast_int16(device):  # it keeps more bits than bf16, and needs no copies
+        mixed.insert(len(mixed) if has_matrix_unit() else 0, Precision("int16"))
     return [*half * (deepspeed and on_gpu and weights == "auto"), *mixed, FP32]
 
 

@@ -31,17 +31,22 @@ def has_fast_int16(device: torch.device) -> bool:
     return library.runs_on(device) and bool(_cpu().get("avx512_vnni") or library.call("is_zen3_or_later"))
 
 
+def has_matrix_unit() -> bool:
+    """Intel's AMX. Without it, a CPU multiplies bf16 no faster than 16-bit integers."""
+    return bool(_cpu().get("amx_bf16"))
+
+
 def _on_amd(left: Tensor) -> bool:
     return left.is_cpu and left.dtype == torch.float32 and "AMD" in _cpu().get("cpu_name", "")
 
 
 def _prefers_own(left: Tensor, int16: bool = False) -> bool:
-    """On AMD without AVX-512, our kernel is faster than MKL and oneDNN both."""
-    return (int16 or (_on_amd(left) and not _cpu()["avx512_f"])) and library.takes(left)
+    """On AMD, our kernel is faster than MKL and oneDNN both."""
+    return (int16 or _on_amd(left)) and library.takes(left)
 
 
 def _prefers_onednn(left: Tensor) -> bool:
-    """On AMD, MKL leaves AVX-512 unused and is slow on the thin products of decoding."""
+    """For AMD without our kernel. There MKL leaves AVX-512 unused, and is slow on the thin products of decoding."""
     if not _on_amd(left) or _prefers_own(left):
         return False
     return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
@@ -129,8 +134,7 @@ class Prepacked:
 def prepack(weight: Tensor, int16: bool = False) -> Prepacked | OwnPrepacked | None:
     """A weight [out, in] laid out for many thin products, where that helps."""
     # On Intel, MKL is as fast as our AVX-512 kernel for many rows, but up to three times slower for few.
-    beats_mkl = _cpu().get("avx512_vnni") and not _on_amd(weight) and library.takes(weight)
-    if beats_mkl or _prefers_own(weight, int16):
+    if _prefers_own(weight, int16) or (_cpu().get("avx512_vnni") and library.takes(weight)):
         return OwnPrepacked(weight, int16)
     return Prepacked(weight) if Prepacked.helps(weight.device, weight.dtype) else None
 
