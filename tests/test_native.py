@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from rlhf.models.fused_attention import FusedAttention
+from rlhf.models.fused_attention import FusedAttention, attend_to_cache
 from rlhf.models.gelu import FastGELU
 from rlhf.models.head import OwnLogits
-from rlhf.models.native import library
+from rlhf.models.neox import copy_rotated
 from rlhf.models.own_products import OwnPrepacked, own_product
 from rlhf.models.packing import shared_rows
 from rlhf.models.prediction import Distribution, Prediction
@@ -119,6 +119,41 @@ def test_attention_equals_one_sequence_at_a_time(seed):
         return with_gradients(output[own] for own in rows)
 
     assert_close(fused(), with_gradients(map(alone, rows)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_new_token_joins_the_cache_and_reads_only_its_own_past(seed):
+    random = np.random.default_rng(seed)
+    size, room = int(random.choice([4, 8, 20, 64, 80, 128])), int(random.choice([1, 17, 300]))
+    positions = torch.tensor([0, room - 1, *random.integers(room, size=3)])
+    query, key, value = (matrix(random, 5, heads * size).unflatten(1, (heads, size)) for heads in (6, 2, 2))
+    cache = torch.full((2, 7, 2, room, size), torch.nan)
+    for slot, position in enumerate(positions):
+        cache[:, slot, :, :position] = torch.tensor(random.normal(size=(2, 2, position, size)))
+    expected = cache.clone()
+    output = attend_to_cache(query, key, value, cache, positions, 0.4)
+    for slot, position in enumerate(positions):
+        expected[:, slot, :, position] = torch.stack([key[slot], value[slot]])
+        past = expected[:, slot, :, : position + 1].double()
+        alone = F.scaled_dot_product_attention(query[slot, :, None].double(), *past, scale=0.4, enable_gqa=True)
+        assert_close(output[slot], alone[:, 0].float())
+    assert_close(cache, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # which takes PyTorch's way
+@pytest.mark.parametrize("direction", [1.0, -1.0])
+@pytest.mark.parametrize(("size", "pairs"), [(2, 1), (8, 1), (64, 8), (80, 10), (70, 35), (256, 32)])
+def test_rotation_is_a_product_of_complex_numbers(size, pairs, direction, dtype):
+    random = np.random.default_rng(0)
+    parts, copies = ([matrix(random, 90, 3 * size).to(dtype).unflatten(1, (3, size)) for _ in "qkv"] for _ in "ab")
+    angles = matrix(random, 90, pairs)[:, None].to(dtype)
+    expected = torch.stack(parts)
+    first, second = expected[:2, ..., : 2 * pairs].chunk(2, -1)
+    turned = torch.complex(first, second) * torch.exp(1j * direction * angles)
+    first[:], second[:] = turned.real, turned.imag
+    copy_rotated(parts, copies, angles.cos(), angles.sin(), direction)
+    assert_close(torch.stack(copies), expected)
+    assert all(copy._base.isfinite().sum() == copy.numel() for copy in copies)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])

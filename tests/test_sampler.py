@@ -41,7 +41,7 @@ def warped(logits, top_k, top_p):
 
 
 @pytest.mark.parametrize("kind", kit.ARCHITECTURES)
-def test_logprobs_are_those_of_a_plain_forward_pass_however_rows_are_scheduled(tiny, kind):
+def test_logprobs_are_those_of_a_plain_forward_pass_however_rows_are_scheduled(tiny, kind, either_kernels):
     model, theirs = load(tiny(kind)), plain(tiny(kind))
     responses = sample(model, PROMPTS, temperature=0.8)
     for response in responses:
@@ -68,6 +68,15 @@ def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(
     assert np.abs(scored.numpy() - [p for r in responses for p in r.logprobs]).mean() < tolerance
     loss.backward()
     assert all(parameter.grad.any() for parameter in model.parameters() if parameter.ndim > 1)
+
+
+@torch.no_grad()
+def test_a_full_cache_refuses_another_token(tiny, either_kernels):
+    decoder = load(tiny()).decoder(1, 3)
+    decoder.add([[5, 6, 7]])
+    decoder.step(torch.tensor([7]))
+    with pytest.raises(IndexError, match="room for 1 sequences of 3 tokens"):
+        decoder.step(torch.tensor([8]))
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen2"])

@@ -48,5 +48,15 @@ class _Fused(torch.autograd.Function):
         return *gradients, None, None
 
 
+def attend_to_cache(
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, positions: Tensor, scale: float
+) -> Tensor:
+    """One token for each of the first slots of an fp32 cache [2, slot, head, position, head size], which it joins."""
+    inputs = [_readable(heads) for heads in (query, key, value)]
+    output = cache.new_empty(query.shape)
+    library.call("attend_to_cache", *inputs, *cache.unbind(), positions, float(scale), output)
+    return output
+
+
 def _readable(heads: Tensor) -> Tensor:
     return (heads if heads.stride(2) == 1 else heads.contiguous()).float()

@@ -11,8 +11,10 @@ from torch.nn import functional as F
 from rlhf.data.batching import by_token_budget
 from rlhf.models import attention
 from rlhf.models.buffers import recycled, to_device
+from rlhf.models.fused_attention import attend_to_cache
 from rlhf.models.head import FusedHead
 from rlhf.models.language_model import LanguageModel, inputs_of
+from rlhf.models.native import library
 from rlhf.models.packing import Packed, enable_packing, run_body
 from rlhf.types import Tokens
 
@@ -69,6 +71,8 @@ class CachedDecoder:
         self._copy(twins)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        if len(self.lengths) > self.slots or max(self.lengths) >= self.max_tokens:  # our kernel would not notice
+            raise IndexError(f"The cache has room for {self.slots} sequences of {self.max_tokens} tokens.")
         hidden = run_body(self.model, tokens, _Step(self))
         self.lengths = [length + 1 for length in self.lengths]
         return hidden, self.head(hidden).float()
@@ -77,11 +81,14 @@ class CachedDecoder:
         self._copy([(source, slot) for slot, source in enumerate(rows) if source != slot])
         self.lengths = [self.lengths[row] for row in rows]
 
-    def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def cache_for(self, layer: int, value: Tensor) -> Tensor:
         if layer not in self.layers:
-            shape = (2, self.slots, key.shape[1], self.max_tokens, key.shape[2])
+            shape = (2, self.slots, value.shape[1], self.max_tokens, value.shape[2])
             self.layers[layer] = recycled(shape, value.dtype, value.device).zero_()
-        cache = self.layers[layer]
+        return self.layers[layer]
+
+    def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache = self.cache_for(layer, value)
         cache[0][slots, :, positions], cache[1][slots, :, positions] = key.to(value.dtype), value
         return cache
 
@@ -121,6 +128,8 @@ class _Step:
         self.runs = [(slots, max(lengths[slots]) + 1) for slots in runs]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if library.takes(value):
+            return attend_to_cache(query, key, value, self.decoder.cache_for(layer, value), self.positions, scale)
         cache = self.decoder.write(layer, self.slots, self.positions, key, value)
         # Query heads that share a key head stand in for query positions, so the cache is never repeated.
         grouped = query.unflatten(1, (key.shape[1], -1)).to(cache.dtype)
