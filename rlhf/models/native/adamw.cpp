@@ -34,9 +34,9 @@ extern "C" void row_norms(const Array& matrix, const Array& norms) {
 
 // `places`, if given, says for each row which row of `gradient` is its own. Under zero it has none, and `AT_REST` means
 // that its moments are zero too. `rates` are 1 - beta, and `correction` is the root of the second moment's.
-extern "C" void adamw(const Array& weights, const Array& gradient, const Array* places, const Array& means, const Array& squares,
-                      float gradient_factor, float decay_factor, float mean_rate, float square_rate, float correction,
-                      float step_size, float epsilon) {
+extern "C" void adamw(const Array& weights, const Array& gradient, const Array* places, const Array& means,
+                      const Array& squares, float gradient_factor, float decay_factor, float mean_rate,
+                      float square_rate, float correction, float step_size, float epsilon) {
     const Size width = weights.size[1];
 #pragma omp parallel if (weights.size[0] * width > WORTH_THREADS)
     {
@@ -47,14 +47,16 @@ extern "C" void adamw(const Array& weights, const Array& gradient, const Array* 
             float *weight = weights.at(row), *mean = means.at(row), *square = squares.at(row);
             if (place == AT_REST) {
                 if (decay_factor != 1)
-                    for (Size i = 0; i < width; i += LANES) store(weight + i, load(weight + i, width - i) * decay_factor, width - i);
+                    for (Size i = 0; i < width; i += LANES)
+                        store(weight + i, load(weight + i, width - i) * decay_factor, width - i);
                 continue;
             }
             const float* slope = place < 0 ? nullptr : gradient.at(place);
             for (Size i = 0; i < width; i += LANES) {
                 const Size count = width - i;
                 const Floats g = slope ? load(slope + i, count) * gradient_factor : Floats{};
-                Floats m = load(mean + i, count), v = load(square + i, count), decayed = load(weight + i, count) * decay_factor;
+                const Floats decayed = load(weight + i, count) * decay_factor;
+                Floats m = load(mean + i, count), v = load(square + i, count);
                 m += (g - m) * mean_rate, v += (g * g - v) * square_rate;
                 store(mean + i, m, count);
                 store(square + i, v, count);

@@ -5,7 +5,8 @@
 
 constexpr Size QUERIES = 4 * TILE_ROWS;
 
-// Padded to whole tiles. Number [i, j] lies at data[i * step + j * across], or for a right operand in panels of `LANES`.
+// Padded to whole tiles. Number [i, j] lies at data[i * step + j * across].
+// A right operand lies so in panels of `LANES`.
 struct Operand {
     const float* data;
     Size step, across;
@@ -19,13 +20,15 @@ static void multiply_padded(float* result, Size result_step, const Operand left,
         for (Size first = 0; first < rows; first += TILE_ROWS) {
             float* target = result + first * result_step + column;
             Tile<VECTORS> tile;
-            EACH_IN_TILE(row, part, VECTORS) tile[row][part] = add ? load(target + row * result_step + part * LANES) : Floats{};
+            EACH_IN_TILE(row, part, VECTORS)
+                tile[row][part] = add ? load(target + row * result_step + part * LANES) : Floats{};
             for (Size i = 0; i < depth; i++)
                 accumulate(tile, left.data + first * left.step + i * left.across, left.step,
                            right.data + column * right.across + i * right.step, LANES * right.across);
             EACH_IN_TILE(row, part, VECTORS) store(target + row * result_step + part * LANES, tile[row][part]);
         }
-    if constexpr (VECTORS > 1) multiply_padded<VECTORS - 1>(result, result_step, left, right, rows, columns, depth, add, column);
+    if constexpr (VECTORS > 1)
+        multiply_padded<VECTORS - 1>(result, result_step, left, right, rows, columns, depth, add, column);
 }
 
 // One sequence's work, in a thread's own memory.
@@ -45,7 +48,8 @@ struct Sequence {
     float* gather(float* to, const Array& from, Size head, Size start, Size count) const {
         for (Size i = 0; i < count; i++)
             for (Size j = 0; j < width; j += LANES)
-                store(to + i * width + j, start + i < length ? load(from.at(rows[start + i], head) + j, size - j) : Floats{});
+                store(to + i * width + j,
+                      start + i < length ? load(from.at(rows[start + i], head) + j, size - j) : Floats{});
         return to;
     }
 
@@ -58,7 +62,8 @@ struct Sequence {
                 UNROLLED for (int line = 0; line < LANES; line++)
                     square[line] = i + line < length ? load(from.at(rows[i + line], head) + j, size - j) : Floats{};
                 transpose(square);
-                UNROLLED for (int line = 0; line < LANES; line++) store(to + i * width + (j + line) * LANES, square[line]);
+                UNROLLED for (int line = 0; line < LANES; line++)
+                    store(to + i * width + (j + line) * LANES, square[line]);
             }
         return {to, LANES, width};
     }
@@ -119,7 +124,8 @@ extern "C" void attend_backward(const Array& query, const Array& key, const Arra
             const Operand key_rows{own.gather(own.take(step * width), key, shared, 0, own.length), width, 1};
             float *for_keys = own.take(step * width), *for_values = own.take(step * width);
             float *queries = own.take(QUERIES * width), *for_outputs = own.take(QUERIES * width);
-            float *for_queries = own.take(QUERIES * width), *weights = own.take(QUERIES * step), *slopes = own.take(QUERIES * step);
+            float *for_queries = own.take(QUERIES * width), *weights = own.take(QUERIES * step);
+            float* slopes = own.take(QUERIES * step);
             memset(for_keys, 0, 2 * step * width * sizeof(float));
             for (Size head = shared * sharing; head < (shared + 1) * sharing; head++)
                 for (Size start = own.first; start < own.length; start += QUERIES) {
@@ -127,14 +133,18 @@ extern "C" void attend_backward(const Array& query, const Array& key, const Arra
                     own.weigh(weights, own.gather(queries, query, head, start, QUERIES), keys, start, count, scale);
                     own.gather(for_outputs, for_output, head, start, QUERIES);
                     multiply_padded(slopes, step, {for_outputs, width, 1}, values, count, seen, own.size);
-                    for (Size i = 0; i < count * step; i += step) {  // from slopes by the weights to slopes by the scores
+                    // From slopes by the weights to slopes by the scores.
+                    for (Size i = 0; i < count * step; i += step) {
                         Floats terms{};
-                        for (Size j = 0; j < seen; j += LANES) terms += load(weights + i + j) * load(slopes + i + j, seen - j);
+                        for (Size j = 0; j < seen; j += LANES)
+                            terms += load(weights + i + j) * load(slopes + i + j, seen - j);
                         const float mean = sum(terms);
                         for (Size j = 0; j < seen + TILE_ROWS; j += LANES)
-                            store(slopes + i + j, load(weights + i + j) * (load(slopes + i + j, seen - j) - mean) * scale);
+                            store(slopes + i + j,
+                                  load(weights + i + j) * (load(slopes + i + j, seen - j) - mean) * scale);
                     }
-                    multiply_padded(for_values, width, {weights, 1, step}, {for_outputs, width, 1}, seen, width, count, true);
+                    multiply_padded(for_values, width, {weights, 1, step}, {for_outputs, width, 1}, seen, width, count,
+                                    true);
                     multiply_padded(for_keys, width, {slopes, 1, step}, {queries, width, 1}, seen, width, count, true);
                     multiply_padded(for_queries, width, {slopes, step, 1}, key_rows, count, width, seen);
                     own.scatter(for_queries, for_query, head, start, count);

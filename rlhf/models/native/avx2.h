@@ -17,14 +17,17 @@ INLINE Floats narrowed(Bits first, Bits second) {
 }
 
 INLINE Floats load_first(const float* from, Size count) {
-    return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
+    return _mm256_maskload_ps(from,
+                              _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
 }
 
 INLINE void store_first(float* to, Floats values, Size count) {
     for (Size lane = 0; lane < count; lane++) to[lane] = values[lane];  // AMD's masked store is slower
 }
 
-INLINE Bits load_halves(const uint16_t* from) { return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)); }
+INLINE Bits load_halves(const uint16_t* from) {
+    return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+}
 
 INLINE void store_halves(uint16_t* to, Bits values) {
     const __m256i words = (__m256i)values;
@@ -32,7 +35,9 @@ INLINE void store_halves(uint16_t* to, Bits values) {
 }
 
 // In assembly, or the compiler reorders a tile's steps and runs out of registers.
-INLINE void add_product(Floats& sums, Floats a, Floats b) { asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b)); }
+INLINE void add_product(Floats& sums, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+}
 
 INLINE void add_pair_products(Floats& sums, Floats a, Floats b) {
     Floats terms;

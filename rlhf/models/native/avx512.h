@@ -21,11 +21,19 @@ INLINE Floats narrowed(Bits first, Bits second) {
 INLINE __mmask16 first_lanes(Size count) { return count > 0 ? (1u << count) - 1 : 0; }
 INLINE Floats load_first(const float* from, Size count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 INLINE void store_first(float* to, Floats values, Size count) { _mm512_mask_storeu_ps(to, first_lanes(count), values); }
-INLINE Bits load_halves(const uint16_t* from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)); }
-INLINE void store_halves(uint16_t* to, Bits values) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)values)); }
+INLINE Bits load_halves(const uint16_t* from) {
+    return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
+}
+INLINE void store_halves(uint16_t* to, Bits values) {
+    _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)values));
+}
 
-INLINE void add_product(Floats& sums, Floats a, Floats b) { asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
-INLINE void add_pair_products(Floats& sums, Floats a, Floats b) { asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
+INLINE void add_product(Floats& sums, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+INLINE void add_pair_products(Floats& sums, Floats a, Floats b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
 
 INLINE void transpose(Floats (&square)[LANES]) {
     Floats other[LANES];

@@ -4,8 +4,8 @@
 
 constexpr Size POSITIONS_AHEAD = 8;
 
-// `query`, `key`, `value` and `output` are [slots, heads, head size], and the caches [slots, heads, positions, head size].
-// The key and value join the cache at their slot's position.
+// `query`, `key`, `value` and `output` are [slots, heads, head size].
+// The caches are [slots, heads, positions, head size]. The key and value join the cache at their slot's position.
 extern "C" void attend_to_cache(const Array& query, const Array& key, const Array& value, const Array& keys,
                                 const Array& values, const Array& positions, float scale, const Array& output) {
     const Size size = key.size[2], sharing = query.size[1] / key.size[1];
@@ -32,8 +32,10 @@ extern "C" void attend_to_cache(const Array& query, const Array& key, const Arra
                 for (Size j = 0; j < size; j += 4 * LANES) {
                     Floats mixed[4] = {};
                     for (Size i = 0; i < seen; i++)
-                        UNROLLED for (int part = 0; part < 4; part++)
-                            mixed[part] += weights[i] * load(values.at(slot, shared, i) + j + part * LANES, size - j - part * LANES);
+                        UNROLLED for (int part = 0; part < 4; part++) {
+                            const Size first = j + part * LANES;
+                            mixed[part] += weights[i] * load(values.at(slot, shared, i) + first, size - first);
+                        }
                     UNROLLED for (int part = 0; part < 4; part++)
                         store(output.at(slot, head) + j + part * LANES, mixed[part] * share, size - j - part * LANES);
                 }

@@ -37,7 +37,9 @@ struct Int16 {
 
     template <class Put> INLINE Floats across(const float* columns, Size depth, Put put) {
         const Floats factors = factors_for<false>(columns, depth * LANES);
-        const auto integers = [&](Size i) INLINED { return i < depth ? rounded(load(columns + i * LANES) * factors) : Bits{}; };
+        const auto integers = [&](Size i) INLINED {
+            return i < depth ? rounded(load(columns + i * LANES) * factors) : Bits{};
+        };
         for (Size i = 0; i < depth; i += 2) put(i / 2, (Floats)((integers(i) & 0xffff) | integers(i + 1) << 16));
         return 1 / factors;
     }

@@ -32,12 +32,14 @@ extern "C" void keep_nucleus(const Array& probabilities, const Array& cutoffs, f
     for (Size index = 0; index < probabilities.size[0]; index++) {
         float *row = probabilities.at(index), *likely = scratch(count);
         const float mass = sum(sums(count, [&](Size i) { return load(row + i, count - i); }));
-        const float too_rare = (1 - top_p) * mass / count;  // all such tokens together hold less than the rest of the mass
+        // All such tokens together hold less than the rest of the mass.
+        const float too_rare = (1 - top_p) * mass / count;
         Size listed = 0;
         for (Size i = 0; i < count; i++) likely[listed] = row[i], listed += row[i] > too_rare;
         Bits cutoff{};  // positive floats order as their bits do, so it can be found a bit at a time
         for (uint32_t bit = 1 << 29; bit; bit >>= 1) {
-            const Floats held = sums(listed, [&](Size i) { return at_least(load(likely + i, listed - i), cutoff | bit); });
+            const Floats held =
+                sums(listed, [&](Size i) { return at_least(load(likely + i, listed - i), cutoff | bit); });
             if (sum(held) >= top_p * mass) cutoff |= bit;
         }
         for (Size i = 0; i < count; i += LANES) store(row + i, at_least(load(row + i, count - i), cutoff), count - i);
@@ -51,8 +53,8 @@ struct Divergence {
 };
 
 // For each row: the log-ratio of its target, the KL, and the mean log-ratio of the tokens that reach its floor.
-extern "C" void divergences(const Array& owns, const Array& others, const Array& targets, const Array& floors, float scale,
-                            const Array& found) {
+extern "C" void divergences(const Array& owns, const Array& others, const Array& targets, const Array& floors,
+                            float scale, const Array& found) {
     const Size count = owns.size[1];
 #pragma omp parallel for schedule(dynamic) if (owns.size[0] * count > WORTH_THREADS)
     for (Size row = 0; row < owns.size[0]; row++) {

@@ -138,7 +138,8 @@ template <class Format> static Size pack_ahead(const Matrix right, float* to) {
     if (to)
 #pragma omp parallel for collapse(2) schedule(guided) if (right.rows * right.columns > WORTH_THREADS)
         for (Size strip = 0; strip < cut.strips; strip++)
-            for (Size block = 0; block < cut.blocks; block++) cut.pack(block, strip, to + cut.place_ahead(block, strip));
+            for (Size block = 0; block < cut.blocks; block++)
+                cut.pack(block, strip, to + cut.place_ahead(block, strip));
     return cut.place_ahead(0, cut.strips);
 }
 

@@ -21,7 +21,8 @@ extern "C" void rotate(const Array& query, const Array& key, const Array& value,
     for (Size token = 0; token < tokens; token++)
         for (Size head = 0; head < heads; head++) {
             const auto copy = [&](const Array& from, const Array& to, Size pairs) INLINED {
-                copy_turned(from.at(token, head), to.at(token, head), size, cos.at(token), sin.at(token), pairs, direction);
+                copy_turned(from.at(token, head), to.at(token, head), size, cos.at(token), sin.at(token), pairs,
+                            direction);
             };
             copy(query, new_query, cos.size[2]), copy(key, new_key, cos.size[2]), copy(value, new_value, 0);
         }

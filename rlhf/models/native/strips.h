@@ -7,7 +7,9 @@ struct Matrix {
     float* data;
     Size rows, columns, row_step, column_step;
 
-    static Matrix of(const Array& array) { return {array.at(), array.size[0], array.size[1], array.step[0], array.step[1]}; }
+    static Matrix of(const Array& array) {
+        return {array.at(), array.size[0], array.size[1], array.step[0], array.step[1]};
+    }
     bool by_rows() const { return column_step == 1; }
     float* at(Size row, Size column) const { return data + row * row_step + column * column_step; }
     Matrix transposed() const { return {data, columns, rows, column_step, row_step}; }
@@ -98,7 +100,9 @@ template <class Format, class Side> class Incoming {
     void convert_along(const Side strip, Size first, float* squares) const {
         for (Size column = first; column < first + LANES; column++) {
             float* to = Side::LEFT ? strip.vector(column, 0) : squares + (column - first) * LANES;
-            const auto put = [=](Size line, Floats words) { store(to + line * (Side::LEFT ? Side::PANEL : LANES), words); };
+            const auto put = [=](Size line, Floats words) {
+                store(to + line * (Side::LEFT ? Side::PANEL : LANES), words);
+            };
             if (run < column + 3)
                 for (Size i = 0; i < from.rows; i += CACHE_LINE) __builtin_prefetch(from.at(i, column + 2), 0, 2);
             strip.scales[column] = column < from.columns ? Format::along(from.at(0, column), from.rows, put) : 0;
@@ -109,7 +113,8 @@ template <class Format, class Side> class Incoming {
 
     static void turn(const Side strip, Size first, const float* squares) {
         float* targets[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) targets[i] = Side::LEFT ? strip.vector(first + i, 0) : strip.vector(first, i);
+        UNROLLED for (int i = 0; i < LANES; i++)
+            targets[i] = Side::LEFT ? strip.vector(first + i, 0) : strip.vector(first, i);
         for (Size line = 0; line < strip.lines; line += LANES) {
             Floats square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(squares + (line + i) * LANES);
