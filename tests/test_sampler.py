@@ -79,6 +79,14 @@ def test_a_full_cache_refuses_another_token(tiny, either_kernels):
         decoder.step(torch.tensor([8]))
 
 
+@pytest.mark.parametrize(("prompt", "tokens"), [([5, 6], [7] * 64), ([], [7])])
+def test_a_step_takes_one_token_for_each_prompt(tiny, prompt, tokens):
+    decoder = load(tiny("llama")).decoder(1, 8)
+    decoder.add([prompt])
+    with pytest.raises(ValueError, match="one token for each of the 1 prompts"):
+        decoder.step(torch.tensor(tokens))
+
+
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "qwen2"])
 def test_in_int16_the_sampler_scores_as_the_trainer_does(tiny, kind, cpp):
     model = load(tiny(kind), Precision("int16"))

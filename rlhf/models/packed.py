@@ -71,7 +71,10 @@ class CachedDecoder:
         self._copy(twins)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        if len(self.lengths) > self.slots or max(self.lengths) >= self.max_tokens:  # our kernel would not notice
+        # Our kernel would notice neither.
+        if len(tokens) != len(self.lengths) or min(self.lengths) < 0:
+            raise ValueError(f"A step takes one token for each of the {len(self.lengths)} prompts, none of them empty.")
+        if len(self.lengths) > self.slots or max(self.lengths) >= self.max_tokens:
             raise IndexError(f"The cache has room for {self.slots} sequences of {self.max_tokens} tokens.")
         hidden = run_body(self.model, tokens, _Step(self))
         self.lengths = [length + 1 for length in self.lengths]
