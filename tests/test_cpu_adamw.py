@@ -45,11 +45,18 @@ def test_it_equals_pytorchs_adamw(sparse_steps, decay):
 def test_a_resting_row_moves_once_it_is_given_moments():
     def restore(optimizer, step):
         if step == 3:
-            optimizer.state[optimizer.param_groups[0]["params"][0]]["exp_avg"][900] = 1e-6
-            getattr(optimizer, "forget_moving_rows", lambda: None)()
+            state = optimizer.state_dict()
+            state["state"][0]["exp_avg"][900] = 1e-6
+            optimizer.load_state_dict(state)
 
     expected = trained(torch.optim.AdamW, torch.float64, (), 0, restore)
     assert_close(trained(CpuAdamW, torch.float32, range(8), 0, restore), expected, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "maximize"])
+def test_it_refuses_what_it_cannot_do(option):
+    with pytest.raises(ValueError, match=option):
+        CpuAdamW([nn.Parameter(torch.zeros(3))], **{option: True})
 
 
 def test_an_unused_moment_decays_to_zero_and_other_code_keeps_its_denormals():
@@ -67,3 +74,25 @@ def test_the_norm_shows_a_gradient_that_is_not_finite(broken):
     gradient = torch.ones(5, 21)
     gradient[3, 20] = broken
     assert not total_norm([gradient]).isfinite() and not total_norm([gradient.to_sparse(1)]).isfinite()
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "by_rows"),
+    [
+        ("gpt_neox", {}, True),
+        ("gpt2", {}, False),  # its head shares the embedding
+        ("gpt_neox", {"lora": {"target_modules": ["embed_in", "query_key_value"]}, "chat_format": "raw"}, False),
+        ("gpt_neox", {"lora": {"target_modules": ["embed_in"]}, "added_tokens": ["<a>"]}, True),
+    ],
+)
+def test_a_run_trains_as_it_does_without_the_kernels(train, tiny, request, monkeypatch, kind, model, by_rows):
+    def losses(output):
+        result = train("sft", output, model=model | {"name": tiny(kind)}, optimizer__lr=0.01, model__precision="fp32")
+        return [row["eval/loss"] for row in result.metrics if "eval/loss" in row]
+
+    calls, places = [], CpuAdamW._places
+    monkeypatch.setattr(CpuAdamW, "_places", lambda *arguments: calls.append(1) or places(*arguments))
+    ours = losses("ours")
+    request.getfixturevalue("no_cpp")
+    assert bool(calls) == by_rows and ours[-1] < ours[0] - 0.01
+    assert ours == pytest.approx(losses("plain"), abs=1e-3)

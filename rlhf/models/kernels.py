@@ -149,10 +149,14 @@ class _Lookup(torch.autograd.Function):
 
 
 class KernelEmbedding(nn.Embedding):
-    """Its gradient is mostly zeros. Unless it is `sparse`, it goes into recycled memory."""
+    """Its gradient is mostly zeros. It is kept as the used rows, or else goes into recycled memory."""
+
+    used_rows_only = False  # not `sparse`, which peft would apply to its own adapter
 
     def forward(self, ids: Tensor) -> Tensor:
-        if self.sparse or ids.device.type != "cpu" or self.weight.dtype != torch.float32:
+        if self.used_rows_only:
+            return F.embedding(ids, self.weight, self.padding_idx, sparse=True)
+        if ids.device.type != "cpu" or self.weight.dtype != torch.float32:
             return super().forward(ids)
         return _Lookup.apply(ids, self.weight, self.padding_idx)
 

@@ -17,12 +17,22 @@ class CpuAdamW(torch.optim.AdamW):
 
     grad_scale: Tensor | float = 1.0
 
+    def __init__(self, parameters: Any, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        if any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
+            raise ValueError("CpuAdamW has neither `amsgrad` nor `maximize`. Use torch.optim.AdamW.")
+        self._moving: dict[Tensor, Tensor] = {}  # for an embedding, the rows that have moments
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.forget_moving_rows()
+
     @staticmethod
     def takes(parameters: Iterable[Tensor]) -> bool:
         return all(library.takes(parameter) and parameter.is_contiguous() for parameter in parameters)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None and weight.numel():
@@ -35,9 +45,9 @@ class CpuAdamW(torch.optim.AdamW):
         step, places = float(state["step"].add_(1)), None
         if gradient.is_sparse:
             gradient = gradient.coalesce()
-            places, gradient = _places(gradient.indices()[0], state), gradient.values()
+            places, gradient = self._places(weight, gradient.indices()[0]), gradient.values()
         else:
-            state.pop("moving", None)
+            self._moving.pop(weight, None)
         moments = _as_matrix(state["exp_avg"]), _as_matrix(state["exp_avg_sq"])
         factors = 1 / float(self.grad_scale), 1 - lr * group["weight_decay"], 1 - first, 1 - second
         sizes = math.sqrt(1 - second**step), lr / (1 - first**step), group["eps"]
@@ -46,16 +56,14 @@ class CpuAdamW(torch.optim.AdamW):
 
     def forget_moving_rows(self) -> None:
         """For when the moments have been changed from outside."""
-        for state in self.state.values():
-            state.pop("moving", None)
+        self._moving.clear()
 
-
-def _places(used: Tensor, state: dict[str, Tensor]) -> Tensor:
-    """A row that has never had a gradient has no moments, so there is no need to read it."""
-    if "moving" not in state:
-        state["moving"] = state["exp_avg"].any(1) | state["exp_avg_sq"].any(1)
-    places = torch.where(state["moving"].index_fill_(0, used, True), _NO_GRADIENT, _AT_REST)
-    return places.index_copy_(0, used, torch.arange(len(used)))
+    def _places(self, weight: Tensor, used: Tensor) -> Tensor:
+        """A row that has never had a gradient has no moments, so there is no need to read it."""
+        if weight not in self._moving:
+            self._moving[weight] = self.state[weight]["exp_avg"].any(1) | self.state[weight]["exp_avg_sq"].any(1)
+        places = torch.where(self._moving[weight].index_fill_(0, used, True), _NO_GRADIENT, _AT_REST)
+        return places.index_copy_(0, used, torch.arange(len(used)))
 
 
 def row_norms(gradient: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class TorchEngine(Engine):
         self.optimizer = fastest_optimizer(parameter_groups(model, self.settings), self.settings)
         for module in model.modules():
             if isinstance(module, KernelEmbedding):  # ranks can add up only whole gradients
-                module.sparse = isinstance(self.optimizer, CpuAdamW) and world.size == 1
+                module.used_rows_only = isinstance(self.optimizer, CpuAdamW) and world.size == 1
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
 
