@@ -53,12 +53,12 @@ model = GPT2Config(
 with tempfile.TemporaryDirectory() as tokenizer_folder:
     PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=EOS).save_pretrained(tokenizer_folder)
     config = default_ppo_config().evolve(
-        train={"seq_length": 7, "epochs": 60, "batch_size": 64, "eval_interval": 160, "tracker": None},
+        train={"seq_length": 7, "epochs": 100, "batch_size": 64, "eval_interval": 160, "tracker": None, "seed": 1},
         model={"num_layers_unfrozen": -1},
         tokenizer={"tokenizer_path": tokenizer_folder},
-        optimizer={"kwargs": {"lr": 5e-4}},
-        scheduler={"kwargs": {"eta_min": 5e-4}},
-        method={"init_kl_coef": 0.01, "gen_kwargs": {"max_new_tokens": 6}},
+        optimizer={"kwargs": {"lr": 1e-3}},
+        scheduler={"kwargs": {"eta_min": 1e-3}},
+        method={"init_kl_coef": 0.05, "num_rollouts": 256, "ppo_epochs": 1, "gen_kwargs": {"max_new_tokens": 6}},
     )
     config.train.checkpoint_dir = "runs/shortest_paths"
     trlx.train(
