@@ -216,6 +216,7 @@ def test_a_run_can_branch_from_another_runs_checkpoint(train):
 
 
 def test_what_auto_chose_is_kept(train, monkeypatch):
+    monkeypatch.setattr("rlhf.models.precision.has_fast_int16", lambda _: False)
     with monkeypatch.context() as patch:
         patch.setattr("rlhf.models.precision.has_fast_bf16", lambda _: True)
         train(model__precision="auto", rl__iterations=1)
