@@ -393,3 +393,18 @@ def test_added_tokens_grow_the_embeddings_and_hardly_move_the_predictions(tiny):
     assert torch.equal(first.get_input_embeddings().weight, second.get_input_embeddings().weight)
     assert len(np.unique(first.get_input_embeddings().weight.detach()[320:], axis=0)) == 5
     assert_close(plain_logprobs(first, batch, vocabulary=325), plain_logprobs(plain(tiny()), batch), atol=0.03, rtol=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_onednn_is_never_given_a_slice_with_gaps(monkeypatch, no_cpp, by_rows):
+    weights, linear = [], torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(products, "_prefers_onednn", lambda _: True)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda *given: weights.append(given[1]) or linear(*given)
+    )
+    left, whole = torch.randn(5, 16), torch.randn(40, 40)
+    right = (whole if by_rows else whole.t())[:16, :24]
+    torch.testing.assert_close(products.product(left, right), left @ right)
+    (weight,) = weights
+    assert weight.is_contiguous() or weight.t().is_contiguous()

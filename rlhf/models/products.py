@@ -140,4 +140,6 @@ def prepack(weight: Tensor, int16: bool = False) -> Prepacked | OwnPrepacked | N
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (weight.is_mkldnn or weight.is_contiguous() or weight.t().is_contiguous()):
+        weight = weight.clone()  # given a slice with gaps, oneDNN is hundreds of times slower
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
