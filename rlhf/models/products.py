@@ -32,7 +32,7 @@ def has_fast_int16(device: torch.device) -> bool:
 
 
 def has_matrix_unit() -> bool:
-    """Intel's AMX. Without it, a CPU multiplies bf16 no faster than 16-bit integers."""
+    """Intel's AMX. Without it, a CPU multiplies bf16 at most a little faster than 16-bit integers."""
     return bool(_cpu().get("amx_bf16"))
 
 
