@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
     sub.add_argument("--model", default="EleutherAI/pythia-70m", help="whose tokenizer to use (default: %(default)s)")
     sub.add_argument("--columns", nargs="+", default=[], metavar="OURS=YOURS", help="as in prompt=question")
-    for option in ("--lang", "--split", "--subset", "--encoding"):
+    for option in ("--lang", "--split", "--subset", "--encoding", "--revision", "--data-dir", "--system"):
         sub.add_argument(option, help="as the data set option of that name")
 
     sub = command("report", "redraw a run's report, or overlay several", commands.report)

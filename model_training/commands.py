@@ -69,7 +69,8 @@ def configs(options: Namespace, load: LoadConfig) -> None:
 def data(options: Namespace) -> None:
     if not all("=" in pair for pair in options.columns):
         raise InputError("--columns takes pairs such as prompt=question.")
-    values = {key: value for key in ("path", "lang", "split", "subset", "encoding") if (value := getattr(options, key))}
+    keys = ("path", "lang", "split", "subset", "encoding", "revision", "data_dir", "system")
+    values = {key: value for key in keys if (value := getattr(options, key))}
     values["columns"] = dict(pair.split("=", 1) for pair in options.columns)
     (spec,) = load_config([{"datasets": [values]}]).datasets
     if options.json:

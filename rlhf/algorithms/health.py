@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -30,12 +31,14 @@ def describe(rollouts: Sequence[Rollout]) -> Metrics:
 
 
 class Health:
-    def __init__(self, max_kl: float | None) -> None:
+    def __init__(self, max_kl: Literal["auto"] | float | None) -> None:
         self.max_kl = max_kl
         self._warned: set[str] = set()
 
     def check_kl(self, kl: float, length: float) -> None:
-        limit = self.max_kl or max(50.0, 4 * length)
+        if self.max_kl is None:
+            return
+        limit = max(50.0, 4 * length) if self.max_kl == "auto" else self.max_kl
         if not kl <= limit:
             raise Diverged(f"the KL to the reference is {kl:.4g} nats a response, past `guards.max_kl` ({limit:.4g})")
 

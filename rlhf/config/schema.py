@@ -33,10 +33,12 @@ class Lora(Section):
 
 class Model(Section):
     name: Text | None = None
+    revision: Text | None = None
     tokenizer: Text | None = None
     precision: Precision = "auto"
     weights: Literal["auto", "fp32", "half"] = "auto"
     chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
+    template_options: dict[str, Any] = {}
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
     frozen_layers: Natural | None = None
@@ -56,6 +58,9 @@ class Dataset(Section):
     path: Text
     subset: Text | None = None
     split: Text | None = None
+    revision: Text | None = None
+    data_dir: Text | None = None
+    system: Text | None = None
     use: Literal["both", "train", "eval"] = "both"
     val_split: BelowOne = 0.05
     max_val: Count | None = None
@@ -81,6 +86,7 @@ class Reward(Section):
     function: Text | None = None
     model: Text | None = None
     triton: Text | None = None
+    revision: Text | None = None
     name: Text | None = None
     weight: float = 1.0
     run_on: Literal["each", "main"] = "each"
@@ -98,7 +104,7 @@ class Reward(Section):
     def _one_source(self) -> Self:
         if sum(source is not None for source in (self.function, self.model, self.triton)) != 1:
             raise ValueError("give exactly one of `function`, `model` and `triton`")
-        for_models = ["label", "output", "input", "tokenizer", "max_tokens", "precision"]
+        for_models = ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision"]
         for_functions = ["args", "append_eos"]
         on_the_server = ["label", "output", "precision"] if self.triton else []
         for key in for_models if self.function else for_functions + on_the_server:
@@ -263,7 +269,7 @@ class Pipeline(Section):
 
 class Guards(Section):
     max_skipped_steps: Count = 8
-    max_kl: Positive | None = None
+    max_kl: Literal["auto"] | Positive | None = "auto"
     max_rollbacks: Natural = 2
 
 

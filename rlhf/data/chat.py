@@ -47,7 +47,14 @@ def add_control_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
 class ChatFormat:
     """Installs the chosen format in `tokenizer`, so that a saved tokenizer formats prompts as training did."""
 
-    def __init__(self, tokenizer: Any, choice: str = "auto", has_conversations: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        choice: str = "auto",
+        has_conversations: bool = False,
+        added_tokens: Sequence[str] = (),
+        template_options: Any = None,
+    ) -> None:
         if choice == "auto":
             takes_open_assistant = "<|prompter|>" in tokenizer.get_vocab() or (
                 has_conversations and tokenizer.eos_token
@@ -72,6 +79,9 @@ class ChatFormat:
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
         self._starts = {tokenizer.bos_token_id, tokenizer.cls_token_id} - {tokenizer.eos_token_id}
+
+    def end_ids(self, declared: Sequence[int]) -> tuple[int, ...]:
+        return ()
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens after which the assistant speaks."""

@@ -1,7 +1,7 @@
 """What can be known about a model without its weights: its config and its tokenizer."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ class Description:
     config: Any
     tokenizer: Any
     known_tokens: int  # how many the weights were trained with; the run may add more to `tokenizer`
+    turn_end_ids: tuple[int, ...] = ()  # what ends the assistant's turn in the format that `chat_format` chose
 
     @property
     def has_new_tokens(self) -> bool:
@@ -35,12 +36,20 @@ class Description:
     def context(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
-    def chat_format(self, choice: str, has_conversations: bool, added_tokens: Sequence[str] = ()) -> ChatFormat:
+    def chat_format(
+        self,
+        choice: str,
+        has_conversations: bool,
+        added_tokens: Sequence[str] = (),
+        template_options: Mapping[str, Any] | None = None,
+    ) -> ChatFormat:
         """May add tokens to `tokenizer`, so it must come before the weights load."""
         add_control_tokens(self.tokenizer, added_tokens)
         if self.config.is_encoder_decoder:
-            return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain")
-        return ChatFormat(self.tokenizer, choice, has_conversations)
+            return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain", added_tokens=added_tokens)
+        chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options)
+        self.turn_end_ids = chat.end_ids(self.end_ids)
+        return chat
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -49,7 +58,7 @@ class Description:
             listed = GenerationConfig.from_pretrained(self.base).eos_token_id
         except OSError:
             listed = None
-        ids = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        ids = {self.tokenizer.eos_token_id, *self.turn_end_ids, *(listed if isinstance(listed, list) else [listed])}
         return tuple(sorted(index for index in ids if index is not None and index < len(self.tokenizer)))
 
 
