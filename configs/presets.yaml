@@ -107,7 +107,7 @@ recipe_ppo:
 
 # Small models on Anthropic's harmless pairs, with a fifth held out. The data holds offensive text.
 hh_harmless:
-  datasets: [{path: Anthropic/hh-rlhf, val_split: 0.2}]
+  datasets: [{path: Anthropic/hh-rlhf, data_dir: harmless-base, val_split: 0.2}]
 
 rm_small:
   output_dir: runs/rm_small

@@ -1,77 +1,72 @@
-"""Opens text as people save it: gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending."""
+"""Opens text as people save it: compressed or not, in any usual encoding, with any line ending."""
 
-import codecs
 import gzip
 import io
+import itertools
 import logging
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO, cast
+
+import chardet
 
 from rlhf.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 1 << 20
-_MARKS = [  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+# Unicode and Windows' main code pages. Given all that it knows, chardet takes a lone £ for a DOS or Mac letter.
+_ENCODINGS = """utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
+    cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5hkscs""".split()  # noqa: SIM905
+_FIX = "Save the file as UTF-8 or, for a data set, set `encoding` (`--encoding` in `rlhf data`)."
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    encoding = encoding or _detect_encoding(path)
     try:
-        encoding = encoding or _detect_encoding(path)
-        with io.TextIOWrapper(open_bytes(path), encoding=encoding) as text:
+        with open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
             yield text
     except UnicodeError:
-        raise _undecodable(path, encoding or "utf-8") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}: the gzip data is damaged or cut short ({error}). Fetch the file again.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from None
+        raise InputError(
+            f"{path}, line {_bad_line(path, encoding)}: holds bytes that are not valid {encoding}. {_FIX}"
+        ) from None
 
 
-def open_bytes(path: Path) -> Any:
-    with path.open("rb") as file:
-        gzipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if gzipped else path.open("rb")
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            if file.peek().startswith(b"\x28\xb5\x2f\xfd"):
+                import pyarrow  # unlike `zstandard`, it notices a file that is cut short
+
+                yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+            else:
+                yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if file.peek().startswith(b"\x1f\x8b") else file
+    except (OSError, EOFError, zlib.error) as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"{path}: cannot be read ({cause}). Check the path and its permissions.") from None
+        raise InputError(f"{path}: the data is damaged or cut short ({error}). Fetch the file again.") from None
 
 
 def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
-        block = file.read(_BLOCK)
-        for mark, encoding in _MARKS:
-            if block.startswith(mark):
-                return encoding
-        if block.count(0) > len(block) / 8:
-            return "utf-16-le" if block[1::2].count(0) > block[::2].count(0) else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-        all_ascii = True
-        while block:
-            # One valid multi-byte character means UTF-8: a stray byte elsewhere is then damage, not Windows-1252.
-            if not decoder.decode(block).isascii():
-                return "utf-8"
-            all_ascii &= block.isascii()
-            block = file.read(_BLOCK)
-    if all_ascii:
-        return "utf-8"
-    log.warning("%s is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 if that is wrong.", path)
-    return "cp1252"
+        # chardet looks at little. Plain ASCII tells it nothing, and the first accent may come gigabytes in.
+        telling = (line for line in iter(lambda: file.readline(1024), b"") if not line.isascii() or 0 in line)
+        sample = b"".join(itertools.islice(telling, 64))
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
+    if not encoding.startswith("utf-8"):
+        words = re.findall(r"\w{0,12}[^\0-\x7f]\w{0,12}", sample.decode(encoding, "replace"))[:5]
+        shown = f", which gives {' '.join(words)!r}" if words else ""
+        log.warning("%s is not UTF-8, so it is read as %s%s. Is that wrong? %s", path, encoding, shown, _FIX)
+    return encoding
 
 
-def _undecodable(path: Path, encoding: str) -> InputError:
+def _bad_line(path: Path, encoding: str) -> int:
     line = 1
-    with io.TextIOWrapper(open_bytes(path), encoding=encoding, errors="replace") as text:
-        while block := text.read(_BLOCK):
-            before, damaged, _ = block.partition("\ufffd")
-            line += before.count("\n")
-            if damaged:
-                break
-    return InputError(f"{path}, line {line}: holds bytes that are not valid {encoding}. Save the file as UTF-8.")
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="replace") as text:
+        while (block := text.read(1 << 20)) and "\ufffd" not in block:
+            line += block.count("\n")
+    return line + block.partition("\ufffd")[0].count("\n")

@@ -202,6 +202,12 @@ def test_refusals(arguments, message):
         load_config([names], parse_flags(flags), trainer="sft")
 
 
+def test_oasst_from_the_hub_is_read_with_its_validation_split():
+    Path("configs/hub.yaml").write_text("from_hub: {datasets: [oasst_export: {lang: de}]}")
+    (hub,), (file,) = (load_config(["debug", name], trainer="sft").datasets for name in ("from_hub", "trees"))
+    assert (hub.path, hub.split, file.split) == ("OpenAssistant/oasst1", "train+validation", None)
+
+
 def test_show_converts_it_to_a_native_config(cli):
     printed = cli("configs", "show", *RL[1:])
     assert re.search(r"clip_range: 0.4 +# configs/ppo_config.yaml, line \d+: `method.cliprange`", printed)

@@ -1,51 +1,90 @@
-"""Streams JSON values from a file: one a line, one after another, or the items of one array."""
+"""Streams JSON with its lines: a value a line, the items of one array, or a whole table in one object."""
 
+import itertools
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from rlhf.data.cells import MESSAGE_LIST
-from rlhf.data.rows import MAX_NESTING, MAX_RECORD_CHARACTERS, Row, too_large
-from rlhf.errors import InputError
+from rlhf.data.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, numbered, too_deep, too_large, within_limits
+from rlhf.errors import InputError, excerpt
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 18
 _NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # joined files keep their byte-order marks, DOS files an end mark
 
 
-class _DuplicateKey(Exception):
-    pass
+def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collection[str]) -> Iterator[Row]:
+    stream = _Stream(file, path)
+    if stream.peek() == "{":
+        row = stream.value(limit=MAX_HELD)
+        table = None if stream.peek() else _table(row, known_names)
+        yield from map(within_limits, [row] if table is None else numbered(table, str(path)))
+    while first := stream.peek():
+        if first != "[" or (one_per_line and stream.holds_message_list()):
+            yield within_limits(stream.value())
+            continue
+        where = stream.where
+        yield from map(within_limits, stream.array_items())
+        if one_per_line and stream.peek():
+            raise InputError(f"{where}: a bare list is not a record. Write an object with named fields on each line.")
+
+
+def _table(row: Row, known_names: Collection[str]) -> Iterable[Any] | None:
+    """The records in a file's only object, unless it is itself a record."""
+
+    def known(value: Any) -> list[Any]:
+        return [value[name] for name in value if name.strip().lower() in known_names] if isinstance(value, dict) else []
+
+    def records(names: Collection[str], lines: Iterable[Collection[Any]]) -> list[dict[str, Any]]:
+        try:
+            return [dict(zip(names, cells, strict=True)) for cells in lines]
+        except (ValueError, TypeError):
+            raise row.error(f"the columns {excerpt(str(list(names)))} differ in length. Fill each one.") from None
+
+    whole: dict[str, Any] = row.value
+    firsts = [cell[0] if isinstance(cell, list) and cell else cell for cell in known(whole)]
+    if not all(isinstance(cell, list | dict) for cell in known(whole)) or any(
+        isinstance(first, dict) and {"role", "from"} & set(map(str.lower, first)) for first in firsts
+    ):
+        return None
+    if whole and all(isinstance(cell, dict) for cell in whole.values()):
+        if not firsts and (known(next(iter(whole.values()))) or all(map(str.isdecimal, whole))):  # pandas' `index`
+            return whole.values()
+        index = next(iter(whole.values())).keys()  # and its `columns`
+        aligned = all(column.keys() == index for column in whole.values())
+        if aligned and (len(whole) * len(index) > 1 or all(map(str.isdecimal, index))):
+            return ({name: column[key] for name, column in whole.items()} for key in index)
+    lists = {name: cell for name, cell in whole.items() if isinstance(cell, list)}
+    if lists.keys() - {"index"} == {"columns", "data"}:  # pandas' `split`
+        return records(list(map(str, lists["columns"])), lists["data"])
+    wrapped = [name for name, items in lists.items() if items and known(items[0])]
+    if len(wrapped) > 1:
+        raise row.error(f"holds several lists of records, {excerpt(str(wrapped))}. Save each as a file of its own.")
+    if wrapped or (len(lists) == 1 and not firsts):
+        name = (wrapped or list(lists))[0]
+        if others := [other for other in whole if other not in (name, "schema")]:  # pandas' `table` has a schema
+            log.warning("%s: reading the records in `%s`, and not %s.", row.where, name, excerpt(str(others)))
+        return lists[name]
+    return records(lists, zip(*lists.values(), strict=True)) if len(lists) == len(whole) else None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise _DuplicateKey(next(key for key in keys if keys.count(key) > 1))
+    if len(mapping := dict(pairs)) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        raise KeyError(next(key for key, following in itertools.pairwise(keys) if key == following))
     return mapping
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
-
-
-def json_rows(file: TextIO, path: Path, one_per_line: bool) -> Iterator[Row]:
-    stream = _Stream(file, path)
-    while first := stream.peek():
-        if first != "[" or (one_per_line and stream.holds_message_list()):
-            yield stream.value()
-        else:
-            where = stream.where
-            yield from stream.array_items()
-            if one_per_line and stream.peek():
-                raise InputError(
-                    f"{where}: a bare list is not a record. Write an object with named fields on each line."
-                )
-
-
 class _Stream:
+    """Feeds the standard decoder, since pyarrow's and pandas' convert cells and cannot stream an array."""
+
     def __init__(self, file: TextIO, path: Path) -> None:
-        self.file, self.path = file, path
+        self.file, self.path, self.decoder = file, path, json.JSONDecoder(object_pairs_hook=_unique_keys)
         self.buffer, self.position, self.line = "", 0, 1
 
     @property
@@ -76,55 +115,38 @@ class _Stream:
                 raise InputError(f"{self.where}: expected `,` or `]` after a record. Is the file cut short?")
         self.position += 1
 
-    def value(self) -> Row:
+    def value(self, limit: int = MAX_RECORD_CHARACTERS) -> Row:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.buffer, self.position)
+                value, end = self.decoder.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
-                near_end = error.msg.startswith("Unterminated") or len(self.buffer) - error.pos < 16
-                if near_end and self._read_more():
-                    continue
+                unread = len(self.buffer) - error.pos
+                if error.msg.startswith("Unterminated") or unread < 16:
+                    if unread > MAX_RECORD_CHARACTERS or len(self.buffer) - self.position > limit:
+                        raise InputError(f"{too_large(self.where)} If it is a whole table, save it as JSONL.") from None
+                    if self._read_more():
+                        continue
                 line = self.line + self.buffer.count("\n", self.position, error.pos)
                 start = f", in the record that starts on line {self.line}" if line != self.line else ""
                 cause = f"{error.msg.removesuffix(' at')}{start}"
                 raise InputError(f"{self.path}, line {line}: not valid JSON ({cause}). Mend or remove it.") from None
-            except _DuplicateKey as error:
-                raise InputError(f"{self.where}: the key `{error}` is given twice. Keep one.") from None
+            except KeyError as error:
+                raise InputError(f"{self.where}: the key `{error.args[0]}` is given twice. Keep one.") from None
             except RecursionError:
-                raise self._too_deep() from None
+                raise too_deep(self.where) from None
             except ValueError as error:
                 raise InputError(f"{self.where}: not valid JSON ({error}).") from None
             if end < len(self.buffer) or not self._read_more():
-                break
-        if end - self.position > MAX_RECORD_CHARACTERS:
-            raise too_large(self.where)
-        brackets = self.buffer.count("[", self.position, end) + self.buffer.count("{", self.position, end)
-        if brackets > MAX_NESTING and _depth(value) > MAX_NESTING:
-            raise self._too_deep()
-        row = Row(value, self.where)
-        self._advance(end)
-        return row
-
-    def _too_deep(self) -> InputError:
-        return InputError(f"{self.where}: the record nests deeper than the limit of {MAX_NESTING} levels.")
+                row = Row(value, self.where)
+                self._advance(end)
+                return row
 
     def _advance(self, position: int) -> None:
         self.line += self.buffer.count("\n", self.position, position)
         self.position = position
 
     def _read_more(self) -> bool:
-        held = len(self.buffer) - self.position
-        if held > MAX_RECORD_CHARACTERS:
-            raise too_large(self.where)
-        block = self.file.read(max(_BLOCK, held))  # doubling keeps a long record linear
+        block = self.file.read(max(_BLOCK, len(self.buffer) - self.position))  # doubling keeps a long record linear
         if block:
             self.buffer, self.position = self.buffer[self.position :] + block, 0
         return bool(block)
-
-
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-        depth += 1
-    return depth

@@ -1,6 +1,6 @@
 """What the file readers produce, and the limits that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,6 +9,7 @@ from rlhf.errors import InputError
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 200
+MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a record at a time
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,28 @@ class Row:
         return InputError(f"{self.where}: {cause}")
 
 
+def numbered(values: Iterable[Any], origin: str) -> Iterator[Row]:
+    return (Row(value, f"{origin}, row {number}") for number, value in enumerate(values, start=1))
+
+
 def too_large(where: str) -> InputError:
     return InputError(f"{where}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it.")
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where}: the record nests deeper than the limit of {MAX_NESTING} levels.")
+
+
+def within_limits(row: Row) -> Row:
+    level, size = [row.value], 0
+    for _ in range(MAX_NESTING + 1):
+        size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)
+        if size > MAX_RECORD_CHARACTERS:
+            raise too_large(row.where)
+        if not (level := [item for item in level if isinstance(item, dict | list | tuple)]):
+            return row
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep(row.where)
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
@@ -30,4 +51,4 @@ def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
             raise too_large(f"{path}, line {number}")
         if "\0" in line:
             raise InputError(f"{path}, line {number}: holds NUL bytes. It is not text, or it needs an `encoding`.")
-        yield line
+        yield line.removeprefix("\ufeff").removesuffix("\x1a")  # joined files keep their marks; DOS files end in one

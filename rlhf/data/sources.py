@@ -2,119 +2,98 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 from rlhf.config.schema import Dataset
+from rlhf.data.arrow_rows import arrow_rows, datasets_rows
 from rlhf.data.builtin import BUILTIN
+from rlhf.data.cells import MESSAGE_LIST
+from rlhf.data.folders import SUFFIXES, data_files, unpacked
 from rlhf.data.json_rows import json_rows
-from rlhf.data.rows import Row, bounded_lines
-from rlhf.data.table_rows import table_rows
-from rlhf.errors import InputError, brief, excerpt, suggest
+from rlhf.data.rows import Row, bounded_lines, numbered
+from rlhf.data.table_rows import sheet_rows, table_rows
+from rlhf.errors import InputError, suggest
 from rlhf.text_files import open_bytes, open_text
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-
 
 def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
     path = Path(spec.path).expanduser()
+    folder, suffix = path / (spec.data_dir or ""), unpacked(path).suffix
     if spec.path.startswith("builtin:"):
         name = spec.path.removeprefix("builtin:")
         if name not in BUILTIN:
             raise InputError(f"There is no built-in data set `{name}`. {suggest(name, BUILTIN)}")
+        _warn_of_options(spec, "a built-in set", used="")
         yield from numbered(BUILTIN[name](), spec.path)
     elif path.is_file():
-        yield from _file_rows(path, spec.encoding, known_names)
-    elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        yield from _datasets_rows(spec, saved=True)
-    elif path.is_dir():
-        for file in _data_files(path, spec):
+        used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
+        _warn_of_options(spec, "this file", used)
+        yield from _file_rows(path, spec.encoding, known_names, sheet=spec.subset)
+    elif (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
+        _warn_of_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
+        yield from datasets_rows(spec, saved=folder)
+    elif folder.is_dir():
+        _warn_of_options(spec, "a folder", used="data_dir split subset encoding")
+        for file in data_files(folder, spec):
             yield from _file_rows(file, spec.encoding, known_names)
-    elif _suffix(path) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec.path):
-        yield from _datasets_rows(spec, saved=False)
+    elif path.is_dir():
+        raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")
+    elif suffix not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec.path):
+        _warn_of_options(spec, "a Hub set", used="data_dir split subset revision")
+        yield from datasets_rows(spec, saved=None)
     else:
-        neighbours = [str(other) for other in path.parent.glob("*") if _suffix(other) in SUFFIXES]
+        neighbours = [str(other) for other in path.parent.glob("*") if unpacked(other).suffix in SUFFIXES]
         raise InputError(f"{spec.path}: no such file or folder. {suggest(path, neighbours) if neighbours else ''}")
 
 
-def numbered(values: Iterable[Any], origin: str) -> Iterator[Row]:
-    return (Row(value, f"{origin}, row {number}") for number, value in enumerate(values, start=1))
+def _warn_of_options(spec: Dataset, source: str, used: str) -> None:
+    for option in ("subset", "split", "revision", "data_dir", "encoding"):
+        if getattr(spec, option) and option not in used.split():
+            log.warning("%s: `%s` has no effect on %s.", spec.path, option, source)
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _file_rows(
+    path: Path, encoding: str | None, known_names: Collection[str], sheet: str | None = None
+) -> Iterator[Row]:
+    if (suffix := unpacked(path).suffix) not in SUFFIXES:
+        raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(SUFFIXES)}.")
+    with open_bytes(path) as start:
+        if start.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise InputError(f"{path}: this is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
+    if suffix in (".parquet", ".arrow"):
+        yield from arrow_rows(path, is_parquet=suffix == ".parquet")
+    elif suffix == ".xlsx":
+        yield from sheet_rows(path, sheet, known_names)
+    else:
+        with open_text(path, encoding) as file:
+            if suffix == ".txt":
+                suffix = _kind_of_text(path, file.encoding, known_names)
+            if suffix == ".txt":
+                lines = enumerate(bounded_lines(file, path), start=1)
+                yield from (Row(line.removesuffix("\n"), f"{path}, line {at}") for at, line in lines if line.strip())
+            elif suffix in (".csv", ".tsv"):
+                yield from table_rows(file, path, "," if suffix == ".csv" else "\t", known_names)
+            else:
+                yield from json_rows(file, path, suffix != ".json", known_names)
 
 
-def _data_files(folder: Path, spec: Dataset) -> list[Path]:
-    def named(files: list[Path], word: str) -> list[Path]:
-        pattern = re.compile(rf"(?<![a-z0-9]){re.escape(word.lower())}(?![a-z0-9])")
-        return [file for file in files if pattern.search(str(file.relative_to(folder)).lower())]
-
-    found = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if _suffix(file) in SUFFIXES and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
-    # Beside structured files, text files are READMEs and licences. Beside train files, the others are for testing.
-    files = [file for file in found if _suffix(file) != ".txt"] or found
-    files = found if spec.split else named(found, "train") or files
-    for word in filter(None, [spec.subset, spec.split]):
-        files = named(files, word)
-    if not files:
-        raise InputError(
-            f"{folder}: holds no data file for this `split` and `subset`. The known endings are {', '.join(SUFFIXES)}."
-        )
-    if skipped := [str(file.relative_to(folder)) for file in found if file not in files]:
-        log.warning("%s: reading %d files, and not %s.", folder, len(files), excerpt(", ".join(skipped), 300))
-    return files
-
-
-def _file_rows(path: Path, encoding: str | None, known_names: Collection[str]) -> Iterator[Row]:
-    suffix = _suffix(path)
-    if suffix not in SUFFIXES:
-        raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(SUFFIXES)}, gzipped or not.")
-    if suffix == ".parquet":
-        yield from numbered(_parquet_values(path), str(path))
-        return
+def _kind_of_text(path: Path, encoding: str, known_names: Collection[str]) -> str:
+    """Excel's "Unicode Text" and whatever Notepad saves end in .txt."""
     with open_text(path, encoding) as file:
-        if suffix == ".txt":
-            for number, line in enumerate(bounded_lines(file, path), start=1):
-                if line.strip():
-                    yield Row(line.removesuffix("\n"), f"{path}, line {number}")
-        elif suffix in (".csv", ".tsv"):
-            yield from table_rows(file, path, "," if suffix == ".csv" else "\t", known_names)
-        else:
-            yield from json_rows(file, path, one_per_line=suffix != ".json")
-
-
-def _parquet_values(path: Path) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    try:
-        with open_bytes(path) as file:
-            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=512):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, EOFError) as error:
-        raise InputError(f"{path}: not a readable Parquet file ({brief(error)}).") from None
-
-
-def _datasets_rows(spec: Dataset, saved: bool) -> Iterator[Row]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        loaded = datasets.load_from_disk(spec.path) if saved else datasets.load_dataset(spec.path, spec.subset)
-    except Exception as error:  # the library has no common error type
-        raise InputError(
-            f"`{spec.path}` is not a local file, and it did not load as a data set ({brief(error)}). Check the name "
-            "and your login (`hf auth login`), or give a file, as in `--datasets.0.path FILE`."
-        ) from None
-    if isinstance(loaded, dict):
-        split = spec.split or (next(iter(loaded)) if len(loaded) == 1 else "train")
-        if split not in loaded:
-            raise InputError(f"`{spec.path}` has no split `{split}`; set `split`. {suggest(split, loaded)}")
-        loaded = loaded[split]
-    return numbered(loaded, spec.path)
+        head = file.read(1 << 16).lstrip("\ufeff \t\n").lower()
+    first, *others = head.split("\n", 30)[:30]
+    headers = [line.split("\t") for line in [first, *others] if "\t" in line]
+    names = [name.strip('" ') for name in re.split("[,;|]", first)]
+    if re.fullmatch(r'[\w",;|]+', first) or all(name in known_names for name in names):
+        headers.append(names)
+    if re.match(r'(\[\s*)?\{\s*"', head) and any(name in known_names for name in re.findall(r'"(\w+)"\s*:', head)):
+        kind, suffix = "JSON", ".json" if head.startswith("[") and not MESSAGE_LIST.match(head) else ".jsonl"
+    elif any(cell.strip('" ') in known_names for cells in headers for cell in cells):
+        kind, suffix = "a table", ".tsv"
+    else:
+        return ".txt"
+    log.warning("%s starts like %s, so it is read as such and not as a record per line.", path, kind)
+    return suffix

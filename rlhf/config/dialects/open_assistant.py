@@ -211,10 +211,12 @@ def _dataset(t: Translation, key: str, item: Any) -> dict[str, Any]:
     if not isinstance(name, str) or not isinstance(options, dict | None):
         raise InputError(f"{t.source(key)}: each data set is `- name` or `- name: {{options}}`, not {item!r}.")
     options = {option: value for option, value in (options or {}).items() if value is not None}
-    path = name
+    source = {"path": name}
     if name == "oasst_export":
         file, repo = options.pop("input_file_path", None), options.pop("hf_dataset_name", "OpenAssistant/oasst1")
-        path = str(Path(t.get("cache_dir", str, "."), str(file))) if file else repo
+        source = {"path": repo, "split": "train+validation"}  # Open-Assistant pools them, then holds out `val_split`
+        if file:
+            source = {"path": str(Path(t.get("cache_dir", str, "."), str(file)))}
     elif "/" not in name and not Path(name).exists():
         t.problems.add(
             f"{t.source(key)}: there is no built-in data set `{name}`. Give its Hub id or its file in place of the "
@@ -223,6 +225,6 @@ def _dataset(t: Translation, key: str, item: Any) -> dict[str, Any]:
         return {}
     for option in options.keys() - _DATASET_OPTIONS.keys():
         t.problems.add(f"{t.source(key)}: `{name}` has no option `{option}`. {suggest(option, _DATASET_OPTIONS)}")
-    return {"path": path, "val_split": 0.2} | {
+    return {**source, "val_split": 0.2} | {
         ours: options[theirs] for theirs, ours in _DATASET_OPTIONS.items() if theirs in options
     }
