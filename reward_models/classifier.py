@@ -12,7 +12,7 @@ from rlhf.data.batching import by_similar_length, by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
-from rlhf.models.loading import as_scalar_model, load_classifier
+from rlhf.models.loading import as_scalar_model, check_family, load_classifier
 from rlhf.models.offload import Resident
 from rlhf.models.precision import Precision
 from rlhf.rollout.rewards import Sample
@@ -51,14 +51,14 @@ class ClassifierScorer:
 
     def __init__(self, spec: Reward) -> None:
         assert spec.model
-        self.spec, self.description = spec, describe(spec.model, spec.tokenizer)
+        self.spec, self.description = spec, describe(spec.model, spec.tokenizer, spec.revision)
         config = self.description.config
-        kinds = config.architectures or []
-        if kinds and not any("Classification" in kind or "Reward" in kind for kind in kinds):
+        if (kinds := config.architectures) and not self.description.is_classifier:
             raise InputError(
                 f"The reward model `{spec.model}` is a {kinds[0]}, which has no scoring head. Name a sequence "
                 "classifier, or train one with `rlhf rm`."
             )
+        check_family(self.description, scores=True)
         self.label = _label_index(spec, config)
         self.render = Renderer(self.description.tokenizer, spec, self.description.context)
 

@@ -32,8 +32,9 @@ def reward_server(spec: Reward, device: torch.device) -> Callable[..., dict[str,
     return infer
 
 
-def reference_server(name: str, device: torch.device) -> Callable[..., dict[str, Any]]:
-    model = load_language_model(describe(name), "auto" if device.type == "cuda" else torch.float32).to(device)
+def reference_server(name: str, device: torch.device, revision: str | None = None) -> Callable[..., dict[str, Any]]:
+    dtype = "auto" if device.type == "cuda" else torch.float32
+    model = load_language_model(describe(name, revision=revision), dtype).to(device)
 
     def infer(input_ids: Any, attention_mask: Any) -> dict[str, Any]:
         ids, mask = (torch.tensor(array, device=device).long() for array in (input_ids, attention_mask))
@@ -48,6 +49,7 @@ def reference_server(name: str, device: torch.device) -> Callable[..., dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder or a Hub id")
+    parser.add_argument("--revision", help="a branch, tag or commit of a Hub model")
     parser.add_argument("--reference", action="store_true", help="serve a language model's logits")
     parser.add_argument("--label", help="as the reward option of that name")
     parser.add_argument("--name", default="model", help="the model's name on the server (default: %(default)s)")
@@ -69,11 +71,11 @@ def main() -> None:
     try:
         if options.reference:
             infer, output = (
-                reference_server(options.model, device),
+                reference_server(options.model, device, options.revision),
                 Tensor(name="logits", dtype=np.float16, shape=(-1, -1)),
             )
         else:
-            infer = reward_server(Reward(model=options.model, label=options.label), device)
+            infer = reward_server(Reward(model=options.model, revision=options.revision, label=options.label), device)
             output = Tensor(name="rewards", dtype=np.float32, shape=(1,))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

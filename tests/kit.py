@@ -52,6 +52,24 @@ ARCHITECTURES = {
 }
 
 
+# Families that only some tests need.
+OTHER_ARCHITECTURES = {
+    "qwen3_moe": _GATED
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "output_router_logits": True},
+    "granite": _GATED,
+    "llama4_text": _GATED | {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 48},
+    "gemma3": _GATED | {"head_dim": 8, "sliding_window": 4},
+    "qwen3_5": _GATED
+    | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
+_VISION_CONFIGS = {
+    "gemma3": _VISION | {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+    "qwen3_5": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+}
+
+
 def make_tokenizer(size=320):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -68,10 +86,11 @@ def make_model(folder, kind="gpt_neox", labels=None, tokens=320, spare_rows=3, s
     """Saves a model with random weights that are large enough for its distributions to be far from uniform."""
     torch.manual_seed(seed)
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1, "initializer_range": 0.15}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=tokens + spare_rows, **ids | ARCHITECTURES[kind] | changes
-    )
+    values = {"vocab_size": tokens + spare_rows} | ids | (ARCHITECTURES | OTHER_ARCHITECTURES)[kind] | changes
+    nested = {"text_config": values, "vision_config": _VISION_CONFIGS[kind]} if kind in _VISION_CONFIGS else None
+    config = transformers.AutoConfig.for_model(kind, **nested or values)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if nested else auto
     if labels:
         config.num_labels, auto = labels, transformers.AutoModelForSequenceClassification
     auto.from_config(config).save_pretrained(folder)

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rlhf.data.order import Dice
+from rlhf.models.experts import balancing_coef, recording_balance
 from rlhf.types import Evaluation, Metrics
 
 # Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
@@ -25,6 +27,23 @@ class Term:
     examples: Sequence[Any]  # each has a length in tokens
     loss: Loss
     count: int  # what the summed loss and statistics are divided by
+    targets: int | None = None  # the tokens that pass through the output head, where `count` counts something else
+
+
+def with_balancing(term: Term, model: PreTrainedModel) -> Term:
+    """Adds the balancing loss that a mixture of experts asks for: each micro-batch's own, by its share of tokens."""
+    if not (coef := balancing_coef(model.config)):
+        return term
+    per_token = term.count / sum(map(len, term.examples))
+
+    def loss(micro_batch: list[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        with recording_balance(model) as recorded:
+            total, statistics = term.loss(micro_batch)
+        (balance,) = recorded
+        balance = balance * per_token * sum(map(len, micro_batch))
+        return total + coef * balance, statistics | {"losses/balancing_loss": balance}
+
+    return replace(term, loss=loss)
 
 
 class Algorithm(ABC):

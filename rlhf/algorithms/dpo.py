@@ -42,7 +42,7 @@ class DPO(Supervised):
         )
 
     def term(self, batch: list[Referenced]) -> Term:
-        return Term(batch, self.loss, len(batch))
+        return Term(batch, self.loss, len(batch), sum(len(r.targets) for item in batch for r in item.replies))
 
     def loss(self, micro_batch: list[Referenced]) -> tuple[Tensor, dict[str, Tensor]]:
         prediction = self.model([reply for ranking in micro_batch for reply in ranking.replies])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms import losses
-from rlhf.algorithms.base import Algorithm, Term, Whole
+from rlhf.algorithms.base import Algorithm, Term, Whole, with_balancing
 from rlhf.algorithms.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.health import Health, describe
 from rlhf.algorithms.sft import language_model_term
@@ -171,8 +171,9 @@ class OnPolicy(Algorithm):
                 if step >= self.total_steps:
                     return
                 batch = [experience[index] for index in order[start : start + size]]
+                term = Term(batch, self.loss, sum(e.table.shape[1] for e in batch))
                 # The term that uses every parameter goes last, where the engines expect all gradients.
-                yield [*self._pretraining(step, dice), Term(batch, self.loss, sum(e.table.shape[1] for e in batch))]
+                yield [*self._pretraining(step, dice), with_balancing(term, self.model.language_model.model)]
                 step += 1
 
     def _pretraining(self, step: int, dice: Dice) -> list[Term]:

@@ -33,7 +33,7 @@ class RewardModeling(Supervised):
     model: ScalarModel
 
     def term(self, batch: list[Ranking]) -> Term:
-        return Term(batch, self.loss, len(batch))
+        return Term(batch, self.loss, len(batch), targets=0)
 
     def loss(self, micro_batch: list[Ranking]) -> tuple[Tensor, dict[str, Tensor]]:
         scores = _scores(self.model, micro_batch)

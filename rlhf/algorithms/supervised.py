@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from rlhf.algorithms.base import Algorithm, Term, Whole
+from rlhf.algorithms.base import Algorithm, Term, Whole, with_balancing
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.corpus import Examples
@@ -41,7 +41,7 @@ class Supervised(Algorithm):
         epoch, step = divmod(round_index, self.steps_per_epoch)
         size, total = self.config.train.batch_size, len(self.train)
         indices = dice.draw("examples", total, epoch * total + step * size, min(size, total - step * size))
-        return iter([[self.term(self.train.take(indices))]])
+        return iter([[with_balancing(self.term(self.train.take(indices)), self.model.model)]])
 
     def evaluate(self, dice: Dice, whole: Whole) -> Evaluation | None:
         if not self.held_out and not self.more_metrics:

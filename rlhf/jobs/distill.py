@@ -21,8 +21,10 @@ class DistillJob(Job):
         if not (name := self.config.distill.teacher):
             raise InputError("No teacher is set. Give `--distill.teacher`, a folder or a Hub id.")
         self.teacher = describe(name)
+        loading.check_family(self.teacher, scores=False)
+        settings = self.config.model
         self.teacher.chat_format(
-            self.config.model.chat_format, self.corpus.has_conversations, self.config.model.added_tokens
+            settings.chat_format, self.corpus.has_conversations, settings.added_tokens, settings.template_options
         )
         if self.teacher.tokenizer.get_vocab() != self.chat.tokenizer.get_vocab():
             raise InputError(

@@ -17,7 +17,9 @@ from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.descriptions import Description, describe
+from rlhf.models.descriptions import Description, describe, text_config
+from rlhf.models.experts import balancing_coef
+from rlhf.models.loading import check_family
 from rlhf.models.precision import Precision
 from rlhf.training import costs, resume
 from rlhf.training.checkpoints import Checkpoint
@@ -113,6 +115,8 @@ class Job(ABC):
         """Reports all problems at once, on all ranks, and changes nothing on disk."""
         self.world.each(self._check)
         self.checkpoint, self.precisions = self.world.on_main(lambda: (self.checkpoint, self.precisions))
+        if self.checkpoint:
+            self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
         zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
         setup = costs.Setup(self.world.size, self.world.device.type == "cuda", self.precisions[0], *zero)
@@ -146,7 +150,7 @@ class Job(ABC):
         with problems.collect():
             if not config.model.name:
                 raise InputError("No model is set. Give `--model.name`, a folder or a Hub id.")
-            self.description = describe(config.model.name, config.model.tokenizer)
+            self.description = describe(config.model.name, config.model.tokenizer, config.model.revision)
             self._check_model(problems)
             machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
         with problems.collect():
@@ -157,7 +161,10 @@ class Job(ABC):
             with problems.collect():
                 settings = config.model
                 self.chat = self.description.chat_format(
-                    settings.chat_format, self.corpus.has_conversations, settings.added_tokens
+                    settings.chat_format,
+                    self.corpus.has_conversations,
+                    settings.added_tokens,
+                    settings.template_options,
                 )
                 self._note_unused_template()
                 self.check_method(problems)
@@ -180,7 +187,12 @@ class Job(ABC):
 
     def _check_model(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model
-        tokens, rows = len(description.tokenizer), description.config.vocab_size
+        text = text_config(description.config)
+        tokens, rows = len(description.tokenizer), text.vocab_size
+        with problems.collect():
+            check_family(description, self.scores)
+        if getattr(text, "output_router_logits", False) and not balancing_coef(text):
+            log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
         if description.context and self.max_tokens > description.context:
             keys = (
                 "`sampling.max_prompt_tokens` + `sampling.max_new_tokens`"

@@ -20,7 +20,7 @@ from rlhf.jobs.job import Job
 from rlhf.jobs.metrics import MetricFunction
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading, tuning
-from rlhf.models.descriptions import describe
+from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
@@ -174,7 +174,7 @@ class RLJob(Job):
             return None
         critic: ValueHead | ScalarModel
         if not self.config.rl.critic:
-            critic = ValueHead(self.description.config.hidden_size)
+            critic = ValueHead(output_width(self.description.config))
         else:
             model = loading.load_classifier(self.critic, precision.weight_dtype)
             if self.config.memory.gradient_checkpointing:

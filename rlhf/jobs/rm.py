@@ -7,6 +7,7 @@ from rlhf.algorithms.reward_modeling import RewardModeling
 from rlhf.errors import Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.descriptions import text_config
 from rlhf.models.scalar import shift_scores
 from rlhf.training.engine import Engine
 
@@ -22,7 +23,7 @@ class RewardModelJob(Job):
         tokenizer = self.chat.tokenizer
         if tokenizer.pad_token in (None, tokenizer.eos_token):
             tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
-        self.description.config.pad_token_id = tokenizer.pad_token_id
+        text_config(self.description.config).pad_token_id = tokenizer.pad_token_id
 
     def build(self, trainee: Trainee) -> RewardModeling:
         return RewardModeling(self.config, trainee.trainable(), self.train, self.held_out, self.world)

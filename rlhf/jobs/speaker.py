@@ -8,7 +8,7 @@ import torch
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
-from rlhf.models.loading import as_language_model, cast_weights, load_language_model
+from rlhf.models.loading import as_language_model, cast_weights, check_family, load_language_model
 from rlhf.models.precision import Precision
 from rlhf.rollout.sampler import Response, Sampler
 
@@ -17,10 +17,15 @@ class Speaker:
     """Made from the config and tokenizer alone. `load` must come before `respond`."""
 
     def __init__(self, name: str, config: Config, has_conversations: bool) -> None:
-        self.description = describe(name)
-        if any("Classification" in kind or "Reward" in kind for kind in self.description.config.architectures or []):
+        model = config.model
+        # A run's config pins the model that the run started from, not the others that it is compared with.
+        self.description = describe(name, revision=model.revision if model.name in (None, name) else None)
+        if self.description.is_classifier:
             raise InputError(f"{name} is a reward model, which cannot write text. Name a language model.")
-        self.chat = self.description.chat_format(config.model.chat_format, has_conversations, config.model.added_tokens)
+        check_family(self.description, scores=False)
+        self.chat = self.description.chat_format(
+            model.chat_format, has_conversations, model.added_tokens, model.template_options
+        )
         settings = config.sampling
         self.prompt_limit = min(
             settings.max_prompt_tokens, (self.description.context or 2**31) - settings.max_new_tokens

@@ -1,5 +1,6 @@
 """The model that a job trains: loaded once, measured, made trainable, and exported."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -61,7 +62,7 @@ class Trainee:
             # As after measuring the precision, which a resumed run skips: the fast path's hooks go under the adapters.
             self._wrap(self.model, self.precision)
             transformers.set_seed(self.config.seed % 2**32)
-            self.lora = tuning.add_lora(self.model, settings.lora, settings)
+            self.lora = tuning.add_lora(self.model, settings.lora, settings, self.description.resumed_tensors)
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
         return self._wrap(self.model, self.precision)
@@ -81,14 +82,21 @@ class Trainee:
             self.lora.active_peft_config.base_model_name_or_path = (
                 str(base.resolve()) if base.exists() else self.description.base
             )
+            self.lora.active_peft_config.revision = self.description.base_revision
             self.lora.active_peft_config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
             self.lora.save_pretrained(folder, save_embedding_layers=self.description.has_new_tokens)
         else:
-            model = self.lora.merge_and_unload() if lora else model
+            model = tuning.merge_adapters(self.lora) if lora else model
             if last_change:
                 last_change(model)
             model.config.dtype = self.precision.weight_dtype
+            model.generation_config = transformers.GenerationConfig()
             model.save_pretrained(folder)
+        if not self.scores:
+            generation = copy.deepcopy(self.description.generation_config)
+            generation.eos_token_id = list(self.description.end_ids) or None
+            # `save_pretrained` would refuse what many checkpoints hold, such as a temperature without `do_sample`.
+            generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
 
     def _wrap(self, model: Any, precision: Precision) -> Any:

@@ -1,8 +1,13 @@
 """What can be known about a model without its weights: its config and its tokenizer."""
 
+import copy
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +17,10 @@ from transformers.utils import cached_file
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat, add_control_tokens
 from rlhf.errors import InputError, brief
 
+log = logging.getLogger(__name__)
+
 OPEN_ASSISTANT_REWARD_MODEL = "gpt_neox_reward_model"
+_SCORING_HEAD = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
 
 @dataclass
@@ -23,6 +31,10 @@ class Description:
     tokenizer: Any
     known_tokens: int  # how many the weights were trained with; the run may add more to `tokenizer`
     turn_end_ids: tuple[int, ...] = ()  # what ends the assistant's turn in the format that `chat_format` chose
+    revision: str | None = None  # of `name`
+    base_revision: str | None = None
+    adapter_head: tuple[str, ...] = ()  # the whole weights that an adapter with a scoring head holds
+    resumed_tensors: tuple[str, ...] = ()  # the names in the checkpoint that a run continues from
 
     @property
     def has_new_tokens(self) -> bool:
@@ -34,7 +46,12 @@ class Description:
 
     @property
     def context(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        return getattr(text_config(self.config), "max_position_embeddings", None)
+
+    @property
+    def is_classifier(self) -> bool:
+        kinds = self.config.architectures or []
+        return bool(self.adapter_head) or any("Classification" in kind or "Reward" in kind for kind in kinds)
 
     def chat_format(
         self,
@@ -51,39 +68,76 @@ class Description:
         self.turn_end_ids = chat.end_ids(self.end_ids)
         return chat
 
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        """An adapter's own, or the base's. Without the file, config.json stands in for it."""
+        try:
+            for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
+                with suppress(OSError):
+                    return GenerationConfig.from_pretrained(name, revision=revision)
+            values, _ = PreTrainedConfig.get_config_dict(self.base, revision=self.base_revision)
+            return GenerationConfig.from_model_config(values)
+        except ValueError as error:
+            raise InputError(f"Mend the generation_config.json of `{self.name}`. ({brief(error)})") from None
+
     @property
     def end_ids(self) -> tuple[int, ...]:
         """Every token that ends a response."""
-        try:
-            listed = GenerationConfig.from_pretrained(self.base).eos_token_id
-        except OSError:
-            listed = None
+        listed = self.generation_config.eos_token_id
         ids = {self.tokenizer.eos_token_id, *self.turn_end_ids, *(listed if isinstance(listed, list) else [listed])}
-        return tuple(sorted(index for index in ids if index is not None and index < len(self.tokenizer)))
+        return tuple(sorted(index for index in ids if index is not None and 0 <= index < len(self.tokenizer)))
 
 
-def describe(name: str, tokenizer_name: str | None = None) -> Description:
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Where the language model's sizes and token ids are: a model that also reads images nests them."""
+    return config.get_text_config(decoder=True) if config.sub_configs else config
+
+
+def buildable(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy to build a model from. It lacks the pad id if the embeddings have no row for that yet."""
+    config = copy.deepcopy(config)
+    text = text_config(config)
+    if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+        text.pad_token_id = None
+    return config
+
+
+def output_width(config: PreTrainedConfig) -> int:
+    """The size of the last hidden state, which OPT-350m projects down for its head."""
+    return getattr(config, "word_embed_proj_dim", None) or text_config(config).hidden_size
+
+
+def describe(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> Description:
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     if (Path(name) / "model" / "tokenizer.json").is_file():
         name = str(Path(name) / "model")  # a run folder stands for its result
+    if revision and Path(name).is_dir():
+        log.warning("`revision: %s` has no effect on %s, which is a local folder.", revision, name)
+        revision = None
     try:
-        base = _adapter_base(name) or name
-        config = _config(base)
+        adapter = _adapter_config(name, revision)
+        base, base_revision = (
+            (adapter["base_model_name_or_path"], adapter.get("revision")) if adapter else (name, revision)
+        )
+        config = _config(base, base_revision)
+        may_score = adapter.get("task_type") == "SEQ_CLS" or adapter.get("modules_to_save")
+        head = _adapter_head(name, revision, config) if may_score else ()
     except Exception as error:  # transformers and the Hub client share no error type
         raise InputError(
-            f"The model `{name}` was not found, or is not one that transformers loads without remote code. Give a "
-            f"folder with a config.json, or a Hub id that your login (`hf auth login`) can read. ({brief(error)})"
+            f"The model `{name}` was not found{f' at revision `{revision}`' * bool(revision)}, or is not one that "
+            "transformers loads without remote code. Give a folder with a config.json, or a Hub id that your login "
+            f"(`hf auth login`) can read. ({brief(error)})"
         ) from None
-    has_own = base == name or optional_file(name, "tokenizer_config.json")
-    tokenizer = load_tokenizer(tokenizer_name or (name if has_own else base), config)
-    return Description(
-        name, base, config, tokenizer, len(tokenizer) if base != name else min(len(tokenizer), config.vocab_size)
-    )
+    has_own = base == name or optional_file(name, "tokenizer_config.json", revision)
+    source = tokenizer_name or (name if has_own else base)
+    tokenizer = load_tokenizer(source, config, {base: base_revision, name: revision}.get(source))
+    known = len(tokenizer) if adapter else min(len(tokenizer), text_config(config).vocab_size)
+    return Description(name, base, config, tokenizer, known, (), revision, base_revision, head)
 
 
-def load_tokenizer(name: str, config: Any = None) -> Any:
+def load_tokenizer(name: str, config: Any = None, revision: str | None = None) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"No tokenizer loads from `{name}`. Name one with `tokenizer`. ({brief(error)})") from None
     # With no files to read, transformers builds a tokenizer that knows only its special tokens.
@@ -92,20 +146,34 @@ def load_tokenizer(name: str, config: Any = None) -> Any:
     return tokenizer
 
 
-def _config(name: str) -> Any:
-    values, _ = PreTrainedConfig.get_config_dict(name)
+def _config(name: str, revision: str | None) -> Any:
+    values, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
     if values.get("model_type") != OPEN_ASSISTANT_REWARD_MODEL:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     kept = {key: value for key, value in values.items() if key not in ("model_type", "id2label", "label2id")}
     kept |= {"num_labels": 1, "pooling": values.get("pooling", "last")}
     return AutoConfig.for_model("gpt_neox", **kept)
 
 
-def optional_file(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
-def _adapter_base(name: str) -> str | None:
-    if optional_file(name, "config.json") or not (adapter := optional_file(name, "adapter_config.json")):
-        return None
-    return json.loads(Path(adapter).read_text(encoding="utf-8"))["base_model_name_or_path"]
+def _adapter_config(name: str, revision: str | None) -> dict[str, Any]:
+    """Empty for a whole model."""
+    if optional_file(name, "config.json", revision):
+        return {}
+    adapter = optional_file(name, "adapter_config.json", revision)
+    return json.loads(Path(adapter).read_text(encoding="utf-8")) if adapter else {}
+
+
+def _adapter_head(name: str, revision: str | None, config: PreTrainedConfig) -> tuple[str, ...]:
+    """Also gives `config` the head's number of labels, which only the adapter's weights tell."""
+    from peft import load_peft_weights
+
+    stored = load_peft_weights(name, device="cpu", revision=revision)
+    weights = {key.removeprefix("base_model.model."): value for key, value in stored.items() if "lora_" not in key}
+    if not (head := next(filter(_SCORING_HEAD.fullmatch, weights), None)):
+        return ()
+    config.num_labels = len(weights[head])
+    return tuple(weights)

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import logging
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import transformers
 from torch import nn
 
 from rlhf.errors import InputError, brief
-from rlhf.models.descriptions import Description, optional_file
+from rlhf.models.descriptions import Description, buildable, optional_file, text_config
 from rlhf.models.kernels import use_kernels
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.packed import PackedModel
@@ -20,8 +21,27 @@ from rlhf.models.plain import PlainModel
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import Fp32Linear, ScalarModel
 from rlhf.models.seq2seq import Seq2SeqModel
+from rlhf.models.tuning import merge_adapters
 
 log = logging.getLogger(__name__)
+
+
+def check_family(description: Description, scores: bool) -> None:
+    """Refuses a family that transformers cannot build as a classifier (with `scores`) or as a language model."""
+    config = description.config
+    if scores:
+        families, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "sequence classifier"
+    elif config.is_encoder_decoder:
+        families, kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, "text-to-text model"
+    else:
+        families, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "causal language model"
+    if type(config) not in families:
+        raise InputError(
+            f"`{description.name}` is of the family {config.model_type}, for which transformers "
+            f"{transformers.__version__} has no {kind}. Name a model of another family"
+            + "; a reward model need not share the policy's." * scores
+            + "." * (not scores)
+        )
 
 
 def load_language_model(description: Description, dtype: Any = torch.float32, random_init: bool = False) -> Any:
@@ -65,20 +85,25 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
 def _load(
     kind: Any, description: Description, config: Any, dtype: Any, random_init: bool, new_head: bool = False
 ) -> Any:
-    config = copy.deepcopy(config)
+    pad_id, config = getattr(text_config(config), "pad_token_id", None), buildable(config)
     if random_init:
         model = kind.from_config(config, dtype=torch.float32)
         model.fingerprint = "random"
     else:
         try:
             model, report = kind.from_pretrained(
-                description.base, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+                description.base,
+                revision=description.base_revision,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         fresh = {name for name in absent if not name.startswith(f"{model.base_model_prefix}.") or "pooler" in name}
-        if missing := sorted(absent - fresh if new_head else absent):
+        if missing := sorted(absent - (fresh if new_head else set(description.adapter_head))):
             raise InputError(
                 f"`{description.base}` lacks weights that a {type(model).__name__} needs ({', '.join(missing[:3])}), "
                 "so they would be random. Name a model of that kind; `rlhf rm` trains a reward model."
@@ -86,20 +111,41 @@ def _load(
         for name in fresh & {"score.weight"}:
             nn.init.zeros_(model.get_parameter(name))  # Pythia's hidden states would make random scores huge
         model.fingerprint = _fingerprint(model, absent)
-    _fit_vocabulary(model, description)
     if description.is_adapter:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(model, description.name).merge_and_unload()
-        model.requires_grad_(True)
-        model.fingerprint += _file_fingerprint(description.name)
+        model = _with_adapter(model, description)
+    _fit_vocabulary(model, description)
+    if pad_id is not None and pad_id < text_config(model.config).vocab_size:
+        text_config(model.config).pad_token_id = pad_id
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
     return model.eval()
 
 
-def _file_fingerprint(adapter: str) -> str:
+def _with_adapter(model: Any, description: Description) -> Any:
+    import peft
+
+    _grow_embeddings(model, description.known_tokens)  # to the size that the adapter was saved with
+    settings = peft.PeftConfig.from_pretrained(description.name, revision=description.revision)
+    if not description.adapter_head:
+        settings.task_type = None  # a language model's adapter may go on a classifier
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on without them
+            wrapper = peft.PeftModel.from_pretrained(
+                model, description.name, config=settings, revision=description.revision
+            )
+    except (OSError, ValueError, RuntimeError, KeyError, UserWarning) as error:
+        raise InputError(
+            f"The adapter `{description.name}` does not fit `{description.base}` as a {type(model).__name__} "
+            f"({brief(error)}). Merge it with peft, and name the merged model."
+        ) from None
+    model = merge_adapters(wrapper).requires_grad_(True)
+    model.fingerprint += _file_fingerprint(description.name, description.revision)
+    return model
+
+
+def _file_fingerprint(adapter: str, revision: str | None) -> str:
     """Of an adapter's file, since its merged weights would differ between machines in the last bit."""
-    files = (optional_file(adapter, f"adapter_model.{suffix}") for suffix in ("safetensors", "bin"))
+    files = (optional_file(adapter, f"adapter_model.{suffix}", revision) for suffix in ("safetensors", "bin"))
     with open(next(filter(None, files)), "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
@@ -114,13 +160,17 @@ def _fingerprint(model: nn.Module, fresh: set[str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def _grow_embeddings(model: Any, rows: int) -> None:
+    if rows > text_config(model.config).vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
 @torch.no_grad()
 def _fit_vocabulary(model: Any, description: Description) -> None:
     """New tokens start at the mean of the older ones, which leaves the model's predictions almost as they were."""
     first, end = description.known_tokens, len(description.tokenizer)
     model.token_count = end
-    if end > description.config.vocab_size:
-        model.resize_token_embeddings(end, mean_resizing=False)
+    _grow_embeddings(model, end)
     if first >= end:
         return
     log.info("%d tokens are new to %s.", end - first, description.base)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rlhf.data.batching import by_token_budget
 from rlhf.models import attention
 from rlhf.models.buffers import recycled, to_device
 from rlhf.models.fused_attention import attend_to_cache
-from rlhf.models.head import FusedHead
+from rlhf.models.head import FusedHead, OwnLogits
 from rlhf.models.language_model import LanguageModel, inputs_of
 from rlhf.models.native import library
 from rlhf.models.packing import Packed, enable_packing, run_body
@@ -26,11 +26,16 @@ class PackedModel(LanguageModel):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__(model)
         enable_packing(model)
-        self.head = FusedHead(model.get_output_embeddings(), dtype)
+        head = model.get_output_embeddings()
+        self.head = FusedHead(head, dtype) if isinstance(head, nn.Linear) else OwnLogits(head.out_features)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """A head that has an adapter cannot be fused."""
+        return hidden if isinstance(self.head, FusedHead) else self.model.get_output_embeddings()(hidden)
 
     def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
         hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
-        return hidden, hidden
+        return hidden, self.features(hidden)
 
     def decoder(self, rows: int, max_tokens: int) -> "CachedDecoder":
         return CachedDecoder(self, rows, max_tokens)
@@ -47,7 +52,7 @@ class CachedDecoder:
 
     def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
         self.model, self.head, self.device = language_model.model, language_model.head, language_model.device
-        self.slots, self.max_tokens = slots, max_tokens
+        self.features, self.slots, self.max_tokens = language_model.features, slots, max_tokens
         self.lengths: list[int] = []  # on the host, so that no step waits for the device
         self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
 
@@ -78,7 +83,7 @@ class CachedDecoder:
             raise IndexError(f"The cache has room for {self.slots} sequences of {self.max_tokens} tokens.")
         hidden = run_body(self.model, tokens, _Step(self))
         self.lengths = [length + 1 for length in self.lengths]
-        return hidden, self.head(hidden).float()
+        return hidden, self.head(self.features(hidden)).float()
 
     def keep(self, rows: Sequence[int]) -> None:
         self._copy([(source, slot) for slot, source in enumerate(rows) if source != slot])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlhf.models.buffers import to_device
+from rlhf.models.descriptions import text_config
 from rlhf.models.head import OwnLogits
 from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
 from rlhf.types import Tokens
@@ -33,7 +34,7 @@ def select(states: Tensor, positions: Sequence[Any]) -> Tensor:
 class PlainModel(LanguageModel):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.head = OwnLogits(model.get_input_embeddings().num_embeddings)
+        self.head = OwnLogits(len(model.get_input_embeddings().weight))
 
     def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
         ids, mask = pad([inputs_of(tokens) for tokens in batch], self.device)
@@ -76,6 +77,8 @@ class PlainDecoder:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         options |= {name: value for name, value in optional.items() if name in self.arguments}
+        if getattr(text_config(self.model.config), "output_router_logits", False):
+            options["output_router_logits"] = False  # the balancing loss fails on a cache
         output = self.model(input_ids=self.ids, attention_mask=self.mask, **options)
         self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], 1)
         return output.hidden_states[-1], output

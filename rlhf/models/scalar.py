@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rlhf.models.descriptions import text_config
 from rlhf.models.language_model import inputs_of
 from rlhf.models.packed import packed_states
 from rlhf.models.packing import can_pack, enable_packing
@@ -22,16 +23,15 @@ class ScalarModel(nn.Module):
         super().__init__()
         self.model = model
         self.packs = can_pack(model.config)
+        self.options = {"use_cache": False} if hasattr(text_config(model.config), "use_cache") else {}
         if self.packs:
             enable_packing(model)
 
     def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
         """The logits, [sequences, labels], in fp32."""
-        config, device = self.model.config, self.model.device
+        config = self.model.config
         if not self.packs:
-            ids, mask = pad(sequences, device, fill=config.pad_token_id or 0)
-            segments = {"token_type_ids": pad(type_ids, device)[0]} if type_ids else {}
-            logits = self.model(input_ids=ids, attention_mask=mask, **segments).logits.float()
+            logits = self._padded(sequences, type_ids)
         elif getattr(config, "pooling", None) == "mean":
             lengths = [len(ids) for ids in sequences]
             scores = self._score(packed_states(self.model, sequences, [np.arange(length) for length in lengths]))
@@ -49,7 +49,22 @@ class ScalarModel(nn.Module):
         if self.packs:
             return packed_states(self.model, sequences, positions)
         ids, mask = pad(sequences, self.model.device)
-        return select(self.model.base_model(input_ids=ids, attention_mask=mask).last_hidden_state, positions)
+        output = self.model.base_model(input_ids=ids, attention_mask=mask, **self.options)
+        return select(output.last_hidden_state, positions)
+
+    def _padded(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None) -> Tensor:
+        """transformers finds a sequence's end by the pad id. A model with none borrows an id that ends no sequence."""
+        config, device = text_config(self.model.config), self.model.device
+        own = fill = getattr(config, "pad_token_id", None)
+        if fill is None or fill < 0:
+            fill = min(set(range(len(sequences) + 1)) - {int(ids[-1]) for ids in sequences})
+        ids, mask = pad(sequences, device, fill=fill)
+        segments = {"token_type_ids": pad(type_ids, device)[0]} if type_ids else {}
+        config.pad_token_id = fill
+        try:
+            return self.model(input_ids=ids, attention_mask=mask, **segments, **self.options).logits.float()
+        finally:
+            config.pad_token_id = own
 
     def _score(self, hidden: Tensor) -> Tensor:
         return self.model.score(hidden).float()

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,24 +12,39 @@ from torch.utils.checkpoint import checkpoint
 
 from rlhf.config.schema import Lora, Model
 from rlhf.errors import InputError, brief
+from rlhf.models.descriptions import text_config
+
+
+def text_body(model: Any) -> Any:
+    """What lies under the head, without any parts that read images or sound."""
+    return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model
+
+
+def _other_senses(model: Any) -> list[nn.Module]:
+    """The parts that text never reaches."""
+    body = text_body(model)
+    return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
     """The lists of transformer blocks: one, or an encoder's and a decoder's."""
-    stacks: dict[str, nn.ModuleList] = {}
+    stacks: dict[str, Any] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not any(name.startswith(f"{outer}.") for outer in stacks):
+        holds_blocks = isinstance(module, nn.ModuleList) and any(any(block.children()) for block in module)
+        if holds_blocks and not any(name.startswith(f"{outer}.") for outer in stacks):
             stacks[name] = module
     return list(stacks.values())
 
 
 def freeze(model: Any, settings: Model, has_new_tokens: bool) -> None:
     """Freezes what `settings` does not train. New tokens need their embeddings, and a classifier its head."""
+    for part in _other_senses(model):
+        part.requires_grad_(False)
     if settings.lora:
         model.base_model.requires_grad_(False)
         if head := model.get_output_embeddings():
             head.requires_grad_(False)
-    elif (top := settings.top_layers(len(stack := layer_stacks(model)[-1]))) is not None:
+    elif (top := settings.top_layers(len(stack := layer_stacks(text_body(model))[-1]))) is not None:
         model.base_model.requires_grad_(False)
         children = list(next(module for module in model.modules() if stack in module.children()).children())
         final_norms = [child for child in children[children.index(stack) :] if "Norm" in type(child).__name__]
@@ -49,34 +66,61 @@ def frozen_copy(model: nn.Module, share: bool, device: torch.device | None = Non
     return copy.deepcopy(model, memo)
 
 
-def add_lora(model: Any, lora: Lora, settings: Model) -> Any:
-    """Puts adapters into `model` in place, and returns peft's wrapper, which exports them."""
+def add_lora(model: Any, lora: Lora, settings: Model, resumed: Collection[str] = ()) -> Any:
+    """Puts adapters into `model` in place, and returns peft's wrapper, which exports them.
+
+    `resumed` names a checkpoint's tensors. An encoder-decoder's may have adapters in other layers, and they stay there.
+    """
     import peft
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    depth = len(layer_stacks(model)[-1])
-    top = settings.top_layers(depth)
-    lower = range(0 if top is None else depth - top)
+    *encoders, stack = layer_stacks(text_body(model))
+    top = settings.top_layers(len(stack))
+    frozen = {*_other_senses(model), *([] if top is None else [*encoders, *stack[: len(stack) - top]])}
+    if resumed and encoders and top is not None:
+        leaves = {name: module for name, module in model.named_modules() if not any(module.children())}
+        frozen = {module for name, module in leaves.items() if not any(f".{name}.lora_" in key for key in resumed)}
+    # Some routers are linear layers that also return their choice, which an adapter cannot add to.
+    frozen |= {part for part in model.modules() if isinstance(part, nn.Linear) and "Router" in type(part).__name__}
+    paths = [re.escape(name) for name, module in model.named_modules() if module in frozen]
     adapters = peft.LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
         target_modules=None if lora.target_modules == "peft_default" else lora.target_modules,
-        exclude_modules=rf".*\.({'|'.join(map(str, lower))})\..*" if lower else None,
+        exclude_modules=rf"({'|'.join(paths)})(\..*)?" if paths else None,
         fan_in_fan_out=model.config.model_type == "gpt2",
     )
     try:
         wrapper = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     except ValueError as error:
         raise InputError(f"`model.lora` does not fit this model; check `target_modules`. ({brief(error)})") from None
+    for module in frozen:
+        module.requires_grad_(False)  # peft adapts stacked experts even where it is told not to
     for parameter in trained:
         parameter.requires_grad_(True)
     model.eval()
     return wrapper
 
 
+def merge_adapters(wrapper: Any) -> Any:
+    """The plain model that computes what peft's `wrapper` does. An adapter on a tied weight ends the tie."""
+    model = wrapper.get_base_model()
+    holders: dict[Tensor, list[nn.Module]] = {}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.Linear):
+            holders.setdefault(module.weight, []).append(module)
+    adapted = {module.base_layer for module in model.modules() if hasattr(module, "base_layer")}
+    for weight, modules in holders.items():
+        if len(modules) > 1 and adapted.intersection(modules):
+            for module in modules[1:]:
+                module.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+            model.config.tie_word_embeddings = text_config(model.config).tie_word_embeddings = False
+    return wrapper.merge_and_unload()
+
+
 def use_gradient_checkpointing(model: nn.Module) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on as well."""
-    for layer in (layer for stack in layer_stacks(model) for layer in stack):
+    for layer in (layer for stack in layer_stacks(text_body(model)) for layer in stack):
         layer.forward = functools.partial(_checkpointed, layer)
 
 

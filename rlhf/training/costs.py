@@ -9,11 +9,12 @@ import transformers
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config, Model
+from rlhf.models.descriptions import buildable, output_width, text_config
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.kernels import MOST_PREPACKED_BYTES
 from rlhf.models.packing import can_pack
 from rlhf.models.precision import Precision
-from rlhf.models.tuning import layer_stacks
+from rlhf.models.tuning import layer_stacks, text_body
 from rlhf.types import Metrics
 
 GIB = 2**30
@@ -35,28 +36,35 @@ class Size:
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
     packs: bool
+    head: int
+    active: int  # of `blocks`, those that one token uses: a mixture picks a few of its experts
 
     @classmethod
     def of(cls, config: Any, settings: Model, has_head: bool = True) -> Self:
         with torch.device("meta"):
-            body = transformers.AutoModel.from_config(config)
+            whole = transformers.AutoModel.from_config(buildable(config))
+        body, text = text_body(whole), text_config(config)
         stacks = layer_stacks(body)
-        layers, blocks = sum(map(len, stacks)), sum(p.numel() for stack in stacks for p in stack.parameters())
-        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        vocabulary = config.vocab_size * has_head
-        total = sum(p.numel() for p in body.parameters()) + vocabulary * width * (
-            not getattr(config, "tie_word_embeddings", False)
-        )
+        weights = [named for stack in stacks for named in stack.named_parameters()]
+        layers, blocks = sum(map(len, stacks)), sum(p.numel() for _, p in weights)
+        experts = [p for name, p in weights if ".experts." in name and p.dim() == 3]  # stacked along the first axis
+        idle = sum(p[getattr(text, "num_experts_per_tok", len(p)) :].numel() for p in experts)
+        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+        vocabulary = text.vocab_size * has_head
+        head = vocabulary * output_width(config)
+        untied = 0 if getattr(config, "tie_word_embeddings", False) else head
+        total, trainable = (sum(p.numel() for p in part.parameters()) + untied for part in (whole, body))
         top = settings.top_layers(layers)
-        trainable = total
         if settings.lora:
             trainable = 16 * settings.lora.r * width * (top or layers)
         elif top is not None:
-            trainable = blocks * top // layers + vocabulary * width
-        kv_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or width // heads
+            trainable = blocks * top // layers + head
+        kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
+            getattr(text, "head_dim", None) or width // heads
         )
-        return cls(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, can_pack(config))
+        return cls(
+            total, trainable, blocks, layers, width, heads, kv_width, vocabulary, can_pack(config), head, blocks - idle
+        )
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
         """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes.
@@ -64,7 +72,8 @@ class Size:
         They are the model's, as is usual, so work that the fast path skips counts as done.
         """
         tokens = sum(len(example) for term in terms for example in term.examples)
-        per_pass = 2 * (self.blocks * tokens + self.vocabulary * self.width * sum(term.count for term in terms))
+        targets = sum(term.count if term.targets is None else term.targets for term in terms)
+        per_pass = 2 * (self.active * tokens + self.head * targets)
         return {
             "throughput/samples_per_second": sum(len(term.examples) for term in terms) / seconds,
             "throughput/tokens_per_second": tokens / seconds,
@@ -119,7 +128,7 @@ def estimate_memory(
     memory, ranks, stage = config.memory, setup.ranks, setup.zero_stage
     number = 2 if setup.precision.half_weights else 4
     trainable = size.trainable + critic
-    head = size.vocabulary * size.width
+    head = size.head
     # 16-bit products read a cast copy of the blocks and a centred copy of the head.
     copies = 0 if setup.precision.name in ("fp32", "int16") else 2 * (head + size.blocks * (number == 4))
     resident = {"weights": number * (size.total + critic) / (ranks if stage == 3 else 1) + copies}
