@@ -1,6 +1,7 @@
 """Reward functions that the tests name in configs."""
 
 import os
+import re
 import signal
 import time
 
@@ -34,6 +35,10 @@ def troubled(outputs, trouble=None, on_call=0, on_rank=0):
         return scores
     if trouble == "raise":
         raise KeyError("no such thing")
+    if trouble == "regex":
+        re.fullmatch(r"(a+)+", "a" * 99 + "!")
+    if trouble == "native":
+        sum(range(10**13))
     if trouble.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, trouble))
     if trouble == "hang" or trouble.startswith("SIG"):

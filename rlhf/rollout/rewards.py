@@ -103,17 +103,17 @@ class Reward:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"raised {brief(error)} ({frame.filename}, line {frame.lineno})."
         # Halving finds the sample that it fails on, at the cost of one more call's work.
-        suspects = list(samples)
+        suspects, last_words = list(samples), str(self._error(f"{cause} A second call hung. The first", samples[0]))
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            if not (failing := next(filter(self._fails, halves), None)):
+            if not (failing := next((half for half in halves if self._fails(half, last_words)), None)):
                 return self._error(f"{cause} It had {len(samples)} samples, among them", suspects[0])
             suspects = failing
         return self._error(f"{cause} The sample", suspects[0])
 
-    def _fails(self, samples: list[Sample]) -> bool:
+    def _fails(self, samples: list[Sample], last_words: str) -> bool:
         try:
-            with time_limit(min(self.timeout, 5), None):
+            with time_limit(min(self.timeout, 5), last_words, extra_grace=self.timeout):
                 self.scorer(samples)
         except Overdue:
             return False
