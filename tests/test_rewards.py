@@ -1,10 +1,16 @@
+import contextlib
 import functools
 import json
+import re
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kit
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -13,7 +19,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from safetensors.torch import load_file, save_file
 
-from reward_models import rules
+from reward_models import math_grader, rules
 from reward_models.panel import Panel
 from rlhf.config import schema
 from rlhf.data.chat import ChatFormat
@@ -141,6 +147,37 @@ def test_the_time_limit_also_holds_off_the_main_thread():
     assert errors
 
 
+def swallows(_):
+    with contextlib.suppress(BaseException):
+        time.sleep(600)
+    return [0, 0, 0]
+
+
+@pytest.mark.parametrize("function", [lambda _: re.fullmatch(r"(a+)+", "a" * 99 + "!"), swallows])
+def test_the_time_limit_holds_against_a_regex_or_a_bare_except_and_leaves_no_process(function):
+    before = set(psutil.Process().children())
+    with pytest.raises(RunError, match=r"`f` passed its time limit of 0\.05 s"):
+        Reward("f", function, timeout=0.05).per_token(SAMPLES, CHAT)
+    assert set(psutil.Process().children()) <= before
+
+
+def limited(body, seconds):
+    script = (
+        "import os; from rlhf.rollout import deadline; deadline._GRACE_SECONDS = 0.1\n"
+        f"with deadline.time_limit({seconds}, 'Too slow.'): {body}"
+    )
+    return [sys.executable, "-c", script]
+
+
+def test_native_code_that_never_yields_ends_the_process_with_the_message():
+    assert kit.run(limited("sum(range(10**13))", 0.05), 1) == "error: Too slow. It could not be interrupted.\n"
+
+
+def test_the_watchdog_ends_with_a_process_that_is_killed():
+    # The watchdog shares the output pipe, so this returns only once it is gone.
+    assert kit.run(limited("os.kill(os.getpid(), 9)", 3600), -9) == ""
+
+
 def test_per_token_scores_go_to_their_tokens():
     found = scores({"function": "f"}, f=lambda output_ids: [list(range(len(ids))) for ids in output_ids])
     assert [result.per_token.tolist() for result in found] == [list(range(len(s.output_ids))) for s in SAMPLES]
@@ -215,10 +252,58 @@ def test_rules():
         ("1, 2, 3", "123", 0),
         ("Answer: Paris.", "paris", 1),
         ("", "4", 0),
+        (r"\boxed{\frac{5}{9}}", "5", 0),
+        (r"\boxed{2\sqrt{3}}", "2", 0),
+        (r"The answer is 2\sqrt{3} metres", "2", 0),
+        (r"The answer is 2\sqrt{3} metres", r"\sqrt{12}", 1),
+        (r"Hence $\boxed{\frac{\sqrt{2}}{2}}$.", r"$\dfrac{1}{\sqrt{2}}$", 1),
+        (r"The roots sum to \(\frac{3}{4}\).", 0.75, 1),
+        ("The answer is:\n\\[\nx^2 + 2x + 1\n\\]", "(x+1)^2", 1),
+        (r"\boxed{x = 4}", r"Halve 8 to get $\boxed{4}$.", 1),
+        (r"\boxed{3}, no, \boxed{4}. The answer is checked in step 2.", "4", 1),
+        (r"\boxed{(3, 4)}", "(4, 3)", 0),
+        (r"\boxed{\$1,200}", "$1,200.00", 1),
+        (r"\boxed{18 \text{ eggs}}", "18", 1),
+        (r"Use \boxed{}. It is 7", "7", 1),
+        ("#### 1. Add them\nThat gives 9", "1", 0),
+        ("#### 9\nQuestion: what is 2 and 2?", "9", 1),
+        ("#### 9 dollars", "9", 1),
+        ("**Answer:** 6 * 2 = 12 apples, in 3 bags", "12", 1),
+        ("12 + 34 = 46", 46, 1),
+        ("The answer is y = 2x + 1", "2", 0),
+        ("The answer is 12!", "12", 1),
+        ("From $5 it rose to $10", "10", 1),
+        ("It is 25% of them", "25", 1),
+        ("It is 0.00001", 1e-5, 1),
+        ("It is \u22123", -3, 1),
+        ("The answer is **(B)**.", "b", 1),
+        (r"\boxed{\text{Yes}}", "yes", 1),
+        ("The answer is C", "B", 0),
+        (r"\boxed{silent}", "listen", 0),
+        ("new  york.", "New York", 1),
+        ("The answer is Apollo 13", "Apollo 11", 0),
     ],
 )
 def test_final_answer(output, answer, expected):
     assert rules.final_answer([output], [answer]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [({"truth": "4"}, "mapping of 'truth'.*dotted name.*`columns`"), (None, "no `answer`"), (np.nan, "no `answer`")],
+)
+def test_an_answer_that_no_output_could_equal_is_refused(answer, message):
+    with pytest.raises(ValueError, match=message):
+        rules.final_answer(["4"], [answer])
+
+
+def test_an_answer_too_large_to_compute_is_wrong_also_off_the_main_thread(monkeypatch, caplog):
+    with ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(math_grader, "_CPU_SECONDS", 0.3)
+            assert pool.submit(rules.final_answer, [r"\boxed{9^{9^{9^{9}}}}"], ["4"]).result() == [0]
+        assert "counts as wrong" in caplog.text
+        assert pool.submit(rules.final_answer, [r"\boxed{2^{2}}"], ["4"]).result() == [1]
 
 
 def test_final_answer_on_gsm8k(real_data):
