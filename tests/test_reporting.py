@@ -1,4 +1,7 @@
+import contextlib
 import json
+import re
+import shutil
 import struct
 import sys
 import threading
@@ -9,14 +12,22 @@ import kit
 import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from local_hub import LocalHub
+from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+import rlhf
+from rlhf.config import load_config
+from rlhf.config.schema import Dataset
 from rlhf.errors import InputError
+from rlhf.models import loading
+from rlhf.models.descriptions import describe
+from rlhf.models.precision import FP32
 from rlhf.reporting import hub
+from rlhf.reporting.card import model_card
 from rlhf.reporting.console import printable
 
 TOKEN = "hf_good" + "x" * 30
@@ -25,7 +36,7 @@ TOKEN = "hf_good" + "x" * 30
 @pytest.fixture
 def local_hub(tmp_path):
     with LocalHub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.options = {
             "cwd": tmp_path,
             "HF_ENDPOINT": server.url,
@@ -35,6 +46,141 @@ def local_hub(tmp_path):
         }
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub_here(local_hub, monkeypatch, tmp_path):
+    """Points this process's client at the local Hub."""
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for name, value in {
+        "ENDPOINT": local_hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": local_hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    return local_hub
+
+
+def test_a_push_removes_what_would_load_with_the_new_model_and_nothing_else(hub_here, tiny):
+    stale = """adapter_config.json adapter_model.safetensors chat_template.jinja additional_chat_templates/tools.jinja
+        model-00001-of-00002.safetensors model.safetensors.index.json pytorch_model.bin added_tokens.json
+        special_tokens_map.json""".split()  # noqa: SIM905
+    foreign = ["vae.safetensors", "old/model.safetensors", "old/config.json", "notes.md", "LICENSE", ".gitattributes"]
+    hub_here.private["me/tuned"] = True
+    hub_here.files |= dict.fromkeys([*stale, *foreign, "config.json"], b"earlier")
+    hub.push(Path(tiny()), "me/tuned", True)
+    pushed = {path.name: path.read_bytes() for path in Path(tiny()).iterdir()}
+    assert hub_here.files == dict.fromkeys(foreign, b"earlier") | pushed
+
+
+def test_a_private_model_never_goes_to_a_public_repository(hub_here, tiny):
+    hub_here.private["me/tuned"] = False
+    for attempt in (lambda: hub.check_login("tuned", True), lambda: hub.push(Path(tiny()), "tuned", True)):
+        with pytest.raises(InputError, match=r"me/tuned is public.*`hub\.private: false`.*--public"):
+            attempt()
+    assert not hub_here.files and not hub_here.blobs
+    hub.check_login("tuned", False)
+    hub.push(Path(tiny()), "tuned", False)
+    assert "model.safetensors" in hub_here.files
+
+
+def scoped(name, permission="repo.write"):
+    return {"role": "fineGrained", "fineGrained": {"scoped": [{"entity": {"name": name}, "permissions": [permission]}]}}
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "refusal"),
+    [
+        ({"role": "write"}, "Me/new", None),
+        ({"role": "write"}, "team/new", None),
+        ({"role": "write"}, "readers/new", "cannot create readers/new"),
+        ({"role": "write"}, "other/new", "cannot create other/new"),
+        ({"role": "write"}, "other/old", "cannot write to other/old"),
+        ({"role": "read"}, "me/new", "can only read"),
+        (scoped("me"), "new", None),
+        (scoped("team"), "team/new", None),
+        (scoped("me/old"), "me/old", None),
+        (scoped("me"), "team/new", "cannot create team/new"),
+        (scoped("me/old"), "me/new", "cannot create me/new"),
+        (scoped("me", "repo.content.read"), "me/new", "can only read"),
+    ],
+)
+def test_a_token_must_be_able_to_write_to_the_repository(hub_here, caplog, token, repo, refusal):
+    orgs = [{"name": "team", "roleInOrg": "contributor"}, {"name": "readers", "roleInOrg": "read"}]
+    hub_here.account |= {"orgs": orgs, "auth": {"accessToken": token}}
+    hub_here.private, hub_here.may_write = {"me/old": True, "other/old": True}, repo == "me/old"
+    with pytest.raises(InputError, match=refusal) if refusal else contextlib.nullcontext():
+        hub.check_login(repo, True)
+    assert not hub_here.created and "could not be checked" not in caplog.text
+
+
+def card_of(values, sections=("rl", "sampling"), **options):
+    return ModelCard(model_card(load_config([values]), "PPO", "AutoModelForCausalLM", list(sections), **options))
+
+
+def test_the_card_names_the_training_data_and_the_base_models_license(hub_here):
+    hub_here.files["README.md"] = b"---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE\n---\n"
+    local = kit.write_lines(Path("mine.jsonl").absolute(), ["a"])
+    datasets = ["me/chats", local, "builtin:review_openers", {"path": "me/exam", "use": "eval"}]
+    values = {"model": {"name": "me/base"}, "datasets": datasets, "rl": {"ptx": {"datasets": ["me/books"]}}}
+    card = card_of(values)
+    assert (card.data.base_model, card.data.datasets) == ("me/base", ["me/chats", "me/books"])
+    assert (
+        "on `me/chats`, `mine.jsonl`, `builtin:review_openers`, `me/books`.\nFor evaluation only: `me/exam`"
+        in card.text
+    )
+    assert card_of(values, [], datasets=[Dataset(path="the given data")]).data.datasets is None
+
+    Path("sft/model").mkdir(parents=True)
+    card.save("sft/model/README.md")
+    later = card_of({"model": {"name": "sft"}}).data
+    assert (later.license, later.license_name, later.base_model) == ("other", "own", None)
+    assert later.license_link == "https://huggingface.co/me/base/blob/main/LICENSE"
+    Path("sft/model/README.md").unlink()
+    assert card_of({"model": {"name": "sft"}}).data.license is None
+    assert card_of({"model": {"name": "me/base", "random_init": True}}).data.license is None
+
+
+@pytest.mark.parametrize("name", ["<img src=x>", "a`<img src=x>`[b](c)", "a``\n\n# b\n```\n<img src=x>\n`"])
+def test_a_name_stays_text_in_the_card(name):
+    def elements(name):
+        rewards = [{"function": f"{name}.py:f"}]
+        values = {"model": {"name": f"./{name}"}, "datasets": [name], "rewards": rewards, "sampling": {"stop": name}}
+        return re.findall(r"<\w+", MarkdownIt().render(card_of(values).text))
+
+    assert elements(name) == elements("plain")
+
+
+def loaded_as_the_card_says(recipe, trainer, loader, **overrides):
+    config = recipe(trainer, train__max_steps=1, **overrides)
+    rlhf.train(config, trainer=trainer)
+    card = ModelCard(model_card(config, trainer, loader, [], Path("run/model")))
+    names = {"__name__": "kit"}  # transformers looks at the source file of a model's class
+    exec(card.text.split("```python")[1].split("```")[0].replace("path/to/model", "run/model"), names)
+    return card, names["model"], names["tokenizer"]
+
+
+def test_the_cards_code_loads_an_adapter_with_added_tokens(recipe):
+    options = {"model__lora": {"export": "adapter"}, "model__added_tokens": [f"<{n}>" for n in range(9)]}
+    card, model, tokenizer = loaded_as_the_card_says(recipe, "sft", "AutoModelForCausalLM", **options)
+    assert card.data.library_name == "peft" and model.get_input_embeddings().num_embeddings == len(tokenizer) >= 329
+    assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name) and model.peft_config
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_the_cards_code_scores_as_an_open_assistant_reward_model_does(recipe, tiny, pooling):
+    base = Path(shutil.copytree(tiny(labels=1), "base"))
+    tensors = load_file(base / "model.safetensors")
+    head = {"out_proj.weight": tensors.pop("score.weight"), "out_proj.bias": torch.ones(1)}
+    save_file(tensors | head, base / "model.safetensors")
+    changes = {"model_type": "gpt_neox_reward_model", "architectures": ["GPTNeoXRewardModel"], "pooling": pooling}
+    (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | changes))
+    _, model, _ = loaded_as_the_card_says(recipe, "rm", "AutoModelForSequenceClassification", model__name="base")
+    ids = torch.arange(5, 12)
+    ours = loading.as_scalar_model(loading.load_classifier(describe("run/model")), FP32)
+    assert model(ids[None]).item() == pytest.approx(ours([ids.numpy()]).item(), abs=1e-4)
 
 
 def test_a_failed_push_keeps_the_model_and_its_retry_reads_back_the_same_logits(local_hub, config_file):

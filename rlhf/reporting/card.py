@@ -1,22 +1,46 @@
 """The model card. It may be published, so local paths are cut down to their last part."""
 
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, metadata_load
 
 from rlhf import __version__
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
+from rlhf.errors import brief
 from rlhf.reporting.html import first_and_last, render
 from rlhf.reporting.run_folder import RunFolder, read_lines
 
+log = logging.getLogger(__name__)
 
-def model_card(config: Config, method: str, loader: str, sections: list[str]) -> str:
+
+def model_card(
+    config: Config,
+    method: str,
+    loader: str,
+    sections: list[str],
+    exported: Path | None = None,
+    datasets: Sequence[Dataset] | None = None,
+) -> str:
+    """`exported` is the saved model, which decides how it loads. `datasets` are those read, if not the config's."""
+    saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
+    datasets = config.datasets if datasets is None else datasets
+    pretraining = config.rl.ptx.datasets if "rl" in sections else []
+    trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
+    base = None if config.model.random_init else config.model_name
     metadata = {
-        "library_name": "transformers",
+        "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if "Classification" in loader else "text-generation",
         "tags": ["rlhf-toolkit", method.lower().replace(" ", "-")],
+        "base_model": base if base and _on_hub(base) else None,
+        "datasets": [path for path in dict.fromkeys(trained_on) if _on_hub(path)],
+        **(_license(base, config.model.revision) if base else {}),
     }
-    if not Path(config.model_name).expanduser().exists():
-        metadata["base_model"] = config.model_name
     settings = config.model_dump(include={"seed", "train", "optimizer", *sections})
     settings["train"] = {key: settings["train"][key] for key in ("batch_size", "epochs", "max_steps", "export")}
     for key in ("ptx", "critic", "reference_triton"):
@@ -25,19 +49,66 @@ def model_card(config: Config, method: str, loader: str, sections: list[str]) ->
     rewards = [reward.function or reward.model or "a Triton server" for reward in config.rewards]
     return render(
         "card.md.jinja",
-        metadata=dump_yaml(metadata),
-        base=_public(config.model_name),
+        metadata=dump_yaml({key: value for key, value in metadata.items() if value}),
+        base=_listed([config.model_name]),
+        random_init=config.model.random_init,
         method=method,
         version=__version__,
-        datasets=[f"`{_public(dataset.path)}`" for dataset in config.datasets] or ["data given in Python"],
-        rewards=[f"`{_public(name)}`" for name in rewards if "rl" in sections],
+        trained_on=_listed(trained_on) or "data given in Python",
+        evaluated_on=_listed(spec.path for spec in datasets if spec.use == "eval"),
+        rewards=_listed(rewards if "rl" in sections else []),
         results=first_and_last(read_lines(RunFolder(config.output_dir).metrics)),
-        loader=loader,
+        loader=loader.replace("AutoModel", "AutoPeftModel") if adapter else loader,
+        adapter=bool(adapter),
+        local_base=not _on_hub(config.model_name),
+        open_assistant="GPTNeoXRewardModel" in (saved.get("architectures") or []),
+        mean_pooling=saved.get("pooling") == "mean",
+        score_offset=saved.get("score_offset"),
         location=config.hub.repo or "path/to/model",
-        settings=dump_yaml(settings),
+        settings=(text := dump_yaml(settings)),
+        fence=_fence(text, 3),
     )
 
 
-def _public(name: str) -> str:
-    local = Path(name.rpartition(":")[0] or name).expanduser().exists()
-    return Path(name).name if local else name
+def _json(folder: Path | None, name: str) -> dict[str, Any]:
+    return json.loads((folder / name).read_bytes()) if folder and (folder / name).is_file() else {}
+
+
+def _on_hub(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII)) and not Path(name).exists()
+
+
+def _license(base: str, revision: str | None) -> dict[str, object]:
+    """What the base model's own card says. Our cards carry it on, from one stage to the next."""
+    folder = Path(base).expanduser()
+    try:
+        if _on_hub(base):
+            card = Path(hf_hub_download(base, "README.md", revision=revision))
+        else:
+            card = (folder / "model" if (folder / "model").is_dir() else folder) / "README.md"
+        stated = (metadata_load(card) if card.is_file() else None) or {}
+    except Exception as error:  # the client's, its HTTP library's or YAML's; none may cost a finished model
+        log.warning("The card names no licence, since the card of %s could not be read (%s).", base, brief(error))
+        return {}
+    link = str(stated.pop("license_link", ""))
+    if link.startswith("https://"):
+        stated["license_link"] = link
+    elif link and _on_hub(base):  # a file in the base's repository
+        stated["license_link"] = f"https://huggingface.co/{base}/blob/{revision or 'main'}/{link}"
+    return {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Each name as a code span, in which neither Markdown nor HTML is read."""
+    spans = []
+    for name in dict.fromkeys(names):
+        shown = name if _on_hub(name) else Path(name).name or name
+        shown = "".join(character if character.isprintable() else " " for character in shown)
+        fence, pad = _fence(shown, 1), " " * ("`" in shown)
+        spans.append(f"{fence}{pad}{shown}{pad}{fence}")
+    return ", ".join(spans)
+
+
+def _fence(text: str, shortest: int) -> str:
+    """More backticks than the text has in a row, so that it cannot close them."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,29 +1,100 @@
 """Uploads a result to the Hugging Face Hub."""
 
+import glob
 import logging
+import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors import safe_open
 
 from rlhf.errors import InputError, RunError, brief
 
 log = logging.getLogger(__name__)
 
+# What transformers and peft pick up from a repository. Left from an earlier model, these would mix with the new one.
+_READ_ON_LOADING = re.compile(
+    r"""(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?
+    | ((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor)_)?config\.json
+    | (tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json
+    | (vocab|merges)\.txt | (tokenizer|spiece|spm|sentencepiece\.bpe|tiktoken)\.model
+    | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
+    re.VERBOSE,
+)
+_LOG_IN = "Run `hf auth login` with one that can write"
 
-def check_login() -> None:
+
+def check_login(repo: str | None = None, private: bool = False) -> None:
+    """Given `repo`, also checks that the token may write to it, and that a `private` model would stay so there."""
     if not get_token():
         raise InputError("`hub.repo` is set, but there is no Hub login. Run `hf auth login`, or set HF_TOKEN.")
     try:
-        account = HfApi().whoami()
+        _check_access(HfApi(), repo, private)
+    except InputError:
+        raise
     except Exception as error:
-        if getattr(getattr(error, "response", None), "status_code", None) == 401:
-            raise InputError("The Hub refuses your token. Run `hf auth login` with one that can write.") from None
+        if _status(error) == 401:
+            raise InputError(f"The Hub refuses your token. {_LOG_IN}.") from None
         # The Hub may well be back by the time that the run ends.
         log.warning("The Hub login could not be checked (%s). If the push fails, the model stays here.", brief(error))
+
+
+def _check_access(api: HfApi, repo: str | None, private: bool) -> None:
+    account = api.whoami()
+    token = account.get("auth", {}).get("accessToken", {})
+    if token.get("role") == "read" or _write_scopes(token) == set():
+        raise InputError(f"Your Hub token can only read. {_LOG_IN}.")
+    if not repo:
         return
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise InputError("Your Hub token can only read. Run `hf auth login` with one that can write.")
+    repo = repo if "/" in repo else f"{account['name']}/{repo}"
+    try:
+        existing = api.model_info(repo)
+    except RepositoryNotFoundError:
+        if (owner := repo.partition("/")[0]).lower() not in _namespaces(account, token):
+            raise InputError(
+                f"Your Hub token, which is {account['name']}'s, cannot create {repo}. {_LOG_IN} to `{owner}`, or name "
+                "another repository."
+            ) from None
+        return
+    try:
+        api.auth_check(repo, write=True)
+    except Exception as error:
+        if _status(error) not in (401, 403):
+            raise
+        raise InputError(f"Your Hub token cannot write to {repo}. {_LOG_IN} there, or name another one.") from None
+    if private and existing.private is False:
+        raise InputError(_is_public(repo))
+
+
+def _write_scopes(token: dict[str, Any]) -> set[str] | None:
+    """The users, organizations and repositories that a fine-grained token may write to. None for other tokens."""
+    if "fineGrained" not in token:
+        return None
+    return {
+        scope["entity"].get("name", "").lower()
+        for scope in token["fineGrained"].get("scoped", [])
+        if any(name.startswith("repo.") and name.endswith("write") for name in scope["permissions"])
+    }
+
+
+def _namespaces(account: dict[str, Any], token: dict[str, Any]) -> set[str]:
+    """Where the token may create a repository."""
+    roles = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", [])}
+    reached = _write_scopes(token) or {account["name"].lower(), *roles}
+    return {name for name in reached if roles.get(name) not in ("read", "no_access")}
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_public(repo: str) -> str:
+    return (
+        f"{repo} is public, but `hub.private` is true. Make it private on the Hub or name another repository. To "
+        "publish the model, set `hub.private: false`, or give `rlhf push` --public."
+    )
 
 
 def push(model: Path, repo: str, private: bool) -> str:
@@ -35,17 +106,31 @@ def push(model: Path, repo: str, private: bool) -> str:
                 raise InputError(f"{path}: `{broken}` is not finite, so the model was not pushed.")
     try:
         api = HfApi()
-        url = api.create_repo(repo, private=private, exist_ok=True)
+        url = api.create_repo(repo, private=private, exist_ok=True)  # one that exists keeps its visibility
+        is_private = api.model_info(url.repo_id).private
+        if private and is_private is False:
+            raise InputError(f"{_is_public(url.repo_id)} Nothing was pushed, and the model is safe in {model}.")
+        stale = [
+            name
+            for name in api.list_repo_files(url.repo_id)
+            if _READ_ON_LOADING.fullmatch(name) and not (model / name).is_file()
+        ]
         api.upload_folder(
             repo_id=url.repo_id,
             folder_path=model,
             commit_message="Upload the trained model",
-            delete_patterns=["*.safetensors", "*.safetensors.index.json"],  # or a stale shard could win on loading
+            delete_patterns=[glob.escape(name) for name in stale] or None,
         )
+    except InputError:
+        raise
     except Exception as error:  # the client raises its own errors and its HTTP library's
         raise RunError(
             f"The push to {repo} failed ({brief(error)}). The model is safe in {model}. "
             f"Retry with: rlhf push {model} --repo {repo}{'' if private else ' --public'}"
         ) from None
+    if stale:
+        log.info("Removed an earlier model's files, which stay in the repository's history: %s.", ", ".join(stale))
+    if is_private and not private:
+        log.warning("%s was private and stays so. Make it public in its settings on the Hub.", url.repo_id)
     log.info("Pushed to %s", url)
     return str(url)
