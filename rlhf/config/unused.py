@@ -1,0 +1,49 @@
+"""Finds the keys that are set, but that the run will not use."""
+
+from collections.abc import Iterator
+
+from rlhf.config.fields import Section
+from rlhf.config.schema import Config
+
+
+def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str]:
+    """The dotted keys that differ from their defaults to no effect. `samples`: a `metric_fn` makes SFT sample too."""
+    rl, optimizer, is_rl = config.rl, config.optimizer, trainer == "rl"
+    is_ppo = is_rl and rl.algorithm == "ppo"
+    # Keys or whole sections, and when they are used.
+    used = {
+        "rewards rl guards.max_kl": is_rl,
+        "sampling memory.decode_rows": is_rl or (samples and trainer == "sft"),
+        "rl.gamma rl.lam rl.value_clip_range rl.value_coef rl.whiten_advantages": is_ppo,
+        "rl.group_size": not is_ppo,
+        "rl.kl_horizon": rl.kl_target is not None,
+        "rl.reward_std": rl.scale_reward == "fixed",
+        "rl.ptx": bool(rl.ptx.datasets),
+        "sft": trainer == "sft",
+        "rm.score_l2": trainer == "rm",
+        "rm.max_replies": trainer in ("rm", "dpo"),
+        "dpo": trainer == "dpo",
+        "distill": trainer == "distill",
+        "distill.temperature": config.distill.alpha_kld > 0,
+        "train.epochs": not is_rl,
+        "train.max_tokens": not is_rl or bool(rl.ptx.datasets),
+        "model.template_options": config.model.chat_format in ("auto", "template"),
+        "optimizer.head_lr": is_ppo or trainer == "rm",
+        "optimizer.betas optimizer.eps": optimizer.name != "sgd",
+        "optimizer.momentum": optimizer.name == "sgd",
+        "optimizer.schedule_steps optimizer.final_lr_ratio": optimizer.schedule != "constant",
+        "memory.offload_reference": trainer == "distill" or (is_rl and not rl.reference_triton),
+        "memory.offload_rewards": is_rl and any(reward.model for reward in config.rewards),
+        "pipeline.micro_batches": config.pipeline.stages > 1,
+        "tracking.project tracking.entity tracking.name tracking.group tracking.tags": config.tracking.wandb,
+    }
+    idle = tuple(f"{key}." for keys, is_used in used.items() if not is_used for key in keys.split())
+    return [key for key in _changed(config) if f"{key}.".startswith(idle)]
+
+
+def _changed(section: Section, prefix: str = "") -> Iterator[str]:
+    for name, field in type(section).model_fields.items():
+        if isinstance(value := getattr(section, name), Section):
+            yield from _changed(value, f"{prefix}{name}.")
+        elif value != field.default:
+            yield prefix + name
