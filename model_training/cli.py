@@ -58,7 +58,8 @@ def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Conf
     overrides = parse_flags(flags)
     if "output_dir" in overrides:
         ending.folder = Path(getattr(overrides["output_dir"], "text", "."))
-    merged = options.merged = stack(options.configs, overrides, options.config_dir, options.trainer)
+    needs_secrets = options.run not in (commands.configs, commands.chat)
+    merged = options.merged = stack(options.configs, overrides, options.config_dir, options.trainer, needs_secrets)
     ending.folder = Path(str(merged.values.get("output_dir", Config().output_dir))).expanduser()
     config = validate(merged)
     ending.ranks_agree = False

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +10,12 @@ from pathlib import Path
 from rlhf.config import Config, load_config
 from rlhf.config.catalog import PRESET_FILE, PRESETS, Catalog
 from rlhf.config.show import annotated
+from rlhf.config.stack import stack
+from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
-from rlhf.errors import InputError
+from rlhf.errors import InputError, printable
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.signatures import is_signed
 
 log = logging.getLogger("rlhf")
 
@@ -46,7 +50,7 @@ def init(options: Namespace) -> None:
     for name, text in files.items():
         path = options.folder / name
         try:
-            if path.exists():
+            if os.path.lexists(path):
                 log.info("Kept %s, which is already there.", path)
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +63,7 @@ def init(options: Namespace) -> None:
 def configs(options: Namespace, load: LoadConfig) -> None:
     if options.action == "list":
         for name, layer in Catalog(options.config_dir).all().items():
-            print(f"{name:24}{'preset' if layer.origin.startswith(str(PRESET_FILE)) else layer.origin}")
+            print(printable(f"{name:24}{'preset' if layer.origin.startswith(str(PRESET_FILE)) else layer.origin}"))
         return
     options.configs = options.names + options.configs
     config = load()
@@ -93,7 +97,9 @@ def report(options: Namespace) -> None:
             raise InputError(f"{folder.path} has no metrics.jsonl. Give a run's `output_dir`.")
     from rlhf.reporting.html import write_report
 
-    output = _writable(options.output or (folders[0].report if len(folders) == 1 else Path("report.html")))
+    output = _writable(
+        options.output or (folders[0].report if len(folders) == 1 else Path("report.html")), "report.html"
+    )
     write_report(folders, output)
     log.info("Wrote %s", output)
 
@@ -110,7 +116,7 @@ def compare(options: Namespace, load: LoadConfig) -> None:
             parse_yaml(judge, "--judge") if judge.startswith("{") else {"function" if ":" in judge else "model": judge}
         )
         judges = load_config([], {"rewards": [source]}).rewards
-    output = options.output and _writable(options.output)
+    output = options.output and _writable(options.output, "comparison.json")
     from rlhf.jobs.compare import compare_models, print_comparison
 
     comparison = compare_models(options.first, options.second, config, judges, options.samples)
@@ -133,9 +139,8 @@ def chat(options: Namespace, load: LoadConfig) -> None:
 def push(options: Namespace) -> None:
     run = RunFolder(options.folder if (options.folder / "model").is_dir() else options.folder.resolve().parent)
     model = run.model if (options.folder / "model").is_dir() else options.folder
-    stored = load_config(
-        [run.config] if run.config.is_file() else [], {"hub.repo": options.repo} if options.repo else {}
-    ).hub
+    configs, overrides = [run.config] * run.config.is_file(), {"hub.repo": options.repo} if options.repo else {}
+    stored = validate(stack(configs, overrides, None, "rl", needs_secrets=False)).hub
     if not stored.repo:
         raise InputError("No repository is named. Give --repo you/name.")
     from rlhf.reporting import hub
@@ -144,7 +149,9 @@ def push(options: Namespace) -> None:
     hub.push(model, stored.repo, stored.private and not options.public)
 
 
-def _writable(path: Path) -> Path:
+def _writable(path: Path, kind: str) -> Path:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"--output {path}: give a file in a folder that exists.")
+    if path.is_file() and path.stat().st_size and not is_signed(path.resolve(), kind):
+        raise InputError(f"{path} is there already, and this command did not write it. Move it, or give --output.")
     return path

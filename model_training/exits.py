@@ -8,7 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.errors import Interrupted, ToolkitError, redact
+from rlhf.errors import Interrupted, ToolkitError, printable
+from rlhf.reporting.ledger import Ledger
+from rlhf.reporting.signatures import ERROR_HEADING
 
 _SPEAKER_SECONDS = 5
 
@@ -44,9 +46,10 @@ class Exit:
         return error.exit_status
 
     def _say(self, message: str) -> None:
-        message = redact(message)
+        message = printable(message)
         print(message, file=sys.stderr, flush=True)
         if "LOCAL_RANK" in os.environ:  # the launcher is about to bury the message under its own traceback
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                (self.folder / "error.txt").write_text(message + "\n", encoding="utf-8")
+                if not Ledger(self.folder).foreign(path := self.folder / "error.txt"):
+                    path.write_text(f"{ERROR_HEADING}{message}\n", encoding="utf-8")

@@ -87,6 +87,11 @@ def names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name.upper()))
 
 
+def printable(text: str) -> str:
+    """Text from a model, a file or its name must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))
+
+
 def redact(text: str) -> str:
     """Hides Hub tokens, passwords in URLs and the values of secret environment variables."""
     for name, value in os.environ.items():

@@ -6,19 +6,16 @@ from typing import Any
 
 from rlhf.config.layers import KeyPath, Merged
 from rlhf.config.schema import Config
-from rlhf.errors import names_a_secret, redact
+from rlhf.config.secrets import without_secrets
+from rlhf.errors import printable
 
 
 def public_values(config: Config) -> dict[str, Any]:
-    """The config's values, but for reward arguments that are named like secrets."""
-    values = config.model_dump()
-    for reward in values["rewards"]:
-        reward["args"] = {name: "REDACTED" if names_a_secret(name) else value for name, value in reward["args"].items()}
-    return values
+    return without_secrets(config.model_dump())
 
 
 def annotated(config: Config, merged: Merged) -> str:
-    return redact("".join(_lines(public_values(config), (), merged)))
+    return printable("".join(_lines(public_values(config), (), merged)))
 
 
 def _lines(values: dict[str, Any] | list[Any], path: KeyPath, merged: Merged) -> Iterator[str]:
@@ -30,5 +27,6 @@ def _lines(values: dict[str, Any] | list[Any], path: KeyPath, merged: Merged) ->
             yield from _lines(value, (*path, key), merged)
         else:
             # JSON is YAML, and spells every value on one line.
-            setting = f"{start} {json.dumps(value, ensure_ascii=False)}"
+            text = json.dumps(value, ensure_ascii=False)
+            setting = f"{start} {text if text.isprintable() else json.dumps(value)}"
             yield f"{setting:44}  # {merged.sources.get((*path, key), 'default')}\n"

@@ -9,12 +9,16 @@ from rlhf.config.catalog import Catalog
 from rlhf.config.dialects import open_assistant, trlx
 from rlhf.config.fields import Section
 from rlhf.config.layers import Layer, Merged
+from rlhf.config.migration import migrated
 from rlhf.config.overrides import Flag
 from rlhf.config.schema import Config
+from rlhf.config.secrets import check_no_placeholder
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
 
 ConfigSource = str | Path | Mapping[str, Any] | Config
+
+_CHECKED = "the given Config"
 
 
 def load_config(
@@ -28,7 +32,11 @@ def load_config(
 
 
 def stack(
-    configs: Sequence[ConfigSource], overrides: Mapping[str, Any], config_dir: str | Path | None, trainer: str
+    configs: Sequence[ConfigSource],
+    overrides: Mapping[str, Any],
+    config_dir: str | Path | None,
+    trainer: str,
+    needs_secrets: bool = True,
 ) -> Merged:
     """Foreign layers are merged by their own rules and translated. Native ones, then the overrides, go on top."""
     catalog = Catalog(config_dir)
@@ -64,6 +72,8 @@ def stack(
             merged.add(_without_empty_sections(layer))
     for key, value in values.items():
         merged.set(key, value, f"--{key}")
+    if needs_secrets:
+        check_no_placeholder(merged, meant={_CHECKED, *(f"--{key}" for key in overrides)})
     return merged
 
 
@@ -78,8 +88,8 @@ def _without_empty_sections(layer: Layer) -> Layer:
 
 def _layers(source: ConfigSource, catalog: Catalog) -> list[Layer]:
     if isinstance(source, Config):
-        source = source.model_dump(exclude_unset=True)
+        return [Layer(source.model_dump(exclude_unset=True), _CHECKED)]
     if isinstance(source, Mapping):
-        return [Layer(dict(source), "the given config")]
+        return [migrated(Layer(dict(source), "the given config"), from_file=False)]
     names = [str(source)] if Path(source).is_file() else str(source).split(",")
-    return [catalog.find(name.strip()) for name in names if name.strip()]
+    return [migrated(catalog.find(name.strip()), from_file=True) for name in names if name.strip()]

@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -11,6 +10,7 @@ import torch
 
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
+from rlhf.jobs.inputs import check_inputs_survive
 from rlhf.models.native import library
 from rlhf.models.packing import can_pack
 from rlhf.models.precision import FP32, Precision, candidates
@@ -18,8 +18,9 @@ from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import check_trackers
 from rlhf.training import costs
-from rlhf.training.checkpoints import Checkpoint
+from rlhf.training.checkpoints import Checkpoint, Checkpoints
 from rlhf.training.deepspeed_settings import DeepSpeedSettings
+from rlhf.training.resume import continues_in_place
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,18 @@ def check_output(config: Config, problems: Problems) -> None:
     if config.hub.repo:
         with problems.collect():
             hub.check_login()
-    for name in filter(None, [config.model.name, config.rl.critic, *(reward.model for reward in config.rewards)]):
-        path = Path(name).expanduser().resolve()
-        if path.exists() and folder.model.exists() and folder.model.resolve() in (path, path / "model"):
-            problems.add(f"The run would replace {folder.model}, which it also reads. Choose another --output_dir.")
+    with problems.collect():
+        check_nothing_is_lost(config)
+
+
+def check_nothing_is_lost(config: Config) -> None:
+    folder, clears = RunFolder(config.output_dir), not continues_in_place(config)
+    check_inputs_survive(config, folder, clears)
+    folder.check_unobstructed()
+    if clears and config.overwrite and folder.checkpoints.is_symlink() and Checkpoints(folder.checkpoints).paths():
+        raise InputError(
+            f"{folder.checkpoints} is a link to checkpoints that may be another run's. Remove them or the link."
+        )
 
 
 def check_pipeline(config: Config, trainer: str, model: Any, world: World, deepspeed: DeepSpeedSettings | None) -> None:
@@ -117,7 +126,8 @@ def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
     folder, settings = RunFolder(config.output_dir), config.train
     intervals = [settings.checkpoint_every, settings.eval_every * settings.keep_best]
     needed = costs.disk_bytes(config, size, saves=1 + sum((rounds - 1) // every for every in intervals if every))
-    reused = sum(path.stat().st_size for part in (folder.checkpoints, folder.model) for path in part.rglob("*"))
+    spared = Checkpoints(folder.checkpoints).paths()[:1] if continues_in_place(config) else []
+    reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in spared)
     free = shutil.disk_usage(folder.nearest_existing).free + reused
     if needed > free:
         raise InputError(

@@ -1,7 +1,6 @@
 """Runs a training job from its checks to its exported model."""
 
 import logging
-import shutil
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -16,6 +15,7 @@ from rlhf.errors import InputError, RunError, brief
 from rlhf.jobs.distill import DistillJob
 from rlhf.jobs.dpo import DPOJob
 from rlhf.jobs.job import Given, Job
+from rlhf.jobs.machine import check_nothing_is_lost
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
 from rlhf.jobs.sft import SFTJob
@@ -103,7 +103,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
     reporter = Reporter(config, world.is_main)
     header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision)}
-    checkpoints = Checkpoints(reporter.folder.checkpoints)
+    checkpoints = Checkpoints(reporter.folder.checkpoints, spared=checkpoint.path if checkpoint else None)
     snapshots = Snapshots(
         checkpoints, config.train, algorithm, engine, reporter, header, partial(job.starting_model, trainee)
     )
@@ -131,10 +131,11 @@ def _engine(job: Job, algorithm: Algorithm, trainee: Trainee) -> Engine:
 
 
 def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
-    if clear:
-        folder.clear()
-    folder.error.unlink(missing_ok=True)
+    check_nothing_is_lost(config)  # again, since loading takes a while
+    folder.clear(scratch_only=not clear)
     folder.write_config(config)
+    for lines in (folder.metrics, folder.samples):
+        folder.ledger.claim(lines).touch()
 
 
 def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
@@ -143,14 +144,13 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     last_change = job.finish(loop.algorithm, loop.engine)
 
     def write() -> None:
-        partial_model = folder.model.with_suffix(".partial")
-        shutil.rmtree(partial_model, ignore_errors=True)
-        trainee.export(partial_model, last_change)
         loader = "AutoModelForSeq2SeqLM" if job.description.config.is_encoder_decoder else "AutoModelForCausalLM"
         loader = "AutoModelForSequenceClassification" if job.scores else loader
         card = model_card(job.config, job.method, loader, job.card_sections)
-        (partial_model / "README.md").write_text(card, encoding="utf-8")
-        publish(partial_model, folder.model)
+        with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
+            trainee.export(partial_model, last_change)
+            (partial_model / "README.md").write_text(card, encoding="utf-8")
+            publish(partial_model, folder.model, folder.ledger)
 
     with loop.engine.gathered():
         job.world.on_main(write)

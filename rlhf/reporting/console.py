@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.errors import excerpt, redact
+from rlhf.errors import excerpt, printable
 from rlhf.types import Metrics
 
 console = Console(highlight=False, markup=False, emoji=False)
@@ -33,7 +33,7 @@ _HEADLINES = {
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        message = redact(record.getMessage())
+        message = printable(record.getMessage())
         if record.levelno >= logging.WARNING:
             print(f"warning: {message}", file=sys.stderr, flush=True)
         else:
@@ -76,7 +76,8 @@ def headline(metrics: Metrics) -> str:
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    table = Table(*header, title=Text(title), title_justify="left", show_lines=len(header) > 3)
+    table = Table(*map(printable, header), title=Text(printable(title)), title_justify="left")
+    table.show_lines = len(header) > 3
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
@@ -84,8 +85,3 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]
             *(Text(f"{cell:.3f}" if isinstance(cell, float) else printable(excerpt(cell, 300))) for cell in row)
         )
     console.print(table)
-
-
-def printable(text: str) -> str:
-    """A model's text must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))

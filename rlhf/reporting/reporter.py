@@ -1,5 +1,6 @@
 """Sends each round's results to the run folder, the console and the trackers. On other ranks it does nothing."""
 
+import logging
 import math
 import os
 import time
@@ -10,12 +11,14 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rlhf.config.schema import Config
-from rlhf.errors import redact
+from rlhf.errors import printable, redact
 from rlhf.reporting.console import console, headline, print_table
 from rlhf.reporting.html import write_report
 from rlhf.reporting.run_folder import RunFolder, append_lines, read_lines
 from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
 from rlhf.types import Metrics
+
+log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 5
 _SECONDS_BETWEEN_LINES = 2
@@ -40,7 +43,7 @@ class Reporter:
         if self.config.tracking.wandb:
             self._trackers.append(Wandb(self.config, self.folder, self.run_id))
         if self.config.tracking.tensorboard:
-            self._trackers.append(TensorBoard(self.folder.tensorboard))
+            self._trackers.append(TensorBoard(self.folder.tensorboard, self.folder.ledger))
         failed = True
         try:
             with self._bar:
@@ -50,10 +53,16 @@ class Reporter:
             for tracker in self._trackers:
                 tracker.close(failed)
             try:
-                write_report([self.folder], self.folder.report)
+                self._write_report()
             except OSError:
                 if not failed:  # otherwise the run's own error, often the same full disk, is the one to show
                     raise
+
+    def _write_report(self) -> None:
+        if self.folder.ledger.foreign(self.folder.report):
+            log.warning("No run wrote %s, so it is kept. Draw the report with `rlhf report`.", self.folder.report)
+        else:
+            write_report([self.folder], self.folder.ledger.claim(self.folder.report))
 
     def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Any]]) -> None:
         if not self.active or not metrics:
@@ -86,8 +95,9 @@ class Reporter:
         evaluated = [row for row in read_lines(self.folder.metrics) if "time/evaluation" in row]
         for key in evaluated[-1] if evaluated else ():
             if key.startswith(("reward/", "eval/", "metrics/")) and key in evaluated[0]:
-                console.print(f"{key}: {evaluated[0][key]:.3f} -> {evaluated[-1][key]:.3f}")
-        console.print(f"The model is in {self.folder.model}, and the report in {self.folder.report}", soft_wrap=True)
+                console.print(f"{printable(key)}: {evaluated[0][key]:.3f} -> {evaluated[-1][key]:.3f}")
+        places = f"The model is in {self.folder.model}, and the report in {self.folder.report}"
+        console.print(printable(places), soft_wrap=True)
 
     def state_dict(self) -> dict[str, Any]:
         sizes = {path.name: path.stat().st_size for path in (self.folder.metrics, self.folder.samples) if path.exists()}

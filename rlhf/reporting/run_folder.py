@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,11 @@ from filelock import FileLock, Timeout
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
-from rlhf.errors import InputError, redact
+from rlhf.errors import InputError, excerpt, redact
+from rlhf.reporting.ledger import Ledger
+from rlhf.reporting.signatures import CHECKPOINT_NAME
+
+_SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
 
 
 class RunFolder:
@@ -29,10 +33,40 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.tensorboard = self.path / "tensorboard"
+        self.ledger = Ledger(self.path)
+
+    @property
+    def targets(self) -> list[Path]:
+        """The places where a run must write under that very name."""
+        numbered = [path for path in sorted(self.checkpoints.glob("*")) if CHECKPOINT_NAME.fullmatch(path.name)]
+        return [self.config, self.metrics, self.samples, self.report, self.ledger.path, self.model, *numbered]
+
+    @property
+    def contents(self) -> list[Path]:
+        """What runs have written here: single files, and the folders of models and checkpoints."""
+        parts = (file.relative_to(self.path).parts for file in self.ledger.files())
+        shared = (self.checkpoints.name, self.tensorboard.name)
+        return sorted({self.path.joinpath(*names[: 1 + (names[0] in shared)]) for names in parts})
 
     @property
     def holds_a_run(self) -> bool:
-        return any(path.exists() for path in (self.config, self.metrics, self.checkpoints, self.model))
+        return bool(set(self.contents) & set(self.targets) - {self.report})
+
+    @property
+    def obstacles(self) -> list[Path]:
+        """What a run would have to replace, and no run wrote."""
+        found = self.ledger.foreign(*self.targets)
+        found += [path for path in (self.checkpoints, self.tensorboard) if os.path.lexists(path) and not path.is_dir()]
+        found += [path for path in (self.config, self.metrics, self.samples, self.report) if path.is_dir()]
+        lock = self.lock
+        return found + [lock] * (os.path.lexists(lock) and (lock.is_symlink() or bool(lock.stat().st_size)))
+
+    def check_unobstructed(self) -> None:
+        if obstacles := self.obstacles:
+            raise InputError(
+                f"The run would replace files that no run wrote, or that were changed since: "
+                f"{excerpt(', '.join(map(str, obstacles)), 600)}. Move them, or choose another --output_dir."
+            )
 
     @property
     def nearest_existing(self) -> Path:
@@ -58,19 +92,18 @@ class RunFolder:
         with lock:
             yield
 
-    def clear(self) -> None:
-        """Removes a run's own files, and nothing else."""
-        for folder in (self.checkpoints, self.model, self.tensorboard):
-            shutil.rmtree(folder, ignore_errors=True)
-        for file in (self.metrics, self.samples, self.report):
-            file.unlink(missing_ok=True)
+    def clear(self, scratch_only: bool = False) -> None:
+        """Removes the files of earlier runs, and nothing else. The config stays until the next one replaces it."""
+        contents, targets = self.contents, self.targets
+        # The logs go last, so that no checkpoint outlives its lines.
+        for place in sorted(contents, key=lambda place: (place != self.model, place.is_file())):
+            if place == self.error or _SCRATCH.fullmatch(place.name) or not (scratch_only or place == self.config):
+                (self.ledger.discard if place in targets and place.is_dir() else self.ledger.remove)(place)
 
     def write_config(self, config: Config) -> None:
         values = public_values(config)
-        values["train"]["resume"] = False
-        partial = self.config.with_suffix(".partial")
-        partial.write_text(redact(dump_yaml(values)), encoding="utf-8")
-        os.replace(partial, self.config)
+        values["overwrite"] = values["train"]["resume"] = False
+        self.ledger.write(self.config, redact(dump_yaml(values)))
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -1,17 +1,17 @@
 """wandb and TensorBoard."""
 
 import logging
-import netrc
 import os
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
-from urllib.parse import urlparse
 
 from rlhf.config.schema import Config, Tracking
 from rlhf.config.yaml_files import read_yaml
-from rlhf.errors import Problems, brief
+from rlhf.errors import InputError, Problems, brief
+from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Metrics
 
@@ -30,7 +30,7 @@ def check_trackers(settings: Tracking) -> None:
         if getattr(settings, name) and not find_spec(name):
             problems.add(f"`tracking.{name}` is on, but it is not installed. Run `pip install {name}`.")
     problems.raise_any()
-    if settings.wandb and _wandb_mode() == "offline" and "WANDB_MODE" not in os.environ:
+    if settings.wandb and _lacks_wandb_login():
         log.warning("wandb has no login, so it logs offline. Run `wandb login`, and later `wandb sync` on the run.")
 
 
@@ -38,29 +38,38 @@ def new_run_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _wandb_mode() -> Any:
-    if mode := os.environ.get("WANDB_MODE"):
-        return mode
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+def _wandb() -> ModuleType:
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    return wandb
+
+
+def _lacks_wandb_login() -> bool:
+    """Whether wandb would go online and has nothing to do it with. Asking contacts no server."""
+    wandb = _wandb()
     try:
-        stored = netrc.netrc(os.environ.get("NETRC")).authenticators(host)
-    except (OSError, netrc.NetrcParseError):
-        stored = None
-    return "online" if stored or os.environ.get("WANDB_API_KEY") else "offline"
+        settings = wandb.setup().settings
+        if settings.mode not in ("online", "shared") or wandb.run:
+            return False
+        return not wandb.login(prompt=False, verify=False)
+    except (wandb.Error, ValueError) as error:
+        raise InputError(f"wandb refuses its settings or login ({brief(error)}). Run `wandb login`.") from None
 
 
 class Wandb:
     def __init__(self, config: Config, folder: RunFolder, run_id: str) -> None:
-        os.environ.setdefault("WANDB_SILENT", "true")
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
+        wandb = _wandb()
         self._table = wandb.Table
         options = config.tracking.model_dump(exclude={"wandb", "tensorboard"})
         options |= {"id": run_id, "dir": folder.path, "config": dict(read_yaml(folder.config)), "resume": "allow"}
-        options["settings"] = wandb.Settings(console="off", init_timeout=30)
+        # wandb puts its shortcuts over whatever has their names.
+        shortcuts = [folder.path / "wandb" / name for name in ("latest-run", "debug.log", "debug-internal.log")]
+        free = all(path.is_symlink() or not path.exists() for path in shortcuts)
+        options["settings"] = wandb.Settings(console="off", init_timeout=30, **{} if free else {"symlink": False})
         try:
-            self.run = wandb.init(mode=_wandb_mode(), **options)
+            self.run = wandb.init(mode="offline" if _lacks_wandb_login() else None, **options)
         except wandb.Error as error:
             log.warning("wandb did not start (%s), so it logs offline. Run `wandb sync` later.", brief(error))
             self.run = wandb.init(mode="offline", **options)
@@ -76,12 +85,22 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(folder))
+        suffix = f".{new_run_id()}"
+        self.writer = SummaryWriter(str(folder), filename_suffix=suffix)
+        self._last_step: int | None = None
+        if ledger:
+            ledger.add(next(folder.glob(f"*{suffix}")))
 
     def record(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        if self._last_step is None or step <= self._last_step:
+            # After a resume or a rollback, this makes TensorBoard drop what it has from this step on.
+            self.writer._get_file_writer().add_event(Event(session_log=SessionLog(status=SessionLog.START)), step)
+        self._last_step = step
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
 

@@ -3,9 +3,9 @@
 import json
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlhf.errors import Diverged, InputError, RunError, brief, redact
+from rlhf.reporting.ledger import Ledger, file_checksum
+from rlhf.reporting.signatures import CHECKPOINT_NAME
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Checkpoint:
 
     def verify(self) -> None:
         for name, checksum in self.state["files"].items():
-            if not (self.path / name).is_file() or _file_checksum(self.path / name) != checksum:
+            if not (self.path / name).is_file() or file_checksum(self.path / name) != checksum:
                 raise Damaged(f"{name} is missing or does not match its checksum")
 
     def tensor(self, name: str) -> Tensor:
@@ -64,12 +66,15 @@ class Checkpoint:
 class Checkpoints:
     """A run's `checkpoints` folder. Only rank 0 uses it, so hosts need not share a disk."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, spared: Path | None = None) -> None:
+        """`spared` is the checkpoint that the run starts from."""
+        self.folder, self.ledger = folder, Ledger(folder.parent)
+        self._spared = spared and spared.resolve()
 
     def paths(self) -> list[Path]:
         """Newest first."""
-        return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), key=lambda p: -int(p.name))
+        numbered = (path for path in self.folder.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
+        return sorted(numbered, key=lambda path: -int(path.name))
 
     def newest(self, before: float = float("inf")) -> Checkpoint | None:
         """The latest whole checkpoint of a round below `before`."""
@@ -89,41 +94,42 @@ class Checkpoints:
 
     def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:
         final = self.folder / f"{state['progress']['round']:06d}"
-        partial = self.folder / "partial"
         try:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            state = {"format": FORMAT, **json.loads(redact(json.dumps(state))), "files": {}, "tensors": {}}
-            for number, shard in enumerate(_shards(tensors)):
-                name = f"tensors-{number:04d}.safetensors"
-                save_file(shard, partial / name)
-                state["files"][name] = _file_checksum(partial / name)
-                state["tensors"] |= dict.fromkeys(shard, name)
-                shard.clear()
-            text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1)
-            (partial / STATE).write_text(text, encoding="utf-8")
-            publish(partial, final)
+            with self.ledger.scratch(self.folder / "partial") as partial:
+                state = {"format": FORMAT, **json.loads(redact(json.dumps(state))), "files": {}, "tensors": {}}
+                for number, shard in enumerate(_shards(tensors)):
+                    name = f"tensors-{number:04d}.safetensors"
+                    save_file(shard, partial / name)
+                    state["files"][name] = file_checksum(partial / name)
+                    state["tensors"] |= dict.fromkeys(shard, name)
+                    shard.clear()
+                text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1)
+                (partial / STATE).write_text(text, encoding="utf-8")
+                publish(partial, final, self.ledger)
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"The checkpoint {final} could not be written ({brief(error)}). Earlier ones are whole. Free some "
                 "disk space, then continue with --train.resume true."
             ) from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
         return final
 
     def prune(self, keep: int, keep_best: bool) -> None:
         best = self.best() if keep_best else None
         for path in self.paths()[keep:]:
-            if not best or path != best.path:
-                _remove(path)
+            if foreign := self.ledger.foreign(path):
+                log.warning("%s is kept, since no run wrote %s.", path, foreign[0])
+            elif path.resolve() != self._spared and not (best and path == best.path):
+                self.ledger.discard(path)
 
     def set_aside_after(self, round_index: int) -> None:
         """Later checkpoints are damaged, diverged or passed over. They stay on disk, but no run resumes from them."""
         for path in self.paths():
             if int(path.name) > round_index:
-                shutil.rmtree(path.with_suffix(".abandoned"), ignore_errors=True)
-                path.rename(path.with_suffix(".abandoned"))
+                aside, spared = path.with_suffix(".abandoned"), path.resolve() == self._spared
+                if aside.resolve() != self._spared:
+                    self.ledger.remove(aside)
+                aside = self.ledger.move(path, aside)
+                self._spared = aside.resolve() if spared else self._spared
 
     def _readable(self) -> Iterator[Checkpoint]:
         for path in self.paths():
@@ -133,23 +139,21 @@ class Checkpoints:
                 continue
 
 
-def publish(partial: Path, final: Path) -> None:
+def publish(partial: Path, final: Path, ledger: Ledger | None = None) -> None:
     """Puts a finished folder in place, so that a crash at any moment never leaves half of one there."""
-    for path in [*partial.iterdir(), partial]:
+    ledger = ledger or Ledger(final.parent)
+    for path in [*partial.rglob("*"), partial]:
+        if path.is_file():
+            # safetensors writes mode 0600, while the folder's mode follows the umask.
+            with suppress(OSError):  # some network disks have no modes
+                path.chmod(partial.stat().st_mode & 0o666)
         _sync(path)
-    previous = final.with_name(f"{final.name}.previous")
-    if final.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        final.rename(previous)
-    partial.rename(final)
+    ledger.seal(partial, checksums=not (partial / STATE).exists())  # a damaged checkpoint is still a run's
+    previous = os.path.lexists(final) and ledger.move(final, final.with_name(f"{final.name}.previous"))
+    ledger.move(partial, final)
     _sync(final.parent)
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def _remove(path: Path) -> None:
-    doomed = path.with_name("removing")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    if previous:
+        ledger.remove(previous)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -176,14 +180,6 @@ def _sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _state_checksum(state: dict[str, Any]) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlhf.config.layers import flatten
 from rlhf.config.schema import Config
+from rlhf.config.show import public_values
 from rlhf.errors import InputError, Problems
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints import STATE, Checkpoint, Checkpoints, Damaged
@@ -19,14 +20,15 @@ _ALWAYS = (
     "model.lora.alpha",
     "model.lora.target_modules",
 )
-_FORMAT = ("model.chat_format", "model.added_tokens", "model.random_init", "optimizer.name")
+_FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:
     """The settings that the saved state depends on."""
-    flat = flatten(config.model_dump())
+    values = public_values(config)
+    flat = flatten(values) | {"model.template_options": values["model"]["template_options"]}
     settings = {key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if trainer == "rl" else _SUPERVISED))}
     # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
     weights = {"rewards (their weights)": [reward.weight for reward in config.rewards]} if trainer == "rl" else {}
@@ -34,7 +36,7 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
-    problems, then = Problems(), checkpoint.state["identity"]
+    problems, then = Problems(), {"model.template_options": {}} | checkpoint.state["identity"]
     for key in (key for key in now if key in then and then[key] != now[key]):
         problems.add(
             f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "
@@ -46,7 +48,7 @@ def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
 def starting_point(config: Config) -> Checkpoint | None:
     """Only looks: nothing on disk changes until the run has passed every check."""
     resume, folder = config.train.resume, RunFolder(config.output_dir)
-    if folder.holds_a_run and not config.overwrite and not (resume and continues_in_place(config)):
+    if folder.holds_a_run and not (config.overwrite or continues_in_place(config) or folder.obstacles):
         raise InputError(
             f"{folder.path} holds an earlier run. Continue it with --train.resume true, replace it with "
             "--overwrite true, or choose another --output_dir."
@@ -66,6 +68,11 @@ def starting_point(config: Config) -> Checkpoint | None:
         return found
     if checkpoints.paths():
         raise InputError(f"Every checkpoint in {source.checkpoints} is damaged. Start again with --overwrite true.")
+    if others := [path for path in sorted(source.checkpoints.glob("[!.]*")) if source.ledger.foreign(path)]:
+        raise InputError(
+            f"`train.resume` is set, but {source.path} holds no checkpoint under the name that a run gave it. If "
+            f"{others[0]} is one, give `--train.resume {others[0]}`."
+        )
     if resume is not True or not (source.holds_a_run or source.lock.exists()) or source.model.exists():
         raise InputError(f"`train.resume` is set, but {source.path} holds no checkpoint to resume. Check the path.")
     log.warning("%s stopped before its first checkpoint, so it starts again from the beginning.", source.path)
@@ -76,4 +83,5 @@ def continues_in_place(config: Config) -> bool:
     resume = config.train.resume
     if isinstance(resume, bool):
         return resume
-    return RunFolder(resume).path.resolve().is_relative_to(RunFolder(config.output_dir).path.resolve())
+    source, folder = RunFolder(resume).path.resolve(), RunFolder(config.output_dir)
+    return any(source.is_relative_to(place.resolve()) for place in (folder.path, folder.checkpoints))

@@ -138,7 +138,7 @@ def _free_folder(name: str, resume: str | None) -> str:
     if resume and Path(resume).resolve().is_relative_to(Path(name).resolve()):
         return name
     candidates = itertools.chain([name], (f"{name.rstrip('/')}-{number}" for number in itertools.count(2)))
-    free = next(candidate for candidate in candidates if not RunFolder(candidate).holds_a_run)
+    free = next(path for path in candidates if not (RunFolder(path).holds_a_run or RunFolder(path).obstacles))
     if free != name:
-        log.warning("%s holds an earlier run, so this one goes to %s.", name, free)
+        log.warning("%s holds an earlier run or files in its way, so this one goes to %s.", name, free)
     return free

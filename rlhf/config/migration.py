@@ -1,0 +1,48 @@
+"""Configs that the first release saved keep the meaning that they had there."""
+
+import copy
+from typing import Any
+
+from rlhf.config.layers import Layer
+
+_FIRST_SECTIONS = {
+    "model": "name tokenizer precision weights chat_format added_tokens trainable_layers frozen_layers lora "
+    "random_init",
+    "sampling": "max_prompt_tokens max_new_tokens min_new_tokens temperature top_p top_k stop",
+    "rl": "algorithm group_size iterations rollouts epochs kl_coef kl_target kl_horizon gamma lam clip_range "
+    "value_clip_range value_coef whiten_advantages scale_reward reward_std clip_reward no_eos_penalty critic "
+    "reference_triton ptx",
+    "rm": "score_l2 max_replies",
+    "sft": "label_smoothing",
+    "dpo": "beta",
+    "distill": "teacher alpha_lm alpha_kld alpha_mse temperature",
+    "train": "batch_size epochs max_steps max_tokens truncation_side eval_every eval_size checkpoint_every "
+    "keep_checkpoints keep_best export resume deepspeed timeout",
+    "optimizer": "name lr head_lr betas eps momentum weight_decay max_grad_norm schedule warmup_steps schedule_steps "
+    "final_lr_ratio",
+    "memory": "decode_rows micro_batch_tokens gradient_checkpointing offload_reference offload_rewards",
+    "pipeline": "stages micro_batches",
+    "guards": "max_skipped_steps max_kl max_rollbacks",
+    "tracking": "wandb tensorboard project entity name group tags",
+    "hub": "repo private",
+}
+
+
+def is_complete(values: dict[str, Any]) -> bool:
+    """A run saves every key, and a person writes only some."""
+    return all(
+        isinstance(values.get(section), dict) and set(keys.split()) <= set(values[section])
+        for section, keys in _FIRST_SECTIONS.items()
+    )
+
+
+def migrated(layer: Layer, from_file: bool) -> Layer:
+    if not is_complete(layer.values) or {"revision", "template_options"} <= set(layer.values["model"]):
+        return layer
+    values = copy.copy(layer.values)
+    values["guards"] = copy.copy(values["guards"])
+    if values["guards"]["max_kl"] is None:
+        values["guards"]["max_kl"] = "auto"
+    if from_file:
+        values["overwrite"] = False  # it was meant for the run before the one that saved it
+    return Layer(values, layer.origin)

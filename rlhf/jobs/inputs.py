@@ -1,0 +1,52 @@
+"""The local files that a run reads, which it must never remove."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from transformers.utils import find_adapter_config_file
+
+from rlhf.config.layers import flatten
+from rlhf.config.schema import Config
+from rlhf.errors import InputError
+from rlhf.reporting.run_folder import RunFolder
+
+
+def check_inputs_survive(config: Config, folder: RunFolder, clears: bool) -> None:
+    places = {place: place.resolve() for place in (*folder.targets, *folder.contents) if place.exists()}
+    for path in _inputs(config, clears) if places else ():
+        real = path.resolve()
+        for place, resolved in places.items():
+            if real.is_relative_to(resolved):
+                raise InputError(f"The run would replace {place}, which it also reads. Choose another --output_dir.")
+
+
+def _inputs(config: Config, clears: bool) -> Iterator[Path]:
+    models = [config.model.name, config.model.tokenizer, config.rl.critic, config.distill.teacher]
+    models += [name for reward in config.rewards for name in (reward.model, reward.tokenizer)]
+    for name in filter(None, models):
+        yield from _model_files(name)
+    for spec in (*config.datasets, *config.rl.ptx.datasets):
+        for path in _existing(spec.path):
+            # A resume only adds to the logs that a data folder around the run holds.
+            yield from [path, *path.rglob("*")] if clears else [path]
+    for reward in config.rewards:
+        for name in [(reward.function or "").rpartition(":")[0], *flatten(reward.args).values()]:
+            yield from _existing(name) if isinstance(name, str) else ()
+
+
+def _model_files(name: str) -> Iterator[Path]:
+    for path in _existing(name):
+        path = path / "model" if (path / "model" / "tokenizer.json").is_file() else path  # a run stands for its result
+        yield from (path, *(file for file in path.glob("*") if file.is_symlink()))
+        name = str(path)
+    with suppress(OSError, ValueError, KeyError):  # the model's own check says what is wrong with it
+        if adapter := find_adapter_config_file(name):
+            yield from _existing(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] or "")
+
+
+def _existing(name: str) -> list[Path]:
+    path = os.path.expanduser(name)
+    return [Path(path)] if os.path.exists(path) else []

@@ -1,0 +1,188 @@
+"""The list of the files that runs wrote in a folder. Nothing else there is ever moved, replaced or removed.
+
+A name is listed before its file is written, so a run that is killed leaves nothing that is in its own way.
+"""
+
+import functools
+import itertools
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rlhf.errors import RunError
+from rlhf.reporting import signatures
+
+NAME = "rlhf_files.json"
+
+# By relative path: a checksum for the files of a model, which people edit. A path that ends in / is being filled.
+Entries = dict[str, int | None]
+
+
+class Ledger:
+    def __init__(self, root: Path) -> None:
+        self.root, self.path = root, root / NAME
+
+    def files(self) -> set[Path]:
+        """Those that are listed, and are still what was listed."""
+        return {path for path, checksum in self._listed().items() if _is_intact(path, checksum, self.root)}
+
+    def foreign(self, *places: Path) -> list[Path]:
+        """Whatever is at or under `places` and cannot be shown to be a run's."""
+        listed = self._listed() | {self.path: None}
+        return [
+            path
+            for place in places
+            for path in _leaves(place)
+            if path not in listed or not _is_intact(path, listed[path], self.root)
+        ]
+
+    def require(self, place: Path) -> None:
+        if foreign := self.foreign(place):
+            raise RunError(
+                f"{foreign[0]} is in the way, and no run wrote it. Move it, then continue with --train.resume true."
+            )
+
+    def claim(self, file: Path) -> Path:
+        self.require(file)
+        self._save({self._key(file): None})
+        return file
+
+    def add(self, file: Path) -> None:
+        """For a file that a library has just made under a name of its own choice."""
+        self._save({self._key(file): None})
+
+    def write(self, file: Path, text: str) -> None:
+        self.require(file)
+        partial = free_name(file.with_suffix(".partial"))
+        self._save({self._key(file): None, self._key(partial): None})
+        _replace(file, text, partial)
+        self._save({})
+
+    @contextmanager
+    def scratch(self, wanted: Path) -> Iterator[Path]:
+        """An empty folder. What is left in it at the end is removed."""
+        if f"{self._key(wanted)}/" in self._entries():
+            self.remove(wanted)
+        folder = free_name(wanted)
+        self._save({f"{self._key(folder)}/": None})
+        try:
+            folder.mkdir(parents=True)
+            yield folder
+        finally:
+            self.remove(folder)
+
+    def seal(self, folder: Path, checksums: bool) -> None:
+        """Lists what was written in a scratch folder."""
+        entries = {self._key(path): _checksum(path) if checksums else None for path in _leaves(folder)}
+        self._save(entries, without=f"{self._key(folder)}/")
+
+    def move(self, folder: Path, wanted: Path) -> Path:
+        """Renames a folder to `wanted`, or to a name like it if that is taken."""
+        self.require(folder)
+        target, listed = free_name(wanted), self._listed()
+        self._save({self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)})
+        folder.rename(target)
+        self._save({})
+        return target
+
+    def discard(self, folder: Path) -> None:
+        """Removes a folder so that half of it is never left under its name."""
+        if os.path.lexists(folder):
+            self.remove(self.move(folder, folder.with_name(f"{folder.name}.removing")))
+
+    def remove(self, place: Path) -> None:
+        """Removes the runs' files at or under `place`, and the folders that this empties."""
+        ours, was_folder = set(_leaves(place)) - set(self.foreign(place)), place.is_dir()
+        for path in ours:
+            path.unlink()
+        emptied = {parent for path in ours for parent in path.parents if parent.is_relative_to(place)}
+        for folder in sorted(emptied | {place}, reverse=True):
+            with suppress(OSError):  # it is not an empty folder
+                folder.rmdir()
+        if ours or was_folder:
+            self._save({})
+
+    def _key(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def _entries(self) -> Entries:
+        entries: Entries | None = None
+        if signatures.is_signed(self.path):
+            with suppress(ValueError, KeyError):
+                entries = json.loads(self.path.read_text(encoding="utf-8"))["files"]
+        if entries is None:
+            entries = dict.fromkeys(map(self._key, signatures.of_the_first_release(self.root)))
+        return dict.fromkeys(map(self._key, signatures.self_evident(self.root, entries))) | entries
+
+    def _listed(self) -> dict[Path, int | None]:
+        listed: dict[Path, int | None] = {}
+        for key, checksum in self._entries().items():
+            path = self.root / key
+            if ".." not in Path(key).parts and not Path(key).is_absolute():
+                listed |= dict.fromkeys(signatures.saved_in(path)) if key.endswith("/") else {path: checksum}
+        return listed
+
+    def _save(self, coming: Entries, without: str = "") -> None:
+        self.require(self.path)
+        present = {key: value for key, value in self._entries().items() if (self.root / key).exists()}
+        present.pop(without, None)
+        self.root.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
+        _replace(self.path, text, free_name(self.path.with_suffix(".partial")))
+
+
+def free_name(path: Path) -> Path:
+    names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _checksum(path: Path) -> int:
+    status = path.stat()
+    return _remembered_checksum(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered_checksum(path: Path, *version: int) -> int:
+    return file_checksum(path)
+
+
+def _is_intact(path: Path, checksum: int | None, root: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    if path.parent == root and path.name in signatures.OPENINGS:
+        return signatures.is_signed(path) or not path.stat().st_size
+    return checksum is None or checksum == _checksum(path)
+
+
+def _leaves(place: Path, nested: bool = False) -> Iterator[Path]:
+    """Files, links, and the empty folders inside."""
+    if place.is_dir() and not place.is_symlink():
+        children = sorted(place.iterdir())
+        yield from [place] * (nested and not children)
+        for child in children:
+            yield from _leaves(child, nested=True)
+    elif os.path.lexists(place):
+        yield place
+
+
+def _replace(path: Path, text: str, partial: Path) -> None:
+    try:
+        with partial.open("x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
