@@ -209,7 +209,10 @@ def test_a_stated_encoding_is_used_in_silence(caplog):
     assert values("a.csv", encoding="utf-8") == [{"prompt": "Köln"}] and not caplog.text
 
 
-@pytest.mark.parametrize("lines", [["Answer, please", "prompt"], ['{"a": 1} is what?', "b"], ["GIF89a\tis what?"]])
+@pytest.mark.parametrize(
+    "lines",
+    [["Answer, please", "prompt"], ['{"a": 1} is what?', "b"], ["GIF89a\tis what?"], ["a", "Answer\tthis", "b"]],
+)
 def test_plain_text_stays_a_record_per_line(lines, caplog):
     Path("a.txt").write_text("\n".join(lines))
     assert values("a.txt") == lines and not caplog.text
@@ -238,9 +241,10 @@ def test_a_workbook(caplog, monkeypatch):
     other = book.create_sheet("Sums")
     for row in [["prompt", "answer"], ["=1+1 is what?", 2], [datetime.date(2024, 1, 2), True]]:
         other.append(row)
+    book.create_sheet("About", 0).append(["Exported on Monday"])
     book.save("a.xlsx")
     assert values("a.xlsx") == [*ROWS, {"prompt": "short", "answer": ""}]
-    assert "not ['Sums']" in caplog.text and "Formats" not in caplog.text
+    assert "not ['About', 'Sums']" in caplog.text and "Formats" not in caplog.text
     expected = [{"prompt": "=1+1 is what?", "answer": "2"}, {"prompt": "2024-01-02", "answer": "TRUE"}]
     assert values("a.xlsx", subset="Sums") == expected and "cell A2" in caplog.text
     with pytest.raises(InputError, match="Did you mean `Sums`"):
@@ -271,6 +275,12 @@ def test_arrow_formats_and_their_limit(name, write):
     write(pyarrow.table(large), f"large_{name}")
     with pytest.raises(InputError, match="row 2: the record is over the limit of 16,000,000"):
         values(f"large_{name}")
+
+
+def test_a_saved_set_keeps_messages_of_mixed_shapes():
+    rows = [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": [{"text": "a"}]}]}]
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk("saved")
+    assert values("saved") == rows
 
 
 def test_a_small_parquet_file_does_not_unpack_all_at_once(monkeypatch):

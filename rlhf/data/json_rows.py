@@ -55,10 +55,10 @@ def _table(row: Row, known_names: Collection[str]) -> Iterable[Any] | None:
     if whole and all(isinstance(cell, dict) for cell in whole.values()):
         if not firsts and (known(next(iter(whole.values()))) or all(map(str.isdecimal, whole))):  # pandas' `index`
             return whole.values()
-        index = next(iter(whole.values())).keys()  # and its `columns`
-        aligned = all(column.keys() == index for column in whole.values())
-        if aligned and (len(whole) * len(index) > 1 or all(map(str.isdecimal, index))):
-            return ({name: column[key] for name, column in whole.items()} for key in index)
+        index = dict.fromkeys(key for column in whole.values() for key in column)  # and its `columns`
+        aligned = all(len(column) == len(index) for column in whole.values())
+        if all(map(str.isdecimal, index)) or (aligned and len(whole) * len(index) > 1):
+            return ({name: column.get(key) for name, column in whole.items()} for key in index)
     lists = {name: cell for name, cell in whole.items() if isinstance(cell, list)}
     if lists.keys() - {"index"} == {"columns", "data"}:  # pandas' `split`
         return records(list(map(str, lists["columns"])), lists["data"])

@@ -84,8 +84,9 @@ def _kind_of_text(path: Path, encoding: str, known_names: Collection[str]) -> st
     """Excel's "Unicode Text" and whatever Notepad saves end in .txt."""
     with open_text(path, encoding) as file:
         head = file.read(1 << 16).lstrip("\ufeff \t\n").lower()
-    first, *others = head.split("\n", 30)[:30]
-    headers = [line.split("\t") for line in [first, *others] if "\t" in line]
+    first, *others = [line for line in head.split("\n", 30)[:30] if line] or [""]
+    tabbed = [line.split("\t") for line in [first, *others] if "\t" in line]
+    headers = tabbed if 2 * len(tabbed) > len(others) else [first.split("\t")]  # a table may have a title
     names = [name.strip('" ') for name in re.split("[,;|]", first)]
     if re.fullmatch(r'[\w",;|]+', first) or all(name in known_names for name in names):
         headers.append(names)

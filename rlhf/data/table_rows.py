@@ -53,14 +53,14 @@ def table_rows(file: TextIO, path: Path, usual_delimiter: str, known_names: Coll
 
 
 def sheet_rows(path: Path, name: str | None, known_names: Collection[str]) -> Iterator[Row]:
-    rows = _sheet_cells(path, name)
+    rows = _sheet_cells(path, name, known_names)
     head = list(itertools.islice(rows, _HEADER_SEARCH_LINES))
     if any(any(row.value) for row in head):
         skipped, _ = _find_header({"": [row.value for row in head]}, f"{path}, row", known_names)
         yield from _under_header(itertools.chain(head[skipped:], rows), delimiter=None)
 
 
-def _sheet_cells(path: Path, name: str | None) -> Iterator[Row]:
+def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> Iterator[Row]:
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -70,13 +70,19 @@ def _sheet_cells(path: Path, name: str | None) -> Iterator[Row]:
                 raise InputError(f"{path}: unpacks to over the limit of {MAX_HELD:,} bytes. Save it as CSV.")
             # A formula that Excel never ran has no result. pandas saves any text that starts with = as one.
             results, typed = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
+            for sheet in (*results.worksheets, *typed.worksheets):
+                sheet.reset_dimensions()  # some programs state too small a size
             names = [sheet.title for sheet in results.worksheets if sheet.sheet_state == "visible"]
-            if (name := name or names[0]) not in results:
+            with_header = (
+                title
+                for title in names
+                for cells in itertools.islice(results[title].values, _HEADER_SEARCH_LINES)
+                if any(str(cell).strip().lower() in known_names for cell in cells)
+            )
+            if (name := name or next(with_header, names[0])) not in results:
                 raise InputError(f"{path} has no sheet `{name}`; set `subset`. {suggest(name, names)}")
             if others := [other for other in results.sheetnames if other != name]:
                 log.warning("%s: reading the sheet `%s`, and not %s. `subset` picks one.", path, name, others)
-            for book in (results, typed):
-                book[name].reset_dimensions()  # some programs state too small a size
             warned = False
             for number, (cells, sources) in enumerate(zip(results[name], typed[name].values, strict=True), start=1):
                 texts = []
