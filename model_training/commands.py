@@ -14,7 +14,7 @@ from rlhf.config.stack import stack
 from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
-from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.reporting.signatures import is_signed
 
 log = logging.getLogger("rlhf")
@@ -95,6 +95,9 @@ def report(options: Namespace) -> None:
     for folder in folders:
         if not folder.metrics.is_file():
             raise InputError(f"{folder.path} has no metrics.jsonl. Give a run's `output_dir`.")
+        for path in (folder.metrics, folder.samples):
+            if not all("step" in row for row in read_lines(path)):
+                raise InputError(f"{path} has lines with no `step`, so no run wrote it. Give a run's `output_dir`.")
     from rlhf.reporting.html import write_report
 
     output = _writable(

@@ -1,3 +1,4 @@
+import logging
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ from rlhf.config.overrides import parse_flags
 from rlhf.config.validation import all_keys
 from rlhf.config.yaml_files import dump_yaml, parse_yaml
 from rlhf.errors import InputError
+from rlhf.reporting.run_folder import RunFolder
 
 
 def from_text(text, encoding="utf-8"):
@@ -203,3 +205,68 @@ def test_a_config_is_checked_with_no_machine_learning_library():
 def test_every_key_is_documented():
     text = (kit.ROOT / "docs/config.md").read_text()
     assert [key for key in all_keys() if f"`{key[-1]}`" not in text] == []
+
+
+FIRST_RELEASE = (Path(__file__).parent / "fixtures/format_1/run/config.yaml").read_text()
+
+
+def saved_again(config):
+    RunFolder("saved").write_config(config)
+    return "saved/config.yaml"
+
+
+def test_a_saved_config_does_not_overwrite():
+    assert not load_config([saved_again(load_config([{"overwrite": True}]))]).overwrite
+    assert not from_text(FIRST_RELEASE.replace("overwrite: false", "overwrite: true")).overwrite
+    assert load_config(["my.yaml"], {"overwrite": True}).overwrite and from_text("overwrite: true").overwrite
+
+
+def test_a_null_kl_limit_is_off_but_in_a_config_of_the_first_release():
+    assert from_text(FIRST_RELEASE).guards.max_kl == "auto"
+    assert load_config([parse_yaml(FIRST_RELEASE, "")]).guards.max_kl == "auto"
+    assert from_text(FIRST_RELEASE.replace("max_kl: null", "max_kl: 7")).guards.max_kl == 7
+    off = load_config(["my.yaml"], parse_flags(["--guards.max_kl", "null"]))
+    assert off.guards.max_kl is load_config([saved_again(off)]).guards.max_kl is None
+    assert from_text("guards: {max_kl: null}").guards.max_kl is None
+
+
+def with_args(**args):
+    return load_config([{"rewards": [{"function": "my.py:f", "args": args}]}])
+
+
+def test_ordinary_arguments_are_saved_as_they_are():
+    config = with_args(answer_token="####", think_token="<|think_2|>", token="good", mask="[REDACTED]", api_key=None)
+    assert load_config([saved_again(config)]).rewards == config.rewards
+
+
+@pytest.mark.parametrize(
+    ("args", "key"),
+    [
+        ({"api_key": "hunter2"}, "api_key"),
+        ({"judge_token": "hunter2-9f8e7d"}, "judge_token"),
+        ({"headers": {"Authorization": "Bearer hunter2"}}, "headers.Authorization"),
+        ({"urls": ["https://me:hunter2@example.com"]}, "urls.0"),
+    ],
+)
+def test_a_secret_is_not_saved_and_a_rerun_asks_for_it(cli, args, key):
+    path = saved_again(with_args(**args))
+    assert "hunter2" not in Path(path).read_text() and "REDACTED" in cli("configs", "show", path)
+    assert f"`--rewards.0.args.{key} VALUE`" in cli("rl", "--configs", path, status=2)
+    assert "given" in str(load_config([path], {f"rewards.0.args.{key}": "given"}).rewards[0].args)
+    assert "No repository is named" in cli("push", "saved/model", status=2)
+
+
+def test_the_first_releases_placeholder_is_refused_wherever_it_is():
+    text = FIRST_RELEASE.replace("args: {}", "args: {answer_token: REDACTED}").replace("prompts.txt", "s3://REDACTED@b")
+    with pytest.raises(InputError, match=r"(?s)my.yaml, line 16: `datasets.0.path`.*`rewards.0.args.answer_token`"):
+        from_text(text)
+
+
+def test_escape_codes_in_names_do_not_reach_the_terminal(cli, capsys):
+    Path("configs").mkdir()
+    Path("configs/my.yaml").write_text('"a\\e[2J": {output_dir: "b\\e[2J\\x9b"}\n')
+    Path("rows\x1b[2J.jsonl").write_text('{"prompt": "a", "\\u001b[2J": 1, "\\u001b[2J": 2}\n')
+    logging.getLogger("rlhf").warning("a column \x1b[2J")
+    printed = [capsys.readouterr().err, cli("configs"), cli("configs", "show", "a\x1b[2J")]
+    printed.append(cli("data", "rows\x1b[2J.jsonl", "--json", status=2))
+    assert all("[2J" in text and not {"\x1b", "\x9b"} & set(text) for text in printed)

@@ -176,6 +176,7 @@ def test_the_last_n_and_the_best_are_kept_and_the_best_can_be_exported(train, mo
     [
         ({"seed": 1}, "`seed` was 0"),
         ({"model__lora": {}}, "`model.lora.r`"),
+        ({"model__template_options": {"enable_thinking": False}}, "`model.template_options` was {}"),
         ({"rl__algorithm": "grpo"}, "`rl.algorithm`"),
         ({"model__precision": "bf16"}, "`model.precision` was fp32"),
         ({"datasets__0__val_split": 0.5}, "`datasets"),
@@ -297,6 +298,18 @@ def test_a_kl_past_its_limit_rolls_back_past_the_checkpoint_that_has_it(train, m
     assert result.metrics[-1]["eval/kl"] < 5
 
 
+def test_a_null_kl_limit_turns_the_guard_off(train):
+    options = {
+        "optimizer__lr": 3,
+        "rl__iterations": 3,
+        "sampling": {"max_new_tokens": 24, "min_new_tokens": 24},
+        "guards__max_rollbacks": 0,
+    }
+    with pytest.raises(RunError, match=r"past `guards\.max_kl`"):
+        train(output="guarded", **options)
+    assert train(**options, guards__max_kl=None).metrics[-1]["policy/kl"] > 50
+
+
 @pytest.mark.parametrize("lr", [1.0, 1e30])
 def test_a_hopeless_learning_rate_stops_with_the_cause_and_saves_nothing_broken(train, lr):
     with pytest.raises(RunError, match=r"Training diverged.*Lower `optimizer.lr`"):
@@ -352,6 +365,8 @@ def test_collapsed_responses_are_warned_of(recipe, caplog):
 def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
     """The fixture was written by the first release. Never regenerate it: add one beside it for a new format."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
+    with pytest.raises(InputError, match=r"`model\.template_options` was \{\}"):
+        rlhf.train("run/config.yaml", overrides={"train.resume": True, "model.template_options.a": 1})
     result = rlhf.train("run/config.yaml", overrides={"train.resume": True, "rl.iterations": 4})
     assert [row["iteration"] for row in result.metrics] == [0, 1, 2, 3, 4]
     torch.testing.assert_close(kit.weights("run"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)

@@ -13,7 +13,7 @@ _SECRET = re.compile(
     r"(^|_)(api_?key|access_key|secret(_key)?|password|authorization"
     r"|(access|api|auth|bearer|github|hf|hub|refresh|secret|session)_token)$"
 )
-_LIKE_A_KEY = re.compile(r"(?=.*\d)[\w.+/=:-]{8,}|[\w.+/=:-]{20,}", re.ASCII)
+_LIKE_A_KEY = re.compile(r"(?!.*[<>\[\]{}#])((?=.*\d)[!-~]{8,}|[!-~]{20,})")  # long, and not a marker
 _HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] is a text of the user's own
 
 

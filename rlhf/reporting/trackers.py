@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
@@ -88,6 +89,8 @@ class TensorBoard:
     def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)  # files are read in the order of their names, which start with the second
         suffix = f".{new_run_id()}"
         self.writer = SummaryWriter(str(folder), filename_suffix=suffix)
         self._last_step: int | None = None
