@@ -1,7 +1,7 @@
 """The things that flow through a run: records, tokens, prompts and metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict
 
 import numpy as np
@@ -9,13 +9,32 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
+Json = Any  # whatever a user's file holds
 Metrics = dict[str, float]
 Purpose = Literal["sft", "rm", "rl"]
 
 
-class Message(TypedDict):
+class Function(TypedDict):
+    name: str
+    arguments: Json
+
+
+class ToolCall(TypedDict, total=False):
+    type: str
+    function: Function
+    id: str
+
+
+class Message(TypedDict, total=False):
+    """As chat templates take it. `role` and `content` are always there."""
+
     role: str
     content: str
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    tool_call_id: str
+    name: str
+    weight: int  # 0 for a reply that is not trained
 
 
 @dataclass
@@ -23,14 +42,28 @@ class Record:
     """One item of a data set, whatever layout it came in."""
 
     messages: list[Message]
-    replies: list[str] = field(default_factory=list)  # best first
+    replies: list[str | Message] = field(default_factory=list)  # best first; a message if it has more than text
     columns: dict[str, Any] = field(default_factory=dict)
     plain: bool = False  # the source held a string, not a conversation
+    context: int = 0  # how many of the messages came as the prompt, and so are not trained
+    prefill: str = ""  # how the reply must start
+    tools: list[Json] = field(default_factory=list)
+    options: dict[str, Json] = field(default_factory=dict)  # for the chat template
+    where: str = field(default="", compare=False)  # the file and line
 
     @property
     def opening(self) -> str:
         """The first user message, which every thread of a conversation tree shares."""
         return next((message["content"] for message in self.messages if message["role"] == "user"), "")
+
+    def answered(self, reply: str | Message) -> "Record":
+        """With `reply`, after any prefill, as its last message."""
+        message = as_reply(reply) | {"content": self.prefill + as_reply(reply)["content"]}
+        return replace(self, messages=[*self.messages, message], replies=[])
+
+
+def as_reply(reply: str | Message) -> Message:
+    return Message(role="assistant", content=reply) if isinstance(reply, str) else reply
 
 
 @dataclass(frozen=True)
@@ -70,7 +103,8 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return "\n\n".join(message["content"] for message in self.record.messages)
+        texts = [message["content"] for message in self.record.messages]
+        return "\n\n".join(texts + [self.record.prefill] * bool(self.record.prefill))
 
 
 @dataclass

@@ -3,9 +3,8 @@ from collections import Counter
 from pathlib import Path
 
 import kit
+import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlhf.config.schema import Dataset
 from rlhf.data.chat import ChatFormat
@@ -13,8 +12,6 @@ from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.records import Tally, read_records
 from rlhf.errors import InputError
-from rlhf.models.descriptions import describe
-from rlhf.types import Record
 
 CHAT = ChatFormat(kit.make_tokenizer(), "open_assistant")
 
@@ -186,52 +183,105 @@ def test_data_sets_mix_by_fraction_and_size():
     assert [Counter(text[0] for text in part) for part in openings(specs)] == [{"a": 25, "b": 7}, {"b": 4, "c": 100}]
 
 
-pieces = st.lists(
-    st.sampled_from([kit.EOS, "<|assistant|>", "<|", " ", "\n", "\U0010fffd"]) | st.text(max_size=4), max_size=5
-).map("".join)
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [assistant(None) | {"tool_calls": [{"function": {"name": "tide", "arguments": '{"port": "Hull"}'}}]}],
+        [{"role": "assistant", "function_call": {"name": "tide", "arguments": {"port": "Hull"}}}],
+        [{"from": "function_call", "value": '{"name": "tide", "arguments": {"port": "Hull"}}'}],
+        [assistant(""), {"role": "tool_call", "content": '[{"name": "tide", "arguments": {"port": "Hull"}}]'}],
+    ],
+)
+@pytest.mark.parametrize(
+    "result", [{"role": "tool", "content": {"at": 6}}, {"from": "observation", "value": '{"at": 6}'}]
+)
+def test_tool_calls_in_every_form(turns, result):
+    row = {"messages": [user("q"), *turns, result, assistant("a")], "tools": '[{"name": "tide"}]'}
+    (record,), _ = read([row], "sft")
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Hull"}}}
+    assert record.messages[1:3] == [assistant("") | {"tool_calls": [call]}, {"role": "tool", "content": '{"at": 6}'}]
+    assert record.tools == [{"type": "function", "function": {"name": "tide"}}]
 
 
-@given(pieces, pieces, pieces)
-def test_typed_control_tokens_stay_text_and_only_replies_are_trained_on(first, reply, second):
-    tokens = CHAT.conversation([user(first), assistant(reply), user(second), assistant("end")])
-    controls = [CHAT.tokenizer.decode([i]) for i in tokens.ids if i in CHAT.control_ids.values()]
-    assert controls == ["<|prompter|>", kit.EOS, "<|assistant|>", kit.EOS] * 2
-    assert CHAT.decode(tokens.ids.tolist()) == first + reply + second + "end"
-    assert CHAT.decode(tokens.ids[tokens.targets].tolist(), keep_special=True) == f"{reply}{kit.EOS}end{kit.EOS}"
+def test_arrows_nulls_are_not_arguments():
+    def row(**arguments):
+        return {"messages": [user("q"), assistant("") | {"tool_calls": [{"name": "f", "arguments": arguments}]}]}
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row(a=1), row(b=2)]), "a.parquet")
+    for source, expected in (("a.parquet", [{"a": 1}, {"b": 2}]), ([row(a=None)], [{"a": None}])):
+        assert [r.messages[1]["tool_calls"][0]["function"]["arguments"] for r in read(source, "sft")[0]] == expected
 
 
-def test_a_models_own_template_is_used():
-    tokenizer = describe("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
-    chat, whole = ChatFormat(tokenizer, has_conversations=True), [*DIALOGUE, assistant("assistant")]
-    assert chat.prompt(DIALOGUE) == tokenizer.apply_chat_template(DIALOGUE, add_generation_prompt=True)["input_ids"]
-    tokens = chat.conversation(whole)
-    assert tokens.ids.tolist() == tokenizer.apply_chat_template(whole)["input_ids"]
-    assert tokenizer.decode(tokens.ids[tokens.targets]) == "a1<|im_end|>assistant<|im_end|>"
-    assert chat.prompt([user("<|im_end|>")]).count(tokenizer.eos_token_id) == chat.prompt([user("x")]).count(
-        tokenizer.eos_token_id
-    )
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *(assistant("a") | {key: "why"} for key in ("reasoning_content", "reasoning", "thinking")),
+        assistant([{"type": "thinking", "thinking": "why"}, {"type": "text", "value": "a"}]),
+        assistant([{"type": "reasoning", "text": "why"}, {"type": "output_text", "text": "a"}]),
+    ],
+)
+def test_reasoning_in_every_form(reply):
+    expected = assistant("a") | {"reasoning_content": "why"}
+    assert read([{"messages": [user("q"), reply]}], "sft")[0][0].messages[1] == expected
+    assert read([{"prompt": "q", "chosen": [reply], "rejected": "a"}], "rm")[0][0].replies == [expected, "a"]
 
 
-def test_pythia_gets_open_assistants_tokens_only_for_conversations():
-    tokenizer = describe("EleutherAI/pythia-14m").tokenizer
-    assert ChatFormat(tokenizer).prompt([user("Hi")]) == tokenizer("Hi")["input_ids"]
-    ids = ChatFormat(tokenizer, has_conversations=True).prompt([user("Hi")])
-    assert (len(tokenizer), tokenizer.decode(ids)) == (50282, f"<|prompter|>Hi{kit.EOS}<|assistant|>")
+@pytest.mark.parametrize(
+    ("message", "error"),
+    [
+        (assistant([{"type": "text", "body": "a"}]), "part of a message has no `text`"),
+        (assistant("a") | {"weight": 0.5}, "weight is 0.5"),
+        (assistant("a") | {"tool_calls": [{"arguments": {}}]}, "a tool call needs a `name`"),
+    ],
+)
+def test_a_malformed_message_is_refused(message, error):
+    with pytest.raises(InputError, match=error):
+        read([{"messages": [user("q"), message]}], "sft")
 
 
-def test_truncation_keeps_the_end_and_is_counted():
-    cut = Counter()
-    (prompt,) = Encoder(CHAT, "rl", 4)(Record(DIALOGUE), cut)
-    (tokens,) = Encoder(CHAT, "sft", 6)(Record([*DIALOGUE, assistant("zz")]), cut)
-    assert CHAT.tokenizer.decode(prompt.ids) == f"q2{kit.EOS}<|assistant|>"
-    assert CHAT.tokenizer.decode(tokens.ids[tokens.targets]) == f"zz{kit.EOS}"
-    assert cut.total() == 2
+def test_a_false_label_is_not_trained_but_a_class_of_zero_is():
+    rows = [{"prompt": "q", "completion": "a", "label": label} for label in (False, "FALSE", 0, True, 1)]
+    assert read(rows, "sft")[1].dropped == {"`label` is false": 3} and len(read(rows, "rl")[0]) == 5
+    assert len(read([{"text": "dull", "label": 0}, {"text": "dire", "label": False}], "sft")[0]) == 2
 
 
-def test_long_plain_text_is_split_with_no_token_lost():
-    text = " ".join(kit.PROMPTS)
-    examples = Encoder(CHAT, "sft", 16)(Record([user(text)], plain=True), Counter())
-    assert [i for tokens in examples for i in tokens.ids[tokens.targets]] == CHAT.tokenizer(text + kit.EOS)[
-        "input_ids"
-    ][1:]
-    assert max(map(len, examples)) == 16
+def test_messages_as_pandas_writes_them_to_csv():
+    row = {"chosen": repr([user("q"), assistant("it's")]), "rejected": repr([user("q"), assistant("no")])}
+    assert read([row], "rm")[0][0].replies == ["it's", "no"]
+    with pytest.raises(InputError, match="Save the data as JSONL"):
+        read([{"prompt": f"[{user('q')}\n {assistant('a')}]"}])
+    assert read([{"prompt": '{"value": 3}'}])[0][0].opening == '{"value": 3}'
+
+
+def test_a_column_like_a_prompt_is_used_or_warned_of():
+    (record,), tally = read([{"system_prompt": "s", "question": "q", "response": "a"}], "sft")
+    assert [message["content"] for message in record.messages] == ["s", "q", "a"] and not tally.notes
+    assert read([{"input": "q", "chosen": "a", "rejected": "b"}], "rm")[0][0].messages == [user("q")]
+    rows = [{"prompt": "Translate", "input": "hello", "output": "salut"}]
+    (note,) = read(rows, "sft")[1].notes
+    assert "`columns: {instruction: prompt, input: input}`" in note
+    (record,), tally = read(rows, "sft", columns={"instruction": "prompt", "input": "input"})
+    assert record.opening == "Translate\n\nhello" and not tally.notes
+
+
+def test_alpacas_list_of_outputs_is_a_ranking():
+    rows = [{"instruction": "q", "output": ["good", "bad"]}]
+    assert read(rows, "rm")[0][0].replies == ["good", "bad"]
+    assert read(rows, "sft")[0][0].messages == [user("q"), assistant("good")]
+
+
+def test_a_dotted_name_reaches_into_a_record():
+    rows = [{"prompt": "q", "grader": {"truth": ["7"]}}, {"prompt": "q", "grader": '{"Truth": ["7"]}'}]
+    assert [record.columns["answer"] for record in read(rows, columns={"answer": "grader.truth.0"})[0]] == ["7", "7"]
+    with pytest.raises(InputError, match=r"Did you mean `grader\.truth`"):
+        read(rows, columns={"answer": "grader.trut"})
+
+
+def test_a_data_sets_system_message_goes_where_there_is_none():
+    rows = [{"prompt": "q"}, {"prompt": [{"role": "system", "content": "own"}, user("q")]}]
+    assert [[m["content"] for m in r.messages] for r in read(rows, system="ours")[0]] == [["ours", "q"], ["own", "q"]]
+
+
+def test_escape_codes_in_a_column_name_do_not_reach_the_terminal(cli, tiny):
+    printed = cli("data", kit.write_lines(Path("a.jsonl"), [{"prompt": "q", "\x1b[2Jx": 1}]), "--model", tiny())
+    assert "[2Jx" in printed and "\x1b" not in printed

@@ -1,18 +1,22 @@
 """Reads the values inside a row, whichever letter case and file type they came in."""
 
+import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from rlhf.data.rows import Row
 from rlhf.errors import excerpt, suggest
-from rlhf.types import Message
+from rlhf.types import Json
 
 MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value|name)"\s*:', re.IGNORECASE)
+_WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(['"])(role|from|content|value)\2\s*:""", re.IGNORECASE)
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
     **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response", "function_response"], "tool"),
 }
 
 
@@ -43,18 +47,22 @@ def as_text(value: Any, name: str, row: Row) -> str:
     return value
 
 
+def parsed(value: Json) -> Json:
+    """What a cell spells out as JSON, or as pandas and `datasets` write it to CSV. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
 def as_list(value: Any, name: str, row: Row) -> list[Any]:
-    """A list, or the JSON for one in a spreadsheet's cell."""
-    if value is None or value == "":
+    if value is None or value == "" or value != value:
         return []
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise row.error(f"`{name}` should be a JSON list, not {excerpt(repr(value), 60)}.") from None
-    if not isinstance(value, list | tuple):
-        raise row.error(f"`{name}` should be a list, not {excerpt(repr(value), 60)}.")
-    return list(value)
+    if not isinstance(items := parsed(value), list | tuple):
+        advice = " Save the data as JSONL or Parquet." * isinstance(value, str)
+        raise row.error(f"`{name}` should be a list, not {excerpt(repr(value), 60)}.{advice}")
+    return list(items)
 
 
 def as_switch(value: Any, name: str, row: Row) -> bool:
@@ -66,37 +74,17 @@ def as_switch(value: Any, name: str, row: Row) -> bool:
 
 def as_role(value: Any, row: Row) -> str:
     name = str(value).strip().lower()
-    if name in ("tool", "function", "function_call", "observation"):
-        raise LeftOut("tool calls")
     if name not in _ROLES:
         raise row.error(f"unknown role {value!r}. {suggest(name, _ROLES)}")
     return _ROLES[name]
 
 
 def holds_messages(value: Any) -> bool:
-    """A message, a list of them, or the JSON of such a list in a spreadsheet's cell."""
+    """A message or a list of them, as it is or spelled out in a spreadsheet's cell."""
     if isinstance(value, str):
-        return bool(MESSAGE_LIST.match(value))
+        if not (found := _WRITTEN_MESSAGES.match(value)):
+            return bool(MESSAGE_LIST.match(value))
+        if isinstance(value := parsed(value), str):
+            return bool(found[1])  # a list that does not parse is refused, and not trained on as text
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
-
-
-def as_messages(value: Any, name: str, row: Row) -> list[Message]:
-    items = [value] if isinstance(value, dict) else as_list(value, name, row)
-    return [_as_message(lower_keys(item, row), row) for item in items]
-
-
-def _as_message(fields: dict[str, Any], row: Row) -> Message:
-    if fields.get("tool_calls"):
-        raise LeftOut("tool calls")
-    role_key = next((key for key in ("role", "from") if key in fields), None)
-    content_key = next((key for key in ("content", "value", "text") if key in fields), None)
-    if not role_key or not content_key:
-        raise row.error(f"a message needs `role` and `content`, or `from` and `value`; this one has {list(fields)}.")
-    content = fields[content_key]
-    if isinstance(content, list):
-        parts = [lower_keys(part, row) for part in content]
-        if any(part.get("type") != "text" for part in parts):
-            raise LeftOut("content other than text")
-        content = "".join(as_text(part.get("text"), "text", row) for part in parts)
-    return Message(role=as_role(fields[role_key], row), content=as_text(content, content_key, row))

@@ -1,17 +1,27 @@
 """Conversations as tokens, in the format of one tokenizer."""
 
 import functools
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
+from rlhf.data.cells import LeftOut
+from rlhf.data.rendering import DROPPED_REASONING, TYPED_CONTROL, Rendering
+from rlhf.data.template import Refused, Span, Template, any_of
+from rlhf.data.truncation import Content, Side, truncate
 from rlhf.errors import InputError, excerpt
-from rlhf.types import Message, Tokens
+from rlhf.types import Ints, Json, Message, Record, Tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+log = logging.getLogger(__name__)
 
 OPEN_ASSISTANT_TOKENS = ["<|system|>", "<|prefix_begin|>", "<|prefix_end|>", "<|prompter|>", "<|assistant|>"]
 OPEN_ASSISTANT_TEMPLATE = (
@@ -21,25 +31,52 @@ OPEN_ASSISTANT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+_REASONING_TAGS = ("<think>", "</think>")  # data holds them and rewards read them, even where they are special
 
 
-@dataclass(frozen=True)
-class _Marks:
-    """Characters that the conversation does not hold, which carry its structure through the template."""
+@dataclass
+class Draft:
+    """A conversation's text, before it is tokenized. All positions count characters."""
 
-    escape: str
-    reply_start: str
-    reply_end: str
-
-    @classmethod
-    def absent_from(cls, messages: Sequence[Message]) -> "_Marks":
-        text = "".join(message["content"] for message in messages)
-        unused = (mark for mark in map(chr, range(0x10FFFD, 0xF0000, -1)) if mark not in text)
-        return cls(next(unused), next(unused), next(unused))
+    text: str
+    trained: list[Span]
+    contents: Callable[[], list[Content]]  # needed only to truncate
+    notes: set[str]  # what the user should know of this record
+    escape: str = ""  # from a template: the character that breaks typed control tokens
+    add_eos: bool = False
+    reply: str | None = None  # for an encoder-decoder model, which takes it apart from the prompt
 
 
-def add_control_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
-    vocabulary = tokenizer.get_vocab()
+@dataclass
+class Encoded:
+    draft: Draft
+    ids: list[int]
+    ends: Ints = field(repr=False)  # where in the text each token ends
+
+    def tokens(self, limit: int | None = None, side: Side = "left") -> Tokens:
+        trained = np.zeros(len(self.ids), bool)
+        for span in self.draft.trained:
+            trained[slice(*self._covering(*span))] = True
+        whole = Tokens(np.array(self.ids, np.int32), np.flatnonzero(trained[1:]).astype(np.int32) + 1)
+        if limit is None or len(whole) <= limit:
+            return whole
+        contents = [Content(role, *self._covering(start, end)) for role, start, end in self.draft.contents()]
+        return truncate(whole, contents, limit, side)
+
+    def _covering(self, start: int, end: int) -> Span:
+        first, last = np.searchsorted(self.ends, [start, end], "right").tolist()
+        straddles = start < end and last < len(self.ends) and (last == 0 or self.ends[last - 1] < end)
+        return first, last + bool(straddles)
+
+
+class _PromptIds(list[int]):
+    """Remembers where its messages lie, for `ChatFormat.keep_end`."""
+
+    source: Encoded
+
+
+def add_control_tokens(tokenizer: "PreTrainedTokenizerFast", tokens: Sequence[str]) -> None:
+    vocabulary = tokenizer.get_vocab() if tokens else {}
     if missing := [token for token in tokens if token not in vocabulary]:
         tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
 
@@ -49,14 +86,25 @@ class ChatFormat:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerFast",
         choice: str = "auto",
         has_conversations: bool = False,
         added_tokens: Sequence[str] = (),
-        template_options: Any = None,
+        template_options: Mapping[str, Json] | None = None,
+        end_ids: Sequence[int] = (),
     ) -> None:
+        """`end_ids` are those at which the model is known to stop, beside the tokenizer's EOS."""
+        self.tokenizer = tokenizer
+        vocabulary = tokenizer.get_vocab()
+        framing = f"{tokenizer.chat_template}{OPEN_ASSISTANT_TOKENS}"
+        words = [token for token in added_tokens if choice != "raw" and token not in framing]
+        for token in (token for token in added_tokens if token not in vocabulary):
+            if token in words:
+                tokenizer.add_tokens([AddedToken(token, normalized=False)])
+            else:
+                add_control_tokens(tokenizer, [token])
         if choice == "auto":
-            takes_open_assistant = "<|prompter|>" in tokenizer.get_vocab() or (
+            takes_open_assistant = "<|prompter|>" in {*vocabulary, *added_tokens} or (
                 has_conversations and tokenizer.eos_token
             )
             choice = "template" if tokenizer.chat_template else "open_assistant" if takes_open_assistant else "plain"
@@ -67,149 +115,241 @@ class ChatFormat:
                 raise InputError(f"{tokenizer.name_or_path} has no EOS token, which Open-Assistant's format needs.")
             add_control_tokens(tokenizer, OPEN_ASSISTANT_TOKENS)
             tokenizer.chat_template = OPEN_ASSISTANT_TEMPLATE
-        self.tokenizer, self.name = tokenizer, choice
-        self.templated = choice in ("template", "open_assistant")
-        # Offsets must cover every character, blanks too, for spans of text to map to tokens.
-        untrimmed = tokenizer.backend_tokenizer.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
-        self._backend = Tokenizer.from_str(untrimmed)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        controls = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.control_ids = {text: index for index, text in controls.items()}
-        longest_first = sorted(self.control_ids, key=len, reverse=True)
-        self._control = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+        self.name, self.templated = choice, choice in ("template", "open_assistant")
+        self.control_ids = {t.content: index for index, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self._backend = _private_backend(tokenizer, self.control_ids.keys() & {*words, *_REASONING_TAGS})
+        for word in (*words, *_REASONING_TAGS):
+            self.control_ids.pop(word, None)
+        self._control = any_of(self.control_ids)
         self._starts = {tokenizer.bos_token_id, tokenizer.cls_token_id} - {tokenizer.eos_token_id}
+        self._eos = tokenizer.eos_token_id
+        ends = {tokenizer.eos_token, *map(self._backend.id_to_token, end_ids)}
+        self.template = Template(tokenizer, template_options or {}, ends)
+        for option in template_options or ():
+            if not (self.templated and self.template.reads(option)):
+                log.warning(
+                    "`model.template_options.%s` has no effect: the %s format of %s does not read it.",
+                    *(option, choice, tokenizer.name_or_path),
+                )
 
-    def end_ids(self, declared: Sequence[int]) -> tuple[int, ...]:
+    @property
+    def turn_end_ids(self) -> tuple[int, ...]:
+        """The tokens that end the assistant's turn."""
+        with suppress(Refused):  # then each record is refused too, and the user is told there
+            return tuple(map(self._backend.token_to_id, self.template.frame({}).stops if self.templated else ()))
         return ()
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens after which the assistant speaks."""
-        if self.templated:
-            return self._templated(messages, open_reply=True)[0]
-        return self.literal(self._joined(messages, apart=False), framed=True).ids
+    def draft_prompt(self, record: Record) -> Draft:
+        """The text after which the assistant speaks."""
+        if not self.templated:
+            draft = self._joined(replace(record, messages=record.answered("").messages), apart=False)
+            return replace(draft, trained=[], add_eos=False, contents=lambda: draft.contents()[:-1])
+        source = record.answered("") if record.prefill else record
+        rendering = Rendering(self.template, source, "prefill" if record.prefill else "new reply", self._control)
+        rendering.check_complete()
+        return Draft(rendering.text, [], rendering.contents, rendering.notes, rendering.escape)
 
-    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
-        """A finished conversation. Its targets are the assistant's words and the token that ends each of its turns.
+    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
+        """A finished conversation. The assistant's words are trained, with the token that ends each of its turns.
 
         With no template, a reply continues a lone prompt directly, unless `apart` puts a blank line between them.
+        With `close`, a template that leaves the last turn open gets the token that would end it.
         """
-        if self.templated:
-            ids, targets = self._templated(messages, open_reply=False)
-            return Tokens(np.array(ids, np.int32), np.array(targets, np.int32))
-        encoding = self.literal(self._joined(messages[:-1], apart) + messages[-1]["content"], framed=True)
-        ids, start = self._closed(encoding.ids), 0
-        ends = np.array([end for _, end in encoding.offsets] + [0] * (len(ids) - len(encoding.ids)))
-        trained = np.zeros(len(ids), bool)
-        for message in messages:
-            end = start + len(message["content"])
-            trained |= (message["role"] == "assistant") & (start < ends) & (ends <= end)
-            start = end + len(self._separator(messages[:-1], apart))
-        trained[0], trained[-1] = False, len(ids) > 1
-        return Tokens(np.array(ids, np.int32), np.flatnonzero(trained).astype(np.int32))
+        if not self.templated:
+            return self._joined(record, apart)
+        rendering = Rendering(self.template, record, "closed", self._control)
+        rendering.check_complete()
+        replies = [reply for index in _trained(record) if (reply := rendering.reply(index, close))]
+
+        def contents() -> list[Content]:
+            return rendering.contents() + [Content("assistant", *reply.content) for reply in replies]
+
+        spans = [span for reply in replies for span in reply.spans]
+        return Draft(rendering.text, spans, contents, rendering.notes, rendering.escape)
+
+    def draft_document(self, text: str) -> Draft:
+        return self._joined(Record([Message(role="assistant", content=text)]), apart=False)
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
+        self._backend.encode_special_tokens = False
+        whole = [draft.text for draft in drafts if draft.escape and draft.escape not in draft.text]
+        rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
+        self._backend.encode_special_tokens = self.name != "raw"
+        plain = iter(self._backend.encode_batch([draft.text for draft in drafts if not draft.escape]))
+        encoded = []
+        for draft in drafts:
+            if not draft.escape:
+                encoded.append(self._framed(draft, next(plain)))
+            elif draft.escape in draft.text:
+                encoded.append(self._in_pieces(draft))
+            else:
+                encoding = next(rendered)
+                encoded.append(Encoded(draft, encoding.ids, _ends(encoding)))
+        return encoded
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        (encoded,) = self.encode([self._explained(self.draft_prompt, messages)])
+        ids = _PromptIds(encoded.ids)
+        ids.source = encoded
+        return ids
+
+    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
+        return self.encode([self._explained(functools.partial(self.draft, apart=apart), messages)])[0].tokens()
 
     def document(self, text: str) -> list[int]:
-        return self._closed(self.literal(text, framed=True).ids)
+        return self.encode([self.draft_document(text)])[0].ids
 
-    def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Any:
+    def for_scoring(self, record: Record, limit: int) -> tuple[list[int], bool]:
+        """A conversation as a reward model reads it, and whether it was cut. It cannot be left out."""
+        if self.templated:
+            rendering = Rendering(self.template, record, "closed", self._control)
+            draft = Draft(rendering.text, [], list, set(), rendering.escape)
+        else:
+            draft = self._joined(record, apart=not record.plain, strict=False)
+        ids = self.encode([draft])[0].ids
+        if len(ids) > limit:
+            with suppress(LeftOut):
+                last_only = replace(record, context=len(record.messages) - 1)
+                draft = self.draft(last_only, not record.plain, close=False)
+                return self.encode([draft])[0].tokens(limit).ids.tolist(), True
+        return self.keep_end(ids, limit), len(ids) > limit
+
+    def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
         """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
         self._backend.encode_special_tokens = self.name != "raw"
         return self._backend.encode(text, pair, add_special_tokens=framed)
 
     def keep_end(self, ids: Sequence[int], limit: int) -> list[int]:
-        """Truncates on the left. A start-of-text token stays."""
+        """Truncates on the left. A start-of-text token stays, and in what `prompt` gave, the frame does."""
         if len(ids) <= limit:
             return list(ids)
+        if isinstance(ids, _PromptIds) and ids == ids.source.ids:
+            try:
+                return ids.source.tokens(limit).ids.tolist()
+            except LeftOut as cause:
+                raise InputError(f"The prompt cannot be cut: {cause}. Raise `sampling.max_prompt_tokens`.") from None
         return [ids[0], *ids[len(ids) - limit + 1 :]] if ids[0] in self._starts and limit > 1 else list(ids[-limit:])
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
         decode = functools.partial(self._backend.decode, skip_special_tokens=not keep_special)
-        context = [] if self.templated else list(after[-4:])
+        context = [] if self.templated and self._ends_a_frame(after) else list(after[-4:])
         head, whole = decode(context), decode([*context, *ids])
         return whole[len(head) :] if whole.startswith(head) else decode(list(ids))
 
-    def _closed(self, ids: list[int]) -> list[int]:
-        eos = self.tokenizer.eos_token_id
-        return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
-
-    def _separator(self, context: Sequence[Message], apart: bool) -> str:
-        return "\n\n" if self.name != "raw" and (apart or len(context) > 1) else ""
-
-    def _joined(self, context: Sequence[Message], apart: bool) -> str:
-        return "".join(message["content"] + self._separator(context, apart) for message in context)
-
-    def _templated(self, messages: Sequence[Message], open_reply: bool) -> tuple[list[int], list[int]]:
-        marks = _Marks.absent_from(messages)
-        marked = self._render([self._mark(message, marks) for message in messages], open_reply)
-        spans, text = [], ""
-        for index, piece in enumerate(re.split(f"[{marks.reply_start}{marks.reply_end}]", marked)):
-            if index % 2:
-                spans.append((len(text), len(text) + len(piece)))
-            text += piece
-        ids, ends = self._encode_rendered(text, marks.escape)
-        targets: list[int] = []
-        control_ids = set(self.control_ids.values())
-        for start, end in spans:
-            first, last = np.searchsorted(ends, start, "right"), int(np.searchsorted(ends, end, "left"))
-            last -= last < len(ends) and ends[last] > end and ids[last] in control_ids
-            # The turn ends with the next control token, if only blanks stand before it.
-            closing = next((i for i in range(last + 1, len(ids)) if ids[i] in control_ids), None)
-            if closing is not None and not text[end : ends[closing - 1]].strip():
-                last = closing
-            targets += range(max(int(first), 1, *(target + 1 for target in targets[-1:])), min(last + 1, len(ids)))
-        return ids, targets
+    def _ends_a_frame(self, prompt: Sequence[int]) -> bool:
+        """Whether a reply starts after `prompt`, and does not go on from a prefill."""
+        return not prompt or prompt[-1] == self._last_of_frame
 
     @functools.cached_property
-    def _trims(self) -> bool:
-        """Whether the template strips replies. If so the marks go inside the blanks, so that it still does."""
-        probe = [Message(role="user", content="?"), Message(role="assistant", content=" \t!\t ")]
-        return probe[1]["content"] not in self._render(probe, open_reply=False)
+    def _last_of_frame(self) -> int | None:
+        with suppress(InputError):
+            return self.prompt([Message(role="user", content="?")])[-1]
+        return None
 
-    def _mark(self, message: Message, marks: _Marks) -> Message:
-        text = self._control.sub(lambda found: found[0][0] + marks.escape + found[0][1:], message["content"])
-        if message["role"] == "assistant":
-            words = text.strip() if self._trims else text
-            before, words, after = text.partition(words) if words else ("", "", text)
-            text = before + marks.reply_start + words + marks.reply_end + after
-        return Message(role=message["role"], content=text)
-
-    def _render(self, messages: list[Message], open_reply: bool) -> str:
+    def _explained(self, draft: Callable[[Record], Draft], messages: Sequence[Message]) -> Draft:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
-        except TemplateError as error:
+            return draft(Record(list(messages)))
+        except LeftOut as cause:
             raise InputError(
-                f"The chat template of {self.tokenizer.name_or_path} refuses the conversation that starts "
-                f"{excerpt(messages[0]['content'], 60)!r}: {error}. Mend the data, or set `model.chat_format`."
+                f"{self.tokenizer.name_or_path} cannot take the conversation that starts "
+                f"{excerpt(messages[0]['content'], 60)!r}: {cause}. Mend the data, or set `model.chat_format`."
             ) from None
 
-    def _encode_rendered(self, text: str, escape: str) -> tuple[list[int], list[int]]:
-        """The ids, and where in `text` each token ends."""
-        if escape not in text:
-            self._backend.encode_special_tokens = False
-            encoding = self._backend.encode(text, add_special_tokens=False)
-            return encoding.ids, [end for _, end in encoding.offsets]
+    def _joined(self, record: Record, apart: bool, strict: bool = True) -> Draft:
+        """The texts alone. The last one is followed by EOS."""
+        messages, notes = record.messages, set()
+        if strict and any("tool_calls" in message for message in messages):
+            raise LeftOut(f"the {self.name} format has no tool calls")
+        separator = "\n\n" if self.name != "raw" and (apart or len(messages) > 2) else ""
+        contents, start = [], 0
+        for message in messages:
+            contents.append(Content(message["role"], start, start + len(message["content"])))
+            start = contents[-1].end + len(separator)
+        text = separator.join(message["content"] for message in messages)
+        trained = [contents[index][1:] for index in _trained(record)]
+        if len(messages) - 1 in _trained(record):
+            trained[-1] = (trained[-1][0] + len(record.prefill), len(text) + 1)
+        if self.name != "raw" and self._control.search(text):
+            notes.add(TYPED_CONTROL)
+        if any("reasoning_content" in message for message in messages):
+            notes.add(DROPPED_REASONING)
+        if record.tools or record.options:
+            notes.add(f"have tools or template options, which the {self.name} format leaves out")
+        return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
+
+    def _framed(self, draft: Draft, encoding: Encoding) -> Encoded:
+        """What the tokenizer puts before the text counts as ending at 0, and what follows as one character more."""
+        ids, ends, added = encoding.ids, _ends(encoding), encoding.special_tokens_mask
+        ends[np.array(added, bool) & (np.arange(len(ids)) > 0)] = len(draft.text) + 1
+        if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text brought its own
+            ids, ends = ids[1:], ends[1:]
+        if draft.add_eos and self._eos is not None and ids[-1:] != [self._eos]:
+            ids, ends = [*ids, self._eos], np.append(ends, len(draft.text) + 1)
+        return Encoded(draft, ids, ends)
+
+    def _in_pieces(self, draft: Draft) -> Encoded:
+        """The template's control tokens become ids, and those that were typed in a message are spelled out."""
         ids: list[int] = []
         ends: list[int] = []
         offset = 0
-        for index, piece in enumerate(self._control.split(text)):
+        for index, piece in enumerate(self._control.split(draft.text)):
             if index % 2:
                 ids.append(self.control_ids[piece])
                 ends.append(offset + len(piece))
             else:
-                encoding = self.literal(piece.replace(escape, ""))
-                ends_at = [0] + [i + 1 for i, character in enumerate(piece) if character != escape]
+                encoding = self.literal(piece.replace(draft.escape, ""))
+                ends_at = [0] + [i + 1 for i, character in enumerate(piece) if character != draft.escape]
                 ids += encoding.ids
                 ends += [offset + ends_at[end] for _, end in encoding.offsets]
             offset += len(piece)
-        return ids, ends
+        return Encoded(draft, ids, np.array(ends))
 
 
 class Seq2SeqFormat(ChatFormat):
     """The encoder gets the conversation so far, and the decoder the last reply, each framed by the tokenizer."""
 
-    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
-        return Tokens.of(self.prompt(messages[:-1]), self.document(messages[-1]["content"]))
+    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
+        prompt = self.draft_prompt(replace(record, messages=record.messages[:-1], prefill=""))
+        return replace(prompt, reply=record.messages[-1]["content"])
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
+        return [self._with_reply(encoded) for encoded in super().encode(drafts)]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         return super().decode(ids, (), keep_special)
+
+    def _with_reply(self, prompt: Encoded) -> Encoded:
+        if (text := prompt.draft.reply) is None:
+            return prompt
+        (reply,), start = super().encode([self.draft_document(text)]), len(prompt.draft.text) + 1
+        content = Content("assistant", start + 1, start + 1 + len(text))
+        trained = [(start, content.end + 1)]
+        draft = replace(prompt.draft, trained=trained, contents=lambda: [*prompt.draft.contents(), content])
+        return Encoded(draft, prompt.ids + reply.ids, np.concatenate([prompt.ends, reply.ends + content.start]))
+
+
+def _trained(record: Record) -> list[int]:
+    return [
+        index
+        for index, message in enumerate(record.messages)
+        if message["role"] == "assistant" and index >= record.context and message.get("weight", 1)
+    ]
+
+
+def _ends(encoding: Encoding) -> Ints:
+    return np.array([end for _, end in encoding.offsets], np.int64)
+
+
+def _private_backend(tokenizer: "PreTrainedTokenizerFast", not_special: set[str]) -> Tokenizer:
+    # Offsets must cover every character, blanks too, for spans of text to map to tokens.
+    source = tokenizer.backend_tokenizer.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
+    if not_special:
+        values = json.loads(source)
+        for token in values["added_tokens"]:
+            token["special"] &= token["content"] not in not_special
+        source = json.dumps(values)
+    backend = Tokenizer.from_str(source)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend

@@ -14,7 +14,7 @@ from rlhf.data.encoding import Encoder
 from rlhf.data.records import Tally, read_records
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
-from rlhf.types import Ints, Purpose, Record
+from rlhf.types import Ints, Purpose, Record, as_reply
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,9 @@ class Corpus:
         self._digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
         for record in read_records(spec, purpose, tally, source.rows):
             records.append(record)
-            opening = "0:" + (record.opening.strip() or record.replies[0])
+            opening = "0:" + (record.opening.strip() or as_reply(record.replies[0])["content"])
             openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
-            texts = [*(message["content"] for message in record.messages), *record.replies]
+            texts = [message["content"] for message in (*record.messages, *map(as_reply, record.replies))]
             self._digest.update("\0".join(texts).encode())
             self.has_conversations |= not record.plain or bool(record.replies)
         if not tally.records:
@@ -147,7 +147,7 @@ def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:
 
 def _encode(part: _Part, index: int, encoder: Encoder, into: Examples) -> None:
     try:
-        for example in encoder(part.records[int(index)], part.tally.cut):
+        for example in encoder(part.records[int(index)], part.tally.cut, part.tally.notes):
             into.store.append(example)
             into.longest.append(max(map(len, getattr(example, "replies", [example]))))
     except LeftOut as reason:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf.data.cells import LeftOut, as_list, as_messages, as_text, holds_messages
+from rlhf.data.cells import LeftOut, as_list, as_text, holds_messages
+from rlhf.data.messages import as_messages
 from rlhf.data.rows import Row
 from rlhf.types import Message, Record
 
@@ -15,6 +16,7 @@ PROMPT_NAMES = ("prompt", "question", "instruction", "query")
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 COMPLETION_NAMES = ("completion", "response", "answer", "output")
 CONTEXT_NAMES = (*CONVERSATION_NAMES, *PROMPT_NAMES)
+SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 KNOWN_NAMES = frozenset([*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "message_id"])
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?", re.IGNORECASE)
 
@@ -27,7 +29,7 @@ class Layout:
 
 
 def detect(fields: Fields) -> Layout | None:
-    context = _first(fields, CONTEXT_NAMES)
+    context = _context_name(fields)
     if "chosen" in fields and "rejected" in fields:
         if not context and isinstance(fields["chosen"], str) and _SPEAKER.match(fields["chosen"]):
             return Layout("hh", _transcripts, ("chosen", "rejected"))
@@ -48,6 +50,12 @@ def _first(fields: Fields, names: tuple[str, ...]) -> str:
     return next((name for name in names if name in fields), "")
 
 
+def _context_name(fields: Fields) -> str:
+    """`input` is the prompt only where nothing else could be."""
+    alone = "text" not in fields and isinstance(fields.get("input"), str | list)
+    return _first(fields, CONTEXT_NAMES) or "input" * alone
+
+
 def _user(text: str) -> Message:
     return Message(role="user", content=text)
 
@@ -57,14 +65,20 @@ def _text(fields: Fields, row: Row) -> Record:
 
 
 def _prompt(fields: Fields, row: Row) -> Record:
-    name = _first(fields, CONTEXT_NAMES)
+    name = _context_name(fields)
     messages = []
-    if system := as_text(fields.get("system"), "system", row):
+    if system := as_text(fields.get(_first(fields, SYSTEM_NAMES)), "system", row):
         messages.append(Message(role="system", content=system))
     if not name:
         return Record(messages)
     if name in CONVERSATION_NAMES or holds_messages(fields[name]):
-        return Record(messages + as_messages(fields[name], name, row))
+        given = as_messages(fields[name], name, row)
+        messages = given if given[:1] == messages else messages + given
+        if name in CONVERSATION_NAMES:
+            return Record(messages)
+        started = bool(messages) and messages[-1].keys() == {"role", "content"} and messages[-1]["role"] == "assistant"
+        prefill = messages.pop()["content"] if started else ""
+        return Record(messages, context=len(messages), prefill=prefill)
     text = as_text(fields[name], name, row)
     if name == "instruction":
         for turn in as_list(fields.get("history"), "history", row):
@@ -81,7 +95,14 @@ def _completion(fields: Fields, row: Row) -> Record:
     if name := _first(fields, COMPLETION_NAMES):
         value = fields[name]
         if holds_messages(value):
-            record.messages += as_messages(value, name, row)
+            first, *others = as_messages(value, name, row) or [Message(role="assistant", content="")]
+            if first["role"] == "assistant" and not others:
+                record.replies = [_reply(first)]
+            else:
+                record = _with_whole_prefill(record)
+                record.messages += [first, *others]
+        elif "instruction" in fields and name == "output" and _are_texts(value):
+            record.replies = list(value)
         elif not isinstance(value, list | dict | bool):  # such an `answer` is for a reward function, not a reply
             record.replies = [as_text(value, name, row)]
     return record
@@ -89,8 +110,22 @@ def _completion(fields: Fields, row: Row) -> Record:
 
 def _ranked(fields: Fields, row: Row) -> Record:
     record = _prompt(fields, row)
-    record.replies = [as_text(reply, "replies", row) for reply in as_list(fields["replies"], "replies", row)]
+    for reply in as_list(fields["replies"], "replies", row):
+        whole = as_messages(reply, "replies", row) if holds_messages(reply) else []
+        record.replies.append(_reply(whole[0]) if len(whole) == 1 else as_text(reply, "replies", row))
     return record
+
+
+def _reply(message: Message) -> str | Message:
+    return message["content"] if message.keys() == {"role", "content"} else message
+
+
+def _with_whole_prefill(record: Record) -> Record:
+    return replace(record.answered(""), prefill="", context=record.context + 1) if record.prefill else record
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _preferences(fields: Fields, row: Row) -> Record:
@@ -102,8 +137,14 @@ def _preferences(fields: Fields, row: Row) -> Record:
         else:
             side = [Message(role="assistant", content=as_text(fields[name], name, row))]
         # Some sets repeat the prompt inside both sides.
-        sides.append(side if any(message["role"] == "user" for message in side[:2]) else record.messages + side)
-    return _pair(sides, plain=record.plain and isinstance(fields["chosen"], str))
+        if any(message["role"] == "user" for message in side[:2]):
+            system = [m for m in record.messages[:1] if m["role"] == "system" and side[0]["role"] != "system"]
+            sides.append(system + side)
+            record.prefill = ""
+        else:
+            sides.append(record.messages + side)
+    pair = _pair(sides, plain=record.plain and not holds_messages(fields["chosen"]))
+    return replace(pair, prefill=record.prefill, context=min(record.context, len(pair.messages)))
 
 
 def _transcripts(fields: Fields, row: Row) -> Record:
@@ -123,4 +164,4 @@ def _pair(sides: list[list[Message]], plain: bool = False) -> Record:
         raise LeftOut("no reply")
     if chosen[:-1] != rejected[:-1]:
         raise LeftOut("the two sides differ before their last reply")
-    return Record(chosen[:-1], [chosen[-1]["content"], rejected[-1]["content"]], plain=plain)
+    return Record(chosen[:-1], [_reply(chosen[-1]), _reply(rejected[-1])], plain=plain)

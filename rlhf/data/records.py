@@ -1,6 +1,7 @@
 """Recognises a data set's layout, and yields the records that suit a purpose. What is left out is counted."""
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,11 +9,17 @@ from typing import Any
 
 from rlhf.config.schema import Dataset
 from rlhf.data import layouts, oasst
-from rlhf.data.cells import LeftOut, lower_keys
+from rlhf.data.cells import LeftOut, lower_keys, parsed
+from rlhf.data.messages import as_tools
 from rlhf.data.rows import Row
 from rlhf.data.sources import numbered, read_rows
-from rlhf.errors import suggest
-from rlhf.types import Purpose, Record
+from rlhf.errors import excerpt, suggest
+from rlhf.types import Json, Message, Purpose, Record
+
+log = logging.getLogger(__name__)
+
+_PROMPT_LIKE = ("input", "context", "passage", "history", *layouts.PROMPT_NAMES, *layouts.SYSTEM_NAMES)
+_MANY = 0.2
 
 
 @dataclass
@@ -24,12 +31,22 @@ class Tally:
     records: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
     columns: set[str] = field(default_factory=set)
 
     def leave_out(self, reason: str, count: int = 1) -> None:
         """For records that were already counted in."""
         self.records -= count
         self.dropped[reason] += count
+
+    def warn(self) -> None:
+        for note, count in self.notes.items():
+            log.warning("%s: %s records %s.", self.path, f"{count:,}", note)
+
+    def report(self) -> None:
+        many = self.cut.total() + self.dropped.total() > _MANY * (self.records + self.dropped.total())
+        log.log(logging.WARNING if many else logging.INFO, "%s.", self)
+        self.warn()
 
     def __str__(self) -> str:
         notes = [f"{count:,} left out ({reason})" for reason, count in self.dropped.items()]
@@ -43,7 +60,7 @@ def read_records(spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[
     rows = read_rows(spec, known_names) if given is None else numbered(given, spec.path)
     for record in _parse(((_fields(row, spec), row) for row in rows), spec, purpose, tally):
         try:
-            fitted = _fit(record, purpose, tally)
+            fitted = _with_system(_fit(record, purpose, tally), spec.system, purpose, tally)
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
@@ -61,13 +78,27 @@ def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
         return {"messages": row.value}
     fields = lower_keys(row.value, row)
     renamed = {ours.lower(): theirs.strip().lower() for ours, theirs in spec.columns.items()}
-    for theirs in renamed.values():
-        if theirs not in fields:
-            raise row.error(f"`columns` names `{theirs}`, which this record lacks. {suggest(theirs, fields)}")
+    picked = {ours: _column(fields, theirs, row) for ours, theirs in renamed.items()}
     # The user's choice of a prompt outranks any other column that looks like one.
     hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & {*layouts.CONTEXT_NAMES, "text"} else ())}
     kept = {name: value for name, value in fields.items() if name not in hidden}
-    return kept | {ours: fields[theirs] for ours, theirs in renamed.items()}
+    return kept | picked
+
+
+def _column(fields: dict[str, Any], name: str, row: Row) -> Json:
+    """A dotted name reaches into objects and lists."""
+    if name in fields:
+        return fields[name]
+    value: Json = fields
+    for depth, part in enumerate(parts := name.split(".")):
+        value = parsed(value)
+        inside = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
+        inside = lower_keys(inside, row) if isinstance(inside, dict) else {}
+        if part not in inside:
+            known = [".".join([*parts[:depth], key]) for key in inside] or [".".join(parts[:depth])]
+            raise row.error(f"`columns` names `{name}`, which this record lacks. {suggest(name, known)}")
+        value = inside[part]
+    return value
 
 
 def _parse(
@@ -98,37 +129,90 @@ def _parse(
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
         try:
             record = row.value if isinstance(row.value, Record) else layout.parse(fields, row)
+            if purpose == "sft" and (record.replies or not record.plain) and _is_undesirable(fields):
+                raise LeftOut("`label` is false")
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
+        record.where = row.where
         if isinstance(row.value, dict):
+            _read_template_inputs(record, fields, row, tally)
+            _note_unused_columns(record, fields, layout, tally)
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours in spec.columns}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
         yield record
 
 
+def _is_undesirable(fields: dict[str, Any]) -> bool:
+    """Unpaired preference data. Elsewhere a label of 0 is a class."""
+    label = str(fields.get("label")).strip().lower()
+    return label == "false" or (label in ("0", "0.0") and "completion" in fields)
+
+
+def _read_template_inputs(record: Record, fields: dict[str, Any], row: Row, tally: Tally) -> None:
+    tools = as_tools(fields.get("tools") or fields.get("functions"), row)
+    if tools is None:
+        tally.notes["have `tools` that are not function schemas, so the model does not see them"] += 1
+    options = parsed(fields.get("chat_template_kwargs")) or {}
+    if not isinstance(options, dict):
+        raise row.error(f"`chat_template_kwargs` should be an object, not {excerpt(repr(options), 60)}.")
+    record.tools, record.options = tools or [], {name: value for name, value in options.items() if value is not None}
+
+
+def _note_unused_columns(record: Record, fields: dict[str, Any], layout: layouts.Layout, tally: Tally) -> None:
+    for name in _PROMPT_LIKE:
+        value = fields.get(name)
+        if not value or name in layout.needs or (name == "history" and layout.name == "alpaca"):
+            continue
+        if not isinstance(value, str) or not any(value.strip() in message["content"] for message in record.messages):
+            how = f"`columns: {{instruction: {layout.needs[0]}, input: {name}}}` joins the two"
+            joinable = isinstance(value, str) and layout.needs[0] in layouts.PROMPT_NAMES
+            tally.notes[f"have `{name}`, which is not part of their prompt" + f"; {how}" * joinable] += 1
+
+
+def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Tally) -> Record:
+    if system and purpose == "sft" and record.plain:
+        tally.notes["are plain text, to which `system` does not apply"] += 1
+    elif system and not any(message["role"] == "system" for message in record.messages):
+        record.messages.insert(0, Message(role="system", content=system))
+        record.plain, record.context = False, record.context + 1
+    return record
+
+
 def _fit(record: Record, purpose: Purpose, tally: Tally) -> Record:
-    messages = record.messages
     # A classifier may learn from replies alone, such as a good and a bad review.
-    if not record.opening.strip() and not (purpose == "rm" and record.replies and not messages):
+    if not record.opening.strip() and not (purpose == "rm" and record.replies and not record.messages):
         raise LeftOut("empty prompt")
     if purpose == "rm":
         if len(record.replies) < 2:
             raise LeftOut("fewer than two ranked replies")
-        if len(set(record.replies)) < 2:
+        if all(reply == record.replies[0] for reply in record.replies):
             raise LeftOut("identical replies")
     elif purpose == "rl":
-        while messages[-1]["role"] != "user":
+        messages, record.replies = record.messages, []
+        del messages[record.context or len(messages) :]
+        while messages[-1]["role"] not in ("user", "tool" if record.context else "user"):
             messages.pop()
-        record.replies = []
-    elif record.replies or tally.layout not in ("prompts", "text"):
-        messages += [{"role": "assistant", "content": reply} for reply in record.replies[:1]]
-        record.replies, record.plain = [], False
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if not answers or not messages[answers[-1]]["content"].strip():
-            raise LeftOut("empty reply" if answers else "no reply")
-        if answers[-1] < len(messages) - 1:
-            tally.cut["unanswered last message"] += 1
-            del messages[answers[-1] + 1 :]
+    elif record.replies or not record.plain:
+        record = _for_sft(record, tally)
+    return record
+
+
+def _for_sft(record: Record, tally: Tally) -> Record:
+    if record.replies:
+        record = record.answered(record.replies[0])
+    elif tally.layout == "prompts":  # then the prompt is all there is to learn from
+        record = record.answered("") if record.prefill else record
+        record.prefill, record.context = "", 0
+    messages, record.plain = record.messages, False
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not answers:
+        raise LeftOut("no reply")
+    last = messages[answers[-1]]
+    if not (last["content"].removeprefix(record.prefill).strip() or last.keys() & {"tool_calls", "reasoning_content"}):
+        raise LeftOut("empty reply")
+    if answers[-1] < len(messages) - 1:
+        tally.cut["unanswered last message"] += 1
+        del messages[answers[-1] + 1 :]
     return record

@@ -18,13 +18,14 @@ def show_data(spec: Dataset, purpose: Purpose, model: str) -> None:
     description = describe(model)
     chat = description.chat_format("auto", corpus.has_conversations)
     examples, _ = corpus.split(Encoder(chat, purpose, max_tokens=2**30))
-    print(corpus.tallies[0])
+    print(printable(str(corpus.tallies[0])))
+    corpus.tallies[0].warn()
     if not examples:
         return
     shown = examples.first(1)[0]
     lengths = np.percentile(examples.longest, [0, 50, 95, 100]).round()
     print("Tokens: shortest {:.0f}, median {:.0f}, 95th percentile {:.0f}, longest {:.0f}".format(*lengths))
-    print(f"Extra columns: {', '.join(sorted(corpus.columns)) or 'none'}")
+    print(printable(f"Extra columns: {', '.join(sorted(corpus.columns)) or 'none'}"))
     print(
         f"The first record, in the {chat.name} format of {model}"
         + "; [[this]] is trained on" * (purpose == "sft")

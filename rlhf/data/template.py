@@ -1,0 +1,158 @@
+"""A tokenizer's chat template, and what trial conversations show of how it opens and closes a turn."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Literal
+
+from rlhf.data.cells import LeftOut
+from rlhf.errors import excerpt
+from rlhf.types import Json, Message, ToolCall
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+Span = tuple[int, int]
+Ending = Literal["closed", "new reply", "prefill"]
+
+_QUESTION, _REPLY, _THOUGHT = "\U0010fff0", "\U0010fff1", "\U0010fff2"
+_OWN_MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+
+class Refused(LeftOut):
+    """The template raised an error."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a template writes around a reply."""
+
+    optional_opening: str  # ends the generation prompt, yet need not start a finished reply, as `<think>`
+    stops: tuple[str, ...]  # the tokens that end a turn
+    inner_stop: str  # ends an earlier turn, but also a part of one, such as the reasoning
+    before_question: str  # all between a reply and the user's next message
+    missing_stop: str  # for a last reply, if the template closes a turn only by opening the next
+    missing_call_stop: str  # the same after a tool call
+
+
+class Template:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", options: Mapping[str, Json], ends: Collection[str]
+    ) -> None:
+        """`ends` are the tokens that the model is known to stop at."""
+        self._tokenizer, self._ends = tokenizer, ends
+        self._variables = {**tokenizer.special_tokens_map, **options}
+        added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
+        self._token = any_of(added)
+        self._frames: dict[str, Frame] = {}
+        self.has_own_marks = bool(_OWN_MARKS.search(str(tokenizer.chat_template)))
+
+    def reads(self, variable: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(variable)}\b", str(self._tokenizer.chat_template)))
+
+    def render(self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending = "closed") -> str:
+        return self.render_with_marks(messages, options, ending, marks=False)[0]
+
+    def render_with_marks(
+        self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending, marks: bool
+    ) -> tuple[str, list[Span]]:
+        """The text of `apply_chat_template`, and with `marks` the spans of its `{% generation %}` blocks."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables = {**self._variables, **options}
+
+        def attempt(conversation: Sequence[Message]) -> tuple[str, list[Span]]:
+            (text,), spans = render_jinja_template(
+                [conversation],
+                chat_template=self._tokenizer.get_chat_template(tools=variables.get("tools")),
+                return_assistant_tokens_mask=marks,
+                add_generation_prompt=ending == "new reply",
+                continue_final_message=ending == "prefill",
+                **variables,
+            )
+            return text, spans[0] if marks else []
+
+        try:
+            try:
+                return attempt(messages)
+            except TypeError:  # DeepSeek's templates take a call's arguments as OpenAI writes them
+                return attempt([_with_arguments_as_text(message) for message in messages])
+        except Exception as error:  # a template is a program, and can raise anything
+            raise Refused(f"the chat template refuses it: {excerpt(' '.join(str(error).split()), 90)}") from None
+
+    def frame(self, options: Mapping[str, Json]) -> Frame:
+        options = {name: value for name, value in options.items() if isinstance(value, bool | str)}
+        if (key := repr(options)) not in self._frames:
+            try:
+                self._frames[key] = self._find_frame([], options)
+            except Refused:
+                self._frames[key] = self._find_frame([Message(role="system", content="Be brief.")], options)
+        return self._frames[key]
+
+    def _find_frame(self, system: list[Message], options: Mapping[str, Json]) -> Frame:
+        question, reply = Message(role="user", content=_QUESTION), Message(role="assistant", content=_REPLY)
+
+        def after_questions(*messages: Message, ending: Ending = "closed") -> list[str]:
+            parts = self.render([*system, question, *messages], options, ending).split(_QUESTION)[1:]
+            if not parts:
+                raise Refused("the chat template does not render a message's text")
+            return parts
+
+        opening, last = after_questions(ending="new reply")[-1], after_questions(reply)[-1]
+        earlier = reasoned = last
+        with suppress(Refused):
+            earlier = after_questions(reply, question, reply)[0]
+        with suppress(Refused):
+            reasoned = after_questions(reply | {"reasoning_content": _THOUGHT})[-1]
+        optional_opening = opening[len(_shared_start(opening, earlier, last, reasoned)) :]
+
+        inner = self._token.findall(reasoned.partition(_THOUGHT)[2].partition(_REPLY)[0])
+        between, after = earlier.partition(_REPLY)[2], last.partition(_REPLY)[2]
+        always = self._stop_among(_shared_start(between, after), inner)
+        final_stop, earlier_stop = always or self._stop_among(after, inner), always or self._stop_among(between, ())
+        missing = "" if final_stop else earlier_stop or self._tokenizer.eos_token or ""
+        stops = [stop for stop in (final_stop, earlier_stop, missing) if stop and stop not in inner]
+
+        call_stop = ""
+        call = ToolCall(type="function", id="a1b2c3d4e", function={"name": _REPLY, "arguments": {}})
+        caller = Message(role="assistant", content="", tool_calls=[call])
+        with suppress(Refused):
+            called = after_questions(caller)[-1].partition(_REPLY)[2]
+            result = Message(role="tool", content=_QUESTION, name="tool", tool_call_id=call["id"])
+            answered = after_questions(caller, result)[0].partition(_REPLY)[2]
+            if not any(stop in called for stop in stops):
+                found = self._token.findall(answered.removeprefix(called))[:1] if missing else []
+                call_stop = "".join(found or self._token.findall(called)[-1:] * (not missing))
+        return Frame(
+            optional_opening,
+            tuple(dict.fromkeys(filter(None, [*stops, call_stop]))),
+            earlier_stop * (earlier_stop in inner),
+            between,
+            missing,
+            missing and (call_stop or missing),
+        )
+
+    def _stop_among(self, text: str, inner: Collection[str]) -> str:
+        """Of several closing tokens, the one that the model stops at, or else the first."""
+        tokens = [token for token in self._token.findall(text) if token not in inner]
+        return next((token for token in tokens if token in self._ends), tokens[0] if tokens else "")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
+
+
+def _shared_start(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
