@@ -150,7 +150,8 @@ def test_the_tokens_that_end_a_turn(shape, eos, ends):
 
 
 def test_a_template_of_words_alone_gets_an_eos():
-    words = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    words = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    words += "{{ 'assistant: ' if add_generation_prompt }}"
     assert encoded([{"messages": [*DIALOGUE, assistant("a2")]}], words)[0] == [
         "user: q1\n\nassistant: [[a1]]\n\nuser: q2\n\nassistant: [[a2\n\n<|close|>]]"
     ]
@@ -191,7 +192,8 @@ def test_tools_and_options_reach_the_template(caplog):
     assert "template_options.thinkng` has no effect" in caplog.text and "enable_thinking" not in caplog.text
 
 
-SIMPLE = "{% for m in messages if m.role != 'tool' %}<|open|>{{ m.content }}<|close|>{% endfor %}{{ '<|open|>' if add_generation_prompt }}"
+SIMPLE = "{% for m in messages if m.role != 'tool' %}<|open|>{{ m.content }}<|close|>{% endfor %}"
+SIMPLE += "{{ '<|open|>' if add_generation_prompt }}"
 CALL = assistant("", tool_calls=[{"name": "tide"}])
 
 

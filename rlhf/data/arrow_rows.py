@@ -57,7 +57,7 @@ def datasets_rows(spec: Dataset, saved: Path | None) -> Iterator[Row]:
         parts = {f"{spec.path}, split {name}": loaded[name] for name in names}
     for origin, part in parts.items():
         for row in _rows(part.with_format("arrow").iter(_BATCH), origin):
-            yield Row(part.features.decode_example(row.value), row.where)
+            yield Row(part.features.decode_example(row.value), row.where, from_arrow=True)
 
 
 def _parquet_batches(file: BinaryIO, path: Path) -> Iterator[pyarrow.RecordBatch]:
@@ -91,4 +91,4 @@ def _rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], origin: str) -
                 raise too_large(f"{origin}, row {number + 1}")
             for value in piece.to_pylist():
                 number += 1
-                yield within_limits(Row(value, f"{origin}, row {number}"))
+                yield within_limits(Row(value, f"{origin}, row {number}", from_arrow=True))

@@ -115,7 +115,6 @@ def _is_trained(weight: Json, row: Row) -> bool:
 
 
 def _without_filler(value: Json, row: Row) -> Json:
-    """Arrow gives every object of a column the keys of all the others, with null."""
     if row.from_arrow and isinstance(value, dict):
         return {key: _without_filler(item, row) for key, item in value.items() if item is not None}
     return [_without_filler(item, row) for item in value] if isinstance(value, list) else value

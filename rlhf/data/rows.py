@@ -16,6 +16,7 @@ MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a re
 class Row:
     value: Any
     where: str  # the file and line, for messages
+    from_arrow: bool = False  # which gives every object of a column the keys of all the others
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")

@@ -14,7 +14,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from rlhf.data.chat import ChatFormat, Seq2SeqFormat, add_control_tokens
+from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,10 @@ class Description:
         template_options: Mapping[str, Any] | None = None,
     ) -> ChatFormat:
         """May add tokens to `tokenizer`, so it must come before the weights load."""
-        add_control_tokens(self.tokenizer, added_tokens)
         if self.config.is_encoder_decoder:
             return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain", added_tokens=added_tokens)
-        chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options)
-        self.turn_end_ids = chat.end_ids(self.end_ids)
+        chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options, self.end_ids)
+        self.turn_end_ids = chat.turn_end_ids
         return chat
 
     @cached_property
