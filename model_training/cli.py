@@ -124,5 +124,5 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("push", "upload a result to the Hugging Face Hub", commands.push)
     sub.add_argument("folder", metavar="DIR", type=Path, help="a run folder or its model folder")
     sub.add_argument("--repo", "--hub.repo", help="as in you/name (default: the run's hub.repo)")
-    sub.add_argument("--public", action="store_true", help="make a new repository public")
+    sub.add_argument("--public", action="store_true", help="allow a public repository, and make a new one public")
     return parser

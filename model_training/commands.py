@@ -11,6 +11,7 @@ from rlhf.config import Config, load_config
 from rlhf.config.catalog import PRESET_FILE, PRESETS, Catalog
 from rlhf.config.show import annotated
 from rlhf.config.stack import stack
+from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
@@ -26,6 +27,7 @@ SCRIPT = 'from rlhf.__main__ import main\n\nmain("{}")\n'
 
 def train(options: Namespace, load: LoadConfig) -> None:
     config = load()
+    warn_of_unused_keys(config, options.merged, options.trainer)
     from rlhf.jobs.run import checked_job, run
 
     run(checked_job(options.trainer, config))
@@ -33,6 +35,7 @@ def train(options: Namespace, load: LoadConfig) -> None:
 
 def check(options: Namespace, load: LoadConfig) -> None:
     config = load()
+    warn_of_unused_keys(config, options.merged, options.trainer)
     from rlhf.jobs import run
 
     job = run.checked_job(options.trainer, config)
@@ -83,6 +86,7 @@ def data(options: Namespace) -> None:
         tally = Tally(spec.path)
         for _ in read_records(spec, options.purpose, tally):
             pass
+        tally.warn()
         print(json.dumps({"layout": tally.layout, "records": tally.records, "dropped": tally.dropped}))
         return
     from rlhf.jobs.inspect_data import show_data
@@ -148,8 +152,9 @@ def push(options: Namespace) -> None:
         raise InputError("No repository is named. Give --repo you/name.")
     from rlhf.reporting import hub
 
-    hub.check_login()
-    hub.push(model, stored.repo, stored.private and not options.public)
+    private = stored.private and not options.public
+    hub.check_login(stored.repo, private)
+    hub.push(model, stored.repo, private)
 
 
 def _writable(path: Path, kind: str) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from rlhf.models.loading import as_scalar_model, check_family, load_classifier
 from rlhf.models.offload import Resident
 from rlhf.models.precision import Precision
 from rlhf.rollout.rewards import Sample
-from rlhf.types import Ints
+from rlhf.types import Ints, Record
 
 log = logging.getLogger(__name__)
 
@@ -28,22 +29,33 @@ class Renderer:
         self.chat, self.input = ChatFormat(tokenizer), spec.input
         self.limit = min(spec.max_tokens or 2**31, tokenizer.model_max_length, context or 2**31)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
+        self.uses_template = self.chat.templated and spec.input == "sample"
         self._has_cut = False
 
     def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
         """The ids and their segments. The start is cut if they are too long, so that the response stays."""
         if self.input == "sample":
-            ids = self.chat.conversation(sample.messages, apart=not sample.prompt.record.plain).ids.tolist()
-            segments = [0] * len(ids)
+            kept, is_cut = self.chat.for_scoring(_conversation(sample), self.limit)
+            segments = [0] * len(kept)
         else:
             first, second = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
             encoding = self.chat.literal(first, second, framed=True)
             ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
-        kept = self.chat.keep_end(ids, self.limit)
-        if len(kept) < len(ids) and not self._has_cut:
+            kept, is_cut = self.chat.keep_end(ids, self.limit), len(ids) > self.limit
+            segments = [segments[0], *segments[len(ids) - len(kept) + 1 :]]
+        if is_cut and not self._has_cut:
             self._has_cut = True
             log.warning("A reward model sees only the last %d tokens of longer samples.", self.limit)
-        return np.array(kept), np.array([segments[0], *segments[len(ids) - len(kept) + 1 :]])
+        return np.array(kept), np.array(segments)
+
+    def check(self, sample: Sample) -> None:
+        record = _conversation(sample)
+        self.chat.template.render(record.messages, {"tools": record.tools or None})
+
+
+def _conversation(sample: Sample) -> Record:
+    """The record's template options are for the policy's template."""
+    return replace(sample.prompt.record.answered(sample.output), options={})
 
 
 class ClassifierScorer:

@@ -1,6 +1,6 @@
 """Builds a run's rewards from its config, and tries them before anything expensive happens."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from reward_models.classifier import ClassifierScorer
 from reward_models.functions import FunctionScorer, import_function
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
+from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
 from rlhf.rollout.rewards import Reward, Sample, Scorer
@@ -44,6 +45,8 @@ class Panel:
 
     def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False) -> None:
         """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
+        if not prompts:
+            return
         outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
         samples = [
             Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
@@ -56,6 +59,21 @@ class Panel:
                 except RunError as error:
                     problems.add(f"{error} This was a trial call, before training.")
         problems.raise_any()
+
+    def check_templates(self, prompts: Iterable[Prompt]) -> None:
+        """A reward model's chat template may refuse a record, which must not wait until that one is drawn."""
+        renderers = {
+            r.name: r.scorer.render for r in self.rewards if isinstance(r.scorer, ClassifierScorer | TritonScorer)
+        }
+        if templated := {name: render for name, render in renderers.items() if render.uses_template}:
+            for prompt, (name, render) in ((prompt, item) for prompt in prompts for item in templated.items()):
+                try:
+                    render.check(Sample(prompt, _TRIAL_OUTPUTS[0], [], True))
+                except LeftOut as cause:
+                    raise InputError(
+                        f"{prompt.record.where}: the reward model `{name}` cannot read this record, since {cause}. "
+                        "Mend or remove such records, or set the reward's `input` to pair or output."
+                    ) from None
 
     def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
         for classifier in self.classifiers:

@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import Config, load_config
-from rlhf.config.stack import ConfigSource
+from rlhf.config import Config
+from rlhf.config.stack import ConfigSource, stack
+from rlhf.config.unused import warn_of_unused_keys
+from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.reporting.console import set_up_logging
 from rlhf.reporting.run_folder import RunFolder, read_lines
@@ -74,7 +76,7 @@ def train(
         listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
         values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
     sources = [configs] if isinstance(configs, str | Path | Mapping | Config) else configs
-    config = load_config(sources, values, config_dir, trainer)
+    config = validate(merged := stack(sources, values, config_dir, trainer))
 
     from rlhf.jobs.job import Given
     from rlhf.jobs.run import JOBS, checked_job, run
@@ -83,6 +85,7 @@ def train(
         raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, JOBS)}")
     if metric_fn and trainer not in ("rl", "sft"):
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
+    warn_of_unused_keys(config, merged, trainer, samples=bool(metric_fn))
     job = checked_job(trainer, config, Given(prompts, eval_prompts, functions, metric_fn))
     return Result(run(job).path, job.config, trainer)
 

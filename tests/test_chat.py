@@ -1,6 +1,8 @@
 import functools
 import re
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import kit
 import numpy as np
@@ -14,6 +16,7 @@ from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.records import Tally, read_records
+from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
 from rlhf.types import Record
 
@@ -302,3 +305,40 @@ def test_long_plain_text_is_split_with_no_token_lost():
         "input_ids"
     ][1:]
     assert max(map(len, examples)) == 16
+
+
+def chat_model(folder, tiny, shape="plain turns", **options):
+    """Its EOS ends a document, and not a turn, as in a base model that has a template."""
+    shutil.copytree(tiny("llama", tokens=265, spare_rows=0, eos_token_id=263, **options), folder)
+    templates.tokenizer(shape, eos="<|eod|>").save_pretrained(folder)
+    return folder
+
+
+def test_the_turns_end_is_taught_ends_rollouts_and_is_exported(tiny, train):
+    rows = [{"prompt": f"Is {number} odd?", "completion": "Yes"} for number in range(16)]
+    options = {"datasets": [kit.write_lines(Path("a.jsonl"), rows)], "sampling__max_prompt_tokens": 64}
+    taught = train(
+        "sft",
+        "sft",
+        model__name=chat_model("base", tiny),
+        optimizer__lr=1e-2,
+        train__epochs=10,
+        train__eval_every=0,
+        train__checkpoint_every=0,
+        **options,
+    )
+    ids = taught.tokenizer.apply_chat_template([user("Is 3 odd?")], add_generation_prompt=True, return_tensors="pt")
+    generated = taught.model.generate(**ids, max_new_tokens=20)[0, ids["input_ids"].shape[1] :]
+    assert taught.tokenizer.decode(generated) == "Yes<|close|>"
+    run = train(model__name="sft", sampling__temperature=0.2, rl__iterations=1, **options)
+    assert run.metrics[0]["eval/finished"] == 1
+
+
+def test_a_record_that_the_reward_model_refuses_is_found_before_training(tiny, train, no_weights):
+    picky = "{{ raise_exception('no systems') if messages[0].role == 'system' }}" + templates.SHAPES["plain turns"]
+    rows = [{"prompt": [system("s")] * (number == 9) + [user(str(number))]} for number in range(12)]
+    with pytest.raises(InputError, match=r"a\.jsonl, line 10: the reward model `judge` .* no systems"):
+        train(
+            datasets=[kit.write_lines(Path("a.jsonl"), rows)],
+            rewards=[{"model": chat_model("judge", tiny, picky, labels=1)}],
+        )

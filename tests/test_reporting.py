@@ -308,3 +308,36 @@ def test_tokens_reach_no_file_and_no_message(cli, config_file, monkeypatch):
 
 def test_a_models_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2J\tb\n") == "a\ufffd[2J b\n"
+
+
+@pytest.mark.long
+def test_the_whole_chain_on_a_real_chat_model(local_hub, real_data, tmp_path):
+    data = ["--datasets.0.path", real_data / "oasst1_en_validation.jsonl"]
+    short = ["--train.max_steps", 4, "--train.batch_size", 4, "--train.max_tokens", 192, "--train.eval_size", 8]
+    for trainer in ("sft", "rm"):
+        base = ["--model.name", "HuggingFaceTB/SmolLM2-135M-Instruct", "--output_dir", trainer]
+        kit.run([kit.BIN / "rlhf", trainer, "--configs", "oasst_export", *base, *data, *short], cwd=tmp_path)
+    small = {
+        "output_dir": "ppo",
+        "model": {"name": "sft", "precision": "auto", "chat_format": "auto"},
+        "rewards": [{"model": "rm"}],
+        "sampling": {"max_prompt_tokens": 96, "max_new_tokens": 24},
+        "rl": {"iterations": 2, "rollouts": 4, "epochs": 1},
+        "train": {"batch_size": 4, "eval_size": 4},
+        "hub": {"repo": "me/tuned"},
+    }
+    (tmp_path / "small.yaml").write_text(json.dumps(small))
+    stack = ["defaults", "defaults_rlhf", "pythia_rlhf", "oasst_df_x1000", "small.yaml"]
+    kit.run([kit.BIN / "rlhf", "init"], cwd=tmp_path)
+    launch = kit.launcher("configs/accelerate_config.yaml")
+    printed = kit.run([*launch, "trainer_rl.py", "--configs", *stack, *data], **local_hub.options)
+    assert "ZeRO-2 with DeepSpeedCPUAdam" in printed and "world size 2" in printed
+    script = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer, model = AutoTokenizer.from_pretrained("me/tuned"), AutoModelForCausalLM.from_pretrained("me/tuned")
+question = [{"role": "user", "content": "What is the capital of France?"}]
+inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=200)[0, inputs["input_ids"].shape[1] :]))
+"""
+    reply = kit.run([kit.BIN / "python", "-c", script], **local_hub.options)
+    assert "Paris" in reply and reply.rstrip().endswith("<|im_end|>") and reply.count("<|im_end|>") == 1

@@ -75,3 +75,8 @@ def test_the_keys_that_it_names_leave_the_weights_alone(recipe, train):
 )
 def test_the_documented_stacks_name_none(trainer, stack):
     assert unused_keys(load_config(stack.split()), trainer) == []
+
+
+def test_a_run_warns_of_the_users_idle_keys_and_not_of_a_presets(cli):
+    printed = cli("sft", "--configs", "small", "--dpo.beta", "0.3", "--model.name", "null", status=2)
+    assert "These keys have no effect in this run: dpo.beta." in printed

@@ -106,7 +106,7 @@ class Reward(Section):
             raise ValueError("give exactly one of `function`, `model` and `triton`")
         for_models = ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision"]
         for_functions = ["args", "append_eos"]
-        on_the_server = ["label", "output", "precision"] if self.triton else []
+        on_the_server = ["revision", "label", "output", "precision"] if self.triton else []
         for key in for_models if self.function else for_functions + on_the_server:
             if getattr(self, key) != Reward.model_fields[key].default:
                 raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")

@@ -1,9 +1,21 @@
 """Finds the keys that are set, but that the run will not use."""
 
+import logging
 from collections.abc import Iterator
 
+from rlhf.config.catalog import PRESET_FILE
 from rlhf.config.fields import Section
+from rlhf.config.layers import Merged
 from rlhf.config.schema import Config
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_unused_keys(config: Config, merged: Merged, trainer: str, samples: bool = False) -> None:
+    """Only of the user's own: a preset serves several trainers, and a translation lists its idle keys itself."""
+    sources = {key: merged.source(tuple(key.split("."))) for key in unused_keys(config, trainer, samples)}
+    if own := [key for key, source in sources.items() if not source.startswith(str(PRESET_FILE)) and "`" not in source]:
+        log.warning("These keys have no effect in this run: %s.", ", ".join(own))
 
 
 def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str]:

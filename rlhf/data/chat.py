@@ -123,7 +123,7 @@ class ChatFormat:
         self._control = any_of(self.control_ids)
         self._starts = {tokenizer.bos_token_id, tokenizer.cls_token_id} - {tokenizer.eos_token_id}
         self._eos = tokenizer.eos_token_id
-        ends = {tokenizer.eos_token, *map(self._backend.id_to_token, end_ids)}
+        ends = set(filter(None, [tokenizer.eos_token, *map(self._backend.id_to_token, end_ids)]))
         self.template = Template(tokenizer, template_options or {}, ends)
         for option in template_options or ():
             if not (self.templated and self.template.reads(option)):
@@ -136,7 +136,7 @@ class ChatFormat:
     def turn_end_ids(self) -> tuple[int, ...]:
         """The tokens that end the assistant's turn."""
         with suppress(Refused):  # then each record is refused too, and the user is told there
-            return tuple(map(self._backend.token_to_id, self.template.frame({}).stops if self.templated else ()))
+            return tuple(self.tokenizer.convert_tokens_to_ids(self.template.frame({}).stops if self.templated else []))
         return ()
 
     def draft_prompt(self, record: Record) -> Draft:

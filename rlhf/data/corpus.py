@@ -1,8 +1,11 @@
 """Reads, splits and mixes data sets."""
 
 import hashlib
+import itertools
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +36,9 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.store)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.store[index] for index in range(len(self)))
 
     def take(self, indices: Iterable[int]) -> list[Any]:
         return [self.store[int(index)] for index in indices]
@@ -104,9 +110,15 @@ class Corpus:
             _encode(part, index, encoder, evaluation)
         return train, evaluation
 
-    def first_records(self, count: int) -> list[Record]:
+    def first_examples(self, encoder: Encoder, count: int) -> list[Any]:
         """Of each data set."""
-        return [part.records[index] for part in self._parts for index in range(min(count, len(part.records)))]
+
+        def examples(part: _Part) -> Iterator[Any]:
+            for index in range(len(part.records)):
+                with suppress(LeftOut):
+                    yield from encoder(part.records[index], Counter())
+
+        return [example for part in self._parts for example in itertools.islice(examples(part), count)]
 
     def _read(self, source: Source, purpose: Purpose) -> _Part:
         spec, tally = source.spec, Tally(source.spec.path)

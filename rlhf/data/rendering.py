@@ -193,7 +193,7 @@ class Rendering:
         if isinstance(value, Mapping):
             return dict(self._escaped(list(value.items()), control))  # type: ignore[return-value]
         if isinstance(value, list | tuple):
-            return type(value)(self._escaped(item, control) for item in value)  # type: ignore[return-value]
+            return type(value)(self._escaped(item, control) for item in value)
         return value
 
 

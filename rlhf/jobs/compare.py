@@ -13,6 +13,7 @@ from reward_models.panel import Panel
 from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
+from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.order import Dice
@@ -49,6 +50,7 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
     for panel in panels.values():
         panel.try_out(held_out[:2])
+        panel.check_templates(held_out)
         panel.load(config.memory, held_out[:2])
     records = [held_out[index % len(held_out)].record for index in range(count)]
 
@@ -56,7 +58,10 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
     for speaker, encoder in zip(speakers, encoders, strict=True):
         log.info("Sampling %d responses from %s.", count, speaker.description.name)
         speaker.load(world.device)
-        prompts = [encoder(record, Counter())[0] for record in records]
+        try:
+            prompts = [encoder(record, Counter())[0] for record in records]
+        except LeftOut as cause:
+            raise InputError(f"{speaker.description.name} cannot take a held-out prompt, since {cause}.") from None
         responses = speaker.respond(
             [p.ids for p in prompts], [Dice(config.seed).generator("compare", i) for i in range(count)]
         )

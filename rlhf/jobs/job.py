@@ -71,9 +71,8 @@ class Job(ABC):
 
     @property
     def encoder(self) -> Encoder:
-        return Encoder(
-            self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, self.config.train.truncation_side
-        )
+        side = self.config.train.truncation_side
+        return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, side, self.scores)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -103,6 +102,9 @@ class Job(ABC):
 
     def check_method(self, problems: Problems) -> None:  # noqa: B027
         """The trainer's own checks. The chat format and the data have passed theirs."""
+
+    def check_examples(self) -> None:  # noqa: B027
+        """The trainer's checks of the tokenized data."""
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         return costs.estimate_memory(self.config, self.size, setup, self.longest_example, samples=False)
@@ -184,6 +186,7 @@ class Job(ABC):
         if self.deepspeed:
             self.deepspeed.check_keys()
         self._tokenize()
+        self.check_examples()
 
     def _check_model(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model
@@ -227,12 +230,13 @@ class Job(ABC):
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
         for tally in self.corpus.tallies:
-            log.info("%s.", tally)
+            tally.report()
         if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
         if not self.train:
             raise InputError(
-                "No data is left to train on: all of it is held out or left out. Check `use` and `val_split`."
+                "No data is left to train on: all of it is held out or left out. Check `use` and `val_split`, and the "
+                f"counts: {'; '.join(map(str, self.corpus.tallies))}."
             )
         log.info(
             "%d examples to train on and %d held out, in the %s format.",

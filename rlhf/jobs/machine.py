@@ -34,7 +34,7 @@ def check_output(config: Config, problems: Problems) -> None:
         check_trackers(config.tracking)
     if config.hub.repo:
         with problems.collect():
-            hub.check_login()
+            hub.check_login(config.hub.repo, config.hub.private)
     with problems.collect():
         check_nothing_is_lost(config)
 

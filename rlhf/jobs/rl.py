@@ -1,7 +1,6 @@
 """`rlhf rl`"""
 
 import logging
-from collections import Counter
 from typing import Any, ClassVar
 
 import torch
@@ -28,7 +27,6 @@ from rlhf.rollout.divergence import Reference
 from rlhf.rollout.experience import Collector, LocalReference
 from rlhf.rollout.sampler import Sampler
 from rlhf.training import costs
-from rlhf.types import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +67,6 @@ class RLJob(Job):
 
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
-        if self.config.train.epochs != 1:
-            log.warning(
-                "`train.epochs` has no effect in RL. `rl.iterations` and `rl.epochs` set the length of the run."
-            )
         if not self.config.rewards:
             problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
         if batch > settings.rollouts:
@@ -84,7 +78,7 @@ class RLJob(Job):
 
     def check_method(self, problems: Problems) -> None:
         config = self.config
-        self.trial_prompts = trial_prompts(self.corpus, self.encoder)
+        self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
         with problems.collect():
             self.panel = Panel(config.rewards, self.chat, self.corpus.columns, self.world, self.given.functions)
             self.panel.try_out(self.trial_prompts)
@@ -112,7 +106,10 @@ class RLJob(Job):
                 limit = min(config.train.max_tokens, self.description.context or 2**31)
                 self.pretraining, _ = corpus.split(Encoder(self.chat, "sft", limit))
                 for tally in corpus.tallies:
-                    log.info("%s.", tally)
+                    tally.report()
+
+    def check_examples(self) -> None:
+        self.panel.check_templates(prompt for part in (self.train, self.held_out) for prompt in part)
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         def count(config: Any) -> int:
@@ -182,8 +179,3 @@ class RLJob(Job):
             critic = loading.as_scalar_model(model, precision)
         loading.cast_weights(critic, precision.weight_dtype)
         return critic
-
-
-def trial_prompts(corpus: Corpus, encoder: Encoder) -> list[Prompt]:
-    """A few real prompts from each data set."""
-    return [prompt for record in corpus.first_records(_TRIAL_PROMPTS) for prompt in encoder(record, Counter())]

@@ -146,9 +146,10 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     def write() -> None:
         loader = "AutoModelForSeq2SeqLM" if job.description.config.is_encoder_decoder else "AutoModelForCausalLM"
         loader = "AutoModelForSequenceClassification" if job.scores else loader
-        card = model_card(job.config, job.method, loader, job.card_sections)
+        datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change)
+            card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets)
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             publish(partial_model, folder.model, folder.ledger)
 

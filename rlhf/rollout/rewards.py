@@ -1,5 +1,6 @@
 """The reward contract: text and data columns in, checked numbers out."""
 
+import copy
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,10 +26,7 @@ class Sample:
 
     @property
     def messages(self) -> list[Message]:
-        return [
-            *(message.copy() for message in self.prompt.record.messages),
-            Message(role="assistant", content=self.output),
-        ]
+        return copy.deepcopy(self.prompt.record.answered(self.output).messages)
 
     def __str__(self) -> str:
         return f"prompt {excerpt(self.prompt.text, 80)!r}, output {excerpt(self.output, 80)!r}"
