@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from reward_models.contract import Sample
 from rlhf.config.schema import Memory, Reward
 from rlhf.data.batching import by_similar_length, by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
 from rlhf.models.loading import as_scalar_model, check_family, load_classifier
-from rlhf.models.offload import Resident
+from rlhf.models.offload import FrozenModel
 from rlhf.models.precision import Precision
-from rlhf.rollout.rewards import Sample
 from rlhf.types import Ints, Record
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class ClassifierScorer:
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
         precision = Precision(self.spec.precision, half_weights=device.type == "cuda")
         model = load_classifier(self.description, precision.weight_dtype)
-        self.resident = Resident(as_scalar_model(model, precision), device, memory.offload_rewards)
+        self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)
         self.token_budget = memory.micro_batch_tokens
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
@@ -87,16 +87,16 @@ class ClassifierScorer:
 
     def score_tokens(self, ids: Sequence[Ints], segments: Sequence[Ints] | None = None) -> list[float]:
         lengths = [len(row) for row in ids]
-        alike = [list(range(len(ids)))] if self.resident.model.packs else by_similar_length(lengths, 0.9, slack=2)
+        alike = [list(range(len(ids)))] if self.frozen.model.packs else by_similar_length(lengths, 0.9, slack=2)
         groups = [
             [part[index] for index in group]
             for part in alike
             for group in by_token_budget([lengths[index] for index in part], self.token_budget)
         ]
-        with self.resident.in_use():
+        with self.frozen.in_use():
             logits = torch.cat(
                 [
-                    self.resident.model([ids[i] for i in group], segments and [segments[i] for i in group])
+                    self.frozen.model([ids[i] for i in group], segments and [segments[i] for i in group])
                     for group in groups
                 ]
             )

@@ -1,18 +1,13 @@
 """A user's Python function as a scorer. It is given only the arguments that it names."""
 
 import copy
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from rlhf.errors import InputError, brief, suggest
-from rlhf.rollout.rewards import Sample
+from reward_models.contract import Sample
+from rlhf.errors import InputError, suggest
+from rlhf.plugins import import_named
 
 _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
     "samples": lambda sample: sample.prompt.text + sample.output,
@@ -84,50 +79,7 @@ def _cell(columns: dict[str, Any], name: str) -> Any:
 
 
 def import_function(reference: str) -> Callable[..., Any]:
-    """From `file.py:name` or `package.module:name`."""
-    location, _, name = reference.rpartition(":")
-    if not location or not name:
-        raise InputError(f"The reward function `{reference}` should be written `file.py:name` or `module:name`.")
-    path = Path(location).expanduser()
-    if location.endswith(".py") and not path.is_file():
-        raise InputError(f"The reward function `{reference}`: there is no file {path.absolute()}.")
-    try:
-        found: Any = _import_file(path) if location.endswith(".py") else _import_module(location)
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
-        line = f" on line {frames[-1].lineno}" if frames else ""
-        raise InputError(f"The reward function `{reference}`: importing it failed{line} with {brief(error)}.") from None
-    for part in name.split("."):
-        if not hasattr(found, part):
-            public = [known for known in dir(found) if not known.startswith("_") and callable(getattr(found, known))]
-            raise InputError(f"The reward function `{reference}`: {location} has no `{part}`. {suggest(part, public)}")
-        found = getattr(found, part)
+    found = import_named(reference, "reward function")
     if not callable(found) or inspect.isclass(found) or inspect.iscoroutinefunction(found):
         raise InputError(f"The reward function `{reference}` should be a plain function or a callable object.")
     return found
-
-
-def _import_module(name: str) -> Any:
-    _make_importable(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> Any:
-    # Two rewards from one file share it, since it may load a model when imported.
-    name = "rlhf_reward_" + hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()[:12]
-    if name not in sys.modules:
-        _make_importable(path.resolve().parent)
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from reward_models.classifier import Renderer
+from reward_models.contract import Sample
 from rlhf.config.schema import Reward
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, RunError, brief
@@ -18,7 +19,6 @@ from rlhf.models.head import OwnLogits
 from rlhf.models.language_model import prediction_of
 from rlhf.models.plain import pad
 from rlhf.models.prediction import Prediction
-from rlhf.rollout.rewards import Sample
 from rlhf.types import Ints, Tokens
 
 _RETRY_SECONDS = (0.5, 2, 5)

@@ -110,5 +110,5 @@ class Prompt:
 @dataclass
 class Evaluation:
     metrics: Metrics
-    merit: float | None  # higher is better; it picks the best checkpoint
+    eval_score: float | None  # higher is better; it picks the best checkpoint
     samples: list[dict[str, Any]] = field(default_factory=list)

@@ -12,7 +12,7 @@ import kit
 import rlhf
 from reward_models.functions import import_function
 from rlhf.reporting import charts
-from rlhf.training.engine import LossModule
+from rlhf.training.engines.base import LossModule
 
 charts.charts = lambda runs: []
 cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # it takes a second, for each optimizer

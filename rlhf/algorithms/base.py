@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.data.order import Dice
+from rlhf.data.order import Seeds
 from rlhf.models.experts import balancing_coef, recording_balance
 from rlhf.types import Evaluation, Metrics
 
@@ -17,7 +17,7 @@ from rlhf.types import Evaluation, Metrics
 Loss = Callable[[list[Any]], tuple[Tensor, dict[str, Tensor]]]
 
 # Lends a model whose parameters are whole on this rank, for passes that the ranks do not make in step.
-Whole = Callable[[], AbstractContextManager[Any]]
+Unsharded = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class Algorithm(ABC):
     round_name = "step"
 
     @abstractmethod
-    def plan(self, round_index: int, dice: Dice, whole: Whole) -> Iterator[list[Term]]:
+    def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         """Does the round's preparation at once, and returns its optimizer steps.
 
         If this raises, the method's state must be as it was, so that the run can still be saved.
         """
 
     @abstractmethod
-    def evaluate(self, dice: Dice, whole: Whole) -> Evaluation | None:
+    def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation | None:
         """None if nothing is held out."""
 
     def summarize(self, steps: list[Metrics]) -> Metrics:

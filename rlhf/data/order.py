@@ -10,7 +10,7 @@ from rlhf.types import Ints
 
 
 @dataclass(frozen=True)
-class Dice:
+class Seeds:
     seed: int
     attempt: int = 0  # goes up with each rollback, so that the run meets other samples
 
@@ -24,5 +24,5 @@ class Dice:
 
 
 @functools.lru_cache(maxsize=4)
-def _shuffle(dice: Dice, use: str, size: int, epoch: int) -> Ints:
-    return dice.generator(use, epoch).permutation(size)
+def _shuffle(seeds: Seeds, use: str, size: int, epoch: int) -> Ints:
+    return seeds.generator(use, epoch).permutation(size)

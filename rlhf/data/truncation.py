@@ -33,7 +33,7 @@ def truncate(tokens: Tokens, contents: Sequence[Content], limit: int, side: Side
 
 
 def _cut_start(kept: Mask, trained: Mask, contents: list[Content], limit: int) -> None:
-    """Whole exchanges go first. All user turns open alike, so the first one's opening serves the one that stays."""
+    """Unsharded exchanges go first. All user turns open alike, so the first one's opening serves the one that stays."""
     questions = [content for content in contents if content.role == "user"] or contents[:1]
     excess, first = len(kept) - limit, questions[0].start
     resume = next((question for question in questions if question.start - first >= excess), questions[-1]).start

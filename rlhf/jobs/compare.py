@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from reward_models.panel import Panel
+from reward_models.contract import Sample
+from reward_models.reward_set import RewardSet, score
 from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
 from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
-from rlhf.data.order import Dice
+from rlhf.data.order import Seeds
 from rlhf.errors import InputError
-from rlhf.jobs.speaker import Speaker
+from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import console, hide_library_bars, print_table
 from rlhf.rollout.divergence import exact_kl
-from rlhf.rollout.rewards import Sample, score
-from rlhf.rollout.sampler import Response
+from rlhf.rollout.local_sampler import Response
 from rlhf.types import Floats
 from rlhf.world import World
 
@@ -39,36 +39,36 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
             "A comparison needs prompts and a reward. Pass the run's --configs, or give B as its run folder."
         )
     world, corpus = World(World.join().device), Corpus([Source(spec) for spec in config.datasets], "rl")
-    speakers = [Speaker(name, config, corpus.has_conversations) for name in (first, second)]
-    encoders = [
-        Encoder(speaker.chat, "rl", speaker.prompt_limit, side=config.train.truncation_side) for speaker in speakers
-    ]
+    models = [InferenceModel(name, config, corpus.has_conversations) for name in (first, second)]
+    encoders = [Encoder(model.chat, "rl", model.prompt_limit, side=config.train.truncation_side) for model in models]
     specs = {"reward": config.rewards, "judge": judges}
-    panels = {name: Panel(listed, speakers[1].chat, corpus.columns, world) for name, listed in specs.items() if listed}
+    reward_sets = {
+        name: RewardSet(listed, models[1].chat, corpus.columns, world) for name, listed in specs.items() if listed
+    }
     held_out = corpus.split(encoders[1])[1].first(count)
     if not held_out:
         raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
-    for panel in panels.values():
-        panel.try_out(held_out[:2])
-        panel.check_templates(held_out)
-        panel.load(config.memory, held_out[:2])
+    for reward_set in reward_sets.values():
+        reward_set.try_out(held_out[:2])
+        reward_set.check_templates(held_out)
+        reward_set.load(config.memory, held_out[:2])
     records = [held_out[index % len(held_out)].record for index in range(count)]
 
     sides = []
-    for speaker, encoder in zip(speakers, encoders, strict=True):
-        log.info("Sampling %d responses from %s.", count, speaker.description.name)
-        speaker.load(world.device)
+    for model, encoder in zip(models, encoders, strict=True):
+        log.info("Sampling %d responses from %s.", count, model.description.name)
+        model.load(world.device)
         try:
             prompts = [encoder(record, Counter())[0] for record in records]
         except LeftOut as cause:
-            raise InputError(f"{speaker.description.name} cannot take a held-out prompt, since {cause}.") from None
-        responses = speaker.respond(
-            [p.ids for p in prompts], [Dice(config.seed).generator("compare", i) for i in range(count)]
+            raise InputError(f"{model.description.name} cannot take a held-out prompt, since {cause}.") from None
+        responses = model.respond(
+            [p.ids for p in prompts], [Seeds(config.seed).generator("compare", i) for i in range(count)]
         )
         samples = [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]
         columns = {
-            name: [s.total for s in score(panel.rewards, samples, speaker.chat, world)]
-            for name, panel in panels.items()
+            name: [s.total for s in score(reward_set.rewards, samples, model.chat, world)]
+            for name, reward_set in reward_sets.items()
         }
         outputs = [sample.output for sample in samples]
         columns |= {
@@ -83,13 +83,13 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         "models": [first, second],
         "prompts": len(held_out),
         "means": {name: [float(np.mean(a[name])), float(np.mean(b[name]))] for name in a},
-        "win_rates": {name: win_rate(np.array(a[name]), np.array(b[name]), trees) for name in panels},
-        "kl": _kl(speakers[0], speakers[1], responses, config.memory.micro_batch_tokens),
+        "win_rates": {name: win_rate(np.array(a[name]), np.array(b[name]), trees) for name in reward_sets},
+        "kl": _kl(models[0], models[1], responses, config.memory.micro_batch_tokens),
         "samples": [
             {
                 "prompt": prompt.text,
                 "outputs": [a_outputs[i], b_outputs[i]],
-                **{name: [a[name][i], b[name][i]] for name in panels},
+                **{name: [a[name][i], b[name][i]] for name in reward_sets},
             }
             for i, prompt in enumerate(prompts)
         ],
@@ -115,7 +115,7 @@ def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, 
 
 
 @torch.no_grad()
-def _kl(first: Speaker, second: Speaker, responses: list[Response], budget: int) -> float | None:
+def _kl(first: InferenceModel, second: InferenceModel, responses: list[Response], budget: int) -> float | None:
     """KL(second || first) along the second's responses. None if the two do not share a vocabulary."""
     if (
         first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab()

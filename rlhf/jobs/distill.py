@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from rlhf.algorithms.distill import Distillation
+from rlhf.algorithms.supervised.distill import Distillation
 from rlhf.config.schema import Model
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading
 from rlhf.models.descriptions import describe
-from rlhf.rollout.experience import LocalReference
+from rlhf.rollout.collector import LocalReference
 from rlhf.training import costs
 
 

@@ -3,7 +3,7 @@
 import logging
 from typing import ClassVar
 
-from rlhf.algorithms.dpo import DPO
+from rlhf.algorithms.supervised.dpo import DPO
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 

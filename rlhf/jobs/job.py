@@ -21,10 +21,11 @@ from rlhf.models.descriptions import Description, describe, text_config
 from rlhf.models.experts import balancing_coef
 from rlhf.models.loading import check_family
 from rlhf.models.precision import Precision
-from rlhf.training import costs, resume
-from rlhf.training.checkpoints import Checkpoint
-from rlhf.training.deepspeed_settings import DeepSpeedSettings
-from rlhf.training.engine import Engine
+from rlhf.training import costs
+from rlhf.training.checkpoints import resume
+from rlhf.training.checkpoints.store import Checkpoint
+from rlhf.training.engines.base import Engine
+from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.signals import StopRequest
 from rlhf.types import Ints, Purpose
 from rlhf.world import World

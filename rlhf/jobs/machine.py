@@ -18,9 +18,9 @@ from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import check_trackers
 from rlhf.training import costs
-from rlhf.training.checkpoints import Checkpoint, Checkpoints
-from rlhf.training.deepspeed_settings import DeepSpeedSettings
-from rlhf.training.resume import continues_in_place
+from rlhf.training.checkpoints.resume import continues_in_place
+from rlhf.training.checkpoints.store import Checkpoint, Checkpoints
+from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.world import World
 
 log = logging.getLogger(__name__)

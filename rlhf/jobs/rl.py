@@ -6,26 +6,26 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from reward_models.panel import Panel
+from reward_models.metrics import MetricFunction
+from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
-from rlhf.algorithms.group import GroupBaseline
-from rlhf.algorithms.on_policy import OnPolicy, RLData
-from rlhf.algorithms.ppo import PPO
+from rlhf.algorithms.rl.group import GroupBaseline
+from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
+from rlhf.algorithms.rl.ppo import PPO
 from rlhf.config.schema import Model
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
-from rlhf.jobs.metrics import MetricFunction
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading, tuning
 from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
+from rlhf.rollout.collector import Collector, LocalReference
 from rlhf.rollout.divergence import Reference
-from rlhf.rollout.experience import Collector, LocalReference
-from rlhf.rollout.sampler import Sampler
+from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.training import costs
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,10 @@ class RLJob(Job):
         config = self.config
         self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
         with problems.collect():
-            self.panel = Panel(config.rewards, self.chat, self.corpus.columns, self.world, self.given.functions)
-            self.panel.try_out(self.trial_prompts)
+            self.reward_set = RewardSet(
+                config.rewards, self.chat, self.corpus.columns, self.world, self.given.functions
+            )
+            self.reward_set.try_out(self.trial_prompts)
         if self.given.metric_fn:
             with problems.collect():
                 self.metric_fn = MetricFunction(
@@ -109,7 +111,7 @@ class RLJob(Job):
                     tally.report()
 
     def check_examples(self) -> None:
-        self.panel.check_templates(prompt for part in (self.train, self.held_out) for prompt in part)
+        self.reward_set.check_templates(prompt for part in (self.train, self.held_out) for prompt in part)
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         def count(config: Any) -> int:
@@ -117,7 +119,7 @@ class RLJob(Job):
 
         frozen = [
             count(scorer.description.config) * (2 if setup.on_gpu and scorer.spec.precision != "fp32" else 4)
-            for scorer in self.panel.classifiers
+            for scorer in self.reward_set.classifiers
         ]
         critic = count(self.critic.config) if self.config.rl.critic else 0
         return costs.estimate_memory(
@@ -125,17 +127,23 @@ class RLJob(Job):
         )
 
     def load_helpers(self) -> None:
-        self.panel.load(self.config.memory, self.trial_prompts)
+        self.reward_set.load(self.config.memory, self.trial_prompts)
 
     def build(self, trainee: Trainee) -> OnPolicy:
         config, memory = self.config, self.config.memory
         reference = self.served_reference or self._reference(trainee)
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
-        for reward in self.panel.rewards:
+        for reward in self.reward_set.rewards:
             reward.interruptible = self.stop.at_once
-        sampler = Sampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
+        sampler = LocalSampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
         collector = Collector(
-            sampler, reference, self.panel.rewards, self.chat, self.world, memory.micro_batch_tokens, self.stop.poll
+            sampler,
+            reference,
+            self.reward_set.rewards,
+            self.chat,
+            self.world,
+            memory.micro_batch_tokens,
+            self.stop.poll,
         )
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")

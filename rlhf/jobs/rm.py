@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from rlhf.algorithms.reward_modeling import RewardModeling
+from rlhf.algorithms.supervised.reward_modeling import RewardModeling
 from rlhf.errors import Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.descriptions import text_config
 from rlhf.models.scalar import shift_scores
-from rlhf.training.engine import Engine
+from rlhf.training.engines.base import Engine
 
 
 class RewardModelJob(Job):
@@ -30,7 +30,7 @@ class RewardModelJob(Job):
 
     def finish(self, algorithm: Any, engine: Engine) -> Callable[[Any], None]:
         """The loss fixes only differences, so the scores are centred. The tokenizer keeps the trained length."""
-        with engine.whole() as model:
+        with engine.unsharded() as model:
             mean = algorithm.mean_score(model)
         self.chat.tokenizer.model_max_length, self.chat.tokenizer.truncation_side = self.max_tokens, "left"
         return lambda model: shift_scores(model, -mean)

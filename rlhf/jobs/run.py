@@ -26,12 +26,12 @@ from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
 from rlhf.reporting.reporter import Reporter
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.training import resume
-from rlhf.training.checkpoints import Checkpoints, publish
-from rlhf.training.engine import Engine
+from rlhf.training.checkpoints import resume
+from rlhf.training.checkpoints.snapshots import Progress, Snapshots
+from rlhf.training.checkpoints.store import Checkpoints, publish
+from rlhf.training.engines.base import Engine
+from rlhf.training.engines.pytorch import TorchEngine
 from rlhf.training.loop import Loop
-from rlhf.training.snapshots import Progress, Snapshots
-from rlhf.training.torch_engine import TorchEngine
 from rlhf.world import World, explain_lost_ranks
 
 log = logging.getLogger(__name__)
@@ -119,13 +119,13 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
 def _engine(job: Job, algorithm: Algorithm, trainee: Trainee) -> Engine:
     if job.config.pipeline.stages > 1:
-        from rlhf.training.pipeline_engine import PipelineEngine
+        from rlhf.training.engines.pipeline import PipelineEngine
 
         return PipelineEngine(algorithm.model, job.config, job.world, trainee.precision)
     if not job.deepspeed:
         return TorchEngine(algorithm.model, job.config, job.world, trainee.precision)
     log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
-    from rlhf.training.deepspeed_engine import DeepSpeedEngine
+    from rlhf.training.engines.deepspeed import DeepSpeedEngine
 
     return DeepSpeedEngine(algorithm.model, job.config, job.world, trainee.precision, job.deepspeed)
 

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from rlhf.algorithms.sft import SFT
+from reward_models.contract import Sample
+from reward_models.metrics import MetricFunction
+from rlhf.algorithms.supervised.sft import SFT
 from rlhf.config.schema import Dataset
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
-from rlhf.data.order import Dice
+from rlhf.data.order import Seeds
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
-from rlhf.jobs.metrics import MetricFunction
 from rlhf.jobs.trainee import Trainee
-from rlhf.rollout.rewards import Sample
-from rlhf.rollout.sampler import Sampler
+from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.types import Metrics
 
 
@@ -45,8 +45,8 @@ class SFTJob(Job):
 
     def _sampled_metrics(self, model: Any) -> Metrics:
         config, prompts = self.config, self.eval_prompts
-        sampler = Sampler(self.chat, self.description.end_ids, config.sampling, config.memory.decode_rows)
-        generators = [Dice(config.seed).generator("eval", index) for index in range(len(prompts))]
+        sampler = LocalSampler(self.chat, self.description.end_ids, config.sampling, config.memory.decode_rows)
+        generators = [Seeds(config.seed).generator("eval", index) for index in range(len(prompts))]
         responses = sampler.sample(model, [prompt.ids for prompt in prompts], generators)
         return self.metric_fn(
             [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]

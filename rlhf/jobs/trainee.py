@@ -16,7 +16,7 @@ from rlhf.models import loading, tuning
 from rlhf.models.descriptions import Description
 from rlhf.models.precision import Precision, choose, error_of
 from rlhf.models.prediction import Distribution
-from rlhf.training.checkpoints import is_finite
+from rlhf.training.checkpoints.store import is_finite
 from rlhf.types import Ints, Tokens
 from rlhf.world import World
 

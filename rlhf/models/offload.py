@@ -35,7 +35,7 @@ def lending(modules: Iterable[nn.Module], convert: Callable[[Tensor], Tensor]) -
             hook.remove()
 
 
-class Resident:
+class FrozenModel:
     """A frozen model, and where it stays between uses."""
 
     def __init__(self, model: nn.Module, device: torch.device, offload: bool) -> None:

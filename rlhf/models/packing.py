@@ -75,7 +75,7 @@ def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
 
 
 class Packed:
-    """Whole sequences. `reads` may say which positions of each will be read in the output of `last_layer`."""
+    """Unsharded sequences. `reads` may say which positions of each will be read in the output of `last_layer`."""
 
     def __init__(
         self, sequences: Sequence[Ints], device: torch.device, reads: Sequence[Ints] = (), last_layer: int = -1

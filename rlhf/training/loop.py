@@ -10,13 +10,13 @@ import transformers
 
 from rlhf.algorithms.base import Algorithm, Term
 from rlhf.config.schema import Config
-from rlhf.data.order import Dice
+from rlhf.data.order import Seeds
 from rlhf.errors import Diverged, RunError
 from rlhf.reporting.reporter import Reporter
-from rlhf.training.engine import Engine, StepResult
+from rlhf.training.checkpoints.snapshots import Progress, Snapshots
+from rlhf.training.engines.base import Engine, StepResult
 from rlhf.training.optimizers import lr_factor
 from rlhf.training.signals import StopRequest
-from rlhf.training.snapshots import Progress, Snapshots
 from rlhf.types import Evaluation, Metrics
 from rlhf.world import World
 
@@ -51,14 +51,14 @@ class Loop:
                 raise
 
     @property
-    def dice(self) -> Dice:
-        return Dice(self.config.seed, self.progress.rollbacks)
+    def seeds(self) -> Seeds:
+        return Seeds(self.config.seed, self.progress.rollbacks)
 
     def _train_round(self) -> None:
         progress, start = self.progress, time.perf_counter()
         self.world.each(self.stop.poll)
         self._seed("round")
-        steps = self.algorithm.plan(progress.round, self.dice, self.engine.whole)
+        steps = self.algorithm.plan(progress.round, self.seeds, self.engine.unsharded)
         self._state_is_whole, planned = False, time.perf_counter()
         results, terms = [], []
         for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
@@ -69,7 +69,7 @@ class Loop:
             results += [] if result.skipped else [result.metrics]
             terms += step
         end = time.perf_counter()
-        progress.round, progress.merit = progress.round + 1, None
+        progress.round, progress.eval_score = progress.round + 1, None
         progress.unreported = {
             **self.algorithm.summarize(results),
             **self.throughput(terms, end - start),
@@ -92,7 +92,7 @@ class Loop:
                 metrics |= evaluation.metrics | {"time/evaluation": time.perf_counter() - start}
         position = {"step": progress.step, self.algorithm.round_name: progress.round}
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
-        progress.unreported, progress.merit = None, evaluation.merit if evaluation else None
+        progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
         last = progress.round == self.algorithm.rounds
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if last or (progress.round and wanted and not progress.skips_in_a_row):
@@ -100,14 +100,14 @@ class Loop:
 
     def _evaluate(self) -> Evaluation | None:
         self._seed("evaluation")
-        evaluation = self.algorithm.evaluate(self.dice, self.engine.whole)
+        evaluation = self.algorithm.evaluate(self.seeds, self.engine.unsharded)
         if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
         return evaluation
 
     def _seed(self, use: str) -> None:
         """For users' code. Seeding afresh means that the global generators have no state to save."""
-        transformers.set_seed(int(self.dice.generator(use, self.progress.round, self.world.rank).integers(2**32)))
+        transformers.set_seed(int(self.seeds.generator(use, self.progress.round, self.world.rank).integers(2**32)))
 
     def _guard(self, result: StepResult) -> None:
         progress = self.progress

@@ -1,0 +1,121 @@
+"""A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reward_models.classifier import ClassifierScorer
+from reward_models.contract import Reward, Sample, Score, Scorer
+from reward_models.functions import FunctionScorer, import_function
+from reward_models.triton import TritonScorer
+from rlhf.config import schema
+from rlhf.data.cells import LeftOut
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import InputError, Problems, RunError
+from rlhf.types import Floats, Prompt
+from rlhf.world import World
+
+_TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
+
+
+class RewardSet:
+    """`given` holds functions that were passed in Python, under the names that stand for them in `specs`."""
+
+    def __init__(
+        self,
+        specs: Sequence[schema.Reward],
+        chat: ChatFormat,
+        columns: Collection[str],
+        world: World,
+        given: Mapping[str, Callable[..., Any]] = {},
+    ) -> None:
+        self.chat, self.world = chat, world
+        self.rewards: list[Reward] = []
+        problems = Problems()
+        for spec, name in zip(specs, _names(specs), strict=True):
+            on_main = spec.run_on == "main"
+            with problems.collect():
+                scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
+                self.rewards.append(Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout))
+        problems.raise_any()
+
+    @property
+    def classifiers(self) -> list[ClassifierScorer]:
+        return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
+
+    def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False) -> None:
+        """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
+        if not prompts:
+            return
+        outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
+        samples = [
+            Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
+        ]
+        problems = Problems()
+        for reward in self.rewards:
+            if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
+                try:
+                    reward.per_token(samples, self.chat)
+                except RunError as error:
+                    problems.add(f"{error} This was a trial call, before training.")
+        problems.raise_any()
+
+    def check_templates(self, prompts: Iterable[Prompt]) -> None:
+        """A reward model's chat template may refuse a record, which must not wait until that one is drawn."""
+        renderers = {
+            r.name: r.scorer.render for r in self.rewards if isinstance(r.scorer, ClassifierScorer | TritonScorer)
+        }
+        if templated := {name: render for name, render in renderers.items() if render.uses_template}:
+            for prompt, (name, render) in ((prompt, item) for prompt in prompts for item in templated.items()):
+                try:
+                    render.check(Sample(prompt, _TRIAL_OUTPUTS[0], [], True))
+                except LeftOut as cause:
+                    raise InputError(
+                        f"{prompt.record.where}: the reward model `{name}` cannot read this record, since {cause}. "
+                        "Mend or remove such records, or set the reward's `input` to pair or output."
+                    ) from None
+
+    def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
+        for classifier in self.classifiers:
+            classifier.load(self.world.device, memory)
+        self.try_out(prompts, classifiers=True)
+
+    def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
+        if spec.function:
+            function = given[spec.function] if spec.function in given else import_function(spec.function)
+            return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos)
+        if spec.model:
+            return ClassifierScorer(spec)
+        return TritonScorer(spec, self.chat)
+
+
+def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
+    """Scores this rank's samples, which may be none. All ranks must call it together."""
+    scores = [Score(np.zeros(len(sample.output_ids)), {}) for sample in samples]
+    for reward in rewards:
+        for total, part in zip(scores, _run(reward, samples, chat, world), strict=True):
+            total.per_token += reward.weight * part
+            total.parts[reward.name] = float(part.sum())
+    return scores
+
+
+def _run(reward: Reward, samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Floats]:
+    if not reward.on_main:
+        return world.locally(lambda: reward.per_token(samples, chat) if samples else [])
+    everything = world.collect(samples)
+    return world.share(world.on_main(lambda: reward.per_token(everything, chat)))
+
+
+def _elsewhere(samples: Sequence[Sample]) -> None:
+    raise InputError("A reward with `run_on: main` was called on another rank.")
+
+
+def _names(specs: Sequence[schema.Reward]) -> list[str]:
+    names: list[str] = []
+    for spec in specs:
+        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "")
+        name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
+        names.append(name if name not in names else f"{name}_{len(names) + 1}")
+    return names

@@ -1,0 +1,70 @@
+"""Sums up a set of rollouts, and notices when they show that the policy has gone wrong."""
+
+import logging
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from rlhf.errors import Diverged
+from rlhf.rollout.collector import Rollout
+from rlhf.types import Metrics
+
+log = logging.getLogger(__name__)
+
+_COLLAPSED = 0.25  # of the first iteration's figure
+
+
+def describe(rollouts: Sequence[Rollout]) -> Metrics:
+    scores = np.array([rollout.score.total for rollout in rollouts])
+    parts = {f"parts/{name}": np.mean([r.score.parts[name] for r in rollouts]) for name in rollouts[0].score.parts}
+    summary = {
+        "mean": scores.mean(),
+        "std": scores.std(),
+        "kl": np.mean([rollout.kl.sum() for rollout in rollouts]),
+        "entropy": -np.concatenate([rollout.logprobs for rollout in rollouts]).mean(),
+        "length": np.mean([len(rollout.logprobs) for rollout in rollouts]),
+        "finished": np.mean([rollout.sample.finished for rollout in rollouts]),
+        "distinct": len({rollout.sample.output for rollout in rollouts}) / len(rollouts),
+    }
+    return {key: float(value) for key, value in (summary | parts).items()}
+
+
+class Health:
+    def __init__(self, max_kl: Literal["auto"] | float | None) -> None:
+        self.max_kl = max_kl
+        self._warned: set[str] = set()
+
+    def check_kl(self, kl: float, length: float) -> None:
+        if self.max_kl is None:
+            return
+        limit = max(50.0, 4 * length) if self.max_kl == "auto" else self.max_kl
+        if not kl <= limit:
+            raise Diverged(f"the KL to the reference is {kl:.4g} nats a response, past `guards.max_kl` ({limit:.4g})")
+
+    def warn_of_collapse(self, summary: Metrics, first: list[float] | None) -> list[float]:
+        """Returns the first iteration's length and variety, which later calls take as `first`."""
+        length, distinct = first or (summary["length"], summary["distinct"])
+        self._warn(
+            "constant",
+            summary["std"] <= 1e-9 * max(1, abs(summary["mean"])),
+            f"Every rollout got the same reward ({summary['mean']:g}), so the policy has nothing to learn from.",
+        )
+        self._warn(
+            "length",
+            summary["length"] < _COLLAPSED * length,
+            f"Responses have collapsed in length, from {length:.1f} tokens to {summary['length']:.1f}. "
+            "Check that the reward does not favour short ones, or set `sampling.min_new_tokens`.",
+        )
+        self._warn(
+            "variety",
+            summary["distinct"] <= _COLLAPSED * distinct,
+            f"Responses have collapsed in variety: {summary['distinct']:.0%} are distinct, against {distinct:.0%} at "
+            "first. Raise `rl.kl_coef`.",
+        )
+        return [length, distinct]
+
+    def _warn(self, kind: str, holds: bool, message: str) -> None:
+        if holds and kind not in self._warned:
+            self._warned.add(kind)
+            log.warning(message)

@@ -1,0 +1,1 @@
+"""The methods that pass over a fixed data set, one to a file."""

@@ -1,0 +1,63 @@
+"""What the methods that pass over a fixed data set share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
+from rlhf.config.schema import Config
+from rlhf.data.batching import by_token_budget
+from rlhf.data.corpus import Examples
+from rlhf.data.order import Seeds
+from rlhf.types import Evaluation, Metrics
+from rlhf.world import World
+
+T = TypeVar("T")
+
+EVAL_EXAMPLES = 1000
+
+
+class Supervised(Algorithm):
+    more_metrics: Callable[[Any], Metrics] | None = None  # of the model, on rank 0
+
+    def __init__(self, config: Config, model: nn.Module, train: Examples, held_out: Examples, world: World) -> None:
+        self.config, self.model, self.train, self.held_out, self.world = config, model, train, held_out, world
+        self.eval_size = config.train.eval_size or EVAL_EXAMPLES
+        self.steps_per_epoch = math.ceil(len(train) / config.train.batch_size)
+        steps = math.ceil(config.train.epochs * self.steps_per_epoch)
+        self.rounds = self.total_steps = min(steps, config.train.max_steps or steps)
+
+    @abstractmethod
+    def term(self, batch: list[Any]) -> Term: ...
+
+    @abstractmethod
+    def assess(self, model: Any, examples: list[Any]) -> Evaluation: ...
+
+    def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
+        epoch, step = divmod(round_index, self.steps_per_epoch)
+        size, total = self.config.train.batch_size, len(self.train)
+        indices = seeds.draw("examples", total, epoch * total + step * size, min(size, total - step * size))
+        return iter([[with_balancing(self.term(self.train.take(indices)), self.model.model)]])
+
+    def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation | None:
+        if not self.held_out and not self.more_metrics:
+            return None
+        examples = self.held_out.first(self.eval_size)
+        with unsharded() as model:
+            evaluation = self.assess(model, examples) if examples else Evaluation({}, eval_score=None)
+            if measure := self.more_metrics:
+                evaluation.metrics |= self.world.on_main(lambda: measure(model))
+        return evaluation
+
+    @torch.no_grad()
+    def for_each(self, examples: Sequence[Any], read: Callable[[list[Any]], Sequence[T]]) -> list[T]:
+        """`read`'s result for every example, with the work shared among the ranks and cut into micro-batches."""
+        mine = self.world.share(examples)
+        found: dict[int, T] = {}
+        for group in by_token_budget([len(example) for example in mine], self.config.memory.micro_batch_tokens):
+            found.update(zip(group, read([mine[index] for index in group]), strict=True))
+        return self.world.collect([found[index] for index in range(len(mine))])

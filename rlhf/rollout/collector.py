@@ -1,0 +1,128 @@
+"""Samples, scores and compares with the reference. Each rank does its share, and every rank gets the whole."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from reward_models.contract import Reward, Sample, Score
+from reward_models.reward_set import score
+from rlhf.data.batching import by_token_budget
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import Diverged
+from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.offload import FrozenModel
+from rlhf.models.policy import Policy
+from rlhf.models.prediction import Prediction
+from rlhf.rollout.divergence import Reference, sampled_kl, truncated_kl
+from rlhf.rollout.local_sampler import LocalSampler, Response
+from rlhf.types import Floats, Metrics, Prompt, Tokens
+from rlhf.world import World
+
+
+@dataclass
+class Rollout:
+    """The arrays have one entry per sampled token."""
+
+    sample: Sample
+    score: Score
+    logprobs: Floats
+    values: Floats
+    penalty: Floats
+    kl: Floats
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens.of(self.sample.prompt.ids, self.sample.output_ids)
+
+
+class LocalReference(FrozenModel):
+    model: LanguageModel
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with super().in_use():
+            yield
+        drop_compute_copies(self.model)  # they are made once an iteration, and the update needs their room
+
+    def predict(self, batch: Sequence[Tokens]) -> Prediction:
+        return self.model(batch)
+
+
+@dataclass
+class Collector:
+    sampler: LocalSampler
+    reference: Reference
+    rewards: Sequence[Reward]
+    chat: ChatFormat
+    world: World
+    token_budget: int
+    poll: Callable[[], None] = lambda: None
+    seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
+
+    def collect(
+        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]
+    ) -> list[Rollout]:
+        prompts, generators = self.world.share(prompts), self.world.share(generators)
+        with self._timed("generate"):
+            responses = self.world.locally(lambda: self._sample(policy, prompts, generators))
+        samples = [
+            Sample(prompt, response.text, response.ids, response.ending != "length")
+            for prompt, response in zip(prompts, responses, strict=True)
+        ]
+        with self._timed("score"):
+            scores = score(self.rewards, samples, self.chat, self.world)
+        with self._timed("reference"):
+            assessed = self.world.locally(lambda: self._assess(policy, responses))
+        rollouts = [
+            Rollout(sample, earned, np.array(response.logprobs), *arrays)
+            for sample, earned, response, arrays in zip(samples, scores, responses, assessed, strict=True)
+        ]
+        return self.world.collect(rollouts)
+
+    def _sample(
+        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]
+    ) -> list[Response]:
+        if not prompts:
+            return []
+        responses = self.sampler.sample(
+            policy.language_model, [prompt.ids for prompt in prompts], generators, self.poll
+        )
+        if not all(np.isfinite(response.logprobs).all() for response in responses):
+            raise Diverged("the policy's log-probs are not finite")
+        return responses
+
+    def _assess(self, policy: Policy, responses: list[Response]) -> list[Floats]:
+        """For each response its values, KL penalty and KL, as [3, tokens]."""
+        tokens = [response.tokens for response in responses]
+        groups = by_token_budget([len(sequence) for sequence in tokens], self.token_budget)
+        with torch.no_grad(), self.reference.in_use():
+            tables = [
+                self._table(policy, [responses[i] for i in group], [tokens[i] for i in group]) for group in groups
+            ]
+        found: dict[int, Floats] = {}
+        for group, table in zip(groups, tables, strict=True):
+            parts = table.cpu().double().split([len(responses[index].ids) for index in group], 1)
+            found.update(zip(group, (part.numpy() for part in parts), strict=True))
+        return [found[index] for index in range(len(responses))]
+
+    def _table(self, policy: Policy, responses: list[Response], batch: list[Tokens]) -> torch.Tensor:
+        self.poll()
+        hidden = torch.cat([response.hidden for response in responses])
+        reference, distribution = self.reference.predict(batch), self.sampler.distribution
+        if self.sampler.settings.truncates:
+            cutoffs = [cutoff for response in responses for cutoff in response.cutoffs]
+            penalty, kl = truncated_kl(policy.language_model(batch, hidden), reference, distribution, cutoffs)
+        else:
+            penalty, kl = sampled_kl(reference, distribution, [p for response in responses for p in response.logprobs])
+        return torch.stack([policy.values(batch, hidden), penalty, kl])
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[phase] = time.perf_counter() - start

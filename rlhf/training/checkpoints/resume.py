@@ -1,0 +1,87 @@
+"""Decides where a run starts, and refuses to resume with settings that would make the saved state meaningless."""
+
+import logging
+from typing import Any
+
+from rlhf.config.layers import flatten
+from rlhf.config.schema import Config
+from rlhf.config.show import public_values
+from rlhf.errors import InputError, Problems
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.training.checkpoints.store import STATE, Checkpoint, Checkpoints, Damaged
+
+log = logging.getLogger(__name__)
+
+_ALWAYS = (
+    "seed",
+    "model.trainable_layers",
+    "model.frozen_layers",
+    "model.lora.r",
+    "model.lora.alpha",
+    "model.lora.target_modules",
+)
+_FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
+_RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
+_SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
+
+
+def identity(config: Config, trainer: str) -> dict[str, Any]:
+    """The settings that the saved state depends on."""
+    values = public_values(config)
+    flat = flatten(values) | {"model.template_options": values["model"]["template_options"]}
+    settings = {key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if trainer == "rl" else _SUPERVISED))}
+    # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
+    weights = {"rewards (their weights)": [reward.weight for reward in config.rewards]} if trainer == "rl" else {}
+    return {"trainer": trainer, **settings, **weights}
+
+
+def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    problems, then = Problems(), {"model.template_options": {}} | checkpoint.state["identity"]
+    for key in (key for key in now if key in then and then[key] != now[key]):
+        problems.add(
+            f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "
+            "start a new run in another `output_dir`."
+        )
+    problems.raise_any()
+
+
+def starting_point(config: Config) -> Checkpoint | None:
+    """Only looks: nothing on disk changes until the run has passed every check."""
+    resume, folder = config.train.resume, RunFolder(config.output_dir)
+    if folder.holds_a_run and not (config.overwrite or continues_in_place(config) or folder.obstacles):
+        raise InputError(
+            f"{folder.path} holds an earlier run. Continue it with --train.resume true, replace it with "
+            "--overwrite true, or choose another --output_dir."
+        )
+    if not resume:
+        return None
+    source = folder if resume is True else RunFolder(resume)
+    if (source.path / STATE).is_file():
+        try:
+            named = Checkpoint.open(source.path)
+            named.verify()
+        except Damaged as cause:
+            raise InputError(f"The checkpoint {source.path} is damaged: {cause}. Name another.") from None
+        return named
+    checkpoints = Checkpoints(source.checkpoints)
+    if found := checkpoints.newest():
+        return found
+    if checkpoints.paths():
+        raise InputError(f"Every checkpoint in {source.checkpoints} is damaged. Start again with --overwrite true.")
+    if others := [path for path in sorted(source.checkpoints.glob("[!.]*")) if source.ledger.foreign(path)]:
+        raise InputError(
+            f"`train.resume` is set, but {source.path} holds no checkpoint under the name that a run gave it. If "
+            f"{others[0]} is one, give `--train.resume {others[0]}`."
+        )
+    if resume is not True or not (source.holds_a_run or source.lock.exists()) or source.model.exists():
+        raise InputError(f"`train.resume` is set, but {source.path} holds no checkpoint to resume. Check the path.")
+    log.warning("%s stopped before its first checkpoint, so it starts again from the beginning.", source.path)
+    return None
+
+
+def continues_in_place(config: Config) -> bool:
+    resume = config.train.resume
+    if isinstance(resume, bool):
+        return resume
+    source, folder = RunFolder(resume).path.resolve(), RunFolder(config.output_dir)
+    return any(source.is_relative_to(place.resolve()) for place in (folder.path, folder.checkpoints))

@@ -1,0 +1,150 @@
+"""Moves a run's whole state between the ranks and the checkpoints of rank 0."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.algorithms.base import Algorithm
+from rlhf.config.schema import Train
+from rlhf.errors import InputError, RunError
+from rlhf.reporting.reporter import Reporter
+from rlhf.training.checkpoints.store import SCORE, Checkpoint, Checkpoints, Damaged
+from rlhf.training.engines.base import Engine
+from rlhf.types import Json, Metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    round: int = 0
+    step: int = 0
+    rollbacks: int = 0
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+    sound_round: int = 0  # the last round whose starting weights went on to give a finite update
+    eval_score: float | None = None  # from this round's evaluation, if it had one
+    unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
+
+    def stored(self) -> dict[str, Json]:
+        return {key.replace("eval_score", SCORE): value for key, value in asdict(self).items()}
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Json]) -> Self:
+        return cls(**{key.replace(SCORE, "eval_score"): value for key, value in values.items()})
+
+
+class Snapshots:
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        settings: Train,
+        algorithm: Algorithm,
+        engine: Engine,
+        reporter: Reporter,
+        header: dict[str, Any],
+        starting_model: Callable[[], nn.Module],
+    ) -> None:
+        self.checkpoints, self.settings, self.header, self.starting_model = (
+            checkpoints,
+            settings,
+            header,
+            starting_model,
+        )
+        self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
+        self.failed = False
+        self._starting_state = algorithm.state_dict()
+        self._on_disk: Progress | None = None
+
+    def is_best(self, progress: Progress) -> bool:
+        if progress.eval_score is None or not self.settings.keep_best:
+            return False
+        best = self.world.on_main(self.checkpoints.best)
+        return best is None or progress.eval_score > best.state[SCORE]
+
+    def save(self, progress: Progress) -> None:
+        if progress == self._on_disk:
+            return
+        tensors = self.engine.tensors()
+
+        def write() -> None:
+            try:
+                if self.world.is_main:
+                    parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
+                    state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+                    state |= {"progress": progress.stored(), SCORE: progress.eval_score}
+                    self.checkpoints.write(self.header | state, tensors)
+                    self.checkpoints.prune(self.settings.keep_checkpoints, self.settings.keep_best)
+            finally:
+                deque(tensors, maxlen=0)  # gathering takes every rank, even after the disk has failed
+
+        self.failed = True
+        self.world.each(write)
+        self.failed, self._on_disk = False, replace(progress)
+
+    def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
+        """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
+        logs: dict[str, Any] = {}
+        if checkpoint is None:
+            weights = dict(self.starting_model().named_parameters()) if self.world.is_main else {}
+            self._load(lambda name: weights[name.partition("/")[2]].detach(), {})
+            self.algorithm.load_state_dict(self._starting_state)
+            progress = Progress()
+        else:
+            self._load(checkpoint.tensor, checkpoint.state["engine"])
+            self.algorithm.load_state_dict(checkpoint.state["algorithm"])
+            progress = Progress.from_stored(checkpoint.state["progress"])
+            logs = {} if of_another_run else checkpoint.state["reporter"]
+        self.set_aside_after(checkpoint)
+        self.reporter.load_state_dict(logs)
+        self.failed, self._on_disk = False, replace(progress) if checkpoint and not of_another_run else None
+        if of_another_run:
+            self.save(progress)  # from here on this run can resume and roll back by itself
+        return progress
+
+    def last_good(self, sound_round: int) -> Checkpoint | None:
+        """Where to roll back to; None is the start."""
+
+        def choose() -> Checkpoint | None:
+            rounds = [int(path.name) for path in self.checkpoints.paths()]
+            # Where older ones are gone, the oldest doubtful checkpoint is still better than the very start.
+            far_along = rounds and rounds[-1] > max(self.settings.checkpoint_every, 1)
+            return self.checkpoints.newest(sound_round + 1) or (
+                self.checkpoints.newest(rounds[-1] + 1) if far_along else None
+            )
+
+        return self.world.on_main(choose)
+
+    def set_aside_after(self, checkpoint: Checkpoint | None) -> None:
+        self.world.on_main(lambda: self.checkpoints.set_aside_after(checkpoint.round if checkpoint else 0))
+
+    def load_best_weights(self) -> None:
+        def choose() -> Checkpoint:
+            if not (best := self.checkpoints.best()):
+                raise RunError("`train.export` is best, but no checkpoint was evaluated. Hold out some data.")
+            try:
+                best.verify()
+            except Damaged as cause:
+                raise RunError(f"The best checkpoint, {best.path}, is damaged: {cause}. Export the last.") from None
+            return best
+
+        best = self.world.on_main(choose)
+        log.info("Exporting the best checkpoint, %s.", best.path)
+        self._load(best.tensor, {})
+
+    def _load(self, on_main: Callable[[str], Tensor], engine_state: dict[str, Any]) -> None:
+        def read(kind: str, name: str, shape: torch.Size) -> Tensor:
+            def fetch() -> Tensor:
+                tensor = on_main(f"{kind}/{name}").float().cpu() if self.world.is_main else torch.empty(shape)
+                if tensor.shape != shape:
+                    raise InputError(f"Cannot resume: `{name}` was {list(tensor.shape)} and is now {list(shape)}.")
+                return tensor
+
+            return self.world.broadcast_(self.world.locally(fetch))
+
+        self.engine.load(read, engine_state)

@@ -1,0 +1,165 @@
+"""One optimizer step, the same on any number of ranks. Subclasses supply PyTorch's or DeepSpeed's machinery."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.algorithms.base import Loss, Term
+from rlhf.config.schema import Config
+from rlhf.data.batching import across_ranks, by_token_budget
+from rlhf.models.kernels import drop_compute_copies
+from rlhf.training.optimizers import moment_names
+from rlhf.types import Metrics
+from rlhf.world import World
+
+WEIGHT = "weight"
+
+# Takes the kind of tensor (the weight or a moment), the parameter's name and its shape. Every rank calls it in step.
+TensorReader = Callable[[str, str, torch.Size], Tensor]
+
+
+@dataclass
+class StepResult:
+    metrics: Metrics
+    skipped: bool
+    loss_is_finite: bool
+    loss_scale: float | None
+    scale_fell: bool
+
+
+class LossModule(nn.Module):
+    """DDP and DeepSpeed hook into one forward call, so the whole loss is computed inside one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Loss, micro_batch: list[Any], weight: float, statistics: dict[str, Tensor]) -> Tensor:
+        total, found = loss(micro_batch)
+        statistics.update({name: value.detach() for name, value in found.items()})
+        # Zero times a loss that is not finite is NaN. It spoils the gradient, and so every rank skips the step.
+        return total * (weight + 0 * total.detach())
+
+
+class Engine(ABC):
+    optimizer: Any
+
+    def __init__(self, model: nn.Module, config: Config, world: World) -> None:
+        self.model, self.world, self.settings = model, world, config.optimizer
+        self.token_budget = config.memory.micro_batch_tokens
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self.updates = 0  # the steps that were not skipped, which Adam's bias correction counts
+
+    def step(self, terms: list[Term], lr_factor: float) -> StepResult:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_factor
+        sums = self._accumulate(terms)
+        metrics = dict(zip(sums, self.world.sum_(torch.stack(list(sums.values()))).tolist(), strict=True))
+        scale = self.loss_scale
+        norm = self._update()
+        drop_compute_copies(self.model, frozen_too=False)
+        self.updates += norm is not None
+        finite = all(map(math.isfinite, metrics.values()))
+        fell = scale is not None and (self.loss_scale or 0) < scale
+        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Unsharded fp32 weights and moments, one at a time. Every rank must run through all of them."""
+        for kind in [WEIGHT, *(moment_names(self.settings) if self.updates else [])]:
+            for name, parameter in self.parameters.items():
+                yield f"{kind}/{name}", self._get(parameter, kind)
+
+    def load(self, read: TensorReader, state: dict[str, Any]) -> None:
+        """`state` is what `state_dict` gave; an empty one starts the optimizer afresh."""
+        self.updates = state.get("updates", 0)
+        self._reset_moments()
+        for kind in [WEIGHT, *(moment_names(self.settings) if self.updates else [])]:
+            for name, parameter in self.parameters.items():
+                self._set(parameter, kind, read(kind, name, self.shapes[name]))
+        self._load_scaler(state.get("scaler"))
+        drop_compute_copies(self.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "scaler": self._scaler_state()}
+
+    def unsharded(self) -> AbstractContextManager[Any]:
+        """The model with its parameters whole on this rank, for use without gradients."""
+        return nullcontext(self.model)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Makes the trained model's own parameters whole, for export."""
+        yield
+
+    @property
+    def loss_scale(self) -> float | None:
+        state = self._scaler_state()
+        return state["scale"] if state else None
+
+    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
+        """Runs the backward passes. Returns this rank's part of each statistic, still on the device."""
+        work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
+        sums: dict[str, Any] = defaultdict(float)
+        for index, (term, micro_batch, real) in enumerate(work):
+            statistics: dict[str, Tensor] = {}
+            # Gradients are averaged over the ranks, and the loss is wanted per token of the whole batch.
+            weight = real * self.world.size / term.count
+            self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
+            for name, value in statistics.items():
+                sums[name] += value.float() * (real / term.count)
+        return sums
+
+    def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
+        """This rank's micro-batches. All ranks must run as many, so some run a stand-in that counts for nothing."""
+        lengths = [len(example) for example in term.examples]
+        plans = [
+            [[share[i] for i in group] for group in by_token_budget([lengths[i] for i in share], self.token_budget)]
+            for share in across_ranks(lengths, self.world.size)
+        ]
+        mine = [([term.examples[index] for index in group], True) for group in plans[self.world.rank]]
+        return mine + [([min(term.examples, key=len)], False)] * (max(map(len, plans)) - len(mine))
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
+        """Runs the `LossModule` and its backward pass."""
+
+    @abstractmethod
+    def _update(self) -> float | None:
+        """Clips and steps. Returns the gradient's norm, or None if it was not finite and the step was skipped."""
+
+    @abstractmethod
+    def _get(self, parameter: nn.Parameter, kind: str) -> Tensor: ...
+
+    @abstractmethod
+    def _set(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None: ...
+
+    @abstractmethod
+    def _scaler_state(self) -> dict[str, Any] | None:
+        """fp16's loss scale, and the steps since it last overflowed."""
+
+    @abstractmethod
+    def _load_scaler(self, state: dict[str, Any] | None) -> None: ...
+
+    def _reset_moments(self) -> None:
+        """Zeroes the moments in place, since DeepSpeed holds views of them, and sets the step count."""
+        for flat in self._optimized_tensors():
+            state = self.optimizer.state[flat]
+            for name in moment_names(self.settings):
+                state[name] = state[name].zero_() if name in state else torch.zeros_like(flat)
+            if self.settings.name != "sgd":
+                fused = self.optimizer.defaults.get("fused")
+                state["step"] = torch.tensor(float(self.updates), device=flat.device) if fused else self.updates
+
+    def _optimized_tensors(self) -> list[Tensor]:
+        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]

@@ -1,0 +1,178 @@
+"""The engine for DeepSpeed's ZeRO stages, started through Accelerate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
+from deepspeed import utils as zero
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.utils import groups
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from rlhf.config.schema import Config
+from rlhf.errors import RunError, brief
+from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.precision import Precision
+from rlhf.models.tuning import frozen_copy
+from rlhf.training.engines.base import WEIGHT, Engine, LossModule, TensorReader
+from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
+from rlhf.training.optimizers import parameter_groups, torch_optimizer
+from rlhf.world import World
+
+
+def _accelerator(values: dict[str, Any], precision: Precision) -> Any:
+    AcceleratorState._reset_state()  # a script may train more than once
+    # The launcher's own settings are already in `values`, and Accelerate refuses to see them twice.
+    with patch_environment(ACCELERATE_CONFIG_DS_FIELDS="", ACCELERATE_USE_DEEPSPEED="true"):
+        return Accelerator(
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=values, zero3_init_flag=False),
+            mixed_precision=precision.name if precision.half_weights else "no",
+            kwargs_handlers=[InitProcessGroupKwargs(backend=torch.distributed.get_backend())],
+        )
+
+
+class DeepSpeedEngine(Engine):
+    def __init__(
+        self, model: nn.Module, config: Config, world: World, precision: Precision, settings: DeepSpeedSettings
+    ) -> None:
+        super().__init__(model, config, world)
+        self.stage, self.offloads = settings.stage, settings.offloads_optimizer
+        # Under ZeRO-3 the ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
+        self._copy = frozen_copy(model, share=False, device=torch.device("cpu")) if self.stage == 3 else None
+        accelerator = _accelerator(settings.resolved(config, precision, world.size), precision)
+        # DeepSpeed's own copy of the group would time out after ten minutes, which one large save can take.
+        groups._WORLD_GROUP = torch.distributed.new_group(timeout=timedelta(seconds=config.train.timeout))
+        self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
+        self.engine, _ = accelerator.prepare(LossModule(model), self.optimizer)
+        unset_hf_deepspeed_config()  # else, after ZeRO-3, every later from_pretrained would load empty weights
+        model.eval()
+        running = (getattr(self.engine, "dp_world_size", None), getattr(self.engine, "zero_optimization_stage", int)())
+        if running != (world.size, self.stage):
+            raise RunError(f"Accelerate did not start ZeRO-{self.stage} on {world.size} ranks. Check its config file.")
+        self.zero = self.engine.optimizer
+        self._reset_moments()  # left to itself, DeepSpeed links only the first parameter group to its moments
+        self.scaler = self.zero.loss_scaler if precision.name == "fp16" else None
+        if self.scaler:
+            self.scaler.raise_error_at_min_scale = False  # the guards roll back instead
+            self._first_scale = self.scaler.cur_scale
+
+    def describe(self) -> str:
+        place = ", offloaded to the CPU" * self.offloads
+        return (
+            f"DeepSpeed ZeRO-{self.engine.zero_optimization_stage()} with {type(self.zero.optimizer).__name__}{place}"
+        )
+
+    def load(self, read: TensorReader, state: dict[str, Any]) -> None:
+        super().load(read, state)
+        if self.stage == 3:
+            self.zero._partition_all_parameters()
+            for sub_group in range(len(self.zero.fp16_groups)):
+                self.zero._reassign_or_swap_out_partitioned_parameters(sub_group)
+            self.zero._post_step([])
+        else:
+            self.zero.update_lp_params()
+
+    @contextmanager
+    def unsharded(self) -> Iterator[Any]:
+        if self._copy is None:
+            yield self.model
+            return
+        for shard, copy in zip(self.model.parameters(), self._copy.parameters(), strict=True):
+            with deepspeed.zero.GatheredParameters(shard):
+                copy.data = shard.data.clone()
+        try:
+            yield self._copy.to(self.world.device)
+        finally:
+            drop_compute_copies(self._copy)
+            for copy in self._copy.parameters():
+                copy.data = copy.data.new_empty(0)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        if self.stage == 3:
+            # The run is over, so the parameters become ordinary ones again, on the host of rank 0.
+            whole = {}
+            for parameter in self.model.parameters():
+                with deepspeed.zero.GatheredParameters(parameter):
+                    whole[parameter] = parameter.data.to("cpu", copy=True) if self.world.is_main else torch.empty(0)
+            self.engine.destroy()
+            for parameter, values in whole.items():
+                parameter.data = values
+        yield
+
+    def _make_optimizer(self, parameters: list[dict[str, Any]]) -> Any:
+        settings = self.settings
+        if not self.offloads or settings.name == "sgd":
+            return torch_optimizer(parameters, settings)
+        try:
+            return DeepSpeedCPUAdam(
+                parameters, betas=tuple(settings.betas), eps=settings.eps, adamw_mode=settings.name == "adamw"
+            )
+        except (RuntimeError, ImportError, OSError) as error:
+            raise RunError(
+                f"DeepSpeed could not build its CPU Adam ({brief(error)}). Run `ds_report` to see what it lacks, or "
+                "remove `offload_optimizer` from the DeepSpeed file."
+            ) from error
+
+    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(last)
+        self.engine.backward(self.engine(*arguments), scale_wrt_gas=False)
+        if not last:
+            self.engine.step()  # only counts the micro-batch
+
+    def _update(self) -> float | None:
+        if isinstance(self.optimizer, DeepSpeedCPUAdam):
+            self._forget_beta_powers()
+        self.engine.step()
+        return None if self.zero.overflow else float(self.engine.get_global_grad_norm())
+
+    def _forget_beta_powers(self) -> None:
+        """CPU Adam keeps beta^step as a running product, which a resumed run would not match in the last bit.
+
+        An update of a dummy at a far-off step makes it compute the powers afresh.
+        """
+        dummies = [torch.ones(1) for _ in range(4)]
+        adam = self.optimizer
+        adam.ds_opt_adam.adam_update(adam.opt_id, 2**30, 0.0, *self.settings.betas, 1.0, 0.0, True, *dummies)
+
+    def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        if kind == WEIGHT:
+            return zero.safe_get_full_fp32_param(parameter)
+        return zero.safe_get_full_optimizer_state(parameter, kind)
+
+    def _set(self, parameter: Any, kind: str, value: Tensor) -> None:
+        if self.stage == 3:
+            # DeepSpeed's own setter fails on a parameter whose size the rank count does not divide.
+            shard, _ = self.zero._get_fp32_opt_state_partition(parameter, False, None if kind == WEIGHT else kind)
+            mine = value.flatten()[self.world.rank * len(shard) :][: len(shard)]
+            shard.data[: len(mine)] = mine
+        elif kind == WEIGHT:
+            zero.safe_set_full_fp32_param(parameter, value)
+        else:
+            zero.safe_set_full_optimizer_state(parameter, value, kind)
+
+    def _reset_moments(self) -> None:
+        super()._reset_moments()
+        if self.stage < 3:
+            self.zero._lazy_init_hp_params_optimizer_state()
+
+    def _optimized_tensors(self) -> list[Tensor]:
+        return self.zero.fp32_partitioned_groups_flat if self.stage == 3 else self.zero.single_partition_of_fp32_groups
+
+    def _scaler_state(self) -> dict[str, Any] | None:
+        if not self.scaler:
+            return None
+        since = getattr(self.scaler, "cur_iter", 0) - getattr(self.scaler, "last_overflow_iter", -1) - 1
+        return {"scale": self.scaler.cur_scale, "clean_steps": since}
+
+    def _load_scaler(self, state: dict[str, Any] | None) -> None:
+        if self.scaler:
+            self.scaler.cur_scale = state["scale"] if state else self._first_scale
+            self.scaler.cur_iter, self.scaler.last_overflow_iter = state["clean_steps"] if state else 0, -1

@@ -1,0 +1,90 @@
+"""The engine for one process, which needs no launcher, and for DDP."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rlhf.config.schema import Config
+from rlhf.models.kernels import KernelEmbedding
+from rlhf.models.precision import Precision
+from rlhf.training.cpu_adamw import CpuAdamW
+from rlhf.training.engines.base import WEIGHT, Engine, LossModule
+from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
+from rlhf.world import World
+
+_FIRST_SCALE, _LEAST_SCALE = 2.0**16, 1.0
+_GROWTH_INTERVAL = 1000
+
+
+class TorchEngine(Engine):
+    scale: float
+    clean_steps: int
+
+    def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
+        super().__init__(model, config, world)
+        self.module: Any = self._wrapped(LossModule(model))
+        self.optimizer = fastest_optimizer(parameter_groups(model, self.settings), self.settings)
+        for module in model.modules():
+            if isinstance(module, KernelEmbedding):  # ranks can add up only whole gradients
+                module.used_rows_only = isinstance(self.optimizer, CpuAdamW) and world.size == 1
+        self.scales = precision.name == "fp16"
+        self._load_scaler(None)
+
+    def describe(self) -> str:
+        return f"PyTorch{' DDP' * (self.world.size > 1)} with {type(self.optimizer).__name__}"
+
+    def _wrapped(self, module: LossModule) -> nn.Module:
+        if self.world.size == 1:
+            return module
+        return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def _gradient_norm(self, gradients: list[Tensor]) -> float:
+        return float(total_norm(gradients))
+
+    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
+        with nullcontext() if last or self.world.size == 1 else self.module.no_sync():
+            (self.module(*arguments) * self.scale).backward()
+
+    def _update(self) -> float | None:
+        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        norm = self._gradient_norm(gradients) / self.scale
+        finite = math.isfinite(norm)
+        if finite:
+            divisor = self.scale * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
+            if self.optimizer.defaults.get("fused"):
+                # The fused kernel divides as it reads, which spares a pass over the gradients.
+                self.optimizer.grad_scale = torch.full((), divisor, device=self.world.device)
+            else:
+                torch._foreach_div_(gradients, divisor)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.scales:
+            self.clean_steps = self.clean_steps + 1 if finite else 0
+            growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
+            self.scale = max(self.scale * growth, _LEAST_SCALE)
+        return norm if finite else None
+
+    def _reset_moments(self) -> None:
+        super()._reset_moments()
+        if isinstance(self.optimizer, CpuAdamW):
+            self.optimizer.forget_moving_rows()
+
+    def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        if kind == WEIGHT:
+            return parameter.detach()
+        state = self.optimizer.state[parameter]
+        return state[kind] if kind in state else torch.zeros_like(parameter)  # it has never had a gradient
+
+    def _set(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        self._get(parameter, kind).copy_(value)
+
+    def _scaler_state(self) -> dict[str, Any] | None:
+        return {"scale": self.scale, "clean_steps": self.clean_steps} if self.scales else None
+
+    def _load_scaler(self, state: dict[str, Any] | None) -> None:
+        self.scale = state["scale"] if state else _FIRST_SCALE if self.scales else 1.0
+        self.clean_steps = state["clean_steps"] if state else 0
