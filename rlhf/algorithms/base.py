@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.data.order import Seeds
 from rlhf.models.experts import balancing_coef, recording_balance
+from rlhf.models.prediction import Distribution, Prediction, TokenLoss
 from rlhf.types import Evaluation, Metrics
 
 # Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
@@ -44,6 +46,15 @@ def with_balancing(term: Term, model: PreTrainedModel) -> Term:
         return total + coef * balance, statistics | {"losses/balancing_loss": balance}
 
     return replace(term, loss=loss)
+
+
+def joint_loss(prediction: Prediction, distribution: Distribution, loss: TokenLoss) -> tuple[Tensor, Tensor]:
+    """`Prediction.loss` for a loss that is no sum over tokens. Its slopes take a pass of their own."""
+    logprobs = prediction.logprobs(distribution).requires_grad_()
+    total = loss(logprobs, slice(None))
+    (slopes,) = torch.autograd.grad(total, logprobs)
+    linear, _ = prediction.loss(distribution, lambda chunk, rows: (chunk * slopes[rows]).sum())
+    return linear - linear.detach() + total.detach(), logprobs.detach()
 
 
 class Algorithm(ABC):

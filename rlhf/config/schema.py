@@ -121,6 +121,7 @@ class Sampling(Section):
     top_p: PositiveShare = 1.0
     top_k: Natural = 0
     stop: Texts = []
+    sampler: Text | None = None
 
     @property
     def truncates(self) -> bool:
@@ -141,6 +142,8 @@ class Ptx(Section):
 
 class RL(Section):
     algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
+    advantage: Text | None = None
+    loss: Text | None = None
     group_size: Annotated[int, Field(ge=2)] = 4
     iterations: Count = 100
     rollouts: Count = 64
@@ -224,6 +227,7 @@ class Train(Section):
     export: Literal["last", "best"] = "last"
     resume: Annotated[bool | Text, BeforeValidator(read_switch)] = False
     deepspeed: Text | None = None
+    engine: Text | None = None
     timeout: Positive = 3600
 
     @model_validator(mode="after")

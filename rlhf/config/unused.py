@@ -24,7 +24,7 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
     is_ppo = is_rl and rl.algorithm == "ppo"
     # Keys or whole sections, and when they are used.
     used = {
-        "rewards rl guards.max_kl": is_rl,
+        "rewards rl guards.max_kl sampling.sampler": is_rl,
         "sampling memory.decode_rows": is_rl or (samples and trainer == "sft"),
         "rl.gamma rl.lam rl.value_clip_range rl.value_coef rl.whiten_advantages": is_ppo,
         "rl.group_size": not is_ppo,

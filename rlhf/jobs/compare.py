@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from reward_models.contract import Sample
 from reward_models.reward_set import RewardSet, score
 from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
@@ -22,7 +21,7 @@ from rlhf.errors import InputError
 from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import console, hide_library_bars, print_table
 from rlhf.rollout.divergence import exact_kl
-from rlhf.rollout.local_sampler import Response
+from rlhf.rollout.sampling import Response, kept_states
 from rlhf.types import Floats
 from rlhf.world import World
 
@@ -65,7 +64,7 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         responses = model.respond(
             [p.ids for p in prompts], [Seeds(config.seed).generator("compare", i) for i in range(count)]
         )
-        samples = [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]
+        samples = [r.as_sample(p) for p, r in zip(prompts, responses, strict=True)]
         columns = {
             name: [s.total for s in score(reward_set.rewards, samples, model.chat, world)]
             for name, reward_set in reward_sets.items()
@@ -125,7 +124,7 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Response]
     total = 0.0
     for group in by_token_budget([len(response.tokens) for response in responses], budget):
         batch = [responses[index].tokens for index in group]
-        own = second.model(batch, torch.cat([responses[index].hidden for index in group]))
+        own = second.model(batch, kept_states([responses[index] for index in group]))
         total += float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
     return total / len(responses)
 

@@ -10,7 +10,8 @@ from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
 from rlhf.models.loading import as_language_model, cast_weights, check_family, load_language_model
 from rlhf.models.precision import Precision
-from rlhf.rollout.local_sampler import LocalSampler, Response
+from rlhf.rollout.local_sampler import LocalSampler
+from rlhf.rollout.sampling import Response
 
 
 class InferenceModel:

@@ -1,6 +1,7 @@
 """`rlhf rl`"""
 
 import logging
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,9 +10,8 @@ from torch import nn
 from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
-from rlhf.algorithms.rl.group import GroupBaseline
+from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
-from rlhf.algorithms.rl.ppo import PPO
 from rlhf.config.schema import Model
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
@@ -23,14 +23,15 @@ from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
+from rlhf.plugins import import_callable
 from rlhf.rollout.collector import Collector, LocalReference
 from rlhf.rollout.divergence import Reference
 from rlhf.rollout.local_sampler import LocalSampler
+from rlhf.rollout.sampling import Sampler
 from rlhf.training import costs
 
 log = logging.getLogger(__name__)
 
-ALGORITHMS: dict[str, type[OnPolicy]] = {"ppo": PPO, "grpo": GroupBaseline, "rloo": GroupBaseline}
 _TRIAL_PROMPTS = 4
 
 
@@ -40,6 +41,7 @@ class RLJob(Job):
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
     pretraining = None
+    sampler_class: Callable[..., Sampler] = LocalSampler
 
     @property
     def method(self) -> str:  # type: ignore[override]
@@ -67,6 +69,11 @@ class RLJob(Job):
 
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
+        with problems.collect():
+            objective_of(settings)
+        if name := self.config.sampling.sampler:
+            with problems.collect():
+                self.sampler_class = import_callable(name, "sampler", ["chat", "end_ids", "settings", "rows"])
         if not self.config.rewards:
             problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
         if batch > settings.rollouts:
@@ -135,7 +142,7 @@ class RLJob(Job):
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
         for reward in self.reward_set.rewards:
             reward.interruptible = self.stop.at_once
-        sampler = LocalSampler(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
+        sampler = self.sampler_class(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
         collector = Collector(
             sampler,
             reference,
@@ -148,7 +155,7 @@ class RLJob(Job):
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
         data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
-        return ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
+        return OnPolicy(config, policy, collector, data)
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
         return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]

@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 
 from rlhf import __version__
-from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, brief
 from rlhf.jobs.distill import DistillJob
@@ -29,8 +28,7 @@ from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints import resume
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.checkpoints.store import Checkpoints, publish
-from rlhf.training.engines.base import Engine
-from rlhf.training.engines.pytorch import TorchEngine
+from rlhf.training.engines.choice import engine_class
 from rlhf.training.loop import Loop
 from rlhf.world import World, explain_lost_ranks
 
@@ -44,6 +42,7 @@ def checked_job(trainer: str, config: Config, given: Given | None = None) -> Job
     with explain_lost_ranks():
         job = JOBS[trainer](config, World.join(config.train.timeout), given)
         job.preflight()
+    engine_class(job.config, job.deepspeed)
     return job
 
 
@@ -96,7 +95,9 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
                 f"Cannot resume: the run is at {algorithm.round_name} {checkpoint.round}, and the config ends at "
                 f"{algorithm.rounds}. Raise `rl.iterations`, `train.epochs` or `train.max_steps`."
             )
-    engine = _engine(job, algorithm, trainee)
+    if job.deepspeed:
+        log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
+    engine = engine_class(config, job.deepspeed)(algorithm.model, config, world, trainee.precision)
     log.info(
         "Engine: %s; world size %d on %s; %s.", engine.describe(), world.size, world.device.type, trainee.precision
     )
@@ -115,19 +116,6 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         log.info("Resumed from %s.", checkpoint.path)
     throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
     return Loop(config, world, algorithm, engine, snapshots, reporter, job.stop, throughput, progress)
-
-
-def _engine(job: Job, algorithm: Algorithm, trainee: Trainee) -> Engine:
-    if job.config.pipeline.stages > 1:
-        from rlhf.training.engines.pipeline import PipelineEngine
-
-        return PipelineEngine(algorithm.model, job.config, job.world, trainee.precision)
-    if not job.deepspeed:
-        return TorchEngine(algorithm.model, job.config, job.world, trainee.precision)
-    log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
-    from rlhf.training.engines.deepspeed import DeepSpeedEngine
-
-    return DeepSpeedEngine(algorithm.model, job.config, job.world, trainee.precision, job.deepspeed)
 
 
 def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:

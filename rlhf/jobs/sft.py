@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from reward_models.contract import Sample
 from reward_models.metrics import MetricFunction
 from rlhf.algorithms.supervised.sft import SFT
 from rlhf.config.schema import Dataset
@@ -48,6 +47,4 @@ class SFTJob(Job):
         sampler = LocalSampler(self.chat, self.description.end_ids, config.sampling, config.memory.decode_rows)
         generators = [Seeds(config.seed).generator("eval", index) for index in range(len(prompts))]
         responses = sampler.sample(model, [prompt.ids for prompt in prompts], generators)
-        return self.metric_fn(
-            [Sample(p, r.text, r.ids, r.ending != "length") for p, r in zip(prompts, responses, strict=True)]
-        )
+        return self.metric_fn([r.as_sample(p) for p, r in zip(prompts, responses, strict=True)])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from reward_models.contract import Reward, Sample, Score
+from reward_models.contract import Reward
 from reward_models.reward_set import score
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
@@ -18,26 +18,11 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.offload import FrozenModel
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Prediction
-from rlhf.rollout.divergence import Reference, sampled_kl, truncated_kl
-from rlhf.rollout.local_sampler import LocalSampler, Response
+from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
+from rlhf.rollout.episode import Episode
+from rlhf.rollout.sampling import Response, Sampler, kept_states
 from rlhf.types import Floats, Metrics, Prompt, Tokens
 from rlhf.world import World
-
-
-@dataclass
-class Rollout:
-    """The arrays have one entry per sampled token."""
-
-    sample: Sample
-    score: Score
-    logprobs: Floats
-    values: Floats
-    penalty: Floats
-    kl: Floats
-
-    @property
-    def tokens(self) -> Tokens:
-        return Tokens.of(self.sample.prompt.ids, self.sample.output_ids)
 
 
 class LocalReference(FrozenModel):
@@ -55,7 +40,7 @@ class LocalReference(FrozenModel):
 
 @dataclass
 class Collector:
-    sampler: LocalSampler
+    sampler: Sampler
     reference: Reference
     rewards: Sequence[Reward]
     chat: ChatFormat
@@ -65,60 +50,51 @@ class Collector:
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
-        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]
-    ) -> list[Rollout]:
+        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], version: int = 0
+    ) -> list[Episode]:
         prompts, generators = self.world.share(prompts), self.world.share(generators)
+        self.sampler.load_weights(policy.language_model, version)
         with self._timed("generate"):
-            responses = self.world.locally(lambda: self._sample(policy, prompts, generators))
-        samples = [
-            Sample(prompt, response.text, response.ids, response.ending != "length")
-            for prompt, response in zip(prompts, responses, strict=True)
-        ]
+            responses = self.world.locally(lambda: self._sample(prompts, generators))
+        samples = [response.as_sample(prompt) for prompt, response in zip(prompts, responses, strict=True)]
         with self._timed("score"):
             scores = score(self.rewards, samples, self.chat, self.world)
         with self._timed("reference"):
             assessed = self.world.locally(lambda: self._assess(policy, responses))
-        rollouts = [
-            Rollout(sample, earned, np.array(response.logprobs), *arrays)
-            for sample, earned, response, arrays in zip(samples, scores, responses, assessed, strict=True)
+        episodes = [
+            Episode(r.tokens, np.array(r.logprobs), np.full(len(r.ids), r.version), sample, earned, *arrays)
+            for r, sample, earned, arrays in zip(responses, samples, scores, assessed, strict=True)
         ]
-        return self.world.collect(rollouts)
+        return self.world.collect(episodes)
 
-    def _sample(
-        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]
-    ) -> list[Response]:
-        if not prompts:
-            return []
-        responses = self.sampler.sample(
-            policy.language_model, [prompt.ids for prompt in prompts], generators, self.poll
-        )
+    def _sample(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Response]:
+        responses = self.sampler.generate([prompt.ids for prompt in prompts], generators, self.poll) if prompts else []
         if not all(np.isfinite(response.logprobs).all() for response in responses):
             raise Diverged("the policy's log-probs are not finite")
         return responses
 
     def _assess(self, policy: Policy, responses: list[Response]) -> list[Floats]:
         """For each response its values, KL penalty and KL, as [3, tokens]."""
-        tokens = [response.tokens for response in responses]
-        groups = by_token_budget([len(sequence) for sequence in tokens], self.token_budget)
+        groups = by_token_budget([len(response.tokens) for response in responses], self.token_budget)
         with torch.no_grad(), self.reference.in_use():
-            tables = [
-                self._table(policy, [responses[i] for i in group], [tokens[i] for i in group]) for group in groups
-            ]
+            tables = [self._table(policy, [responses[index] for index in group]) for group in groups]
         found: dict[int, Floats] = {}
         for group, table in zip(groups, tables, strict=True):
             parts = table.cpu().double().split([len(responses[index].ids) for index in group], 1)
             found.update(zip(group, (part.numpy() for part in parts), strict=True))
         return [found[index] for index in range(len(responses))]
 
-    def _table(self, policy: Policy, responses: list[Response], batch: list[Tokens]) -> torch.Tensor:
+    def _table(self, policy: Policy, responses: list[Response]) -> torch.Tensor:
         self.poll()
-        hidden = torch.cat([response.hidden for response in responses])
+        batch, hidden = [response.tokens for response in responses], kept_states(responses)
+        hidden = policy.language_model(batch).hidden if hidden is None else hidden
         reference, distribution = self.reference.predict(batch), self.sampler.distribution
-        if self.sampler.settings.truncates:
-            cutoffs = [cutoff for response in responses for cutoff in response.cutoffs]
+        if not self.sampler.settings.truncates:
+            penalty, kl = sampled_kl(reference, distribution, [p for response in responses for p in response.logprobs])
+        elif cutoffs := [cutoff for response in responses for cutoff in response.cutoffs]:
             penalty, kl = truncated_kl(policy.language_model(batch, hidden), reference, distribution, cutoffs)
         else:
-            penalty, kl = sampled_kl(reference, distribution, [p for response in responses for p in response.logprobs])
+            penalty = kl = exact_kl(policy.language_model(batch, hidden), reference, distribution)
         return torch.stack([policy.values(batch, hidden), penalty, kl])
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,36 +12,21 @@ from rlhf.data.chat import ChatFormat
 from rlhf.models.buffers import to_device
 from rlhf.models.kernels import prepacking
 from rlhf.models.language_model import Decoder, LanguageModel
-from rlhf.models.prediction import Distribution
 from rlhf.rollout.draws import draw, noise_size, truncate_
-from rlhf.rollout.stops import Ending, StopRules
-from rlhf.types import Tokens
+from rlhf.rollout.sampling import Response, Sampler
 
 _GPU_STEPS_PER_LOOK = 8  # looking at the tokens stalls a GPU, so a finished row may run on for a few
 
 
-@dataclass
-class Response:
-    prompt: Sequence[int]
-    generator: np.random.Generator
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # under `Distribution`, before top-k and top-p
-    cutoffs: list[float] = field(default_factory=list)  # the least probability that top-k and top-p let through
-    ending: Ending | None = None
-    text: str = ""
-    hidden: Tensor = field(default_factory=lambda: torch.empty(0))  # [tokens, size], which spares a second pass
-
-    @property
-    def tokens(self) -> Tokens:
-        return Tokens.of(self.prompt, self.ids)
-
-
-class LocalSampler:
+class LocalSampler(Sampler):
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
-        self.settings, self.rows = settings, rows
-        self.distribution = Distribution(len(chat.tokenizer), settings.temperature, end_ids, settings.min_new_tokens)
-        self.stops = StopRules(chat, end_ids, settings.stop, settings.min_new_tokens, settings.max_new_tokens)
+        super().__init__(chat, end_ids, settings, rows)
         self.steps_per_look = _GPU_STEPS_PER_LOOK if torch.cuda.is_available() else 1
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]
+    ) -> list[Response]:
+        return self.sample(self.model, prompts, generators, poll)
 
     @torch.no_grad()
     def sample(
@@ -54,7 +38,9 @@ class LocalSampler:
     ) -> list[Response]:
         """Each response depends only on its prompt and its generator. `poll` may raise to stop early."""
         limit = self.settings.max_new_tokens
-        responses = [Response(ids, random) for ids, random in zip(prompts, generators, strict=True)]
+        responses = [
+            Response(ids, random, version=self.version) for ids, random in zip(prompts, generators, strict=True)
+        ]
         waiting = deque(sorted(responses, key=lambda response: (-len(response.prompt), response.prompt)))
         slots = min(self.rows, len(responses))
         decoder = model.decoder(slots, len(waiting[0].prompt) + limit)
@@ -96,7 +82,7 @@ class LocalSampler:
     def _record(
         self, response: Response, hidden: Tensor, ids: list[int], logprobs: list[float], cutoffs: list[float]
     ) -> None:
-        if not response.ids:
+        if response.hidden is None:
             response.hidden = hidden.new_empty(self.settings.max_new_tokens, hidden.shape[1])
         response.hidden[len(response.ids) : len(response.ids) + len(ids)] = hidden
         for token, logprob, cutoff in zip(ids, logprobs, cutoffs, strict=True):

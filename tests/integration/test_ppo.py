@@ -82,7 +82,9 @@ def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
     model.load_state_dict(policy.language_model.model.state_dict())
     head, terms = copy.deepcopy(policy.critic.score), []
     for item in batch:
-        old, old_values, advantages, returns = torch.tensor(item.table).float()
+        old, old_values, advantages, returns = torch.tensor(
+            np.stack([item.logprobs, item.values, item.advantages, item.returns])
+        ).float()
         ids, at = torch.tensor(item.tokens.ids).long(), item.tokens.targets
         output = model(ids[None], output_hidden_states=True)
         ratio = (output.logits[0, at - 1, :320].log_softmax(-1)[range(len(at)), ids[at]] - old).exp()
@@ -134,8 +136,8 @@ def test_the_score_lands_on_the_last_sampled_token_and_no_eos_is_added(assembled
     for item in batch:
         response = item.tokens.ids[item.tokens.targets]
         assert response[-1] in ends or len(response) == 8
-        assert item.table[2].tolist() == [0] * (len(response) - 1) + [2 if response[-1] in ends else 1.5]
-    assert {(1, 2), (8, 1.5)} <= {(item.table.shape[1], item.table[2, -1]) for item in batch}
+        assert item.advantages.tolist() == [0] * (len(response) - 1) + [2 if response[-1] in ends else 1.5]
+    assert {(1, 2), (8, 1.5)} <= {(len(item.logprobs), item.advantages[-1]) for item in batch}
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
@@ -146,11 +148,13 @@ def test_a_group_that_scores_alike_feels_the_kl_penalty_at_its_own_size(assemble
     loop.algorithm.model.language_model.head.weight.data.mul_(1.5)
     batch, reference = first_batch(loop), loop.algorithm.collector.reference
     first, second = (
-        item.table[0].sum() - float(reference.predict([item.tokens]).logprobs(Distribution(320)).sum())
+        item.logprobs.sum() - float(reference.predict([item.tokens]).logprobs(Distribution(320)).sum())
         for item in batch
     )
     assert abs(first - second) > 0.01
-    assert [item.table[2, 0] for item in batch] == approx([0.03 * (second - first), 0.03 * (first - second)], abs=1e-5)
+    assert [item.advantages[0] for item in batch] == approx(
+        [0.03 * (second - first), 0.03 * (first - second)], abs=1e-5
+    )
 
 
 def test_the_kl_penalty_is_charged_token_by_token(assembled):
@@ -161,8 +165,8 @@ def test_the_kl_penalty_is_charged_token_by_token(assembled):
     loop.algorithm.model.language_model.head.weight.data.mul_(1.5)
     for item in first_batch(loop):
         reference = loop.algorithm.collector.reference.predict([item.tokens]).logprobs(Distribution(320)).numpy()
-        assert item.table[2] == approx(-0.3 * (item.table[0] - reference), abs=1e-5)
-        assert np.abs(item.table[2]).max() > 0.01
+        assert item.advantages == approx(-0.3 * (item.logprobs - reference), abs=1e-5)
+        assert np.abs(item.advantages).max() > 0.01
 
 
 @pytest.mark.parametrize("scale", ["running", "fixed"])
@@ -284,7 +288,7 @@ def test_a_separate_critic_starts_as_the_reward_model(assembled, tiny):
     loop, theirs = assembled(rl__critic=name), transformers.AutoModelForSequenceClassification.from_pretrained(name)
     item = first_batch(loop)[0]
     prompt = torch.tensor(item.tokens.ids[: item.tokens.targets[0]]).long()[None]
-    assert item.table[1, 0] == approx(theirs(prompt).logits.item(), abs=1e-4)
+    assert item.values[0] == approx(theirs(prompt).logits.item(), abs=1e-4)
     loop._train_round()
     assert not torch.equal(loop.algorithm.model.critic.model.score.weight, theirs.score.weight)
 

@@ -4,7 +4,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rlhf.config.schema import RL
+from rlhf.rollout.episode import Episode
 from rlhf.types import Floats
+
+
+def from_critic(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
+    """PPO."""
+    advantages = [critic_errors(episode, settings) for episode in episodes]
+    return whiten(advantages) if settings.whiten_advantages else advantages
+
+
+def from_group_scores(episodes: Sequence[Episode], settings: RL) -> Floats:
+    """GRPO. Only scores are normalised. Else, in a group that scores alike, the penalty would be blown up to size 1."""
+    scores, penalties = _by_group(episodes, settings)
+    return (group_normalized(scores) - leave_one_out(penalties)).flatten()
+
+
+def from_other_responses(episodes: Sequence[Episode], settings: RL) -> Floats:
+    """RLOO."""
+    scores, penalties = _by_group(episodes, settings)
+    return leave_one_out(scores - penalties).flatten()
+
+
+def critic_errors(episode: Episode, settings: RL) -> Floats:
+    rewards = episode.rewards - settings.kl_coef * episode.penalty
+    return generalized_advantages(rewards, episode.values, settings.gamma, settings.lam)
+
+
+def _by_group(episodes: Sequence[Episode], settings: RL) -> Floats:
+    """The total rewards and the total penalties, [2, groups, size]."""
+    totals = [(episode.rewards.sum(), settings.kl_coef * episode.penalty.sum()) for episode in episodes]
+    return np.transpose(totals).reshape(2, -1, settings.group_size)
 
 
 def generalized_advantages(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rlhf.errors import Diverged
-from rlhf.rollout.collector import Rollout
+from rlhf.rollout.episode import Episode
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -15,17 +15,17 @@ log = logging.getLogger(__name__)
 _COLLAPSED = 0.25  # of the first iteration's figure
 
 
-def describe(rollouts: Sequence[Rollout]) -> Metrics:
-    scores = np.array([rollout.score.total for rollout in rollouts])
-    parts = {f"parts/{name}": np.mean([r.score.parts[name] for r in rollouts]) for name in rollouts[0].score.parts}
+def describe(episodes: Sequence[Episode]) -> Metrics:
+    scores = np.array([episode.score.total for episode in episodes])
+    parts = {f"parts/{name}": np.mean([e.score.parts[name] for e in episodes]) for name in episodes[0].score.parts}
     summary = {
         "mean": scores.mean(),
         "std": scores.std(),
-        "kl": np.mean([rollout.kl.sum() for rollout in rollouts]),
-        "entropy": -np.concatenate([rollout.logprobs for rollout in rollouts]).mean(),
-        "length": np.mean([len(rollout.logprobs) for rollout in rollouts]),
-        "finished": np.mean([rollout.sample.finished for rollout in rollouts]),
-        "distinct": len({rollout.sample.output for rollout in rollouts}) / len(rollouts),
+        "kl": np.mean([episode.kl.sum() for episode in episodes]),
+        "entropy": -np.concatenate([episode.logprobs for episode in episodes]).mean(),
+        "length": np.mean([len(episode.logprobs) for episode in episodes]),
+        "finished": np.mean([episode.sample.finished for episode in episodes]),
+        "distinct": len({episode.sample.output for episode in episodes}) / len(episodes),
     }
     return {key: float(value) for key, value in (summary | parts).items()}
 

@@ -1,9 +1,9 @@
-"""What PPO and its relatives share: collect rollouts, turn scores into rewards, and take clipped steps on them."""
+"""An iteration of RL: collect episodes, find their advantages, and take steps on their loss."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,29 +11,23 @@ import torch
 from torch import Tensor
 
 from reward_models.contract import Sample
-from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
+from rlhf.algorithms.base import Algorithm, Term, Unsharded, joint_loss, with_balancing
 from rlhf.algorithms.rl import losses
+from rlhf.algorithms.rl.advantages import critic_errors
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.health import Health, describe
+from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.buffers import to_device
 from rlhf.models.policy import Policy
-from rlhf.rollout.collector import Collector, Rollout
-from rlhf.types import Evaluation, Floats, Metrics, Prompt, Tokens
+from rlhf.rollout.collector import Collector
+from rlhf.rollout.episode import Episode
+from rlhf.types import Evaluation, Metrics, Prompt
 
 EVAL_PROMPTS = 64
-
-
-@dataclass(frozen=True)
-class Experience:
-    tokens: Tokens
-    table: Floats  # [4, response tokens]: the sampler's log-probs, the values, the advantages and the returns
-
-    def __len__(self) -> int:
-        return len(self.tokens)
 
 
 @dataclass
@@ -62,54 +56,49 @@ class OnPolicy(Algorithm):
         self.steps_per_round = self.settings.epochs * math.ceil(self.settings.rollouts / config.train.batch_size)
         self.total_steps = min(self.settings.iterations * self.steps_per_round, config.train.max_steps or 2**62)
         self.rounds = math.ceil(self.total_steps / self.steps_per_round)
-        self.state = _State(self.settings.kl_coef)
+        self.objective, self.state = objective_of(self.settings), _State(self.settings.kl_coef)
         self.health = Health(config.guards.max_kl)
         self.rollout_metrics: Metrics = {}
-
-    @abstractmethod
-    def advantages(self, rollouts: list[Rollout], rewards: list[Floats]) -> tuple[list[Floats], list[Floats]]:
-        """The advantages and the critic's targets, from per-token rewards that include the KL penalty."""
 
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         settings, state = self.settings, self.state
         count = settings.rollouts // settings.responses_per_prompt
         drawn = self.data.prompts.take(seeds.draw("prompts", len(self.data.prompts), state.prompts_drawn, count))
         prompts = [prompt for prompt in drawn for _ in range(settings.responses_per_prompt)]
-        rollouts = self._collect(
-            prompts, [seeds.generator("rollout", round_index, i) for i in range(len(prompts))], unsharded
-        )
-        summary = describe(rollouts)
-        self.health.check_kl(summary["kl"], summary["length"])
+        generators = [seeds.generator("rollout", round_index, index) for index in range(len(prompts))]
+        episodes, summary = self._collect(prompts, generators, unsharded)
 
-        state.prompts_drawn += count
+        moments = state.moments.including(np.array([episode.score.total for episode in episodes]))
+        first_std = moments.std if state.first_std is None else state.first_std
+        state = replace(state, prompts_drawn=state.prompts_drawn + count, moments=moments, first_std=first_std)
+        self._find_advantages(episodes, state)
+        self.rollout_metrics = self._rollout_metrics(summary, state)
         state.first_variety = self.health.warn_of_collapse(summary, state.first_variety)
-        scores = np.array([rollout.score.total for rollout in rollouts])
-        state.moments = state.moments.including(scores)
-        state.first_std = state.moments.std if state.first_std is None else state.first_std
-        advantages, returns = self.advantages(rollouts, [self._rewards(rollout) for rollout in rollouts])
-        experience = [
-            Experience(rollout.tokens, np.stack([rollout.logprobs, rollout.values, advantage, target]))
-            for rollout, advantage, target in zip(rollouts, advantages, returns, strict=True)
-        ]
-        self.rollout_metrics = self._rollout_metrics(summary)
         state.kl_coef = adapted_kl_coef(
-            state.kl_coef, summary["kl"], settings.kl_target, len(rollouts), settings.kl_horizon
+            state.kl_coef, summary["kl"], settings.kl_target, len(episodes), settings.kl_horizon
         )
-        return self._steps(experience, round_index, seeds)
+        self.state = state
+        return self._steps(episodes, round_index, seeds)
 
-    def loss(self, micro_batch: list[Experience]) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, batch = self.settings, [item.tokens for item in micro_batch]
+    def loss(self, micro_batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, batch = self.settings, [episode.tokens for episode in micro_batch]
         prediction = self.model.language_model(batch)
-        table = np.concatenate([item.table for item in micro_batch], 1)
-        old_logprobs, old_values, advantages, returns = to_device(table, prediction.hidden.device, torch.float32)
+        columns = [
+            (e.logprobs, e.advantages, e.values, e.returns, np.full(len(e.logprobs), index))
+            for index, e in enumerate(micro_batch)
+        ]
+        table = to_device(np.concatenate(columns, 1), prediction.hidden.device, torch.float32)
+        old_logprobs, advantages, old_values, returns, episode = table
 
-        def surrogate(logprobs: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            return losses.clipped_policy_loss(logprobs, old_logprobs[rows], advantages[rows], settings.clip_range)
+        def token_losses(logprobs: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
+            inputs = losses.LossInputs(logprobs, old_logprobs[rows], advantages[rows], episode[rows].long())
+            return self.objective.token_losses(inputs, settings)
 
-        total, logprobs = prediction.loss(self.collector.sampler.distribution, lambda *at: surrogate(*at)[0].sum())
+        through_head = prediction.loss if self.objective.by_token else partial(joint_loss, prediction)
+        total, logprobs = through_head(self.collector.sampler.distribution, lambda *at: token_losses(*at)[0].sum())
         statistics = {
             "losses/policy_loss": total,
-            "policy/clipfrac": surrogate(logprobs, slice(None))[1].sum(),
+            **{f"policy/{name}": values.sum() for name, values in token_losses(logprobs, slice(None))[1].items()},
             "policy/approx_kl": losses.approximate_kl(logprobs, old_logprobs).sum(),
             "policy/sampler_drift": (logprobs - old_logprobs).abs().sum(),
         }
@@ -127,18 +116,15 @@ class OnPolicy(Algorithm):
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation:
         prompts = self.data.eval_prompts.first(self.config.train.eval_size or EVAL_PROMPTS)
         # The same draws every time, so that a change in the reward comes from the model.
-        rollouts = self._collect(
-            prompts, [Seeds(seeds.seed).generator("eval", i) for i in range(len(prompts))], unsharded
-        )
-        summary = describe(rollouts)
-        self.health.check_kl(summary["kl"], summary["length"])
+        generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
+        episodes, summary = self._collect(prompts, generators, unsharded)
         metrics = {"reward/mean": summary["mean"], "reward/std": summary["std"]}
         metrics |= {f"reward/{key}": value for key, value in summary.items() if key.startswith("parts/")}
         metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished")}
         if metric_fn := self.data.metric_fn:
-            metrics |= self.collector.world.on_main(lambda: metric_fn([rollout.sample for rollout in rollouts]))
+            metrics |= self.collector.world.on_main(lambda: metric_fn([episode.sample for episode in episodes]))
         samples = [
-            {"prompt": r.sample.prompt.text, "output": r.sample.output, "reward": r.score.total} for r in rollouts
+            {"prompt": e.sample.prompt.text, "output": e.sample.output, "reward": e.score.total} for e in episodes
         ]
         return Evaluation(metrics, summary["mean"], samples)
 
@@ -152,30 +138,36 @@ class OnPolicy(Algorithm):
 
     def _collect(
         self, prompts: list[Prompt], generators: list[np.random.Generator], unsharded: Unsharded
-    ) -> list[Rollout]:
+    ) -> tuple[list[Episode], Metrics]:
+        version = self.state.prompts_drawn * self.settings.responses_per_prompt // self.settings.rollouts
         with unsharded() as policy:
-            return self.collector.collect(policy, prompts, generators)
+            episodes = self.collector.collect(policy, prompts, generators, version)
+        summary = describe(episodes)
+        self.health.check_kl(summary["kl"], summary["length"])
+        return episodes, summary
 
-    def _rewards(self, rollout: Rollout) -> Floats:
-        settings, state = self.settings, self.state
+    def _find_advantages(self, episodes: list[Episode], state: _State) -> None:
+        settings = self.settings.model_copy(update={"kl_coef": state.kl_coef})
         std = {"none": 1.0, "running": state.moments.std, "fixed": settings.reward_std or state.first_std or 0.0}
-        rewards = rollout.score.per_token / reward_divisor(std[settings.scale_reward], state.moments.mean)
-        if settings.clip_reward:
-            rewards = rewards.clip(-settings.clip_reward, settings.clip_reward)
-        rewards[-1] -= 0.0 if rollout.sample.finished else settings.no_eos_penalty
-        return rewards - state.kl_coef * rollout.penalty
+        divisor, limit = reward_divisor(std[settings.scale_reward], state.moments.mean), settings.clip_reward or np.inf
+        for episode in episodes:
+            episode.rewards = (episode.score.per_token / divisor).clip(-limit, limit)
+            episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
+        for episode, advantages in zip(episodes, self.objective.advantages(episodes, settings), strict=True):
+            episode.advantages = advantages
+            episode.returns = episode.values + (0 if self.model.critic is None else critic_errors(episode, settings))
 
-    def _steps(self, experience: list[Experience], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
+    def _steps(self, episodes: list[Episode], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
         size, step = self.config.train.batch_size, round_index * self.steps_per_round
-        groups = np.arange(len(experience)).reshape(-1, self.settings.responses_per_prompt)
+        groups = np.arange(len(episodes)).reshape(-1, self.settings.responses_per_prompt)
         for epoch in range(self.settings.epochs):
             # Groups stay in one piece, since responses that meet in a micro-batch share the pass over their prompt.
             order = seeds.generator("minibatches", round_index, epoch).permutation(groups).flatten()
             for start in range(0, len(order), size):
                 if step >= self.total_steps:
                     return
-                batch = [experience[index] for index in order[start : start + size]]
-                term = Term(batch, self.loss, sum(e.table.shape[1] for e in batch))
+                batch = [episodes[index] for index in order[start : start + size]]
+                term = Term(batch, self.loss, sum(len(episode.logprobs) for episode in batch))
                 # The term that uses every parameter goes last, where the engines expect all gradients.
                 yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
                 step += 1
@@ -187,16 +179,16 @@ class OnPolicy(Algorithm):
         batch = examples.take(seeds.draw("pretraining", len(examples), step * size, size))
         return [language_model_term(self.model.language_model, batch, "losses/ptx_loss", self.settings.ptx.coef)]
 
-    def _rollout_metrics(self, summary: Metrics) -> Metrics:
+    def _rollout_metrics(self, summary: Metrics, state: _State) -> Metrics:
         seconds = self.collector.seconds
         return {
             **{f"rollout_scores/{key}": v for key, v in summary.items() if key in ("mean", "std") or "/" in key},
-            "rollout_scores/running_mean": self.state.moments.mean,
-            "rollout_scores/running_std": self.state.moments.std,
+            "rollout_scores/running_mean": state.moments.mean,
+            "rollout_scores/running_std": state.moments.std,
             "policy/kl": summary["kl"],
             "policy/sqrt_kl": math.sqrt(max(summary["kl"], 0)),
             "policy/entropy": summary["entropy"],
-            "kl_ctl_value": self.state.kl_coef,
+            "kl_ctl_value": state.kl_coef,
             **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct")},
             **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
             "time/rollout_time": sum(seconds.values()),

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.base import Term
+from rlhf.algorithms.base import Term, joint_loss
 from rlhf.algorithms.supervised.base import Supervised
-from rlhf.algorithms.supervised.losses import margins, ranking_loss
+from rlhf.algorithms.supervised.losses import pairs_right, ranking_loss
 from rlhf.algorithms.supervised.reward_modeling import evaluation_of
 from rlhf.data.corpus import Examples
 from rlhf.models.buffers import to_device
@@ -46,15 +46,16 @@ class DPO(Supervised):
 
     def loss(self, micro_batch: list[Referenced]) -> tuple[Tensor, dict[str, Tensor]]:
         prediction = self.model([reply for ranking in micro_batch for reply in ranking.replies])
-        distribution = Distribution(self.model.vocabulary)
-        # The loss is no sum over tokens, so its slope at each is found first and then sent through the fused head.
-        logprobs = prediction.logprobs(distribution).requires_grad_()
-        rewards = self._implicit_rewards(micro_batch, _reply_logprobs(micro_batch, logprobs))
-        total = torch.stack([ranking_loss(row, 0) for row in rewards]).sum()
-        (slopes,) = torch.autograd.grad(total, logprobs)
-        linear, _ = prediction.loss(distribution, lambda chunk, rows: (chunk * slopes[rows]).sum())
-        right = torch.stack([(margins(row).sign().mean() + 1) / 2 for row in rewards]).sum()
-        return linear - linear.detach() + total.detach(), {"train/loss": total, "train/accuracy": right}
+
+        def rewards(logprobs: Tensor) -> Sequence[Tensor]:
+            return self._implicit_rewards(micro_batch, _reply_logprobs(micro_batch, logprobs))
+
+        total, logprobs = joint_loss(
+            prediction,
+            Distribution(self.model.vocabulary),
+            lambda logprobs, _: torch.stack([ranking_loss(row, 0) for row in rewards(logprobs)]).sum(),
+        )
+        return total, {"train/loss": total, "train/accuracy": pairs_right(rewards(logprobs))}
 
     def assess(self, model: LanguageModel, examples: list[Referenced]) -> Evaluation:
         logprobs = torch.tensor([value for row in self._read(model, examples) for value in row])

@@ -1,5 +1,7 @@
 """The losses of ranking and of distillation."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,6 +16,11 @@ def margins(scores: Tensor) -> Tensor:
     """Better minus worse: scores [replies], best first -> [pairs]."""
     better, worse = torch.triu_indices(len(scores), len(scores), 1, device=scores.device)
     return scores[better] - scores[worse]
+
+
+def pairs_right(scores: Sequence[Tensor]) -> Tensor:
+    """The share of each list's pairs that are in order, summed over the lists. A tie counts half."""
+    return torch.stack([(margins(row).sign().mean() + 1) / 2 for row in scores]).sum()
 
 
 def distillation_losses(student: Tensor, teacher: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf.algorithms.base import Term
 from rlhf.algorithms.supervised.base import EVAL_EXAMPLES, Supervised
-from rlhf.algorithms.supervised.losses import margins, ranking_loss
+from rlhf.algorithms.supervised.losses import margins, pairs_right, ranking_loss
 from rlhf.models.scalar import ScalarModel
 from rlhf.types import Evaluation, Ranking
 
@@ -38,8 +38,7 @@ class RewardModeling(Supervised):
     def loss(self, micro_batch: list[Ranking]) -> tuple[Tensor, dict[str, Tensor]]:
         scores = _scores(self.model, micro_batch)
         total = torch.stack([ranking_loss(row, self.config.rm.score_l2) for row in scores]).sum()
-        right = torch.stack([(margins(row).sign().mean() + 1) / 2 for row in scores]).sum()
-        return total, {"train/loss": total, "train/accuracy": right}
+        return total, {"train/loss": total, "train/accuracy": pairs_right(scores)}
 
     def assess(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
         return evaluation_of(examples, self._all_scores(model, examples))
