@@ -6,7 +6,6 @@ from pathlib import Path
 
 import kit
 import pytest
-from test_data import oasst
 
 from rlhf.config import load_config
 from rlhf.config.dialects.open_assistant import KEYS
@@ -91,6 +90,10 @@ num_machines: 1
 RL = ["--configs", "defaults", "defaults_rlhf,pythia_rlhf", "trees"]
 
 
+def node(text, role, *replies, **fields):
+    return {"message_id": text, "text": text, "role": role, "lang": "en", "replies": list(replies), **fields}
+
+
 @pytest.fixture(autouse=True)
 def folder(tiny):
     for name in ("configs", ".cache"):
@@ -100,7 +103,7 @@ def folder(tiny):
             text.replace("TRAINING", TRAINING).replace("POLICY", tiny()).replace("SCORER", tiny(labels=1))
         )
     roots = [
-        oasst(prompt, "prompter", oasst("good", "assistant", rank=0), oasst("bad", "assistant", rank=1))
+        node(prompt, "prompter", node("good", "assistant", rank=0), node("bad", "assistant", rank=1))
         for prompt in kit.PROMPTS[:20]
     ]
     kit.write_lines(Path(".cache/trees.jsonl"), [{"tree_state": "ready_for_export", "prompt": root} for root in roots])
