@@ -1,5 +1,6 @@
 """The toolkit as users install it: outside the checkout, from a wheel and from a git URL."""
 
+import os
 import shutil
 import site
 import sys
@@ -51,9 +52,9 @@ def test_the_demo_and_the_launch_line_run_from_an_installed_copy(tmp_path, confi
         "accelerate.commands.launch",
         *kit.launcher("configs/accelerate_config.yaml")[2:],
     ]
-    printed = kit.run(
-        [*launch, "trainer_rl.py", "--configs", "defaults", config_file()], cwd=work, PATH=f"{kit.BIN}:/usr/bin:/bin"
-    )
+    # The same ninja as in the other tests: another version would compile DeepSpeed's ops again, and so would they.
+    path = f"{os.environ['PATH']}:{kit.BIN}"
+    printed = kit.run([*launch, "trainer_rl.py", "--configs", "defaults", config_file()], cwd=work, PATH=path)
     assert "ZeRO-2 with DeepSpeedCPUAdam" in printed and (tmp_path / "run/model/model.safetensors").is_file()
 
 
