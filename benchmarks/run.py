@@ -15,10 +15,10 @@ import torch
 import transformers
 import workloads
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Dataset
 from rlhf.data.records import Tally, read_records
 from rlhf.models.precision import DTYPES
-from rlhf.models.products import has_fast_bf16, has_fast_int16, product
 from rlhf.reporting.run_folder import read_lines
 from rlhf.world import World
 
@@ -33,7 +33,7 @@ def matmul_peak(name):
     matrix, best = torch.randn(size, size, device=DEVICE).to(DTYPES[name.replace("int16", "fp32")]), float("inf")
     for _ in range(30):
         start = time.perf_counter()
-        product(matrix, matrix.t(), int16=name == "int16")[0, 0].item()
+        backend_for(DEVICE).product(matrix, matrix.t(), int16=name == "int16")[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best / 1e12
 
@@ -194,7 +194,7 @@ def main():
     if options.rounds < 2 or options.turns < 1:
         parser.error("--rounds must be at least 2, since the first is a warm-up, and --turns at least 1")
 
-    fast = {"fp32": True, "bf16": has_fast_bf16(DEVICE), "int16": has_fast_int16(DEVICE)}
+    fast = {name: name in ("fp32", *backend_for(DEVICE).fast_precisions()) for name in ("fp32", "bf16", "int16")}
     peaks = {name: matmul_peak(name) for name in fast if fast[name]}
     print(
         f"{DEVICE.type}, {torch.get_num_threads()} threads. Matmul peak in TFLOP/s:",

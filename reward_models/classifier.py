@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from reward_models.contract import Sample
+from rlhf.backends import backend_for
+from rlhf.backends.attention import by_similar_length
 from rlhf.config.schema import Memory, Reward
-from rlhf.data.batching import by_similar_length, by_token_budget
+from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
@@ -76,7 +78,7 @@ class ClassifierScorer:
 
     def load(self, device: torch.device, memory: Memory) -> None:
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
-        precision = Precision(self.spec.precision, half_weights=device.type == "cuda")
+        precision = Precision(self.spec.precision, half_weights=backend_for(device).is_gpu)
         model = load_classifier(self.description, precision.weight_dtype)
         self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)
         self.token_budget = memory.micro_batch_tokens

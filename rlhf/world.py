@@ -9,14 +9,15 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlhf.errors import InputError, RunError, ToolkitError, brief
+from rlhf.backends import backend_for, claim_device
+from rlhf.errors import RunError, ToolkitError, brief
 
 T = TypeVar("T")
 
 
 class World:
-    def __init__(self, device: torch.device, group: Any = None) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        self.device, self.backend = device, backend_for(device)
         self.rank = dist.get_rank() if group else 0
         self.size = dist.get_world_size() if group else 1
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if group else 1
@@ -26,19 +27,12 @@ class World:
     def join(cls, timeout: float = 3600) -> Self:
         """Joins the ranks that a launcher started, if there is one."""
         local_rank = int(os.environ.get("LOCAL_RANK", -1))
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            if local_rank >= torch.cuda.device_count():
-                raise InputError(
-                    f"This host has {torch.cuda.device_count()} GPUs for more ranks. Lower --num_processes."
-                )
-            device = torch.device("cuda", max(local_rank, 0))
-            torch.cuda.set_device(device)
+        device = claim_device(max(local_rank, 0))
         if local_rank < 0 or "WORLD_SIZE" not in os.environ:
             return cls(device)
         limit = timedelta(seconds=timeout)
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=limit)
+            dist.init_process_group(dist.get_default_backend_for_device(device), timeout=limit)
         # Python objects travel over gloo, so that they never wait on a GPU's queue.
         return cls(device, dist.new_group(backend="gloo", timeout=limit))
 
@@ -98,6 +92,11 @@ class World:
         if self.size > 1:
             dist.broadcast(tensor, src=0, group=self._group)
         return tensor
+
+
+def is_sharded(weight: torch.Tensor) -> bool:
+    """Whether the ranks hold only parts of it, as under ZeRO-3, and it is whole only while its module runs."""
+    return hasattr(weight, "ds_id")
 
 
 @contextmanager

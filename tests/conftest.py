@@ -12,7 +12,7 @@ import rlhf
 from reward_models.functions import import_function
 from rlhf.config import load_config
 from rlhf.config.yaml_files import dump_yaml
-from rlhf.models.native import library
+from rlhf.backends.cpu.native import library
 from rlhf.reporting.console import set_up_logging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -60,4 +60,4 @@ def cleaned(value: Any) -> Any:
 
 def has_gpu() -> bool:
     # Imported by name and only here, so that a native config is still checked with no machine-learning library.
-    return bool(importlib.import_module("torch").cuda.is_available())
+    return importlib.import_module("rlhf.backends").backend_for().is_gpu

@@ -27,15 +27,5 @@ def across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     return shares
 
 
-def by_similar_length(lengths: Sequence[int], least_fill: float = 0.75, slack: int = 8) -> list[list[int]]:
-    """Groups indices so that padding each group to its longest wastes little."""
-    groups: list[list[int]] = []
-    for index in _longest_first(lengths):
-        if not groups or lengths[index] + slack < least_fill * lengths[groups[-1][0]]:
-            groups.append([])
-        groups[-1].append(index)
-    return groups
-
-
 def _longest_first(lengths: Sequence[int]) -> list[int]:
     return sorted(range(len(lengths)), key=lambda index: -lengths[index])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
@@ -37,7 +38,7 @@ class InferenceModel:
         self.precision = config.model.precision
 
     def load(self, device: torch.device) -> None:
-        on_gpu = device.type == "cuda" and self.precision in ("bf16", "fp16")
+        on_gpu = backend_for(device).is_gpu and self.precision in ("bf16", "fp16")
         precision = Precision(self.precision, half_weights=True) if on_gpu else Precision("fp32")
         model = load_language_model(self.description, precision.weight_dtype)
         cast_weights(model, precision.weight_dtype)

@@ -122,7 +122,7 @@ class Job(ABC):
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
         zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
-        setup = costs.Setup(self.world.size, self.world.device.type == "cuda", self.precisions[0], *zero)
+        setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
         machine.report_memory(self.estimate(setup), self.world)
         self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
 
@@ -146,7 +146,7 @@ class Job(ABC):
         problems = Problems()
         with problems.collect():
             if deepspeed := DeepSpeedSettings.find(self.config):
-                self.config = deepspeed.fill_in(self.config, self.world.size, self.world.device.type == "cuda")
+                self.config = deepspeed.fill_in(self.config, self.world.size, self.world.backend.is_gpu)
             self.deepspeed = deepspeed
         config = self.config
         self.check_settings(problems)
@@ -180,7 +180,7 @@ class Job(ABC):
         with problems.collect():
             if self.deepspeed:
                 with problems.collect():
-                    self.deepspeed.check(config, self.world.size, self.world.device.type == "cuda")
+                    self.deepspeed.check(config, self.world.size, self.world.backend.is_gpu)
             self.precisions = machine.allowed_precisions(config, self.world, self.deepspeed, self.checkpoint)
         problems.raise_any()
         # The slow checks come last.

@@ -3,16 +3,14 @@
 import logging
 import os
 import shutil
-from typing import Any
 
 import psutil
-import torch
+from transformers import PreTrainedConfig
 
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.inputs import check_inputs_survive
-from rlhf.models.native import library
-from rlhf.models.packing import can_pack
+from rlhf.models.layout import can_pack
 from rlhf.models.precision import FP32, Precision, candidates
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
@@ -49,13 +47,16 @@ def check_nothing_is_lost(config: Config) -> None:
         )
 
 
-def check_pipeline(config: Config, trainer: str, model: Any, world: World, deepspeed: DeepSpeedSettings | None) -> None:
+def check_pipeline(
+    config: Config, trainer: str, model: PreTrainedConfig, world: World, deepspeed: DeepSpeedSettings | None
+) -> None:
     if (stages := config.pipeline.stages) == 1:
         return
     needs = {
         "`rlhf sft`": trainer == "sft",
         f"{stages} ranks, from configs/ddp.yaml": world.size == stages and not deepspeed,
-        f"a GPT-NeoX, GPT-2 or Llama model of {stages} layers or more": can_pack(model)
+        f"a text-only model on the fast path, of {stages} layers or more": can_pack(model)
+        and not model.sub_configs
         and model.num_hidden_layers >= stages,
         "all layers to train": not config.model.lora and config.model.top_layers(1) is None,
         "a precision other than fp16": config.model.precision != "fp16",
@@ -79,7 +80,7 @@ def allowed_precisions(
             settings = settings.model_copy(update={"precision": name})
     if checkpoint:
         saved = Precision(**checkpoint.state["precision"])
-        lacks_kernels = saved.name == "int16" and not library.runs_on(world.device)
+        lacks_kernels = saved.name == "int16" and not world.backend.has_int16()
         if lacks_kernels or (saved == FP32 and settings.precision == "int16"):
             reason = "this machine cannot do int16" if lacks_kernels else "the checkpoint was made so"
             log.warning("The matmuls go on in fp32, since %s.", reason)
@@ -102,7 +103,7 @@ def allowed_precisions(
 
 
 def report_memory(estimate: costs.Estimate, world: World) -> None:
-    on_gpu = world.device.type == "cuda"
+    on_gpu = world.backend.is_gpu
     log.info(estimate.describe(on_gpu))
     needs = {
         "host": (
@@ -111,7 +112,7 @@ def report_memory(estimate: costs.Estimate, world: World) -> None:
         )
     }
     if on_gpu:
-        needs["GPU"] = (estimate.device_peak, torch.cuda.get_device_properties(world.device).total_memory)
+        needs["GPU"] = (estimate.device_peak, world.backend.total_memory())
     for place, (needed, present) in needs.items():
         if needed > present:
             log.warning(

@@ -19,7 +19,6 @@ from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
 from rlhf.jobs.sft import SFTJob
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.buffers import release_buffers
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
@@ -51,7 +50,7 @@ def run(job: Job) -> RunFolder:
     try:
         with explain_lost_ranks(), ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(folder.locked()))
-            stack.callback(release_buffers)
+            stack.callback(world.backend.release_buffers)
             trainee = load(job)
             loop = assemble(job, trainee)
             algorithm = loop.algorithm
@@ -99,7 +98,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
     engine = engine_class(config, job.deepspeed)(algorithm.model, config, world, trainee.precision)
     log.info(
-        "Engine: %s; world size %d on %s; %s.", engine.describe(), world.size, world.device.type, trainee.precision
+        "Engine: %s; world size %d on %s; %s.", engine.describe(), world.size, world.backend.name, trainee.precision
     )
 
     reporter = Reporter(config, world.is_main)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
@@ -16,6 +17,7 @@ from rlhf.models import loading, tuning
 from rlhf.models.descriptions import Description
 from rlhf.models.precision import Precision, choose, error_of
 from rlhf.models.prediction import Distribution
+from rlhf.models.scalar import ScalarModel
 from rlhf.training.checkpoints.store import is_finite
 from rlhf.types import Ints, Tokens
 from rlhf.world import World
@@ -72,7 +74,7 @@ class Trainee:
         again.settle_precision([], World(torch.device("cpu")), measure=False)
         return again.trainable()
 
-    def export(self, folder: Path, last_change: Callable[[Any], None] | None) -> None:
+    def export(self, folder: Path, last_change: Callable[[PreTrainedModel], None] | None) -> None:
         model, tokenizer = self.model, self.description.tokenizer
         if broken := next((name for name, weight in model.named_parameters() if not is_finite(weight)), None):
             raise RunError(f"`{broken}` is not finite, so the model was not exported. Resume from a checkpoint.")
@@ -99,7 +101,7 @@ class Trainee:
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
 
-    def _wrap(self, model: Any, precision: Precision) -> Any:
+    def _wrap(self, model: PreTrainedModel, precision: Precision) -> Any:
         return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)
 
     def _reader(self, texts: Sequence[Ints]) -> Callable[[Any], Tensor]:
@@ -112,7 +114,7 @@ class Trainee:
         if not self.scores:
             return lambda model: model(batch).logprobs(Distribution(model.vocabulary))
 
-        def read(model: Any) -> Tensor:
+        def read(model: ScalarModel) -> Tensor:
             hidden = model.states(batch).float()
             direction = torch.randn(hidden.shape[1], generator=torch.Generator().manual_seed(0)).to(hidden.device)
             scores = hidden @ direction

@@ -11,11 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
+from rlhf.models.families import family_of
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ _SCORING_HEAD = re.compile(r"(score|classifier|(classifier|classification_head)\
 class Description:
     name: str
     base: str  # where the weights are: `name`, or the model under it if `name` is an adapter
-    config: Any
-    tokenizer: Any
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
     known_tokens: int  # how many the weights were trained with; the run may add more to `tokenizer`
     turn_end_ids: tuple[int, ...] = ()  # what ends the assistant's turn in the format that `chat_format` chose
     revision: str | None = None  # of `name`
@@ -102,8 +103,8 @@ def buildable(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def output_width(config: PreTrainedConfig) -> int:
-    """The size of the last hidden state, which OPT-350m projects down for its head."""
-    return getattr(config, "word_embed_proj_dim", None) or text_config(config).hidden_size
+    """The size of the last hidden state."""
+    return family_of(config).head_width(text_config(config))
 
 
 def describe(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> Description:
@@ -134,7 +135,9 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
     return Description(name, base, config, tokenizer, known, (), revision, base_revision, head)
 
 
-def load_tokenizer(name: str, config: Any = None, revision: str | None = None) -> Any:
+def load_tokenizer(
+    name: str, config: PreTrainedConfig | None = None, revision: str | None = None
+) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=False)
     except Exception as error:
@@ -145,7 +148,7 @@ def load_tokenizer(name: str, config: Any = None, revision: str | None = None) -
     return tokenizer
 
 
-def _config(name: str, revision: str | None) -> Any:
+def _config(name: str, revision: str | None) -> PreTrainedConfig:
     values, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
     if values.get("model_type") != OPEN_ASSISTANT_REWARD_MODEL:
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)

@@ -1,14 +1,14 @@
 """The output head, fused with its loss and backward pass. Logits exist only a chunk of tokens at a time."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.buffers import recycled
-from rlhf.models.kernels import ComputeCopy
-from rlhf.models.products import add_product, cache_blocks, set_product, wide_product
+from rlhf.backends import backend_for
+from rlhf.backends.modules import FunctionCtx
+from rlhf.models.linear import ComputeCopy
+from rlhf.world import is_sharded
 
 CHUNK_LOGITS = 1 << 25
 
@@ -24,6 +24,8 @@ def chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
 
 class FusedHead(nn.Module):
     """Shares the parameters of the model's own head. Its features are the last hidden states."""
+
+    uses_compute_copy = True
 
     def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
@@ -42,8 +44,8 @@ class FusedHead(nn.Module):
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
         if prepacked := self.compute_copy.prepacked:
             return prepacked.apply(features, torch.float32, self.bias)
-        matrix = self.matrix()
-        logits = wide_product(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
+        matrix, backend = self.matrix(), backend_for(features.device)
+        logits = backend.wide_product(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
 
 
@@ -52,7 +54,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
+        ctx: FunctionCtx, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         ctx.gradients, ctx.waiting = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3]), []
@@ -68,7 +70,7 @@ class _FusedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
         gradients.scale(upstream)
         if ctx.waiting:
@@ -86,21 +88,22 @@ class _Gradients:
         self.for_weight: Tensor | None = None
         self.for_bias = self.for_hidden.new_zeros(head.width) if of_bias else None
         self.headroom = 256 if self.matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
-        self.can_wait = self.headroom == 1 and not hasattr(head.weight, "ds_id")  # ZeRO-3 takes the weight back
+        self.can_wait = self.headroom == 1 and not is_sharded(head.weight)  # ZeRO-3 takes the weight back
 
     def add(self, rows: slice, gradient: Tensor, factors: Tensor) -> None:
         """Takes what an `Objective` returns, and overwrites `gradient`."""
+        backend = backend_for(gradient.device)
         if self.for_bias is not None:
-            add_product(self.for_bias[None], factors[None], gradient.float())
-        gradient, live = _live_rows_(gradient, factors)
+            backend.add_product(self.for_bias[None], factors[None], gradient.float())
+        gradient, live = backend.live_rows_(gradient, factors)
         scaled = (self.hidden[rows] * (factors / self.headroom)[:, None])[live].to(self.matrix.dtype)
         unscaled = torch.zeros_like(scaled, dtype=torch.float32)
-        write = set_product if self.for_weight is None else add_product
+        write = backend.set_product if self.for_weight is None else backend.add_product
         if self.of_weight and self.for_weight is None:
-            self.for_weight = recycled(self.matrix.shape, torch.float32, self.matrix.device)
-        for block in [slice(None)] if self.int16 else cache_blocks(self.matrix):  # our kernel makes its own blocks
+            self.for_weight = backend.empty(self.matrix.shape, torch.float32)
+        for block in [slice(None)] if self.int16 else backend.cache_blocks(self.matrix):  # int16 makes its own
             part = gradient[:, block].to(self.matrix.dtype)
-            add_product(unscaled, part, self.matrix[block], self.int16)
+            backend.add_product(unscaled, part, self.matrix[block], self.int16)
             if self.for_weight is not None:
                 write(self.for_weight[block], part.t(), scaled, self.int16)
         self.for_hidden[rows][live] = factors[live, None] * unscaled
@@ -109,17 +112,6 @@ class _Gradients:
         for part, headroom in ((self.for_hidden, 1), (self.for_weight, self.headroom), (self.for_bias, 1)):
             if part is not None:
                 part.mul_(factor * headroom)
-
-
-def _live_rows_(gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
-    """Moves the last rows into the place of any that PPO clips, and says which are left. That would stall a GPU."""
-    if not factors.is_cpu or factors.all():
-        return gradient, slice(None)
-    live = factors.nonzero()[:, 0]
-    order, gradient = torch.arange(max(1, len(live))), gradient.contiguous()
-    for hole, source in zip((factors[: len(live)] == 0).nonzero()[:, 0], live[live >= len(live)], strict=True):
-        gradient[hole], order[hole] = gradient[source], source
-    return gradient[: len(order)], order
 
 
 class OwnLogits(nn.Module):

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from rlhf.models.buffers import to_device
+from rlhf.backends import to_device
 from rlhf.models.head import FusedHead, OwnLogits
 from rlhf.models.prediction import Prediction
-from rlhf.types import Tokens
+from rlhf.types import Ints, Tokens
 
 
 class Decoder(Protocol):
@@ -34,7 +35,7 @@ class Decoder(Protocol):
 class LanguageModel(nn.Module, ABC):
     head: FusedHead | OwnLogits
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
@@ -69,6 +70,6 @@ def prediction_of(batch: Sequence[Tokens], hidden: Tensor, features: Tensor, hea
     return Prediction(hidden, features, targets, steps, head)
 
 
-def inputs_of(tokens: Tokens) -> Any:
+def inputs_of(tokens: Tokens) -> Ints:
     """The last target is predicted but never read."""
     return tokens.ids[: tokens.targets[-1]]

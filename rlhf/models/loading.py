@@ -5,18 +5,19 @@ import functools
 import hashlib
 import logging
 import warnings
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from rlhf.backends.modules import replace_module
 from rlhf.errors import InputError, brief
 from rlhf.models.descriptions import Description, buildable, optional_file, text_config
-from rlhf.models.kernels import use_kernels
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.packed import PackedModel
-from rlhf.models.packing import can_pack
+from rlhf.models.layout import can_pack
+from rlhf.models.linear import use_kernels
+from rlhf.models.packed_model import PackedModel
 from rlhf.models.plain import PlainModel
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import Fp32Linear, ScalarModel
@@ -44,34 +45,39 @@ def check_family(description: Description, scores: bool) -> None:
         )
 
 
-def load_language_model(description: Description, dtype: Any = torch.float32, random_init: bool = False) -> Any:
+def load_language_model(
+    description: Description, dtype: torch.dtype | str = torch.float32, random_init: bool = False
+) -> PreTrainedModel:
     seq2seq = description.config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     return _load(kind, description, description.config, dtype, random_init)
 
 
 def load_classifier(
-    description: Description, dtype: Any = torch.float32, new_head: bool = False, random_init: bool = False
-) -> Any:
+    description: Description,
+    dtype: torch.dtype | str = torch.float32,
+    new_head: bool = False,
+    random_init: bool = False,
+) -> PreTrainedModel:
     """With `new_head`, a model that has no scoring head gets a fresh one. Without, it is refused."""
     config = copy.deepcopy(description.config)
     if new_head:
         config.num_labels = 1
     kind = _open_assistant_class() if hasattr(config, "pooling") else transformers.AutoModelForSequenceClassification
     model = _load(kind, description, config, dtype, random_init, new_head)
-    if isinstance(getattr(model, "score", None), nn.Linear):
-        model.score.__class__ = Fp32Linear
+    if type(head := getattr(model, "score", None)) is nn.Linear:
+        replace_module(model, "score", Fp32Linear, head.in_features, head.out_features, head.bias is not None)
     return model
 
 
-def as_language_model(model: Any, precision: Precision) -> LanguageModel:
+def as_language_model(model: PreTrainedModel, precision: Precision) -> LanguageModel:
     use_kernels(model, precision.dtype, precision.weight_dtype)
     if model.config.is_encoder_decoder:
         return Seq2SeqModel(model)
     return PackedModel(model, precision.dtype) if can_pack(model.config) else PlainModel(model)
 
 
-def as_scalar_model(model: Any, precision: Precision) -> ScalarModel:
+def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel:
     use_kernels(model, precision.dtype, precision.weight_dtype)
     return ScalarModel(model)
 
@@ -83,8 +89,13 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _load(
-    kind: Any, description: Description, config: Any, dtype: Any, random_init: bool, new_head: bool = False
-) -> Any:
+    kind: type[PreTrainedModel],
+    description: Description,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | str,
+    random_init: bool,
+    new_head: bool = False,
+) -> PreTrainedModel:
     pad_id, config = getattr(text_config(config), "pad_token_id", None), buildable(config)
     if random_init:
         model = kind.from_config(config, dtype=torch.float32)
@@ -120,7 +131,7 @@ def _load(
     return model.eval()
 
 
-def _with_adapter(model: Any, description: Description) -> Any:
+def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:
     import peft
 
     _grow_embeddings(model, description.known_tokens)  # to the size that the adapter was saved with
@@ -160,13 +171,13 @@ def _fingerprint(model: nn.Module, fresh: set[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _grow_embeddings(model: Any, rows: int) -> None:
+def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
     if rows > text_config(model.config).vocab_size:
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: Any, description: Description) -> None:
+def _fit_vocabulary(model: PreTrainedModel, description: Description) -> None:
     """New tokens start at the mean of the older ones, which leaves the model's predictions almost as they were."""
     first, end = description.known_tokens, len(description.tokenizer)
     model.token_count = end
@@ -183,11 +194,11 @@ def _fit_vocabulary(model: Any, description: Description) -> None:
 
 
 @functools.cache
-def _open_assistant_class() -> Any:
+def _open_assistant_class() -> type[PreTrainedModel]:
     """Open-Assistant's reward model is a GPT-NeoX classifier whose head is called `out_proj` and has a bias."""
 
     class GPTNeoXRewardModel(transformers.GPTNeoXPreTrainedModel):
-        def __init__(self, config: Any) -> None:
+        def __init__(self, config: PreTrainedConfig) -> None:
             super().__init__(config)
             self.gpt_neox = transformers.GPTNeoXModel(config)
             self.out_proj = Fp32Linear(config.hidden_size, 1)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.linear import drop_compute_copies
 from rlhf.models.tuning import layer_stacks
 
 

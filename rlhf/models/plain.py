@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
-from rlhf.models.buffers import to_device
+from rlhf.backends import to_device
 from rlhf.models.descriptions import text_config
 from rlhf.models.head import OwnLogits
 from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
-from rlhf.types import Tokens
+from rlhf.types import Ints, Tokens
 
 
-def pad(sequences: Sequence[Any], device: torch.device, left: bool = False, fill: int = 0) -> tuple[Tensor, Tensor]:
+def pad(
+    sequences: Sequence[Ints | Sequence[int]], device: torch.device, left: bool = False, fill: int = 0
+) -> tuple[Tensor, Tensor]:
     """Ids and their mask, both [sequences, longest]. The mask comes from lengths, never from ids."""
     width = max(map(len, sequences))
     ids, mask = np.full((len(sequences), width), fill), np.zeros((len(sequences), width), np.int64)
@@ -25,14 +29,14 @@ def pad(sequences: Sequence[Any], device: torch.device, left: bool = False, fill
     return to_device(ids, device), to_device(mask, device)
 
 
-def select(states: Tensor, positions: Sequence[Any]) -> Tensor:
+def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
     """From [sequences, length, size], the given positions of each sequence."""
     flat = np.concatenate([row * states.shape[1] + within for row, within in enumerate(positions)])
     return states.flatten(0, 1).index_select(0, to_device(flat, states.device))
 
 
 class PlainModel(LanguageModel):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self.head = OwnLogits(len(model.get_input_embeddings().weight))
 
@@ -49,7 +53,7 @@ class PlainModel(LanguageModel):
 class PlainDecoder:
     """Finished rows run on until their whole batch ends, which suits every kind of cache."""
 
-    def __init__(self, model: Any, slots: int) -> None:
+    def __init__(self, model: PreTrainedModel, slots: int) -> None:
         self.model, self.slots = model, slots
         self.live: list[int] = []
         self.arguments = inspect.signature(model.forward).parameters
@@ -73,7 +77,7 @@ class PlainDecoder:
         self.ids = self.ids[:, -1:].clone()
         return hidden[live, -1], output.logits[live, -1].float()
 
-    def run(self, options: dict[str, Any]) -> tuple[Tensor, Any]:
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         options |= {name: value for name, value in optional.items() if name in self.arguments}

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
-from rlhf.models.kernels import drop_compute_copies
-from rlhf.models.native import library
+from rlhf.models.linear import drop_compute_copies
 from rlhf.models.offload import lending
-from rlhf.models.products import has_fast_bf16, has_fast_int16, has_matrix_unit
 
 log = logging.getLogger(__name__)
 
@@ -39,40 +39,41 @@ class Precision:
 
 
 FP32 = Precision("fp32")
-Wrap = Callable[[Any, Precision], Any]
+Wrapped = TypeVar("Wrapped", bound=nn.Module)
+Wrap = Callable[[PreTrainedModel, Precision], Wrapped]
 
 
 def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[Precision]:
     """What the settings allow on this machine, fastest first."""
-    name, weights = settings.precision, settings.weights
+    name, weights, backend = settings.precision, settings.weights, backend_for(device)
     if weights == "half" and (not deepspeed or name in ("fp32", "int16")):
         raise InputError(
             "`model.weights: half` needs bf16 or fp16 as `model.precision`, and DeepSpeed, which keeps the fp32 master "
             "weights. Launch with configs/accelerate_config.yaml, or set `model.weights: auto`."
         )
-    if name == "fp16" and deepspeed and (device.type == "cpu" or weights == "fp32"):
+    if name == "fp16" and deepspeed and (not backend.is_gpu or weights == "fp32"):
         raise InputError(
             "DeepSpeed runs fp16 only on a GPU and with 16-bit weights. Set `model.precision` to auto or bf16, "
             "or add the `small` config."
         )
-    if name == "int16" and not library.runs_on(device):
+    if name == "int16" and not backend.has_int16():
         raise InputError(
             "`model.precision: int16` needs the CPU kernels: Linux on x86-64 with AVX2, a C++ compiler, no GPU, and "
-            f"{library.SWITCH} unset. Set `model.precision: auto`."
+            "RLHF_NO_CPP unset. Set `model.precision: auto`."
         )
     if name != "auto":
         return [Precision(name, deepspeed and name in ("bf16", "fp16") and weights != "fp32")]
-    on_gpu, bf16 = device.type == "cuda", has_fast_bf16(device)
-    half = [Precision("bf16", True)] * (bf16 or not on_gpu) + [Precision("fp16", True)] * on_gpu
+    fast = backend.fast_precisions()
+    half = [Precision(name, True) for name in (fast if backend.is_gpu else ["bf16"])]
     if weights == "half":
         return half
-    mixed = [Precision("bf16")] * bf16 + [Precision("fp16")] * (on_gpu and not deepspeed)
-    if has_fast_int16(device):  # it keeps more bits than bf16, and needs no copies
-        mixed.insert(len(mixed) if has_matrix_unit() else 0, Precision("int16"))
-    return [*half * (deepspeed and on_gpu and weights == "auto"), *mixed, FP32]
+    mixed = [Precision(name) for name in fast if not (deepspeed and name == "fp16")]
+    return [*half * (deepspeed and backend.is_gpu and weights == "auto"), *mixed, FP32]
 
 
-def error_of(precision: Precision, model: Any, wrap: Wrap, read: Callable[[Any], Tensor]) -> float:
+def error_of(
+    precision: Precision, model: PreTrainedModel, wrap: Wrap[Wrapped], read: Callable[[Wrapped], Tensor]
+) -> float:
     """The mean absolute gap to fp32 of what `read` computes from the wrapped model.
 
     Each layer is cast only while it runs, so this costs two forward passes and no second copy of the model.

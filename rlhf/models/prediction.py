@@ -1,20 +1,16 @@
 """What a language model says about the target tokens of a batch, and the distribution that it is scored under."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rlhf.backends import backend_for
 from rlhf.models.head import FusedHead, OwnLogits, chunks
-from rlhf.models.native import library
-from rlhf.models.products import cache_blocks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
-
-_NEGLIGIBLE = -50.0  # smaller log-probs would make denormal numbers, which slow a CPU's matmul a hundredfold
 
 
 @dataclass(frozen=True)
@@ -101,29 +97,5 @@ class Prediction:
     def _score_(
         self, distribution: Distribution, logits: Tensor, rows: slice, leave_gradient: bool = False
     ) -> tuple[Tensor, Tensor | float]:
-        """The targets' log-probs. Can leave a multiple of (probabilities - one-hot) in `logits`, and says which."""
-        steps, targets, picked = self.steps[rows], self.targets[rows, None], []
-        if library.takes(logits, bf16_too=True) and logits.stride(1) == 1:
-            return _fused_score_(distribution.ban_(logits, steps), targets, distribution.temperature, leave_gradient)
-        for block in cache_blocks(logits):
-            logprobs = distribution.logprobs_(logits[block].float(), steps[block])
-            picked.append(logprobs.gather(1, targets[block]))
-            if leave_gradient:
-                logits[block] = probabilities_(logprobs).scatter_(1, targets[block], picked[-1].expm1())
-        return torch.cat(picked)[:, 0], 1.0
-
-
-def _fused_score_(logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool) -> tuple[Tensor, Tensor]:
-    chosen = logits.gather(1, targets).float()
-    found = chosen.new_empty(len(logits), 2)
-    library.call("partitions", logits, found, 1 / temperature, leave_gradient)
-    peaks, totals = found.split(1, 1)
-    logprobs = (chosen - peaks) / temperature - totals.log()
-    if leave_gradient:
-        logits.scatter_(1, targets, (logprobs.expm1() * totals).to(logits.dtype))
-    return logprobs[:, 0], totals[:, 0]
-
-
-def probabilities_(logprobs: Tensor) -> Tensor:
-    """For gradients and expectations, where 1e-22 is as good as 0."""
-    return logprobs.clamp_(min=_NEGLIGIBLE).mul_(1 / math.log(2)).exp2_()  # MKL's `exp` is three times slower on AMD
+        banned, targets = distribution.ban_(logits, self.steps[rows]), self.targets[rows, None]
+        return backend_for(logits.device).score_(banned, targets, distribution.temperature, leave_gradient)

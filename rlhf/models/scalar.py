@@ -1,17 +1,17 @@
 """Models that give a sequence, or each of its positions, a number: reward models and critics."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedModel
 
 from rlhf.models.descriptions import text_config
 from rlhf.models.language_model import inputs_of
-from rlhf.models.packed import packed_states
-from rlhf.models.packing import can_pack, enable_packing
+from rlhf.models.layout import can_pack, enable_packing
+from rlhf.models.packed_model import packed_states
 from rlhf.models.plain import pad, select
 from rlhf.types import Ints, Tokens
 
@@ -19,7 +19,7 @@ from rlhf.types import Ints, Tokens
 class ScalarModel(nn.Module):
     """Wraps a Hugging Face sequence classifier."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
         self.packs = can_pack(model.config)
@@ -72,7 +72,7 @@ class ScalarModel(nn.Module):
     def _last(self, ids: Ints) -> Ints:
         """Where the model was trained to be read: transformers skips trailing pad tokens, Open-Assistant does not."""
         config = self.model.config
-        real = np.flatnonzero(ids != config.pad_token_id)
+        real = np.flatnonzero(ids != text_config(config).pad_token_id)
         return real[-1:] if len(real) and not hasattr(config, "pooling") else np.array([len(ids) - 1])
 
 
@@ -83,7 +83,7 @@ class Fp32Linear(nn.Linear):
         return F.linear(inputs.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
 
-def shift_scores(model: Any, shift: float) -> None:
+def shift_scores(model: PreTrainedModel, shift: float) -> None:
     """Adds `shift` to every score of a one-label classifier, in its weights wherever they can express it."""
     head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
     norm = [module for module in model.base_model.modules() if "Norm" in type(module).__name__][-1]

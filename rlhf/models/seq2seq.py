@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from rlhf.models.language_model import Decoder
 from rlhf.models.plain import PlainDecoder, PlainModel, pad, select
@@ -33,7 +34,7 @@ class Seq2SeqDecoder(PlainDecoder):
         ids, self.mask = pad(prompts, self.model.device)
         self.encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.mask)
 
-    def run(self, options: dict[str, Any]) -> tuple[Tensor, Any]:
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
         first = torch.full_like(self.ids[:, -1:], self.model.config.decoder_start_token_id)
         ids = first if self.cache is None else self.ids
         output = self.model(encoder_outputs=self.encoded, attention_mask=self.mask, decoder_input_ids=ids, **options)

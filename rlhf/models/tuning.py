@@ -4,23 +4,32 @@ import copy
 import functools
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
+from rlhf.backends.modules import FunctionCtx
 from rlhf.config.schema import Lora, Model
 from rlhf.errors import InputError, brief
 from rlhf.models.descriptions import text_config
+from rlhf.models.families import family_of
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Module = TypeVar("Module", bound=nn.Module)
+LayerOutput = Tensor | tuple[Tensor, ...]
 
 
-def text_body(model: Any) -> Any:
+def text_body(model: PreTrainedModel) -> PreTrainedModel:
     """What lies under the head, without any parts that read images or sound."""
     return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model
 
 
-def _other_senses(model: Any) -> list[nn.Module]:
+def _other_senses(model: PreTrainedModel) -> list[nn.Module]:
     """The parts that text never reaches."""
     body = text_body(model)
     return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
@@ -28,15 +37,15 @@ def _other_senses(model: Any) -> list[nn.Module]:
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
     """The lists of transformer blocks: one, or an encoder's and a decoder's."""
-    stacks: dict[str, Any] = {}
+    stacks: dict[str, nn.ModuleList] = {}
     for name, module in model.named_modules():
-        holds_blocks = isinstance(module, nn.ModuleList) and any(any(block.children()) for block in module)
-        if holds_blocks and not any(name.startswith(f"{outer}.") for outer in stacks):
+        outermost = not any(name.startswith(f"{outer}.") for outer in stacks)
+        if outermost and isinstance(module, nn.ModuleList) and any(any(block.children()) for block in module):
             stacks[name] = module
     return list(stacks.values())
 
 
-def freeze(model: Any, settings: Model, has_new_tokens: bool) -> None:
+def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> None:
     """Freezes what `settings` does not train. New tokens need their embeddings, and a classifier its head."""
     for part in _other_senses(model):
         part.requires_grad_(False)
@@ -55,9 +64,9 @@ def freeze(model: Any, settings: Model, has_new_tokens: bool) -> None:
             module.requires_grad_(True)
 
 
-def frozen_copy(model: nn.Module, share: bool, device: torch.device | None = None) -> Any:
+def frozen_copy(model: Module, share: bool, device: torch.device | None = None) -> Module:
     """The model as it is now. With `share` only what trains is copied, so under LoRA the copy costs nothing."""
-    memo: dict[int, Any] = {
+    memo: dict[int, nn.Parameter] = {
         id(parameter): parameter
         if share and not parameter.requires_grad
         else nn.Parameter(parameter.detach().to(device, copy=True), requires_grad=False)
@@ -66,7 +75,7 @@ def frozen_copy(model: nn.Module, share: bool, device: torch.device | None = Non
     return copy.deepcopy(model, memo)
 
 
-def add_lora(model: Any, lora: Lora, settings: Model, resumed: Collection[str] = ()) -> Any:
+def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Collection[str] = ()) -> "PeftModel":
     """Puts adapters into `model` in place, and returns peft's wrapper, which exports them.
 
     `resumed` names a checkpoint's tensors. An encoder-decoder's may have adapters in other layers, and they stay there.
@@ -88,7 +97,7 @@ def add_lora(model: Any, lora: Lora, settings: Model, resumed: Collection[str] =
         lora_alpha=lora.alpha,
         target_modules=None if lora.target_modules == "peft_default" else lora.target_modules,
         exclude_modules=rf"({'|'.join(paths)})(\..*)?" if paths else None,
-        fan_in_fan_out=model.config.model_type == "gpt2",
+        fan_in_fan_out=family_of(model.config).transposed_weights,
     )
     try:
         wrapper = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
@@ -102,7 +111,7 @@ def add_lora(model: Any, lora: Lora, settings: Model, resumed: Collection[str] =
     return wrapper
 
 
-def merge_adapters(wrapper: Any) -> Any:
+def merge_adapters(wrapper: "PeftModel") -> PreTrainedModel:
     """The plain model that computes what peft's `wrapper` does. An adapter on a tied weight ends the tie."""
     model = wrapper.get_base_model()
     holders: dict[Tensor, list[nn.Module]] = {}
@@ -124,14 +133,14 @@ def use_gradient_checkpointing(model: nn.Module) -> None:
         layer.forward = functools.partial(_checkpointed, layer)
 
 
-def _checkpointed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(layer: nn.Module, *args: object, **kwargs: object) -> LayerOutput:
     forward = functools.partial(type(layer).forward, layer, **kwargs)
     if not torch.is_grad_enabled():
         return forward(*args)
     return checkpoint(lambda *inputs: _with_saved_end(forward(*inputs)), *args, use_reentrant=False)
 
 
-def _with_saved_end(output: Any) -> Any:
+def _with_saved_end(output: LayerOutput) -> LayerOutput:
     return _SavedEnd.apply(output) if isinstance(output, Tensor) else (_SavedEnd.apply(output[0]), *output[1:])
 
 
@@ -142,11 +151,11 @@ class _SavedEnd(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, hidden: Tensor) -> Tensor:
         ctx.save_for_backward(torch.empty(0))
         return hidden.view_as(hidden)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> Tensor:
         _ = ctx.saved_tensors
         return gradient

@@ -13,8 +13,8 @@ from reward_models.reward_set import score
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import Diverged
-from rlhf.models.kernels import drop_compute_copies
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.linear import drop_compute_copies
 from rlhf.models.offload import FrozenModel
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Prediction

@@ -7,12 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rlhf.models.buffers import to_device
+from rlhf.backends import backend_for, to_device
 from rlhf.models.head import chunks
-from rlhf.models.native import library
-from rlhf.models.prediction import Distribution, Prediction, probabilities_
-from rlhf.models.products import cache_blocks
-from rlhf.rollout.draws import at_least
+from rlhf.models.prediction import Distribution, Prediction
 from rlhf.types import Tokens
 
 _CUTOFF_SLACK = 0.999  # the head is run again here, and rounding must not push the last kept token out
@@ -54,28 +51,16 @@ def _divergences(
     policy: Prediction, reference: Prediction, distribution: Distribution, floors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """At each position: the target's log-ratio, the KL, and the mean log-ratio of the tokens that reach the floor."""
-    found = floors.new_empty(len(floors), 3)
+    found, backend = floors.new_empty(len(floors), 3), backend_for(floors.device)
     # Both sides' logits exist at once, so each gets half the usual room.
     for chunk in chunks(len(floors), 2 * policy.head.width):
-        logits = [side.head(side.features[chunk]) for side in (policy, reference)]
-        for block in cache_blocks(logits[0]):
-            rows = slice(chunk.start + block.start, chunk.start + block.stop)
-            steps, targets = policy.steps[rows], policy.targets[rows]
-            fused = all(library.takes(side, bf16_too=True) and side.stride(1) == 1 for side in logits)
-            shape_ = distribution.ban_ if fused else distribution.logprobs_
-            own, other = (shape_(side[block].float(), steps)[:, : distribution.vocabulary] for side in logits)
-            if fused and own.shape == other.shape:
-                scale = 1 / distribution.temperature
-                library.call("divergences", own, other, targets, floors[rows], scale, found[rows])
-            else:
-                found[rows] = _from_logprobs_(own, other, targets, floors[rows])
-        del logits, own, other
+        logits = [
+            distribution.ban_(side.head(side.features[chunk]), policy.steps[chunk]) for side in (policy, reference)
+        ]
+        for block in backend.cache_blocks(logits[0]):
+            targets, least = policy.targets[chunk][block], floors[chunk][block]
+            found[chunk][block] = backend.divergences_(
+                [side[block] for side in logits], distribution.vocabulary, targets, least, distribution.temperature
+            )
+        del logits
     return found[:, 0], found[:, 1].clamp(min=0), found[:, 2]
-
-
-def _from_logprobs_(own: Tensor, other: Tensor, targets: Tensor, floors: Tensor) -> Tensor:
-    ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
-    sampled, probabilities = ratios.gather(1, targets[:, None])[:, 0], probabilities_(own)
-    exact = ratios.mul_(probabilities).sum(-1)
-    kept = at_least(probabilities, torch.minimum(floors[:, None], probabilities.amax(-1, keepdim=True)))
-    return torch.stack([sampled, exact, ratios.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)], 1)

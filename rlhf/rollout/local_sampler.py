@@ -7,21 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.backends import backend_for, to_device
 from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
-from rlhf.models.buffers import to_device
-from rlhf.models.kernels import prepacking
 from rlhf.models.language_model import Decoder, LanguageModel
+from rlhf.models.linear import prepacking
 from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.sampling import Response, Sampler
-
-_GPU_STEPS_PER_LOOK = 8  # looking at the tokens stalls a GPU, so a finished row may run on for a few
 
 
 class LocalSampler(Sampler):
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
         super().__init__(chat, end_ids, settings, rows)
-        self.steps_per_look = _GPU_STEPS_PER_LOOK if torch.cuda.is_available() else 1
+        self.steps_per_look = backend_for().steps_per_look
 
     def generate(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import transformers
@@ -10,9 +10,10 @@ import transformers
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config, Model
 from rlhf.models.descriptions import buildable, output_width, text_config
+from rlhf.models.families import family_of
 from rlhf.models.head import CHUNK_LOGITS
-from rlhf.models.kernels import MOST_PREPACKED_BYTES
-from rlhf.models.packing import can_pack
+from rlhf.models.layout import can_pack
+from rlhf.models.linear import MOST_PREPACKED_BYTES
 from rlhf.models.precision import Precision
 from rlhf.models.tuning import layer_stacks, text_body
 from rlhf.types import Metrics
@@ -35,12 +36,12 @@ class Size:
     heads: int
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
-    packs: bool
+    packs: bool  # and fuses its head
     head: int
     active: int  # of `blocks`, those that one token uses: a mixture picks a few of its experts
 
     @classmethod
-    def of(cls, config: Any, settings: Model, has_head: bool = True) -> Self:
+    def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
         with torch.device("meta"):
             whole = transformers.AutoModel.from_config(buildable(config))
         body, text = text_body(whole), text_config(config)
@@ -62,9 +63,8 @@ class Size:
         kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
             getattr(text, "head_dim", None) or width // heads
         )
-        return cls(
-            total, trainable, blocks, layers, width, heads, kv_width, vocabulary, can_pack(config), head, blocks - idle
-        )
+        packs = can_pack(config) and not family_of(config).logit_cap(text)
+        return cls(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, packs, head, blocks - idle)
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
         """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes.

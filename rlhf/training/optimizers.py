@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Optimizer
-from rlhf.models.native import library
-from rlhf.training.cpu_adamw import CpuAdamW, row_norms
 
 _HEADS = ("score", "out_proj", "classifier")
 
@@ -35,22 +34,14 @@ def torch_optimizer(groups: list[dict[str, Any]], settings: Optimizer) -> torch.
 
 
 def fastest_optimizer(groups: list[dict[str, Any]], settings: Optimizer) -> torch.optim.Optimizer:
-    if settings.name == "adamw" and all(CpuAdamW.takes(group["params"]) for group in groups):
-        return CpuAdamW(groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
-    return torch_optimizer(groups, settings)
+    if settings.name != "adamw":
+        return torch_optimizer(groups, settings)
+    return backend_for(groups[0]["params"][0].device).adamw(groups, betas=tuple(settings.betas), eps=settings.eps)
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
-    return torch.nn.utils.get_total_norm([_with_same_norm(gradient) for gradient in gradients])
-
-
-def _with_same_norm(gradient: Tensor) -> Tensor:
-    """A CPU goes row by row. Over a whole embedding its fp32 sum drops the small terms, and comes out too low."""
-    if gradient.is_sparse:
-        gradient = gradient.coalesce().values()
-    if not gradient.is_cpu or gradient.ndim < 2:
-        return gradient
-    return row_norms(gradient) if library.takes(gradient) else torch.linalg.vector_norm(gradient, dim=-1)
+    dense = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
+    return torch.nn.utils.get_total_norm([backend_for(part.device).with_same_norm(part) for part in dense])
 
 
 def moment_names(settings: Optimizer) -> list[str]:

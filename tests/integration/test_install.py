@@ -32,7 +32,7 @@ def installed(source, tmp_path):
         "reward_models",
         "model_training",
     }
-    sources = [{path.name for path in root.glob("rlhf/models/native/*.*")} for root in (packages, kit.ROOT)]
+    sources = [{path.name for path in root.glob("rlhf/backends/cpu/native/*.*")} for root in (packages, kit.ROOT)]
     assert sources[0] == sources[1]
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     return environment / "bin"

@@ -6,7 +6,7 @@ import sys
 import kit
 import pytest
 
-from rlhf.models.native import library
+from rlhf.backends.cpu.native import library
 
 pytestmark = pytest.mark.usefixtures("cpp")
 
@@ -41,7 +41,7 @@ def test_hosts_that_share_a_cache_each_get_a_build_for_their_own_cpu(fresh_libra
 
 
 def test_a_damaged_build_is_replaced(fresh_library, tmp_path):
-    program = f"import pathlib, rlhf.models.native.library as l; l._SOURCES = pathlib.Path({str(tmp_path)!r})"
+    program = f"import pathlib, rlhf.backends.cpu.native.library as l; l._SOURCES = pathlib.Path({str(tmp_path)!r})"
     command = [sys.executable, "-c", f"{program}; print(l.call('answer'))"]  # where a crash would show as a status
     fresh_library()
     (built,) = tmp_path.glob("cache/rlhf/*")

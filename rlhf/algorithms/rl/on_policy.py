@@ -18,10 +18,10 @@ from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.health import Health, describe
 from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.algorithms.supervised.sft import language_model_term
+from rlhf.backends import to_device
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
-from rlhf.models.buffers import to_device
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector
 from rlhf.rollout.episode import Episode

@@ -11,8 +11,8 @@ from rlhf.algorithms.base import Term, joint_loss
 from rlhf.algorithms.supervised.base import Supervised
 from rlhf.algorithms.supervised.losses import pairs_right, ranking_loss
 from rlhf.algorithms.supervised.reward_modeling import evaluation_of
+from rlhf.backends import to_device
 from rlhf.data.corpus import Examples
-from rlhf.models.buffers import to_device
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.types import Evaluation, Ranking

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
 from rlhf.data.batching import across_ranks, by_token_budget
-from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.linear import drop_compute_copies
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
 from rlhf.world import World

@@ -18,7 +18,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError, brief
-from rlhf.models.kernels import drop_compute_copies
+from rlhf.models.linear import drop_compute_copies
 from rlhf.models.precision import Precision
 from rlhf.models.tuning import frozen_copy
 from rlhf.training.engines.base import WEIGHT, Engine, LossModule, TensorReader

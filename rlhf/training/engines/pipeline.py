@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
-from rlhf.models.kernels import drop_compute_copies
 from rlhf.models.language_model import inputs_of
-from rlhf.models.packing import Packed, run_body
+from rlhf.models.layout import Packed, run_body
+from rlhf.models.linear import drop_compute_copies
 from rlhf.models.precision import Precision
 from rlhf.models.tuning import frozen_copy, layer_stacks
 from rlhf.training.engines.base import LossModule

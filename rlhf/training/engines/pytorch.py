@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import Config
-from rlhf.models.kernels import KernelEmbedding
 from rlhf.models.precision import Precision
-from rlhf.training.cpu_adamw import CpuAdamW
 from rlhf.training.engines.base import WEIGHT, Engine, LossModule
 from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
 from rlhf.world import World
@@ -28,9 +26,7 @@ class TorchEngine(Engine):
         super().__init__(model, config, world)
         self.module: Any = self._wrapped(LossModule(model))
         self.optimizer = fastest_optimizer(parameter_groups(model, self.settings), self.settings)
-        for module in model.modules():
-            if isinstance(module, KernelEmbedding):  # ranks can add up only whole gradients
-                module.used_rows_only = isinstance(self.optimizer, CpuAdamW) and world.size == 1
+        world.backend.allow_sparse_gradients(model, self.optimizer, world.size == 1)  # ranks add up whole ones
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
 
@@ -70,8 +66,7 @@ class TorchEngine(Engine):
 
     def _reset_moments(self) -> None:
         super()._reset_moments()
-        if isinstance(self.optimizer, CpuAdamW):
-            self.optimizer.forget_moving_rows()
+        self.optimizer.load_state_dict(self.optimizer.state_dict())  # so that it drops what it knew of the moments
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
         if kind == WEIGHT:

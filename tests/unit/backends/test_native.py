@@ -11,7 +11,7 @@ from rlhf.models.gelu import FastGELU
 from rlhf.models.head import OwnLogits
 from rlhf.models.neox import copy_rotated
 from rlhf.models.own_products import OwnPrepacked, own_product
-from rlhf.models.packing import shared_rows
+from rlhf.models.layout import shared_rows
 from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import truncated_kl
 from rlhf.rollout.draws import truncate_

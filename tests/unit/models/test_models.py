@@ -13,11 +13,11 @@ from rlhf.data.builtin import review_openers
 from rlhf.errors import InputError
 from rlhf.models import attention, head, kernels, loading, precision, products, tuning
 from rlhf.models.descriptions import describe
-from rlhf.models.native import library
+from rlhf.backends.cpu.native import library
 from rlhf.models.offload import FrozenModel
 from rlhf.models.own_products import OwnPrepacked
-from rlhf.models.packed import PackedModel
-from rlhf.models.packing import shared_rows
+from rlhf.models.packed_model import PackedModel
+from rlhf.models.layout import shared_rows
 from rlhf.models.precision import FP32, Precision
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import shift_scores

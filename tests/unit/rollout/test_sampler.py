@@ -13,7 +13,7 @@ from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.data.order import Seeds
 from rlhf.models import attention, head, products
-from rlhf.models.native import library
+from rlhf.backends.cpu.native import library
 from rlhf.models.precision import Precision
 from rlhf.models.prediction import Distribution
 from rlhf.rollout import draws

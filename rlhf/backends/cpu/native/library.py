@@ -44,6 +44,10 @@ def takes(tensor: Tensor, bf16_too: bool = False) -> bool:
     return fits and runs_on(tensor.device)
 
 
+def takes_rows(*tensors: Tensor, bf16_too: bool = False) -> bool:
+    return all(takes(tensor, bf16_too) and tensor.stride(-1) == 1 for tensor in tensors)
+
+
 def call(kernel: str, *arguments: Tensor | float | None) -> int:
     """The kernels check nothing: shapes, types and strides are the caller's to get right."""
     function = getattr(_library(), kernel)
@@ -51,7 +55,7 @@ def call(kernel: str, *arguments: Tensor | float | None) -> int:
     return function(*map(_converted, arguments))
 
 
-def _converted(argument: Tensor | float | None) -> Any:
+def _converted(argument: Tensor | float | None) -> object:
     if isinstance(argument, Tensor):
         unused = (0,) * (4 - argument.ndim)
         is_bf16 = argument.dtype == torch.bfloat16

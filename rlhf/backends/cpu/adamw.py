@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-from rlhf.models.native import library
+from rlhf.backends.cpu.native import library
 
 _NO_GRADIENT, _AT_REST = -1, -2  # see adamw.cpp
 
@@ -17,7 +18,7 @@ class CpuAdamW(torch.optim.AdamW):
 
     grad_scale: Tensor | float = 1.0
 
-    def __init__(self, parameters: Any, **options: Any) -> None:
+    def __init__(self, parameters: ParamsT, **options: Any) -> None:
         super().__init__(parameters, **options)
         if any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
             raise ValueError("CpuAdamW has neither `amsgrad` nor `maximize`. Use torch.optim.AdamW.")

@@ -76,13 +76,15 @@ struct Sequence {
             }
     }
 
-    // The attention weights of `count` queries from `start`, as [QUERIES, step], with zeros for later keys.
-    void weigh(float* weights, const float* queries, const Operand keys, Size start, Size count, float scale) const {
+    // The attention weights of `count` queries from `start`, as [QUERIES, step], with zeros for unseen keys.
+    void weigh(float* weights, const float* queries, const Operand keys, Size start, Size count, float scale,
+               Size window) const {
         multiply_padded(weights, step, {queries, width, 1}, keys, count, start + count, size);
         for (Size i = 0; i < count; i++) {
             float* row = weights + i * step;
-            const Size seen = start + i + 1;
-            const float share = 1 / partition(row, seen, scale, true).total;
+            const Size seen = start + i + 1, too_old = seen - least(seen, window);
+            const float share = 1 / partition(row + too_old, seen - too_old, scale, true).total;
+            if (too_old) memset(row, 0, too_old * sizeof(float));
             for (Size j = 0; j < start + count + TILE_ROWS; j += LANES) store(row + j, load(row + j, seen - j) * share);
         }
     }
@@ -90,7 +92,7 @@ struct Sequence {
 
 // A row of `spans` says where a sequence starts in `rows`, the position of its first query, and its length.
 extern "C" void attend(const Array& query, const Array& key, const Array& value, const Array& rows, const Array& spans,
-                       float scale, const Array& output) {
+                       float scale, Size window, const Array& output) {
     const Size sharing = query.size[1] / key.size[1];
 #pragma omp parallel for collapse(2) schedule(dynamic)
     for (Size index = 0; index < spans.size[0]; index++)
@@ -103,7 +105,8 @@ extern "C" void attend(const Array& query, const Array& key, const Array& value,
             for (Size head = shared * sharing; head < (shared + 1) * sharing; head++)
                 for (Size start = own.first; start < own.length; start += QUERIES) {
                     const Size count = least(QUERIES, own.length - start);
-                    own.weigh(weights, own.gather(block, query, head, start, QUERIES), keys, start, count, scale);
+                    own.gather(block, query, head, start, QUERIES);
+                    own.weigh(weights, block, keys, start, count, scale, window);
                     multiply_padded(block, width, {weights, step, 1}, values, count, width, start + count);
                     own.scatter(block, output, head, start, count);
                 }
@@ -112,8 +115,8 @@ extern "C" void attend(const Array& query, const Array& key, const Array& value,
 
 // The weights are computed again, exactly. Restoring them from a saved log-sum fails on scores as large as Pythia's.
 extern "C" void attend_backward(const Array& query, const Array& key, const Array& value, const Array& rows,
-                                const Array& spans, float scale, const Array& for_output, const Array& for_query,
-                                const Array& for_key, const Array& for_value) {
+                                const Array& spans, float scale, Size window, const Array& for_output,
+                                const Array& for_query, const Array& for_key, const Array& for_value) {
     const Size sharing = query.size[1] / key.size[1];
 #pragma omp parallel for collapse(2) schedule(dynamic) ordered
     for (Size index = 0; index < spans.size[0]; index++)
@@ -130,7 +133,8 @@ extern "C" void attend_backward(const Array& query, const Array& key, const Arra
             for (Size head = shared * sharing; head < (shared + 1) * sharing; head++)
                 for (Size start = own.first; start < own.length; start += QUERIES) {
                     const Size count = least(QUERIES, own.length - start), seen = start + count;
-                    own.weigh(weights, own.gather(queries, query, head, start, QUERIES), keys, start, count, scale);
+                    own.gather(queries, query, head, start, QUERIES);
+                    own.weigh(weights, queries, keys, start, count, scale, window);
                     own.gather(for_outputs, for_output, head, start, QUERIES);
                     multiply_padded(slopes, step, {for_outputs, width, 1}, values, count, seen, own.size);
                     // From slopes by the weights to slopes by the scores.

@@ -1,9 +1,8 @@
-"""Where tensors get their memory: copies to the device, and large CPU buffers that are used again."""
+"""Large buffers that are used again."""
 
 import math
 import threading
 import weakref
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,12 +38,6 @@ _arenas: list[_Arena] = []
 _lock = threading.Lock()
 
 
-def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Copies from the host without waiting for the GPU."""
-    tensor = torch.as_tensor(np.asarray(values)).to(dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
 def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Like `torch.empty`. The memory is lent until the tensor and all its views are gone.
 
@@ -54,16 +47,6 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     if device.type != "cpu" or size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(_borrow(size)).view(dtype).view(shape).detach()
-
-
-def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like `tensor.to(dtype)`, into recycled memory."""
-    return tensor if tensor.dtype == dtype else recycled(tensor.shape, dtype, tensor.device).copy_(tensor)
-
-
-def rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
-    """A view for a slice, or else a copy, which `index_select` makes faster than indexing does."""
-    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
 
 
 def release_buffers() -> None:

@@ -1,0 +1,136 @@
+"""Plain causal attention, over sequences that lie end to end or in a cache. Tensors are [tokens, heads, head size].
+
+`rows` gives, for each sequence, where its tokens lie. Sequences that begin alike share rows.
+With a `window`, a token sees only that many, itself included.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rlhf import backends
+from rlhf.types import Ints
+
+T = TypeVar("T")
+
+
+class Attend(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor: ...
+
+
+class PaddedAttention:
+    """Runs on groups of similar length, padded on the right, which needs no mask. It makes few calls."""
+
+    def __init__(self, rows: Sequence[Ints], device: torch.device) -> None:
+        places = np.empty(max(own[-1] for own in rows) + 1, np.int64)
+        self._shapes: list[tuple[int, int]] = []
+        gathers, offset = [], 0
+        for group in by_similar_length([len(own) for own in rows]):
+            width = len(rows[group[0]])
+            self._shapes.append((len(group), width))
+            for index in group:
+                places[rows[index]] = offset + np.arange(len(rows[index]))
+                gathers.append(rows[index].take(np.arange(width), mode="clip"))
+                offset += width
+        self._gather, self._places = (backends.to_device(part, device) for part in (np.concatenate(gathers), places))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
+        sizes = [rows * width for rows, width in self._shapes]
+        padded = [tensor.index_select(0, self._gather).split(sizes) for tensor in (query, key, value)]
+        outputs = []
+        for shape, *parts in zip(self._shapes, *padded, strict=True):
+            query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+            output = self._causal(query, for_each_head(key, query), for_each_head(value, query), scale, window)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
+
+    def _causal(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        width = query.shape[2]
+        mask = visible(torch.arange(width, device=query.device), width, window) if width > (window or width) else None
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+
+
+class KVCache:
+    """Live sequences fill the first slots, so a finished one costs nothing and its slot is used again."""
+
+    positions: Tensor  # of the tokens of the present step
+
+    def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
+        self.backend, self.slots, self.max_tokens = backends.backend_for(device), slots, max_tokens
+        self.lengths: list[int] = []  # on the host, so that no step waits for the device
+        self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
+
+    def cache_for(self, layer: int, value: Tensor) -> Tensor:
+        if layer not in self.layers:
+            shape = (2, self.slots, value.shape[1], self.max_tokens, value.shape[2])
+            self.layers[layer] = self.backend.empty(shape, value.dtype).zero_()
+        return self.layers[layer]
+
+    def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache = self.cache_for(layer, value)
+        cache[0][slots, :, positions], cache[1][slots, :, positions] = key.to(value.dtype), value
+        return cache
+
+    def copy(self, moves: list[tuple[int, int]]) -> None:
+        """From the first slot of each pair to the second."""
+        if moves:
+            width = max(self.lengths[source] for source, _ in moves)
+            sources, slots = self.backend.upload(moves).unbind(1)
+            for cache in self.layers.values():
+                cache[:, slots, :, :width] = cache[:, sources, :, :width]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.copy([(source, slot) for slot, source in enumerate(rows) if source != slot])
+        self.lengths = [self.lengths[row] for row in rows]
+
+    def step(self, forward: Callable[[Tensor], T], tokens: Tensor) -> T:
+        """`forward` is the whole model, and the same at every step. It reads `positions` and calls `attend`."""
+        self.positions = self.backend.upload(self.lengths)
+        self._live = torch.arange(len(tokens), device=tokens.device)
+        self._masks: dict[int | None, Tensor] = {}
+        result = forward(tokens)
+        self.lengths = [length + 1 for length in self.lengths]
+        return result
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """One token for each live slot, which joins the cache."""
+        cache = self.write(layer, self._live, self.positions, key, value)
+        if window not in self._masks:
+            self._masks[window] = visible(self.positions, max(self.lengths) + 1, window)[:, None, None]
+        # Query heads that share a key head stand in for query positions, so the cache is never repeated.
+        grouped = query.unflatten(1, (key.shape[1], -1)).to(cache.dtype)
+        outputs = []
+        for slots in self._runs():
+            width = max(self.lengths[slots]) + 1
+            (keys, values), mask = cache[:, slots, :, :width], self._masks[window][slots, ..., :width]
+            outputs.append(F.scaled_dot_product_attention(grouped[slots], keys, values, mask, scale=scale))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
+
+    def _runs(self) -> list[slice]:
+        return [slice(len(self.lengths))]
+
+
+def visible(positions: Tensor, width: int, window: int | None) -> Tensor:
+    """Which of the first `width` keys the query at each position sees."""
+    distances = positions[:, None] - torch.arange(width, device=positions.device)
+    return (distances >= 0) & (distances < (window or width))
+
+
+def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeats keys or values that several query heads share. Heads are the second dimension."""
+    sharing = query.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(sharing, 1) if sharing > 1 else shared
+
+
+def by_similar_length(lengths: Sequence[int], least_fill: float = 0.75, slack: int = 8) -> list[list[int]]:
+    """Groups indices so that padding each group to its longest wastes little."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if not groups or lengths[index] + slack < least_fill * lengths[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(index)
+    return groups

@@ -1,0 +1,152 @@
+"""The interface, in plain PyTorch. A faster backend overrides some of it, and must give the same results."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from rlhf.backends import logits as plain
+from rlhf.backends.attention import Attend, KVCache, PaddedAttention
+from rlhf.backends.modules import PackedWeight, Repeats
+from rlhf.types import Ints
+
+
+class Backend:
+    """A method whose name ends in `_` overwrites its first tensor. Only `attention` and `install` involve autograd."""
+
+    is_gpu = False  # it has memory of its own, and is at its best with 16-bit weights
+    steps_per_look = 1  # decoding steps between two readings of the sampled tokens
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.name = device, device.type
+
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
+
+    def fast_precisions(self) -> list[str]:
+        """Those whose products are faster than fp32's, the best first."""
+        return []
+
+    def has_int16(self) -> bool:
+        """Whether the products heed `int16`, which lets fp32 factors be rounded to 16-bit integers."""
+        return False
+
+    def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.as_tensor(np.asarray(values)).to(self.device, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """For a large tensor that is made again and again."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def converted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor if tensor.dtype == dtype else self.empty(tensor.shape, dtype).copy_(tensor)
+
+    def release_buffers(self) -> None:
+        """Gives back what `empty` keeps."""
+
+    def cache_blocks(self, matrix: Tensor) -> Iterator[slice]:
+        """Runs of rows over which several passes cost little more than one."""
+        yield slice(0, len(matrix))
+
+    def install(self, model: nn.Module) -> None:
+        """Replaces modules of a Hugging Face model by faster ones. The model may still be on the host."""
+
+    def product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        return left @ right
+
+    def set_product(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        """`result[:] = left @ right`"""
+        return torch.mm(left, right, out=result) if left.dtype == result.dtype else result.copy_(left @ right)
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        """`total + left @ right` in fp32, in place."""
+        if total is None:
+            return self.product(left, right, int16).float()
+        return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+
+    def wide_product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        """`product` for a result as large as logits."""
+        return self.set_product(self.empty((len(left), right.shape[1]), left.dtype), left, right, int16)
+
+    def affine(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False
+    ) -> Tensor:
+        """`rows @ weight.T + bias`, with the sum in `dtype`."""
+        result = self.product(rows, weight.t(), int16).to(dtype)
+        return result if bias is None else result.add_(bias)
+
+    def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:
+        """A weight [out, in] laid out for many thin products, where that helps."""
+        return None
+
+    def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
+        """It need not be right in rows that come before `first_read[i]` in every sequence i."""
+        return PaddedAttention(rows, self.device)
+
+    def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
+        return KVCache(self.device, slots, max_tokens)
+
+    def repeats_in(self, ids: Ints) -> Repeats | None:
+        """Where it pays to compute once what depends on a token alone."""
+        return None
+
+    def copy_rotated(
+        self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
+    ) -> None:
+        """Of queries, keys and values. Only the start of each query and key turns."""
+        for part, copy in zip(parts, copies, strict=True):
+            copy.copy_(part)
+        for pair in zip(parts[:2], copies[:2], strict=True):
+            (first, second), (new_first, new_second) = (heads[..., : 2 * cos.shape[2]].chunk(2, -1) for heads in pair)
+            new_first.mul_(cos).addcmul_(second, sin, value=-direction)
+            new_second.mul_(cos).addcmul_(first, sin, value=direction)
+
+    def score_(
+        self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
+    ) -> tuple[Tensor, Tensor | float]:
+        """Log-probs of `targets` [n, 1]. Can leave a multiple of (probabilities - one-hot), and says which."""
+        picked = []
+        for block in self.cache_blocks(logits):
+            logprobs = plain.logprobs_(logits[block], temperature)
+            picked.append(logprobs.gather(1, targets[block]))
+            if leave_gradient:
+                logits[block] = plain.probabilities_(logprobs).scatter_(1, targets[block], picked[-1].expm1())
+        return torch.cat(picked)[:, 0], 1.0
+
+    def live_rows_(self, gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
+        """May drop rows whose factor is 0. Returns the rest, and which they were."""
+        return gradient, slice(None)
+
+    def divergences_(
+        self, logits: Sequence[Tensor], vocabulary: int, targets: Tensor, floors: Tensor, temperature: float
+    ) -> Tensor:
+        """Of two sides, [n, 3]: the target's log-ratio, the KL, and the mean log-ratio of tokens over the floor."""
+        own, other = (plain.logprobs_(side, temperature)[:, :vocabulary] for side in logits)
+        ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
+        sampled, probabilities = ratios.gather(1, targets[:, None])[:, 0], plain.probabilities_(own)
+        exact = ratios.mul_(probabilities).sum(-1)
+        kept = plain.at_least(probabilities, torch.minimum(floors[:, None], probabilities.amax(-1, keepdim=True)))
+        return torch.stack([sampled, exact, ratios.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)], 1)
+
+    def keep_nucleus_(self, probabilities: Tensor, top_p: float) -> Tensor:
+        """Zeroes the tokens outside top-p. Returns the least probability [n] that stays; ties stay too."""
+        return self.keep_from_(probabilities, plain.nucleus_by_histograms(probabilities, top_p))
+
+    def keep_from_(self, probabilities: Tensor, cutoffs: Tensor) -> Tensor:
+        for rows in self.cache_blocks(probabilities):
+            probabilities[rows].mul_(plain.at_least(probabilities[rows], cutoffs[rows]))
+        return cutoffs[:, 0]
+
+    def with_same_norm(self, gradient: Tensor) -> Tensor:
+        """A tensor whose norm PyTorch adds up accurately."""
+        return gradient
+
+    def adamw(self, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, fused=True, **options)
+
+    def allow_sparse_gradients(self, model: nn.Module, optimizer: torch.optim.Optimizer, allowed: bool) -> None:
+        """Lets an embedding's gradient be only its used rows, if the optimizer takes that."""

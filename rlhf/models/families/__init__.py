@@ -1,0 +1,41 @@
+"""What is particular to an architecture. A module here that is named after a `model_type` holds its `FAMILY`."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Family:
+    """The callables take the text model's config. Module names are paths within a layer, and Llama's by default."""
+
+    # Whether all that the model does between tokens is causal attention, through transformers' `AttentionInterface`.
+    packs: Callable[[PreTrainedConfig], bool] = lambda config: True
+    layers: str = "layers"  # in the body
+    attention: str = "self_attn"
+    attention_output: str = "self_attn.o_proj"
+    mlp: str = "mlp"
+    mlp_inputs: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # their results may be 16-bit
+    # The modules of the first layer whose input depends on the token alone, and not on its position.
+    token_wise: Callable[[PreTrainedConfig], tuple[str, ...]] = lambda config: (
+        "self_attn.q_proj",
+        "self_attn.k_proj",
+        "self_attn.v_proj",
+    )
+    exact_products: Callable[[PreTrainedConfig], tuple[str, ...]] = lambda config: ()  # in the body; never int16
+    transposed_weights: bool = False  # [in, out]
+    head_width: Callable[[PreTrainedConfig], int] = lambda config: config.hidden_size
+    logit_cap: Callable[[PreTrainedConfig], float | None] = lambda config: None  # logits are cap * tanh(x / cap)
+    streamline: Callable[[PreTrainedModel], None] = lambda model: None  # puts in modules made for packed sequences
+
+
+UNKNOWN = Family(packs=lambda config: False, mlp_inputs=())
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    name = f"{__name__}.{config.model_type}"
+    known = config.model_type.isidentifier() and importlib.util.find_spec(name)
+    return importlib.import_module(name).FAMILY if known else UNKNOWN

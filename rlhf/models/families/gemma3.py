@@ -1,0 +1,5 @@
+"""Gemma 3 with its vision tower. transformers does not cap this model's logits, whatever the config says."""
+
+from rlhf.models.families import Family, gemma3_text
+
+FAMILY = Family(packs=gemma3_text.FAMILY.packs)

@@ -1,0 +1,62 @@
+"""GPT-NeoX, which is Pythia's architecture."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention
+
+from rlhf.backends import backend_for
+from rlhf.backends.modules import FunctionCtx, replace_module
+from rlhf.models.families import Family
+from rlhf.models.layout import Layout
+
+
+class PackedNeoXAttention(GPTNeoXAttention):
+    """Makes one copy where `transformers` slices and joins a dozen times."""
+
+    def forward(
+        self, hidden: Tensor, *args: object, layout: Layout | None = None, **options: Any
+    ) -> tuple[Tensor, None]:
+        if layout is None:
+            return super().forward(hidden, *args, **options)
+        joined = self.query_key_value(hidden).view(hidden.shape[1], -1, 3, self.head_size)
+        cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in options["position_embeddings"])
+        mixed = layout.attend(self.layer_idx, *_SplitAndRotate.apply(joined, cos, sin), self.scaling, None)
+        return self.dense(mixed.flatten(1)[None]), None
+
+
+class _SplitAndRotate(torch.autograd.Function):
+    """[tokens, heads, 3, head size] -> the queries, the keys and the values."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, joined: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin)
+        ctx.shape, parts = joined.shape, joined.new_empty(joined.movedim(2, 0).shape).unbind()
+        backend_for(cos.device).copy_rotated(joined.unbind(2), parts, cos, sin, 1.0)
+        return parts
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        joined = gradients[0].new_empty(ctx.shape)
+        backend_for(cos.device).copy_rotated(gradients, joined.unbind(2), cos, sin, -1.0)
+        return joined, None, None
+
+
+def streamline_neox(model: PreTrainedModel) -> None:
+    for index, layer in enumerate(model.base_model.layers):
+        if type(layer.attention) is GPTNeoXAttention:
+            replace_module(layer, "attention", PackedNeoXAttention, layer.attention.config, index)
+
+
+FAMILY = Family(
+    attention="attention",
+    attention_output="attention.dense",
+    mlp_inputs=("mlp.dense_h_to_4h",),
+    token_wise=lambda config: ("attention.query_key_value", *["mlp"] * config.use_parallel_residual),
+    # Pythia's last attention scores are so large that rounding here is most of the error in the whole gradient.
+    exact_products=lambda config: (f"layers.{config.num_hidden_layers - 1}.attention.query_key_value",),
+    streamline=streamline_neox,
+)

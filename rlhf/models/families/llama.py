@@ -1,0 +1,5 @@
+"""Llama, which the defaults describe."""
+
+from rlhf.models.families import Family
+
+FAMILY = Family()

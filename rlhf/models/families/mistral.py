@@ -1,0 +1,5 @@
+"""Mistral: Llama with a sliding window."""
+
+from rlhf.models.families import Family
+
+FAMILY = Family()

@@ -1,0 +1,160 @@
+"""Layers that keep fp32 weights and multiply in the chosen precision.
+
+In mixed precision only the products and the inside of an MLP are 16-bit. Attention and the residual stream stay in
+fp32, which Pythia needs: under autocast its log-probs move by whole nats.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from rlhf.backends import backend_for
+from rlhf.backends.modules import FunctionCtx, PackedWeight, replace_module
+from rlhf.models.descriptions import text_config
+from rlhf.models.families import family_of
+from rlhf.world import is_sharded
+
+MOST_PREPACKED_BYTES = 1 << 28  # they are a second copy, for which a large model may have no room
+_CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
+_FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
+
+
+class ComputeCopy:
+    """A weight in the form that its products use, kept until the weight changes or moves."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
+        self.dtype = torch.float32 if self.int16 else dtype
+        self.tensor: Tensor | None = None
+        self.prepacked: PackedWeight | None = None  # only while sampling
+
+    def of(self, weight: Tensor, centred: bool = False) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
+        source, backend = weight.detach(), backend_for(weight.device)
+        if centred:
+            mean_row = source[:: max(1, len(source) // _CENTRE_SAMPLE)].mean(0, dtype=torch.float32)
+            copy = backend.empty(source.shape, self.dtype)
+            for rows in backend.cache_blocks(source):
+                torch.sub(source[rows], mean_row, out=copy[rows])
+        else:
+            copy = backend.converted(source, self.dtype)
+        # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
+        if copy is not source and not is_sharded(weight):
+            self.tensor = copy
+        return copy
+
+
+def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
+    for module in model.modules():
+        copy = getattr(module, "compute_copy", None)
+        if isinstance(copy, ComputeCopy) and (frozen_too or module.weight.requires_grad):
+            copy.tensor = None
+
+
+@contextmanager
+def prepacking(model: nn.Module) -> Iterator[None]:
+    """Speeds up many thin products with fixed weights. Gradients are off meanwhile."""
+    layers: list[Any] = [module for module in model.modules() if getattr(module, "uses_compute_copy", False)]
+    room = MOST_PREPACKED_BYTES
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                copy = layer.compute_copy
+                size = layer.weight.numel() * (2 if copy.int16 else copy.dtype.itemsize)
+                if 0 < size <= room:
+                    copy.prepacked = backend_for(layer.weight.device).prepack(layer.matrix(), copy.int16)
+                    room -= size
+            yield
+    finally:
+        for layer in layers:
+            layer.compute_copy.prepacked = None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: "_MixedLayer") -> Tensor:
+        rows = inputs.to(layer.compute_copy.dtype)
+        ctx.layer = layer
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        if layer.output_dtype == rows.dtype:
+            return F.linear(rows, layer.matrix(), None if bias is None else bias.to(rows.dtype))
+        dtype = layer.output_dtype or inputs.dtype
+        return backend_for(rows.device).affine(rows, layer.matrix(), bias, dtype, layer.compute_copy.int16)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), backend = ctx.saved_tensors, backend_for(gradient.device)
+        cast, int16 = gradient.to(ctx.layer.compute_copy.dtype), ctx.layer.compute_copy.int16
+        for_inputs = for_weight = None
+        if ctx.needs_input_grad[0]:
+            for_inputs = backend.product(cast, ctx.layer.matrix(), int16)
+        if ctx.needs_input_grad[1]:
+            left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
+            for_weight = backend.converted(backend.product(left.t(), right, int16), ctx.layer.weight.dtype)
+        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class _MixedLayer:
+    weight: Tensor
+    bias: Tensor
+    compute_copy: ComputeCopy
+    uses_compute_copy = True
+    output_dtype: torch.dtype | None = None  # by default, that of the input
+
+    def matrix(self) -> Tensor:
+        """[out, in]"""
+        weight = self.compute_copy.of(self.weight)
+        return weight.t() if isinstance(self, Conv1D) else weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.uses_compute_copy:
+            return super().forward(inputs)  # type: ignore[misc]
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if prepacked := self.compute_copy.prepacked:
+            result = prepacked.apply(rows, self.output_dtype or rows.dtype, self.bias)
+        else:
+            result = _Product.apply(rows, self.weight, self.bias, self)
+        return result.view(*inputs.shape[:-1], -1)
+
+
+class MixedLinear(_MixedLayer, nn.Linear):
+    pass
+
+
+class MixedConv1D(_MixedLayer, Conv1D):
+    pass
+
+
+def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
+    """Makes the linear layers of a Hugging Face model's body multiply in `dtype`, and puts in the backend's modules."""
+    backend, family, config = backend_for(), family_of(model.config), text_config(model.config)
+    backend.install(model)
+    body, head = model.base_model, model.get_output_embeddings()
+    # The inside of an MLP is the widest part of a layer, and its next product would round it anyway.
+    mixes_floats = dtype.is_floating_point and dtype != weight_dtype
+    narrow_mlp = mixes_floats and family.mlp_inputs and getattr(config, "hidden_act", None) in _FUSED_ACTIVATIONS
+    for name, layer in list(body.named_modules()):
+        if layer is head or "lora_" in name:
+            continue
+        if type(layer) is nn.Linear:
+            layer = replace_module(
+                body, name, MixedLinear, layer.in_features, layer.out_features, layer.bias is not None
+            )
+        elif type(layer) is Conv1D:
+            layer = replace_module(body, name, MixedConv1D, layer.nf, layer.nx)
+        if not isinstance(layer, _MixedLayer):
+            continue
+        # One fused call is faster wherever there is neither a cast to make nor a kernel to choose.
+        layer.uses_compute_copy = weight_dtype != dtype or (dtype == torch.float32 and not backend.is_gpu)
+        exact = dtype == torch.int16 and name.removesuffix(".base_layer").endswith(family.exact_products(config))
+        layer.compute_copy, layer.output_dtype = ComputeCopy(torch.float32 if exact else dtype), None
+        if narrow_mlp:
+            # Not under LoRA, whose `base_layer` has another name: in 16 bits its small additions would round away.
+            layer.output_dtype = dtype if name.endswith(family.mlp_inputs) else weight_dtype

@@ -1,0 +1,123 @@
+"""The fast path: packed sequences, a fused head, and a KV cache that is allocated once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from rlhf.backends import backend_for, to_device
+from rlhf.data.batching import by_token_budget
+from rlhf.models.descriptions import text_config
+from rlhf.models.families import family_of
+from rlhf.models.head import FusedHead, OwnLogits
+from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
+from rlhf.models.layout import ATTENTION, Packed, enable_packing, rotary_settings, run_body
+from rlhf.models.plain import PlainDecoder
+from rlhf.models.tuning import text_body
+from rlhf.types import Ints, Tokens
+
+PREFILL_TOKENS = 2048
+
+
+class PackedModel(LanguageModel):
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        super().__init__(model)
+        enable_packing(model)
+        head = model.get_output_embeddings()
+        self.logit_cap = family_of(model.config).logit_cap(text_config(model.config))
+        fuses = isinstance(head, nn.Linear) and not self.logit_cap  # not with an adapter either
+        self.head = FusedHead(head, dtype) if fuses else OwnLogits(head.out_features)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        if isinstance(self.head, FusedHead):
+            return hidden
+        logits = self.model.get_output_embeddings()(hidden)
+        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
+
+    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
+        return hidden, self.features(hidden)
+
+    def decoder(self, rows: int, max_tokens: int) -> Decoder:
+        longrope = rotary_settings(self.model.config, "longrope")
+        if any(max_tokens > settings["original_max_position_embeddings"] for settings in longrope):
+            return _LongRopeDecoder(self.model, rows)
+        return CachedDecoder(self, rows, max_tokens)
+
+
+def packed_states(model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints]) -> Tensor:
+    """The last hidden states at the given positions of each sequence."""
+    layout = Packed(sequences, model.device, positions, text_config(model.config).num_hidden_layers - 1)
+    return run_body(model, layout.ids, layout).index_select(0, to_device(layout.rows_at(positions), model.device))
+
+
+class CachedDecoder:
+    """Reads prompts into the backend's cache, each distinct one once, and then goes on a token at a time."""
+
+    def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
+        self.model, self.head, self.features = language_model.model, language_model.head, language_model.features
+        self.cache = backend_for(language_model.device).kv_cache(slots, max_tokens)
+
+    @property
+    def room(self) -> int:
+        return self.cache.slots - len(self.cache.lengths)
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+        first_slot: dict[tuple[int, ...], int] = {}
+        twins = []
+        for prompt in prompts:
+            slot = len(self.cache.lengths)
+            self.cache.lengths.append(len(prompt) - 1)
+            if len(prompt) > 1 and (source := first_slot.setdefault(tuple(prompt[:-1]), slot)) != slot:
+                twins.append((source, slot))
+        distinct = list(first_slot)
+        for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
+            prefixes = [distinct[index] for index in group]
+            prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
+            run_body(self.model, prefill.ids, prefill)
+        self.cache.copy(twins)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        cache, lengths = self.cache, self.cache.lengths
+        # A kernel would notice neither.
+        if len(tokens) != len(lengths) or min(lengths) < 0:
+            raise ValueError(f"A step takes one token for each of the {len(lengths)} prompts, none of them empty.")
+        if len(lengths) > cache.slots or max(lengths) >= cache.max_tokens:
+            raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.max_tokens} tokens.")
+        return cache.step(self._forward, tokens)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.cache.keep(rows)
+
+    def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = run_body(self.model, tokens, self.cache)
+        return hidden, self.head(self.features(hidden)).float()
+
+
+class _Prefill(Packed):
+    def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
+        reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is wanted, but a layer needs some rows
+        device, last_layer = decoder.model.device, text_config(decoder.model.config).num_hidden_layers - 1
+        super().__init__([np.array(prefix) for prefix in prefixes], device, reads, last_layer)
+        self.cache = decoder.cache
+        self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
+        self.sources = to_device(np.concatenate(self.rows), device)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
+        return super().attend(layer, query, key, value, scale, window)
+
+
+class _LongRopeDecoder(PlainDecoder):
+    """Past a length, LongRoPE turns a whole batch by other angles. So rows cannot join and leave one cache."""
+
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+        text_body(self.model).set_attn_implementation("sdpa")
+        try:
+            return super().run(options)
+        finally:
+            text_body(self.model).set_attn_implementation(ATTENTION)
