@@ -10,13 +10,15 @@ from hypothesis import settings
 
 import rlhf
 from reward_models.functions import import_function
+from rlhf import backends
+from rlhf.backends.cpu.native import library
 from rlhf.config import load_config
 from rlhf.config.yaml_files import dump_yaml
-from rlhf.backends.cpu.native import library
 from rlhf.reporting.console import set_up_logging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+_build = functools.cache(library._load)
 
 
 @pytest.fixture(autouse=True)
@@ -130,13 +132,21 @@ def cpp():
     assert library.runs_on(torch.device("cpu"))
 
 
-@pytest.fixture(params=["avx2", "avx512"])
-def each_build(request, cpp, monkeypatch):
-    avx512 = request.param == "avx512"
-    if avx512 and not library.cpu_capabilities().get("avx512_vnni"):
+@pytest.fixture
+def avx2(cpp, monkeypatch):
+    monkeypatch.setattr(library, "_library", lambda: _build(False))
+
+
+@pytest.fixture
+def avx512(cpp, monkeypatch):
+    if not library.cpu_capabilities().get("avx512_vnni"):
         pytest.skip("this CPU has no AVX-512 VNNI")
-    build = library._load(avx512)
-    monkeypatch.setattr(library, "_library", lambda: build)
+    monkeypatch.setattr(library, "_library", lambda: _build(True))
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def each_build(request):
+    request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -146,4 +156,18 @@ def no_cpp(monkeypatch):
 
 @pytest.fixture(params=["cpp", "no_cpp"])
 def either_kernels(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def no_backend(monkeypatch):
+    """The CPU runs the plain operations, as a device with no backend would."""
+    monkeypatch.setattr(backends, "_backend_class", lambda device: None)
+    backends.backend_for.cache_clear()
+    yield
+    backends.backend_for.cache_clear()
+
+
+@pytest.fixture(params=["cpp", "no_cpp", "no_backend"])
+def each_backend(request):
     request.getfixturevalue(request.param)

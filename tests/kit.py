@@ -1,5 +1,6 @@
 """Tiny models, sample data and ways to start the program, for the tests to share."""
 
+import functools
 import json
 import os
 import socket
@@ -14,6 +15,10 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from rlhf.data.builtin import review_openers
+from rlhf.models import loading
+from rlhf.models.descriptions import describe
+from rlhf.models.precision import FP32
+from rlhf.models.prediction import Distribution
 from rlhf.types import Tokens
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -59,6 +64,10 @@ OTHER_ARCHITECTURES = {
     "granite": _GATED,
     "llama4_text": _GATED | {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 48},
     "gemma3": _GATED | {"head_dim": 8, "sliding_window": 4},
+    "gemma3_text": _GATED
+    | {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": _GATED | {"sliding_window": 4},
+    "olmo2": _GATED,
     "qwen3_5": _GATED
     | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
@@ -71,6 +80,11 @@ _VISION_CONFIGS = {
 
 
 def make_tokenizer(size=320):
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_trained_bpe(size)), eos_token=EOS)
+
+
+@functools.cache
+def _trained_bpe(size):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.post_processor = processors.ByteLevel(trim_offsets=True)
@@ -79,7 +93,7 @@ def make_tokenizer(size=320):
         vocab_size=size, special_tokens=[EOS, "<|padding|>"], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(review_openers(), trainer)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS)
+    return backend.to_str()
 
 
 def make_model(folder, kind="gpt_neox", labels=None, tokens=320, spare_rows=3, seed=0, **changes):
@@ -114,6 +128,55 @@ def plain_logits(model, tokens):
     if model.config.is_encoder_decoder:
         return model(input_ids=ids[:, : tokens.targets[0]], labels=ids[:, tokens.targets[0] :]).logits[0]
     return model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, tokens.targets - 1]
+
+
+def load(name, choice=FP32):
+    return loading.as_language_model(loading.load_language_model(describe(name), choice.weight_dtype), choice)
+
+
+def plain(name, dtype=torch.float32):
+    auto = (
+        transformers.AutoModelForSeq2SeqLM
+        if describe(name).config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(name, dtype=dtype, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, batch, temperature=1.0, vocabulary=320):
+    rows = [
+        (plain_logits(model, t)[:, :vocabulary] / temperature).log_softmax(-1)[range(len(t.targets)), t.ids[t.targets]]
+        for t in batch
+    ]
+    return torch.cat(rows)
+
+
+def gradient_error(ours, theirs):
+    mine, right = (
+        torch.cat([p.grad.flatten().double() for p in model.parameters() if p.grad is not None])
+        for model in (ours, theirs)
+    )
+    return float((mine - right).norm() / right.norm())
+
+
+def compare_with_plain(ours, theirs, batch, vocabulary=320):
+    """The mean error of the log-probs, and the relative error of the gradient, under a loss that is not linear."""
+    weights = torch.randn(sum(len(tokens.targets) for tokens in batch), generator=torch.Generator().manual_seed(0))
+    loss, logprobs = ours(batch).loss(
+        Distribution(vocabulary, 0.7), lambda chunk, rows: (weights[rows] * (chunk / 9).exp()).sum()
+    )
+    (3 * loss).backward()
+    expected = plain_logprobs(theirs, batch, 0.7, vocabulary)
+    (3 * (weights * (expected / 9).exp()).sum()).backward()
+    return float((logprobs - expected.detach()).abs().mean()), gradient_error(ours.model, theirs)
+
+
+def matrix(random, rows, columns, transposed=False):
+    """A view into NaNs, so that reading or writing outside it shows."""
+    if transposed:
+        return matrix(random, columns, rows).t()
+    view = torch.full((rows + 2, columns + 3), torch.nan)[1:-1, 1:-2]
+    return view.copy_(torch.tensor(random.normal(size=(rows, columns))))
 
 
 def write_lines(path, rows):

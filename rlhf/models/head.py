@@ -57,7 +57,8 @@ class _FusedLoss(torch.autograd.Function):
         ctx: FunctionCtx, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        ctx.gradients, ctx.waiting = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3]), []
+        ctx.gradients = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3])
+        ctx.waiting = list[tuple[slice, Tensor, Tensor]]()
         for rows in chunks(len(hidden), head.width):
             if ctx.waiting:
                 ctx.gradients.add(*ctx.waiting.pop())

@@ -103,7 +103,7 @@ class _Product(torch.autograd.Function):
 
 class _MixedLayer:
     weight: Tensor
-    bias: Tensor
+    bias: nn.Parameter
     compute_copy: ComputeCopy
     uses_compute_copy = True
     output_dtype: torch.dtype | None = None  # by default, that of the input

@@ -32,6 +32,8 @@ class _ReadRows:
 
 
 class _DistinctTokens(_ReadRows):
+    which: Tensor | None = None
+
     def note(self, _: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
         adds_up_well = (inputs[0] if inputs else options["hidden_states"]).dtype == torch.float32
         self.rows, self.which = (adds_up_well and getattr(options.get("layout"), "repeats", None)) or (None, None)

@@ -217,11 +217,10 @@ def test_a_run_can_branch_from_another_runs_checkpoint(train):
 
 
 def test_what_auto_chose_is_kept(train, monkeypatch):
-    monkeypatch.setattr("rlhf.models.precision.has_fast_int16", lambda _: False)
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf.models.precision.has_fast_bf16", lambda _: True)
+        patch.setattr("rlhf.backends.cpu.CpuBackend.fast_precisions", lambda _: ["bf16"])
         train(model__precision="auto", rl__iterations=1)
-    monkeypatch.setattr("rlhf.models.precision.has_fast_bf16", lambda _: False)
+    monkeypatch.setattr("rlhf.backends.cpu.CpuBackend.fast_precisions", lambda _: [])
     train(model__precision="auto", train__resume=True)
     assert json.loads(Path("run/checkpoints/000002/state.json").read_text())["precision"]["name"] == "bf16"
 

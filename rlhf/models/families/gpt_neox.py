@@ -23,7 +23,8 @@ class PackedNeoXAttention(GPTNeoXAttention):
             return super().forward(hidden, *args, **options)
         joined = self.query_key_value(hidden).view(hidden.shape[1], -1, 3, self.head_size)
         cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in options["position_embeddings"])
-        mixed = layout.attend(self.layer_idx, *_SplitAndRotate.apply(joined, cos, sin), self.scaling, None)
+        query, key, value = _SplitAndRotate.apply(joined, cos, sin)
+        mixed = layout.attend(self.layer_idx, query, key, value, self.scaling, None)
         return self.dense(mixed.flatten(1)[None]), None
 
 

@@ -4,19 +4,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import load, plain
 from scipy.stats import chisquare
-from test_models import load, plain
 from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from rlhf.backends.cpu import _nucleus_by_shortlist, attention, products
+from rlhf.backends.cpu.native import library
+from rlhf.backends.logits import nucleus_by_histograms
 from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.data.order import Seeds
-from rlhf.models import attention, head, products
-from rlhf.backends.cpu.native import library
+from rlhf.models import head
 from rlhf.models.precision import Precision
 from rlhf.models.prediction import Distribution
-from rlhf.rollout import draws
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.local_sampler import LocalSampler
@@ -133,9 +134,9 @@ def test_truncation_keeps_what_a_full_sort_keeps(seed, spread, top_k, top_p, ker
 def test_the_gpus_way_to_the_nucleus_finds_the_same_one(seed, spread, top_p):
     logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(seed)) * spread
     probabilities = logits.round().softmax(-1)  # with many ties
-    found = draws._nucleus_by_histograms(probabilities, top_p)
-    assert (draws._nucleus_by_shortlist(probabilities, top_p + 1e-4) <= found).all()
-    assert (found <= draws._nucleus_by_shortlist(probabilities, top_p - 1e-4)).all()
+    found = nucleus_by_histograms(probabilities, top_p)
+    assert (_nucleus_by_shortlist(probabilities, top_p + 1e-4) <= found).all()
+    assert (found <= _nucleus_by_shortlist(probabilities, top_p - 1e-4)).all()
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.7}, {"top_k": 5}])

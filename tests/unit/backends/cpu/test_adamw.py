@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from rlhf.training.cpu_adamw import CpuAdamW
+from rlhf.backends.cpu.adamw import CpuAdamW
 from rlhf.training.optimizers import total_norm
 
 pytestmark = pytest.mark.usefixtures("each_build")

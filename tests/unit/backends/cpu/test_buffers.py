@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from rlhf.models import buffers
-from rlhf.models.buffers import recycled, release_buffers
+from rlhf.backends.cpu import buffers
+from rlhf.backends.cpu.buffers import recycled, release_buffers
 
 LARGE = (512, 1024)
 

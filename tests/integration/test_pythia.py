@@ -1,0 +1,54 @@
+"""Pythia's real weights, whose huge attention scores and logits show errors that random weights hide."""
+
+import numpy as np
+import torch
+from kit import compare_with_plain, load, plain
+
+from rlhf.data.builtin import review_openers
+from rlhf.models import loading, precision
+from rlhf.models.descriptions import describe
+from rlhf.models.precision import FP32, Precision
+from rlhf.models.prediction import Distribution
+from rlhf.types import Tokens
+
+
+def pythia_batch(name, count=12):
+    tokenizer = describe(name).tokenizer
+    texts = [tokenizer(" and ".join(review_openers()[start::97][:4]))["input_ids"] for start in range(count)]
+    return [Tokens.of(ids[:1], ids[1:]) for ids in texts]
+
+
+def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
+    name = "EleutherAI/pythia-14m"
+    assert max(compare_with_plain(load(name), plain(name, torch.float64), pythia_batch(name, 4), 50277)) < 0.01
+
+
+def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp32(cpp):
+    name = "EleutherAI/pythia-70m"
+    ours, theirs, texts = load(name, Precision("int16")), plain(name), pythia_batch(name, 24)
+    errors = []
+    for start in (0, 8, 20):
+        ours.zero_grad(), theirs.zero_grad()
+        errors.append(compare_with_plain(ours, theirs, texts[start : start + 4], 50277))
+    in_logprobs, in_gradients = zip(*errors, strict=True)
+    assert max(in_logprobs) < 0.015
+    # Now and then a batch is off by several times the usual 1%, and which one depends on the CPU's order of sums.
+    assert np.median(in_gradients) < 0.025 and max(in_gradients) < 0.08
+
+
+def test_precision_check_on_pythia_70m(caplog):
+    name = "EleutherAI/pythia-70m"
+    model, batch = loading.load_language_model(describe(name), "auto"), pythia_batch(name, 6)
+    before = model.lm_head.weight.clone()
+
+    def error(option):
+        return precision.error_of(
+            option, model, loading.as_language_model, lambda m: m(batch).logprobs(Distribution(50277))
+        )
+
+    whole, mixed = Precision("bf16", half_weights=True), Precision("bf16")
+    assert precision.choose([whole, mixed, FP32], error, "nats") == mixed
+    assert "warning" not in [record.levelname.lower() for record in caplog.records]
+    assert precision.choose([whole], error, "nats") == whole
+    assert "With bf16 weights this model is off by" in caplog.text
+    assert torch.equal(model.lm_head.weight, before)
