@@ -1,0 +1,81 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from reward_models import math_grader, rules
+
+
+def test_rules():
+    assert rules.length([[1] * 5, [1] * 10]) == [5, 10]
+    assert rules.length([[1] * 5, [1] * 10], target=10) == [-0.5, 0]
+    assert rules.repetition(["a b c d", "a b A b a b", ""], n=2) == approx([0, -0.6, 0])
+    assert rules.regex(["yes!", " yes ", "no"], "yes") == [1, 1, 0]
+    assert rules.regex(["yes!", " yes "], "yes", full_match=True) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("output", "answer", "expected"),
+    [
+        ("So 3 of them cost $1,200.00.", "3 * 400\n#### 1200", 1),
+        ("The answer is 5, not 6", 5, 1),
+        ("It is 10", "#### -10", 0),
+        ("It falls to -10", "#### -10", 1),
+        ("pages 5-10", "10", 1),
+        ("\\boxed{0.5}", "1/2", 1),
+        ("1, 2, 3", "123", 0),
+        ("Answer: Paris.", "paris", 1),
+        ("", "4", 0),
+        (r"\boxed{\frac{5}{9}}", "5", 0),
+        (r"\boxed{2\sqrt{3}}", "2", 0),
+        (r"The answer is 2\sqrt{3} metres", "2", 0),
+        (r"The answer is 2\sqrt{3} metres", r"\sqrt{12}", 1),
+        (r"Hence $\boxed{\frac{\sqrt{2}}{2}}$.", r"$\dfrac{1}{\sqrt{2}}$", 1),
+        (r"The roots sum to \(\frac{3}{4}\).", 0.75, 1),
+        ("The answer is:\n\\[\nx^2 + 2x + 1\n\\]", "(x+1)^2", 1),
+        (r"\boxed{x = 4}", r"Halve 8 to get $\boxed{4}$.", 1),
+        (r"\boxed{3}, no, \boxed{4}. The answer is checked in step 2.", "4", 1),
+        (r"\boxed{(3, 4)}", "(4, 3)", 0),
+        (r"\boxed{\$1,200}", "$1,200.00", 1),
+        (r"\boxed{18 \text{ eggs}}", "18", 1),
+        (r"Use \boxed{}. It is 7", "7", 1),
+        ("#### 1. Add them\nThat gives 9", "1", 0),
+        ("#### 9\nQuestion: what is 2 and 2?", "9", 1),
+        ("#### 9 dollars", "9", 1),
+        ("**Answer:** 6 * 2 = 12 apples, in 3 bags", "12", 1),
+        ("12 + 34 = 46", 46, 1),
+        ("The answer is y = 2x + 1", "2", 0),
+        ("The answer is 12!", "12", 1),
+        ("From $5 it rose to $10", "10", 1),
+        ("It is 25% of them", "25", 1),
+        ("It is 0.00001", 1e-5, 1),
+        ("It is \u22123", -3, 1),
+        ("The answer is **(B)**.", "b", 1),
+        (r"\boxed{\text{Yes}}", "yes", 1),
+        ("The answer is C", "B", 0),
+        (r"\boxed{silent}", "listen", 0),
+        ("new  york.", "New York", 1),
+        ("The answer is Apollo 13", "Apollo 11", 0),
+    ],
+)
+def test_final_answer(output, answer, expected):
+    assert rules.final_answer([output], [answer]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [({"truth": "4"}, "mapping of 'truth'.*dotted name.*`columns`"), (None, "no `answer`"), (np.nan, "no `answer`")],
+)
+def test_an_answer_that_no_output_could_equal_is_refused(answer, message):
+    with pytest.raises(ValueError, match=message):
+        rules.final_answer(["4"], [answer])
+
+
+def test_an_answer_too_large_to_compute_is_wrong_also_off_the_main_thread(monkeypatch, caplog):
+    with ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(math_grader, "_CPU_SECONDS", 0.3)
+            assert pool.submit(rules.final_answer, [r"\boxed{9^{9^{9^{9}}}}"], ["4"]).result() == [0]
+        assert "counts as wrong" in caplog.text
+        assert pool.submit(rules.final_answer, [r"\boxed{2^{2}}"], ["4"]).result() == [1]
