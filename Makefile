@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A worker for each core. Threads that spin while they wait would take the other workers' time.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install demo lint test test-long bench
+.PHONY: install demo lint test test-unit test-long bench
 
 install: .venv/installed
 
@@ -31,7 +33,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install .venv-triton/installed
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-unit: install
+	$(PYTEST) tests/unit
 
 test-long: install .venv-trl/installed
 	$(BIN)/pytest -m long

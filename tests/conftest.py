@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import rlhf
 from reward_models.functions import import_function
@@ -16,9 +17,20 @@ from rlhf.config import load_config
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.reporting.console import set_up_logging
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+    max_examples=60,
+    database=None,
+)
 settings.load_profile("seeded")
 _build = functools.cache(library._load)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all that the libraries imported, and stalls a test for a second
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +39,27 @@ def _own_folder_and_log(tmp_path, monkeypatch, caplog):
     set_up_logging()
     monkeypatch.setattr(logging.getLogger("rlhf"), "propagate", True)
     import_function(f"{kit.REWARDS}:reset")()
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """A tiny run flushes two dozen times, and only a power cut could tell. A bad descriptor still fails."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.fixture
+def two_threads():
+    """`make test` gives each worker one thread, which would hide a race in a kernel or a sum in changing order."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(max(usual, 2))
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.fixture(autouse=True)
+def _threads_for_the_kernels(request):
+    if {"backends", "models", "rollout"} & set(request.path.relative_to(kit.ROOT).parts):
+        request.getfixturevalue("two_threads")
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ from pathlib import Path
 import kit
 import pytest
 
+import rlhf
+
 QUICK = ["--rl.iterations", 1, "--rl.rollouts", 4, "--train.batch_size", 4, "--train.eval_size", 4]
 
 
@@ -56,6 +58,10 @@ def test_the_demo_and_the_launch_line_run_from_an_installed_copy(tmp_path, confi
     path = f"{os.environ['PATH']}:{kit.BIN}"
     printed = kit.run([*launch, "trainer_rl.py", "--configs", "defaults", config_file()], cwd=work, PATH=path)
     assert "ZeRO-2 with DeepSpeedCPUAdam" in printed and (tmp_path / "run/model/model.safetensors").is_file()
+
+
+def test_the_package_runs_as_a_module():
+    assert kit.run([sys.executable, "-m", "rlhf", "--version"]).strip() == rlhf.__version__
 
 
 def test_init_keeps_what_is_there(cli):

@@ -138,20 +138,12 @@ def test_all_three_trainers_run(cli, caplog):
     assert "eval/kendall_tau" in kit.read_lines(".saved_models_rm/metrics.jsonl")[-1]
 
 
-def test_its_launcher_files(tmp_path):
-    command = [
-        *kit.launcher("configs/accelerate_config.yaml"),
-        kit.ROOT / "trainer_rl.py",
-        *RL,
-        "--batch_size",
-        1,
-        "--total_steps",
-        48,
-    ]
-    assert "Change `deepspeed_config_file`" in kit.run(command, 1, cwd=tmp_path)
+def test_its_launcher_files(launch):
     file = Path("configs/accelerate_config.yaml")
+    command = [file, kit.ROOT / "trainer_rl.py", *RL, "--batch_size", 1, "--total_steps", 48]
+    assert "Change `deepspeed_config_file`" in launch(*command, status=1)
     file.write_text(file.read_text().replace("/home/author/", ""))
-    assert "ZeRO-2 with DeepSpeedCPUAdam" in kit.run(command, cwd=tmp_path)
+    assert "ZeRO-2 with DeepSpeedCPUAdam" in launch(*command)
     config = load_config(["model_rl/config.yaml"])
     assert (config.train.batch_size, config.rl.rollouts, kit.read_lines("model_rl/metrics.jsonl")[-1]["step"]) == (
         16,

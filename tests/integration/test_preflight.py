@@ -88,8 +88,8 @@ def test_too_little_disk(train, no_weights, monkeypatch):
         train()
 
 
-def test_overwrite_replaces_only_the_runs_own_files_and_never_its_input(train):
-    train()
+def test_overwrite_replaces_only_the_runs_own_files_and_never_its_input(train, trained):
+    trained()
     Path("run/notes.txt").write_text("mine")
     with pytest.raises(InputError, match="which it also reads"):
         train(overwrite=True, model__name="run/model")

@@ -183,13 +183,16 @@ def test_the_cards_code_scores_as_an_open_assistant_reward_model_does(recipe, ti
     assert model(ids[None]).item() == pytest.approx(ours([ids.numpy()]).item(), abs=1e-4)
 
 
-def test_a_failed_push_keeps_the_model_and_its_retry_reads_back_the_same_logits(local_hub, config_file):
+def test_a_failed_push_keeps_the_model_and_its_retry_reads_back_the_same_logits(
+    local_hub, hub_here, cli, config_file, monkeypatch
+):
     local_hub.refusals = 1
-    printed = kit.run([kit.BIN / "rlhf", "rl", "--configs", config_file(hub__repo="me/tuned")], 1, **local_hub.options)
+    printed = cli("rl", "--configs", config_file(hub__repo="me/tuned"), status=1)
     assert "The model is safe" in printed and "Traceback" not in printed and TOKEN not in printed
-    retry = [kit.BIN / "rlhf", *printed.split("Retry with: rlhf ")[1].split()]
-    assert "refuses your token" in kit.run(retry, 2, **local_hub.options | {"HF_TOKEN": "hf_bad"})
-    assert "Pushed to" in kit.run(retry, **local_hub.options)
+    retry = printed.split("Retry with: rlhf ")[1].split()
+    monkeypatch.setenv("HF_TOKEN", "hf_bad")
+    assert "refuses your token" in cli(*retry, status=2)
+    assert "Pushed to" in kit.run([kit.BIN / "rlhf", *retry], **local_hub.options)
     assert "private" in json.dumps(local_hub.created[0])
     script = (
         "import torch, transformers as t; ids = t.AutoTokenizer.from_pretrained('me/tuned')('The film', "
@@ -209,8 +212,8 @@ def test_prompts_load_by_hub_id(local_hub):
     assert json.loads(printed) == {"layout": "prompt_completion", "records": len(kit.CHATS), "dropped": {}}
 
 
-def test_weights_that_are_not_finite_are_never_pushed(train):
-    train()
+def test_weights_that_are_not_finite_are_never_pushed(trained):
+    trained()
     tensors = load_file("run/model/model.safetensors")
     next(iter(tensors.values())).view(-1)[0] = torch.inf
     save_file(tensors, "run/model/model.safetensors")

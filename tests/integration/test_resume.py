@@ -45,7 +45,7 @@ def saved(run="run"):
         ("distill", {}),
     ],
 )
-def test_stopping_after_3_and_resuming_equals_an_unbroken_6(train, trainer, model):
+def test_stopping_after_3_and_resuming_equals_an_unbroken_6(two_threads, train, trainer, model):
     options = STATEFUL | {"model": model, "train__eval_every": 3}
     train(trainer, "whole", **options, **rounds(trainer, 6))
     train(trainer, **options, **rounds(trainer, 3))
@@ -64,18 +64,18 @@ def test_stopping_after_3_and_resuming_equals_an_unbroken_6(train, trainer, mode
         ),
         ("nan", r"`troubled` returned nan; return finite numbers. The sample: prompt '"),
         ("short", r"`troubled` returned 7 scores for 8 samples.*prompt '"),
-        ("hang", r"`troubled` passed its time limit of 0.5 s.*prompt '"),
+        ("hang", r"`troubled` passed its time limit of 2 s.*prompt '"),
         ("SIGTERM", "Stopped by SIGTERM"),
         ("SIGINT", "Stopped by SIGINT"),
     ],
 )
-def test_a_bad_reward_or_a_signal_drops_the_iteration_and_keeps_the_rest(train, trouble, message):
-    options = STATEFUL | {"rl__iterations": 4}
+def test_a_bad_reward_or_a_signal_drops_the_iteration_and_keeps_the_rest(train, trained, trouble, message):
+    options, timeout = STATEFUL | {"rl__iterations": 4}, 2 if trouble == "hang" else 600
+    trained(output="whole", rewards=[kit.reward("troubled")], **options)
     with pytest.raises(RunError, match=message + ".*kept at iteration 2"):
-        train(rewards=[kit.reward("troubled", timeout=0.5, args={"trouble": trouble, "on_call": 5})], **options)
+        train(rewards=[kit.reward("troubled", timeout=timeout, args={"trouble": trouble, "on_call": 5})], **options)
     assert saved() == ["000002"] and not Path("run/model").exists()
     train(rewards=[kit.reward("troubled")], train__resume=True, **options)
-    train(output="whole", rewards=[kit.reward("troubled")], **options)
     assert kit.largest_gap("whole", "run") == 0
     assert kit.untimed("run") == kit.untimed("whole")
 
@@ -88,49 +88,42 @@ def test_a_failed_evaluation_is_made_up_for_on_resuming(train):
     assert kit.untimed("run") == kit.untimed("whole")
 
 
-def test_a_signal_during_the_updates_saves_at_the_end_of_the_iteration(train, monkeypatch):
+def test_a_signal_during_the_updates_saves_at_the_end_of_the_iteration(train, trained, monkeypatch):
     step = Engine.step
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"SIGTERM.*kept at iteration 1"):
         patch.setattr(Engine, "step", lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or step(*arguments))
         train()
     train(train__resume=True)
-    train(output="whole")
+    trained(output="whole")
     assert kit.largest_gap("whole", "run") == 0
 
 
-def kill_at_random_moments(config_file, seeds):
-    options = STATEFUL | {"rl__iterations": 60, "train__checkpoint_every": 1}
-    rlhf.train(config_file(output="whole", **options))
-    for seed in seeds:
-        seeds, run = random.Random(seed), Path(f"killed{seed}")
-        command = [kit.BIN / "rlhf", "rl", "--configs", config_file(output=run.name, **options)]
-        process = kit.start(command)
-        # Odd seeds aim at a save, even ones at any moment.
-        for path, delay in [
-            (run / "metrics.jsonl", seeds.uniform(0, 1.5)),
-            (run / "checkpoints/partial", seeds.uniform(0, 0.002)),
-        ][: 1 + seed % 2]:
-            while not path.exists() and process.poll() is None:
-                time.sleep(0.0002)
-            time.sleep(delay)
-        process.kill()
-        kit.finish(process, -signal.SIGKILL)
-        rlhf.train(command[-1], overrides={"train.resume": True})
-        assert kit.largest_gap("whole", run) == 0
-        assert kit.untimed(run) == kit.untimed("whole")
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 20))])
+def test_sigkill_loses_nothing(train, trained, config_file, fork, seed):
+    seeds, options = random.Random(seed), STATEFUL | {"rl__iterations": 8, "train__checkpoint_every": 1}
+    # The last iteration never gets its scores, so the run cannot end before the signal comes.
+    stalls = kit.reward("troubled", args={"trouble": "hang", "on_call": 10})
+    victim = fork("command", "rl", "--configs", config_file(rewards=[stalls], **options))
+
+    def wait_for(*names):
+        while not any(Path("run", name).exists() for name in names) and victim.process.is_alive():
+            time.sleep(0.0002)
+
+    wait_for("metrics.jsonl")
+    time.sleep(seeds.uniform(0, 0.7))
+    if seed % 2:  # odd seeds aim at a save, even ones at any moment
+        wait_for("checkpoints/partial", "checkpoints/000007")
+        time.sleep(seeds.uniform(0, 0.002))
+    victim.process.kill()
+    victim.finish(-signal.SIGKILL)
+    train(rewards=[kit.reward("troubled")], train__resume=True, **options)
+    trained(output="whole", rewards=[kit.reward("troubled")], **options)
+    assert kit.largest_gap("whole", "run") == 0
+    assert kit.untimed("run") == kit.untimed("whole")
 
 
-def test_sigkill_loses_nothing(config_file):
-    kill_at_random_moments(config_file, range(2))
-
-
-@pytest.mark.long
-def test_sigkill_at_20_moments_loses_nothing(config_file):
-    kill_at_random_moments(config_file, range(20))
-
-
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, monkeypatch):
-    train(rl__iterations=1)
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, trained, monkeypatch):
+    trained(rl__iterations=1)
     write = checkpoints.save_file
 
     def fill_up(tensors, path):
@@ -144,14 +137,14 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, monkeypatch):
         train(train__resume=True)
     assert saved() == ["000001"]
     train(train__resume=True)
-    train(output="whole")
+    trained(output="whole")
     assert kit.largest_gap("whole", "run") == 0
 
 
 @pytest.mark.parametrize("file", ["state.json", "tensors-0000.safetensors"])
 @pytest.mark.parametrize("damage", ["cut", "changed", "gone"])
-def test_a_damaged_checkpoint_falls_back_and_says_so(train, caplog, file, damage):
-    train(train__checkpoint_every=1)
+def test_a_damaged_checkpoint_falls_back_and_says_so(train, trained, caplog, file, damage):
+    trained(train__checkpoint_every=1)
     shutil.copytree("run", "whole")
     path = Path("run/checkpoints/000002", file)
     data = path.read_bytes()
@@ -188,8 +181,8 @@ def test_the_last_n_and_the_best_are_kept_and_the_best_can_be_exported(train, mo
         ({"train__resume": False}, "holds an earlier run"),
     ],
 )
-def test_a_resume_that_makes_no_sense_is_refused_and_touches_nothing(train, change, named):
-    train()
+def test_a_resume_that_makes_no_sense_is_refused_and_touches_nothing(train, trained, change, named):
+    trained()
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     with pytest.raises(InputError, match=named):
         train(**{"train__resume": True} | change)
@@ -202,15 +195,15 @@ def test_a_run_killed_while_loading_starts_again(train, caplog):
     assert len(train(train__resume=True).metrics) == 3 and "stopped before its first checkpoint" in caplog.text
 
 
-def test_a_model_may_move_but_not_change(train, tiny):
-    train(rl__iterations=1)
+def test_a_model_may_move_but_not_change(train, trained, tiny):
+    trained(rl__iterations=1)
     with pytest.raises(InputError, match=r"`model\.name"):
         train(train__resume=True, model__name=tiny(seed=1))
     assert train(train__resume=True, model__name=str(shutil.copytree(tiny(), "moved"))).metrics[-1]["iteration"] == 2
 
 
-def test_a_run_can_branch_from_another_runs_checkpoint(train):
-    train(train__checkpoint_every=1)
+def test_a_run_can_branch_from_another_runs_checkpoint(train, trained):
+    trained(train__checkpoint_every=1)
     branch = train(output="branch", train__resume="run/checkpoints/000001")
     assert [row["iteration"] for row in branch.metrics] == [2] and saved("branch")[0] == "000001"
     assert kit.largest_gap("run", "branch") == 0
@@ -254,25 +247,23 @@ def spoil(monkeypatch, calls, gradient_only=False):
 
 
 @pytest.mark.parametrize("gradient_only", [False, True])
-def test_a_step_that_is_not_finite_is_skipped_and_counted(train, monkeypatch, gradient_only):
-    train("sft", "two", train__max_steps=2)
+def test_a_step_that_is_not_finite_is_skipped_and_counted(train, trained, monkeypatch, gradient_only):
+    trained("sft", "two", train__max_steps=2)
     spoil(monkeypatch, {3}, gradient_only)
     assert train("sft", train__max_steps=3).metrics[-1]["guards/skipped_steps"] == 1
     assert kit.largest_gap("run", "two") == 0
 
 
 @pytest.mark.parametrize(("every", "target"), [(1, 2), (0, 0)])
-def test_repeated_skips_roll_back_and_go_on_with_other_samples(train, monkeypatch, caplog, every, target):
-    calm = train(output="calm", rl__iterations=4)
+def test_repeated_skips_roll_back_and_go_on_with_other_samples(train, trained, monkeypatch, caplog, every, target):
+    calm = kit.untimed(trained(output="calm", rl__iterations=4))
     spoil(monkeypatch, {10, 11, 12})
     result = train(rl__iterations=4, guards__max_skipped_steps=3, train__checkpoint_every=every)
     assert f"the loss is not finite. Rolled back to iteration {target}" in caplog.text
     assert [row["iteration"] for row in result.metrics] == [0, 1, 2, 3, 4]
     assert result.metrics[-1]["guards/rollbacks"] == 1
-    assert result.metrics[0]["reward/mean"] == calm.metrics[0]["reward/mean"]
-    same = [
-        a["policy/entropy"] == b["policy/entropy"] for a, b in zip(result.metrics[1:], calm.metrics[1:], strict=True)
-    ]
+    assert result.metrics[0]["reward/mean"] == calm[0]["reward/mean"]
+    same = [a["policy/entropy"] == b["policy/entropy"] for a, b in zip(result.metrics[1:], calm[1:], strict=True)]
     assert same == [True] * target + [False] * (4 - target)
 
 
@@ -344,14 +335,16 @@ def test_a_home_path_is_the_same_run_however_it_is_spelled(train, monkeypatch, t
 
 def test_a_rewards_own_workers_can_still_be_terminated(recipe):
     def with_worker(outputs):
-        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        context = multiprocessing.get_context("fork")
+        running = context.Event()
+        worker = context.Process(target=lambda: running.set() or time.sleep(600))
         worker.start()
-        time.sleep(0.1)
+        running.wait()
         worker.terminate()
         worker.join()
         return [worker.exitcode] * len(outputs)
 
-    result = rlhf.train(recipe(rl__iterations=1), rewards={"function": with_worker, "timeout": 10})
+    result = rlhf.train(recipe(rl__iterations=1), rewards={"function": with_worker, "timeout": 120})
     assert result.metrics[-1]["reward/mean"] == -signal.SIGTERM
 
 
@@ -371,8 +364,8 @@ def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
     torch.testing.assert_close(kit.weights("run"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)
 
 
-def test_a_newer_format_is_refused(train):
-    train()
+def test_a_newer_format_is_refused(train, trained):
+    trained()
     path = Path("run/checkpoints/000002/state.json")
     path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):

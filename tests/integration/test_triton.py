@@ -29,7 +29,7 @@ def serving(*arguments):
                 os.kill(child.pid, signal.SIGKILL)
 
     try:
-        for _ in range(600):
+        for _ in range(3000):
             assert process.poll() is None, process.communicate()[0]
             with suppress(InputError):
                 triton.TritonModel(f"127.0.0.1:{port}/model", "logits" if "--reference" in arguments else "rewards", 5)

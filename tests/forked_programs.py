@@ -1,0 +1,61 @@
+"""What `forks` can run. The fork server imports this once, so every child starts with the libraries loaded."""
+
+import functools
+import gc
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import cpuinfo
+import kit
+from accelerate.commands.launch import launch_command, launch_command_parser
+
+import rlhf
+from model_training.cli import main
+from reward_models.functions import import_function
+from rlhf.reporting import charts
+from rlhf.training.engines.base import LossModule
+
+# What a run imports only once it is under way. DeepSpeed's check of any optimizer imports Muon, and that the compiler.
+for module in (
+    "rlhf.api",
+    "rlhf.jobs.run",
+    "rlhf.training.engines.deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "torch.utils.cpp_extension",
+    "peft",
+    "pytest",  # a child imports its parent's main module
+):
+    importlib.import_module(module)
+charts.charts = lambda runs: []
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # DeepSpeed asks for each optimizer, and it takes a second
+cpuinfo.get_cpu_info()
+gc.freeze()
+
+
+def command(*arguments):
+    sys.exit(main(arguments))
+
+
+def launch(*arguments):
+    """`accelerate launch`, with torchrun's options for forking the ranks, for which Accelerate has no flags."""
+    options = launch_command_parser().parse_args(arguments)
+    options.run_path, options.start_method = True, "fork"
+    launch_command(options)
+
+
+def train_each(*jobs):
+    """Runs the jobs in turn, and writes how they ended to outcomes-RANK.json."""
+    rank, forward, outcomes = os.environ["RANK"], LossModule.forward, []
+    for trainer, config, nan_on_rank_1 in jobs:
+        import_function(f"{kit.REWARDS}:reset")()
+        spoils = iter([float("nan")] if nan_on_rank_1 and rank == "1" else [])
+        LossModule.forward = lambda *arguments, spoils=spoils: forward(*arguments) * next(spoils, 1)
+        try:
+            rlhf.train(config, trainer=trainer)
+            outcomes.append("done")
+        except (rlhf.RunError, rlhf.InputError) as error:
+            outcomes.append(str(error))
+    Path(f"outcomes-{rank}.json").write_text(json.dumps(outcomes))

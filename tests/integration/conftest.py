@@ -1,0 +1,60 @@
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import kit
+import pytest
+from forks import Fork
+
+import rlhf
+from reward_models.functions import import_function
+
+
+@pytest.fixture
+def fork():
+    """Starts a `Fork`, which ends with the test at the latest."""
+    started = []
+
+    def start(program, *arguments, **variables):
+        started.append(Fork(program, *arguments, **variables))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.close()
+
+
+@pytest.fixture
+def fork_ranks(fork):
+    """Starts two of them, with the variables that a launcher would set."""
+
+    def start(program, *arguments):
+        group = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": kit.free_port()}
+        return [fork(program, *arguments, RANK=rank, LOCAL_RANK=rank, **group) for rank in (0, 1)]
+
+    return start
+
+
+@pytest.fixture
+def launch(fork):
+    """Runs a script on two ranks through Accelerate's launcher, and returns what they printed."""
+
+    def run(launcher_file, *script_and_flags, status=0):
+        return fork("launch", *map(str, [*kit.launcher(launcher_file)[2:], *script_and_flags])).finish(status)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(recipe, tmp_path_factory):
+    """Like `train`, but copies the folder of a run that is made once. Tests share it, so call it before any patch."""
+    folders = {}
+
+    def copy(trainer="rl", output="run", **overrides):
+        if (key := repr((trainer, overrides))) not in folders:
+            with chdir(tmp_path_factory.mktemp("trained")):
+                folders[key] = rlhf.train(recipe(trainer, **overrides), trainer=trainer).run_dir.absolute()
+            import_function(f"{kit.REWARDS}:reset")()
+        return Path(shutil.copytree(folders[key], output))
+
+    return copy
