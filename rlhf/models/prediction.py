@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlhf.backends import backend_for
+from rlhf.backends.logits import logprobs_
 from rlhf.models.head import FusedHead, OwnLogits, chunks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
@@ -24,14 +25,12 @@ class Distribution:
 
     def logprobs_(self, logits: Tensor, steps: Tensor) -> Tensor:
         """Overwrites logits [n, rows of the head] with log-probs. `steps` [n] counts each response's earlier tokens."""
-        return torch.log_softmax(self._shaped_(logits, steps), -1, out=logits)
+        return logprobs_(self.ban_(logits, steps), self.temperature)
 
     def probabilities_(self, logits: Tensor, steps: Tensor) -> Tensor:
         """Like `logprobs_`. A banned token gets exactly 0."""
-        return torch.softmax(self._shaped_(logits, steps), -1, out=logits)
-
-    def _shaped_(self, logits: Tensor, steps: Tensor) -> Tensor:
-        return self.ban_(logits if self.temperature == 1 else logits.div_(self.temperature), steps)
+        scaled = logits if self.temperature == 1 else logits.div_(self.temperature)
+        return torch.softmax(self.ban_(scaled, steps), -1, out=logits)
 
     def ban_(self, logits: Tensor, steps: Tensor) -> Tensor:
         """Sets the logits of tokens that cannot come next to minus infinity."""

@@ -1,12 +1,13 @@
 """Pythia's real weights, whose huge attention scores and logits show errors that random weights hide."""
 
-import numpy as np
 import torch
 from kit import compare_with_plain, load, plain
 
+from rlhf.backends.attention import PaddedAttention
 from rlhf.data.builtin import review_openers
 from rlhf.models import loading, precision
 from rlhf.models.descriptions import describe
+from rlhf.models.layout import Packed
 from rlhf.models.precision import FP32, Precision
 from rlhf.models.prediction import Distribution
 from rlhf.types import Tokens
@@ -23,17 +24,26 @@ def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
     assert max(compare_with_plain(load(name), plain(name, torch.float64), pythia_batch(name, 4), 50277)) < 0.01
 
 
-def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp32(cpp):
-    name = "EleutherAI/pythia-70m"
-    ours, theirs, texts = load(name, Precision("int16")), plain(name), pythia_batch(name, 24)
-    errors = []
+def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypatch):
+    """The last layer's attention runs in fp64 here, since its noise would hide what the int16 products do.
+
+    A head's scores there pass 100,000, where fp32 sums blur them by hundredths of a nat. With texts 20 to 23 that moves
+    the gradient by several percent or hardly at all, depending on the last bit of the inputs.
+    """
+    name, attend = "EleutherAI/pythia-70m", Packed.attend
+
+    def exact_at_the_end(layout, layer, query, key, value, *options):
+        if layer < 5:
+            return attend(layout, layer, query, key, value, *options)
+        return PaddedAttention(layout.rows, query.device)(
+            query.double(), key.double(), value.double(), *options
+        ).float()
+
+    monkeypatch.setattr(Packed, "attend", exact_at_the_end)
+    ours, theirs, texts = load(name, Precision("int16")), plain(name, torch.float64), pythia_batch(name, 24)
     for start in (0, 8, 20):
         ours.zero_grad(), theirs.zero_grad()
-        errors.append(compare_with_plain(ours, theirs, texts[start : start + 4], 50277))
-    in_logprobs, in_gradients = zip(*errors, strict=True)
-    assert max(in_logprobs) < 0.015
-    # Now and then a batch is off by several times the usual 1%, and which one depends on the CPU's order of sums.
-    assert np.median(in_gradients) < 0.025 and max(in_gradients) < 0.08
+        assert max(compare_with_plain(ours, theirs, texts[start : start + 4], 50277)) < 0.015
 
 
 def test_precision_check_on_pythia_70m(caplog):

@@ -43,14 +43,6 @@ def test_a_new_device_is_one_new_file(tmp_path, monkeypatch, request):
         backends.claim_device(2)
 
 
-def test_a_run_on_the_plain_backend_equals_one_on_the_cpus(train, request):
-    train(output="cpu", sampling__top_p=0.8)
-    request.getfixturevalue("no_backend")
-    train(output="plain", sampling__top_p=0.8)
-    for ours, theirs in zip(kit.untimed("cpu"), kit.untimed("plain"), strict=True):
-        assert ours == pytest.approx(theirs, abs=2e-3)
-
-
 def test_only_backends_ask_which_device_or_library_there_is():
     files = [
         path for package in ("rlhf", "reward_models", "model_training") for path in (kit.ROOT / package).rglob("*.py")

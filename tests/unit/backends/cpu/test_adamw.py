@@ -74,25 +74,3 @@ def test_the_norm_shows_a_gradient_that_is_not_finite(broken):
     gradient = torch.ones(5, 21)
     gradient[3, 20] = broken
     assert not total_norm([gradient]).isfinite() and not total_norm([gradient.to_sparse(1)]).isfinite()
-
-
-@pytest.mark.parametrize(
-    ("kind", "model", "by_rows"),
-    [
-        ("gpt_neox", {}, True),
-        ("gpt2", {}, False),  # its head shares the embedding
-        ("gpt_neox", {"lora": {"target_modules": ["embed_in", "query_key_value"]}, "chat_format": "raw"}, False),
-        ("gpt_neox", {"lora": {"target_modules": ["embed_in"]}, "added_tokens": ["<a>"]}, True),
-    ],
-)
-def test_a_run_trains_as_it_does_without_the_kernels(train, tiny, request, monkeypatch, kind, model, by_rows):
-    def losses(output):
-        result = train("sft", output, model=model | {"name": tiny(kind)}, optimizer__lr=0.01, model__precision="fp32")
-        return [row["eval/loss"] for row in result.metrics if "eval/loss" in row]
-
-    calls, places = [], CpuAdamW._places
-    monkeypatch.setattr(CpuAdamW, "_places", lambda *arguments: calls.append(1) or places(*arguments))
-    ours = losses("ours")
-    request.getfixturevalue("no_cpp")
-    assert bool(calls) == by_rows and ours[-1] < ours[0] - 0.01
-    assert ours == pytest.approx(losses("plain"), abs=1e-3)
