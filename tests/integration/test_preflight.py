@@ -22,9 +22,9 @@ from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 
 
 def test_a_missing_column_exits_2_with_one_line(config_file):
-    printed = kit.run(
-        [sys.executable, "trainer_rl.py", "--configs", config_file(rewards=[kit.reward("needs_answer")])], 2
-    )
+    path = Path(config_file(rewards=[kit.reward("needs_answer")]))
+    path.write_text(path.read_text().replace("  max_tokens: 64\n", ""))  # idle in this run, which draws a warning
+    printed = kit.run([sys.executable, "trainer_rl.py", "--configs", path], 2)
     assert printed.startswith("error: The reward `needs_answer` needs `answer`") and printed.count("\n") == 1
 
 
