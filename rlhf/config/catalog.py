@@ -2,10 +2,10 @@
 
 import logging
 from collections import defaultdict
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.config.layers import Layer
 from rlhf.config.schema import Config
 from rlhf.config.yaml_files import read_yaml
@@ -24,7 +24,7 @@ class Catalog:
         if config_dir is not None and not Path(config_dir).is_dir():
             raise InputError(f"--config-dir {config_dir}: no such folder.")
         self.folder = Path(config_dir or "configs")
-        self.presets = _sections([PRESET_FILE])
+        self.presets = _presets(PRESET_FILE)
 
     @cached_property
     def own(self) -> dict[str, list[Layer]]:
@@ -56,6 +56,11 @@ class Catalog:
         )
 
 
+@cache
+def _presets(path: Path) -> dict[str, list[Layer]]:
+    return _sections([path])
+
+
 def _sections(paths: list[Path]) -> dict[str, list[Layer]]:
     found = defaultdict(list)
     for path in paths:
@@ -66,7 +71,7 @@ def _sections(paths: list[Path]) -> dict[str, list[Layer]]:
     return dict(found)
 
 
-def _holds_sections(content: dict[str, Any]) -> bool:
+def _holds_sections(content: dict[str, Json]) -> bool:
     """A config folder also holds launcher files and bare configs."""
     if "distributed_type" in content:
         return False

@@ -5,10 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+Json = Any  # whatever a user's config holds; `rlhf.types` would bring numpy in
+
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def read_switch(value: Any) -> Any:
+def read_switch(value: Json) -> Json:
     return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
@@ -19,7 +21,7 @@ def _known_encoding(name: str) -> str:
         raise ValueError("is not an encoding that Python knows") from None
 
 
-def _split_commas(value: Any) -> Any:
+def _split_commas(value: Json) -> Json:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 

@@ -5,8 +5,8 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.errors import InputError
 from rlhf.text_files import open_text
 
@@ -28,7 +28,7 @@ def accumulation() -> int:
     return max(1, int(value)) if value.isdecimal() else 1
 
 
-def read_deepspeed_file(path: Path) -> dict[str, Any]:
+def read_deepspeed_file(path: Path) -> dict[str, Json]:
     if not path.is_file():
         raise InputError(
             f"The DeepSpeed file {path} does not exist. Change `deepspeed_config_file` in the Accelerate config to "
@@ -44,7 +44,7 @@ def read_deepspeed_file(path: Path) -> dict[str, Any]:
     return cleaned(values)
 
 
-def cleaned(value: Any) -> Any:
+def cleaned(value: Json) -> Json:
     """Unquotes switches and numbers, drops "auto", and updates the old `cpu_offload`."""
     if isinstance(value, list):
         return [cleaned(item) for item in value]

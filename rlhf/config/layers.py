@@ -1,8 +1,8 @@
 """A config as layers of values that remember where they came from."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.errors import InputError
 
 KeyPath = tuple[str | int, ...]
@@ -12,22 +12,22 @@ KeyPath = tuple[str | int, ...]
 class Layer:
     """One section, bare file or mapping."""
 
-    values: dict[str, Any]
+    values: dict[str, Json]
     origin: str
 
 
 @dataclass
 class Merged:
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Json] = field(default_factory=dict)
     sources: dict[KeyPath, str] = field(default_factory=dict)
 
     def add(self, layer: Layer) -> None:
         """Later values win, mappings merge deeply, lists replace."""
         self._merge(self.values, layer.values, (), layer.origin)
 
-    def set(self, dotted_key: str, value: Any, origin: str) -> None:
+    def set(self, dotted_key: str, value: Json, origin: str) -> None:
         """Sets one key. A number in `dotted_key` picks an item of a list, or appends one."""
-        holder: Any = self.values
+        holder: Json = self.values
         path: KeyPath = ()
         parts = dotted_key.split(".")
         for part, following in zip(parts, [*parts[1:], None], strict=True):
@@ -52,13 +52,13 @@ class Merged:
     def source(self, path: KeyPath) -> str:
         return next((self.sources[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.sources), "default")
 
-    def _merge(self, target: dict[str, Any], values: dict[str, Any], path: KeyPath, origin: str) -> None:
+    def _merge(self, target: dict[str, Json], values: dict[str, Json], path: KeyPath, origin: str) -> None:
         lines = getattr(values, "lines", {})
         for key, value in values.items():
             target.setdefault(key, None)
             self._put(target, (*path, key), value, origin, lines.get(key))
 
-    def _put(self, holder: Any, path: KeyPath, value: Any, origin: str, line: int | None = None) -> None:
+    def _put(self, holder: Json, path: KeyPath, value: Json, origin: str, line: int | None = None) -> None:
         key = path[-1]
         if not (isinstance(value, dict) and isinstance(holder[key], dict)):
             self.sources = {known: source for known, source in self.sources.items() if known[: len(path)] != path}
@@ -76,9 +76,9 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Json], prefix: str = "") -> dict[str, Json]:
     """Nested mappings as one, with dotted keys."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, Json] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat

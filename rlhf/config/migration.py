@@ -1,8 +1,8 @@
 """Configs that the first release saved keep the meaning that they had there."""
 
 import copy
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.config.layers import Layer
 
 _FIRST_SECTIONS = {
@@ -28,7 +28,7 @@ _FIRST_SECTIONS = {
 }
 
 
-def is_complete(values: dict[str, Any]) -> bool:
+def is_complete(values: dict[str, Json]) -> bool:
     """A run saves every key, and a person writes only some."""
     return all(
         isinstance(values.get(section), dict) and set(keys.split()) <= set(values[section])

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.config.validation import types_at
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError
@@ -15,7 +15,7 @@ class Flag:
 
     text: str
 
-    def read(self, key: str) -> Any:
+    def read(self, key: str) -> Json:
         types = [kind for kind in types_at(tuple(key.split("."))) if kind is not type(None)]
         wants_text = types == [str] and self.text != "null"
         wants_texts = types_at((*key.split("."), 0)) == [str]
@@ -24,9 +24,9 @@ class Flag:
         return parse_yaml(self.text, f"--{key}")
 
 
-def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
+def parse_flags(arguments: Sequence[str]) -> dict[str, Flag | bool]:
     """Takes `--key VALUE`, `--key=VALUE`, and for switches `--key` and `--no-key`."""
-    flags: dict[str, Any] = {}
+    flags: dict[str, Flag | bool] = {}
     pending = list(arguments)
     while pending:
         flag = pending.pop(0)

@@ -1,6 +1,6 @@
 """Every config key, with its type, range and default. docs/config.md says what each one means."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -8,6 +8,7 @@ from rlhf.config.fields import (
     BelowOne,
     Count,
     Encoding,
+    Json,
     Names,
     Natural,
     NonNegative,
@@ -38,7 +39,7 @@ class Model(Section):
     precision: Precision = "auto"
     weights: Literal["auto", "fp32", "half"] = "auto"
     chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
-    template_options: dict[str, Any] = {}
+    template_options: dict[str, Json] = {}
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
     frozen_layers: Natural | None = None
@@ -91,7 +92,7 @@ class Reward(Section):
     weight: float = 1.0
     run_on: Literal["each", "main"] = "each"
     timeout: Positive = 1800
-    args: dict[str, Any] = {}
+    args: dict[str, Json] = {}
     append_eos: Switch = False
     label: Text | Natural | None = None
     output: Literal["auto", "probability", "logit"] = "auto"

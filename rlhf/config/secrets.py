@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.config.layers import KeyPath, Merged, dotted
 from rlhf.errors import Problems, redact
 
@@ -17,7 +17,7 @@ _LIKE_A_KEY = re.compile(r"(?!.*[<>\[\]{}#])((?=.*\d)[!-~]{8,}|[!-~]{20,})")  # 
 _HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] is a text of the user's own
 
 
-def without_secrets(value: Any, name: str = "") -> Any:
+def without_secrets(value: Json, name: str = "") -> Json:
     if isinstance(value, dict):
         return {key: without_secrets(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -46,7 +46,7 @@ def _is_secret(name: str, value: object) -> bool:
     return bool(_SECRET.search(name) or (re.search(r"(^|_)token$", name) and _LIKE_A_KEY.fullmatch(str(value))))
 
 
-def _placeholders(value: Any, path: KeyPath) -> Iterator[KeyPath]:
+def _placeholders(value: Json, path: KeyPath) -> Iterator[KeyPath]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from [(*path, key)] if _HIDDEN.search(str(key)) else _placeholders(item, (*path, key))

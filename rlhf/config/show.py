@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
+from rlhf.config.fields import Json
 from rlhf.config.layers import KeyPath, Merged
 from rlhf.config.schema import Config
 from rlhf.config.secrets import without_secrets
 from rlhf.errors import printable
 
 
-def public_values(config: Config) -> dict[str, Any]:
+def public_values(config: Config) -> dict[str, Json]:
     return without_secrets(config.model_dump())
 
 
@@ -18,7 +18,7 @@ def annotated(config: Config, merged: Merged) -> str:
     return printable("".join(_lines(public_values(config), (), merged)))
 
 
-def _lines(values: dict[str, Any] | list[Any], path: KeyPath, merged: Merged) -> Iterator[str]:
+def _lines(values: dict[str, Json] | list[Json], path: KeyPath, merged: Merged) -> Iterator[str]:
     for key, value in values.items() if isinstance(values, dict) else enumerate(values):
         name = "-" if isinstance(key, int) else f"{key if key.isidentifier() else json.dumps(key)}:"
         start = "  " * len(path) + name

@@ -3,11 +3,10 @@
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rlhf.config.catalog import Catalog
 from rlhf.config.dialects import open_assistant, trlx
-from rlhf.config.fields import Section
+from rlhf.config.fields import Json, Section
 from rlhf.config.layers import Layer, Merged
 from rlhf.config.migration import migrated
 from rlhf.config.overrides import Flag
@@ -16,14 +15,14 @@ from rlhf.config.secrets import check_no_placeholder
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
 
-ConfigSource = str | Path | Mapping[str, Any] | Config
+ConfigSource = str | Path | Mapping[str, Json] | Config
 
 _CHECKED = "the given Config"
 
 
 def load_config(
     configs: Sequence[ConfigSource],
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Json] | None = None,
     config_dir: str | Path | None = None,
     trainer: str = "rl",
 ) -> Config:
@@ -33,7 +32,7 @@ def load_config(
 
 def stack(
     configs: Sequence[ConfigSource],
-    overrides: Mapping[str, Any],
+    overrides: Mapping[str, Json],
     config_dir: str | Path | None,
     trainer: str,
     needs_secrets: bool = True,

@@ -6,21 +6,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
+from rlhf.config.fields import Json
 from rlhf.config.layers import KeyPath, Merged, dotted
 from rlhf.config.schema import Config
+from rlhf.config.yaml_files import NO_BREAK_SPACE, read_number
 from rlhf.errors import Problems, excerpt, suggest
 
 
 def validate(merged: Merged) -> Config:
     problems = Problems()
     try:
-        return Config.model_validate(merged.values)
+        return Config.model_validate(_unquoted(merged.values, ()))
     except ValidationError as invalid:
         # A value that fits no member of a union fails once for each.
         by_key = {_key_path(error): error for error in reversed(invalid.errors())}
         for path, error in reversed(by_key.items()):
-            problems.add(f"{merged.source(path)}: {_explain(path, error)}")
+            typed = dotted(path) + (error["input"] if isinstance(error["input"], str) else "")
+            hint = f" It holds {NO_BREAK_SPACE}" * ("\xa0" in typed)
+            problems.add(f"{merged.source(path)}: {_explain(path, error)}{hint}")
     problems.raise_any()
     raise AssertionError("a failed validation has at least one error")
 
@@ -49,6 +54,16 @@ def all_keys(path: KeyPath = ()) -> Iterator[KeyPath]:
                 yield from all_keys((*path, name))
 
 
+def _unquoted(value: Json, path: KeyPath) -> Json:
+    """Takes a number out of its quotes where the key wants a number and no text."""
+    if isinstance(value, dict):
+        return {key: _unquoted(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(item, (*path, index)) for index, item in enumerate(value)]
+    types = types_at(path) if isinstance(value, str) else []
+    return read_number(value) if (int in types or float in types) and str not in types else value
+
+
 def _members(annotation: Any) -> Iterator[Any]:
     origin = typing.get_origin(annotation)
     if origin is typing.Annotated:
@@ -60,18 +75,18 @@ def _members(annotation: Any) -> Iterator[Any]:
         yield annotation
 
 
-def _is_section(kind: Any) -> bool:
+def _is_section(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
-def _key_path(error: Any) -> KeyPath:
+def _key_path(error: ErrorDetails) -> KeyPath:
     path = error["loc"]
     while error["type"] != "extra_forbidden" and not types_at(path):
         path = path[:-1]
     return tuple(path)
 
 
-def _explain(path: KeyPath, error: Any) -> str:
+def _explain(path: KeyPath, error: ErrorDetails) -> str:
     key, given = f"`{dotted(path)}`", excerpt(repr(error["input"]), 60)
     match error["type"]:
         case "extra_forbidden":
@@ -90,7 +105,7 @@ def _explain(path: KeyPath, error: Any) -> str:
     return f"{key} {error['msg'].split(' ', 1)[1]}, not {given}."
 
 
-def _nearest_key(path: KeyPath, value: Any) -> str:
+def _nearest_key(path: KeyPath, value: Json) -> str:
     siblings = [name for kind in types_at(path[:-1]) if _is_section(kind) for name in kind.model_fields]
     name = str(path[-1])
     name = {"learning_rate": "lr"}.get(name, name)

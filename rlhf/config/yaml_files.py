@@ -1,91 +1,105 @@
-"""YAML with today's scalars (`1e-6` is a number, `no` is text), line numbers, and no duplicate keys."""
+"""YAML 1.2 (`1e-6` is a number, `no` is text), with line numbers, no duplicate keys and no alias floods."""
 
+import io
+import logging
 import re
 from pathlib import Path
-from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresenter, ScalarNode, VersionedResolver
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.tag import Tag
 
-from rlhf.errors import InputError
+from rlhf.config.fields import Json
+from rlhf.errors import InputError, brief
 from rlhf.text_files import open_text
+
+log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+NO_BREAK_SPACE = "a no-break space (U+00A0), which YAML takes for a letter. Type an ordinary space in its place."
 
+_TOO_LARGE = f"expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it."
 _TAG = "tag:yaml.org,2002:"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?([0-9]+(_[0-9]+)*|0x[0-9a-fA-F]+|0o[0-7]+)",
-    "float": r"[-+]?((\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))",
-    "merge": r"<<",
-}
+_MERGE = _TAG + "merge"
+# ruamel.yaml departs from 1.2 in these: it converts dates, `=`, `0b1` and `1__`, and not `.5e3`.
+_TEXT = re.compile(r"\d{4}-.*|=|[-+]?0b.*|(?![-+]?\d+(_\d+)*$).*_.*")
+_FLOAT = re.compile(r"[-+]?\.\d+[eE]\d+", re.ASCII)
 
 
-class Located(dict[str, Any]):
+class Located(dict[str, Json]):
     """A mapping that knows the line of each key."""
 
     lines: dict[str, int]
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+class _Resolver(VersionedResolver):
+    processing_version = (1, 2)  # whatever a %YAML line says
 
-    def located_mapping(self, node: Any) -> Located:
-        seen: dict[str, int] = {}
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
-            if key.value in seen and key.tag != _TAG + "merge":
-                problem = f"duplicate key `{key.value}`, first given on line {seen[key.value]}; keep one"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen[key.value] = key.start_mark.line + 1
-        merged = Located()
-        merged.lines = {}
-        for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
+    def resolve(self, kind: type[Node], value: str, implicit: tuple[bool, bool]) -> Tag:
+        if kind is ScalarNode and implicit[0] and (_TEXT.fullmatch(value) or _FLOAT.fullmatch(value)):
+            return Tag(suffix=_TAG + ("float" if _FLOAT.fullmatch(value) else "str"))
+        return super().resolve(kind, value, implicit)
+
+
+class _Constructor(SafeConstructor):
+    def located_mapping(self, node: MappingNode) -> Located:
+        mapping, seen = Located(), dict[str, int]()
+        mapping.lines = {}
+        for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
             built = self.construct_object(value, deep=True)
-            if key.tag != _TAG + "merge":
-                merged[key.value], merged.lines[key.value] = built, seen[key.value]
+            if not isinstance(key, ScalarNode):
+                raise MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+            if key.value in seen:
+                problem = f"duplicate key `{key.value}`, first given on line {seen[key.value]}; keep one"
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.tag != _MERGE:
+                mapping[key.value], seen[key.value] = built, key.start_mark.line + 1
                 continue
             for base in reversed(built if isinstance(built, list) else [built]):
                 if not isinstance(base, Located):
-                    raise yaml.MarkedYAMLError(problem="`<<` takes a mapping", problem_mark=key.start_mark)
-                merged.update(base)
-                merged.lines.update(base.lines)
-        return merged
-
-    def integer(self, node: Any) -> int:
-        return int(node.value, 0 if "x" in node.value or "o" in node.value else 10)
+                    raise MarkedYAMLError(problem="`<<` takes a mapping", problem_mark=key.start_mark)
+                mapping.update(base)
+                mapping.lines.update(base.lines)
+        mapping.lines |= seen
+        return mapping
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes whatever either YAML version would take for a number or a switch."""
+class _Representer(SafeRepresenter):
+    def text(self, text: str) -> ScalarNode:
+        return self.represent_scalar(_TAG + "str", text, None if read_number(text) is text else "'")
 
 
-for _name, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-    _Dumper.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor(_TAG + "map", _Loader.located_mapping)
-_Loader.add_constructor(_TAG + "int", _Loader.integer)
-_Dumper.add_representer(Located, _Dumper.represent_dict)
+_Constructor.add_constructor(_TAG + "map", _Constructor.located_mapping)
+_Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(Located, _Representer.represent_dict)
 
 
-def parse_yaml(text: str, origin: str) -> Any:
+def parse_yaml(text: str, origin: str) -> Json:
+    reader = YAML(typ="safe", pure=True)
+    reader.Resolver, reader.Constructor, reader.max_depth = _Resolver, _Constructor, 2 * MAX_DEPTH
+    reader.composer.warn_double_anchors = False
     try:
-        value = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if (root := reader.compose(text)) is None:
+            return None
+        _inspect(root, origin)
+        return reader.constructor.construct_document(root)
+    except MaxDepthExceededError:
+        raise InputError(f"{origin}: {_TOO_LARGE}") from None
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 0
         context = f" ({error.context})" if error.context else ""
-        raise InputError(f"{origin}{line}: {error.problem}{context}.{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{origin}: not valid YAML ({str(error).splitlines()[0]}).") from None
-    _check_size(value, origin)
-    return value
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if odd := [number for number, content in enumerate(text.split("\n")[:line], 1) if "\xa0" in content]:
+            hint += f" Line {odd[-1]} holds {NO_BREAK_SPACE}"
+        raise InputError(f"{origin}{f', line {line}' * bool(line)}: {error.problem}{context}.{hint}") from None
+    except (YAMLError, ValueError, LookupError, AssertionError) as error:
+        raise InputError(f"{origin}: not valid YAML ({brief(error)}).") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Json]:
     with open_text(path) as file:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
@@ -96,17 +110,37 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return value or {}
 
 
-def dump_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, width=120)
+def read_number(value: Json) -> Json:
+    """The number that a text would be without its quotes. Anything else stays as it is."""
+    is_word = isinstance(value, str) and re.fullmatch(r" *([-+]?\d|[-+]?\.\w)[-+.\w]* *", value, re.ASCII)
+    return number if is_word and isinstance(number := parse_yaml(value, "a number"), int | float) else value
 
 
-def _check_size(value: Any, origin: str) -> None:
-    """Aliases let a few lines stand for billions of values."""
-    pending, count = [(value, 0)], 0
+def dump_yaml(value: Json) -> str:
+    """Reads the same under 1.1, which most other tools follow."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer, writer.version, writer.width = _Representer, (1, 1), MAX_CHARACTERS
+    writer.default_flow_style = writer.allow_unicode = writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.dump(value, text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---").lstrip()
+
+
+def _inspect(root: Node, origin: str) -> None:
+    """Aliases let a few lines stand for billions of values, so they are counted before any is built."""
+    pending, count, odd_lines = [(root, 0)], 1, set()
     while pending:
-        item, depth = pending.pop()
-        count += 1
-        if count > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(f"{origin}: expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it.")
-        if isinstance(item, dict | list):
-            pending += [(child, depth + 1) for child in (item.values() if isinstance(item, dict) else item)]
+        node, depth = pending.pop()
+        if count > 2 * MAX_VALUES or depth > MAX_DEPTH:  # keys count too
+            raise InputError(f"{origin}: {_TOO_LARGE}")
+        if isinstance(node, MappingNode):
+            for key, value in node.value:
+                merged = value.value if key.tag == _MERGE and value.id == "sequence" else [value]
+                pending += [(key, depth), *((item, depth + (key.tag != _MERGE)) for item in merged)]
+                count += 1 + len(merged)
+        elif not isinstance(node, ScalarNode):
+            pending += [(item, depth + 1) for item in node.value]
+            count += 2 * len(node.value)
+        elif "\xa0" in node.value and not node.style and re.search("(^-?|:)\xa0|\xa0(#|$)", node.value):
+            odd_lines.add(node.start_mark.line + 1)
+    if odd_lines:
+        log.warning("%s, line %d: holds %s", origin, min(odd_lines), NO_BREAK_SPACE)

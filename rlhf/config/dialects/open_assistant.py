@@ -3,11 +3,11 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from rlhf.config import launcher
 from rlhf.config.dialects import trlx
 from rlhf.config.dialects.translation import Translation
+from rlhf.config.fields import Json
 from rlhf.config.layers import Layer, Merged
 from rlhf.config.schema import Config, Dataset
 from rlhf.config.yaml_files import read_yaml
@@ -57,7 +57,7 @@ _DATASET_OPTIONS = {
 }
 
 
-def recognises(values: dict[str, Any], among_its_kind: bool) -> bool:
+def recognises(values: dict[str, Json], among_its_kind: bool) -> bool:
     """A section that only names data sets could be in either dialect, and then goes with its neighbours."""
     if set(values) & (set(Config.model_fields) - SHARED_KEYS):
         return False
@@ -206,7 +206,7 @@ def _triton_host(t: Translation, variable: str, key: str) -> str | None:
     return os.environ.get(variable, stated)
 
 
-def _dataset(t: Translation, key: str, item: Any) -> dict[str, Any]:
+def _dataset(t: Translation, key: str, item: Json) -> dict[str, Json]:
     name, options = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
     if not isinstance(name, str) or not isinstance(options, dict | None):
         raise InputError(f"{t.source(key)}: each data set is `- name` or `- name: {{options}}`, not {item!r}.")

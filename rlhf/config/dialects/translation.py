@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Collection, Iterator
 from importlib.util import find_spec
-from typing import Any
 
-from rlhf.config.fields import read_switch
+from rlhf.config.fields import Json, read_switch
 from rlhf.config.layers import Merged, flatten
+from rlhf.config.yaml_files import read_number
 from rlhf.errors import InputError, Problems, suggest
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,11 @@ class Translation:
         self._read: set[str] = set()
         self._ignored: list[str] = []
 
-    def get(self, key: str, kind: type | None = None, default: Any = None) -> Any:
+    def get(self, key: str, kind: type | None = None, default: Json = None) -> Json:
         """The value of a dotted key, or `default` if it is absent or null."""
         self._read.add(key)
         value = self.peek(key)
-        value = read_switch(value) if kind is bool else value
+        value = read_switch(value) if kind is bool else read_number(value) if kind in (int, float) else value
         if value is None:
             return default
         if kind is int and isinstance(value, float) and value.is_integer():
@@ -40,8 +40,8 @@ class Translation:
             raise InputError(f"{self.source(key)} should be at least 1, not {value}.")
         return value
 
-    def peek(self, key: str) -> Any:
-        value: Any = self.foreign.values
+    def peek(self, key: str) -> Json:
+        value: Json = self.foreign.values
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return value
@@ -49,7 +49,7 @@ class Translation:
     def source(self, key: str) -> str:
         return f"{self.foreign.source(tuple(key.split('.')))}: `{key}`"
 
-    def put(self, native_key: str, value: Any, because: str) -> None:
+    def put(self, native_key: str, value: Json, because: str) -> None:
         self.native.set(native_key, value, self.source(because))
 
     def copy(self, pairs: dict[str, str]) -> None:
@@ -58,7 +58,7 @@ class Translation:
             if (value := self.get(theirs)) is not None:
                 self.put(ours, value, theirs)
 
-    def choose(self, key: str, choices: dict[str, Any], default: str) -> Any:
+    def choose(self, key: str, choices: dict[str, Json], default: str) -> Json:
         name = str(self.get(key, default=default)).lower()
         if name not in choices:
             self.problems.add(
@@ -70,10 +70,10 @@ class Translation:
         self._ignored += [key for key in keys if key not in self._read and self.peek(key) is not None]
         self._read.update(keys)
 
-    def refuse(self, *keys: str, harmless: Collection[Any] = (None, False, 0, {}, [])) -> None:
+    def refuse(self, *keys: str, harmless: Collection[Json] = (None, False, 0, {}, [])) -> None:
         """For keys that would change the model or the objective."""
         for key in keys:
-            if read_switch(self.get(key)) not in harmless:
+            if read_number(read_switch(self.get(key))) not in harmless:
                 self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
 
     def track_with(self, tracker: str, because: str) -> None:

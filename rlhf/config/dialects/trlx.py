@@ -2,10 +2,10 @@
 
 import logging
 import math
-from typing import Any
 
 from rlhf.config import launcher
 from rlhf.config.dialects.translation import Translation
+from rlhf.config.fields import Json
 from rlhf.config.layers import Merged
 from rlhf.errors import InputError
 
@@ -31,7 +31,7 @@ _NATIVE_ONLY = {"output_dir", "datasets", "rewards", "sampling", "rl", "seed", "
 _TRAINERS = {"ppoconfig": "rl", "ppo": "rl", "sftconfig": "sft", "sft": "sft"}
 
 
-def recognises(values: dict[str, Any]) -> bool:
+def recognises(values: dict[str, Json]) -> bool:
     sections = {name: keys for name, keys in values.items() if isinstance(keys, dict)}
     own = "method" in sections or any(_OWN_KEYS.get(name, set()) & set(keys) for name, keys in sections.items())
     return own and not _NATIVE_ONLY & set(values)

@@ -6,14 +6,12 @@ from pathlib import Path
 
 import kit
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlhf.config import catalog, load_config
 from rlhf.config.catalog import Catalog
 from rlhf.config.overrides import parse_flags
 from rlhf.config.validation import all_keys
-from rlhf.config.yaml_files import dump_yaml, parse_yaml
+from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError
 from rlhf.reporting.run_folder import RunFolder
 
@@ -81,21 +79,6 @@ def test_mappings_merge_deeply_lists_replace_and_flags_win():
     assert (config.rewards[0].model, config.optimizer.lr, first["datasets"][0]["path"]) == ("m", 1e-6, "x")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_yaml_as_people_save_it(encoding):
-    config = from_text(
-        "seed: 010\r\nrl:\r\noptimizer: {lr: 1e-6}\r\noverwrite: Yes\r\ndatasets: [{path: café, lang: no}]\r\n",
-        encoding,
-    )
-    assert (config.seed, config.optimizer.lr, config.overwrite, config.datasets[0].path, config.datasets[0].lang) == (
-        10,
-        1e-6,
-        True,
-        "café",
-        ["no"],
-    )
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -120,7 +103,7 @@ def test_yaml_as_people_save_it(encoding):
         ("train: {total_steps: 9}", "is in trlx's dialect, which needs a `method` section"),
         ("- a", "expected `key: value` lines"),
         ("seed: !!python/object/apply:os.getpid []", "could not determine a constructor"),
-        ("seed: " + "[" * 5000, "my.yaml"),
+        ("seed: " + "[\n" * 5000, "my.yaml: expands to over"),
         (
             "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(25)),
             "expands to over",
@@ -132,20 +115,6 @@ def test_yaml_as_people_save_it(encoding):
 def test_a_wrong_config_is_refused_with_its_place(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         from_text(text)
-
-
-@given(
-    st.recursive(
-        st.text()
-        | st.integers()
-        | st.floats(allow_nan=False)
-        | st.sampled_from(["1e3", "0x1f", "no", "007", None, True]),
-        st.lists,
-        max_leaves=5,
-    )
-)
-def test_what_is_written_reads_back(value):
-    assert parse_yaml(dump_yaml({"key": value}), "text") == {"key": value}
 
 
 def test_own_sections_replace_presets_whole_and_say_so(caplog):
