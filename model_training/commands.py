@@ -6,6 +6,7 @@ import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlhf.config import Config, load_config
 from rlhf.config.catalog import PRESET_FILE, PRESETS, Catalog
@@ -18,6 +19,9 @@ from rlhf.errors import InputError, printable
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.reporting.signatures import is_signed
 
+if TYPE_CHECKING:
+    from rlhf.jobs.job import Job
+
 log = logging.getLogger("rlhf")
 
 LoadConfig = Callable[[], Config]
@@ -26,22 +30,29 @@ SCRIPT = 'from rlhf.__main__ import main\n\nmain("{}")\n'
 
 
 def train(options: Namespace, load: LoadConfig) -> None:
-    config = load()
-    warn_of_unused_keys(config, options.merged, options.trainer)
-    from rlhf.jobs.run import checked_job, run
+    job = _checked_job(options, load())
+    from rlhf.jobs.run import run
 
-    run(checked_job(options.trainer, config))
+    run(job)
 
 
 def check(options: Namespace, load: LoadConfig) -> None:
-    config = load()
-    warn_of_unused_keys(config, options.merged, options.trainer)
+    job = _checked_job(options, load())
     from rlhf.jobs import run
 
-    job = run.checked_job(options.trainer, config)
     if options.weights:
         run.load(job)
     log.info("All checks passed.")
+
+
+def _checked_job(options: Namespace, config: Config) -> "Job":
+    from rlhf.jobs.early_checks import Given, check_early
+
+    warn_of_unused_keys(config, options.merged, options.trainer)
+    data = check_early(options.trainer, config, Given())
+    from rlhf.jobs.run import checked_job
+
+    return checked_job(options.trainer, config, data=data)
 
 
 def init(options: Namespace) -> None:

@@ -3,13 +3,19 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reward_models.contract import Sample
+from rlhf.config.schema import Reward
 from rlhf.errors import InputError, suggest
 from rlhf.plugins import import_named
+from rlhf.types import Json
 
-_PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_PER_SAMPLE: dict[str, Callable[[Sample], Json]] = {
     "samples": lambda sample: sample.prompt.text + sample.output,
     "prompts": lambda sample: sample.prompt.text,
     "outputs": lambda sample: sample.output,
@@ -23,14 +29,14 @@ class FunctionScorer:
     def __init__(
         self,
         name: str,
-        function: Callable[..., Any],
-        tokenizer: Any,
+        function: Callable[..., Json],
+        tokenizer: "PreTrainedTokenizerFast | None",
         columns: Collection[str],
-        args: Mapping[str, Any],
+        args: Mapping[str, Json],
         append_eos: bool = False,
     ) -> None:
         self.function, self.fixed = function, {"tokenizer": tokenizer, **args}
-        self.ending = (tokenizer.eos_token or "") if append_eos else ""
+        self.ending = (tokenizer.eos_token or "") if append_eos and tokenizer is not None else ""
         target = function.forward if hasattr(function, "named_parameters") else function  # type: ignore[attr-defined]
         try:
             parameters = list(inspect.signature(target).parameters.values())
@@ -60,11 +66,11 @@ class FunctionScorer:
         if not set(self.wanted) - set(self.fixed):
             raise InputError(f"The reward `{name}` takes nothing to score. Name any of: {', '.join(available)}.")
 
-    def __call__(self, samples: Sequence[Sample]) -> Any:
+    def __call__(self, samples: Sequence[Sample]) -> Json:
         arguments = {name: self._argument(name, samples) for name in self.wanted}
         return self.function(*[arguments.pop(p.name, p.default) for p in self.positional], **arguments)
 
-    def _argument(self, name: str, samples: Sequence[Sample]) -> Any:
+    def _argument(self, name: str, samples: Sequence[Sample]) -> Json:
         if name in self.fixed:
             return self.fixed[name]
         if name in ("samples", "outputs"):
@@ -74,12 +80,24 @@ class FunctionScorer:
         return [copy.deepcopy(_cell(sample.prompt.record.columns, name)) for sample in samples]
 
 
-def _cell(columns: dict[str, Any], name: str) -> Any:
+def _cell(columns: dict[str, Json], name: str) -> Json:
     return columns.get(name, next((value for key, value in columns.items() if key.lower() == name.lower()), None))
 
 
-def import_function(reference: str) -> Callable[..., Any]:
+def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {}) -> Callable[..., Json]:
+    """`given` holds functions that were passed in Python, under the names that stand for them."""
+    if reference in given:
+        return given[reference]
     found = import_named(reference, "reward function")
     if not callable(found) or inspect.isclass(found) or inspect.iscoroutinefunction(found):
         raise InputError(f"The reward function `{reference}` should be a plain function or a callable object.")
     return found
+
+
+def reward_names(specs: Sequence[Reward]) -> list[str]:
+    names: list[str] = []
+    for spec in specs:
+        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "")
+        name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
+        names.append(name if name not in names else f"{name}_{len(names) + 1}")
+    return names

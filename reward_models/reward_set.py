@@ -1,16 +1,16 @@
 """A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from reward_models.classifier import ClassifierScorer
+from reward_models.classifier import ClassifierScorer, Renderer
 from reward_models.contract import Reward, Sample, Score, Scorer
-from reward_models.functions import FunctionScorer, import_function
+from reward_models.functions import FunctionScorer, import_function, reward_names
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
+from rlhf.data.cache import cached
 from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
@@ -34,7 +34,7 @@ class RewardSet:
         self.chat, self.world = chat, world
         self.rewards: list[Reward] = []
         problems = Problems()
-        for spec, name in zip(specs, _names(specs), strict=True):
+        for spec, name in zip(specs, reward_names(specs), strict=True):
             on_main = spec.run_on == "main"
             with problems.collect():
                 scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
@@ -62,20 +62,14 @@ class RewardSet:
                     problems.add(f"{error} This was a trial call, before training.")
         problems.raise_any()
 
-    def check_templates(self, prompts: Iterable[Prompt]) -> None:
-        """A reward model's chat template may refuse a record, which must not wait until that one is drawn."""
-        renderers = {
-            r.name: r.scorer.render for r in self.rewards if isinstance(r.scorer, ClassifierScorer | TritonScorer)
-        }
-        if templated := {name: render for name, render in renderers.items() if render.uses_template}:
-            for prompt, (name, render) in ((prompt, item) for prompt in prompts for item in templated.items()):
-                try:
-                    render.check(Sample(prompt, _TRIAL_OUTPUTS[0], [], True))
-                except LeftOut as cause:
-                    raise InputError(
-                        f"{prompt.record.where}: the reward model `{name}` cannot read this record, since {cause}. "
-                        "Mend or remove such records, or set the reward's `input` to pair or output."
-                    ) from None
+    def check_templates(self, prompts: Iterable[Prompt], key: str | None = None) -> None:
+        """A reward model's chat template may refuse a record, which must not wait until that one is drawn.
+
+        With a `key` that stands for the prompts, the cache remembers that they passed.
+        """
+        for reward in self.rewards:
+            if isinstance(reward.scorer, ClassifierScorer | TritonScorer) and reward.scorer.render.uses_template:
+                _check_template(reward.name, reward.scorer.render, prompts, key)
 
     def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
         for classifier in self.classifiers:
@@ -84,7 +78,7 @@ class RewardSet:
 
     def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
         if spec.function:
-            function = given[spec.function] if spec.function in given else import_function(spec.function)
+            function = import_function(spec.function, given)
             return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos)
         if spec.model:
             return ClassifierScorer(spec)
@@ -108,14 +102,19 @@ def _run(reward: Reward, samples: Sequence[Sample], chat: ChatFormat, world: Wor
     return world.share(world.on_main(lambda: reward.per_token(everything, chat)))
 
 
+def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key: str | None) -> None:
+    def check(_: object) -> None:
+        for prompt in prompts:
+            try:
+                render.check(Sample(prompt, _TRIAL_OUTPUTS[0], [], True))
+            except LeftOut as cause:
+                raise InputError(
+                    f"{prompt.record.where}: the reward model `{name}` cannot read this record, since {cause}. "
+                    "Mend or remove such records, or set the reward's `input` to pair or output."
+                ) from None
+
+    cached(lambda: [key, *render.chat.template.inputs()], check)
+
+
 def _elsewhere(samples: Sequence[Sample]) -> None:
     raise InputError("A reward with `run_on: main` was called on another rank.")
-
-
-def _names(specs: Sequence[schema.Reward]) -> list[str]:
-    names: list[str] = []
-    for spec in specs:
-        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "")
-        name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
-        names.append(name if name not in names else f"{name}_{len(names) + 1}")
-    return names

@@ -1,22 +1,28 @@
 """`rlhf.train`, for scripts and notebooks."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rlhf.config import Config
+from rlhf.config import Config, launcher
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
+from rlhf.jobs.early_checks import PURPOSES, Given, check_early
 from rlhf.reporting.console import set_up_logging
 from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.types import Json, Metrics
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 __all__ = ["InputError", "Result", "RunError", "train"]
 
-RewardSource = Callable[..., Any] | Mapping[str, Any]
+RewardSource = Callable[..., Json] | Mapping[str, Json]
 
 
 @dataclass
@@ -28,13 +34,13 @@ class Result:
     trainer: str
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
         from rlhf.models.descriptions import describe
 
         return describe(str(RunFolder(self.run_dir).model)).tokenizer
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> "PreTrainedModel":
         from rlhf.models.descriptions import describe
         from rlhf.models.loading import load_classifier, load_language_model
 
@@ -42,7 +48,7 @@ class Result:
         return load(describe(str(RunFolder(self.run_dir).model)), "auto")
 
     @property
-    def metrics(self) -> list[dict[str, float]]:
+    def metrics(self) -> list[Metrics]:
         return read_lines(RunFolder(self.run_dir).metrics)
 
 
@@ -50,12 +56,12 @@ def train(
     configs: ConfigSource | Sequence[ConfigSource] = (),
     *,
     trainer: str = "rl",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Json] | None = None,
     config_dir: str | Path | None = None,
-    prompts: Iterable[Any] | None = None,
-    eval_prompts: Iterable[Any] | None = None,
+    prompts: Iterable[Json] | None = None,
+    eval_prompts: Iterable[Json] | None = None,
     rewards: RewardSource | Sequence[RewardSource] | None = None,
-    metric_fn: Callable[..., Mapping[str, Any]] | None = None,
+    metric_fn: Callable[..., Mapping[str, Json]] | None = None,
 ) -> Result:
     """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
 
@@ -70,27 +76,28 @@ def train(
     set_up_logging()
     prompts, held_out = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
     eval_prompts = None if held_out is None else list(held_out)
-    functions: dict[str, Callable[..., Any]] = {}
+    functions: dict[str, Callable[..., Json]] = {}
     values = dict(overrides or {})
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
         values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
     sources = [configs] if isinstance(configs, str | Path | Mapping | Config) else configs
     config = validate(merged := stack(sources, values, config_dir, trainer))
-
-    from rlhf.jobs.job import Given
-    from rlhf.jobs.run import JOBS, checked_job, run
-
-    if trainer not in JOBS:
-        raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, JOBS)}")
+    if trainer not in PURPOSES:
+        raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, PURPOSES)}")
     if metric_fn and trainer not in ("rl", "sft"):
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
     warn_of_unused_keys(config, merged, trainer, samples=bool(metric_fn))
-    job = checked_job(trainer, config, Given(prompts, eval_prompts, functions, metric_fn))
+    given = Given(prompts, eval_prompts, functions, metric_fn)
+    # Ranks that have PyTorch already lose nothing by checking together, so that all of them raise the same error.
+    data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)
+    from rlhf.jobs.run import checked_job, run
+
+    job = checked_job(trainer, config, given, data)
     return Result(run(job).path, job.config, trainer)
 
 
-def _rows(rows: Any, name: str) -> Iterable[Any] | None:
+def _rows(rows: Json, name: str) -> Iterable[Json] | None:
     if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
         return rows.to_dict("records")
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable | None):
@@ -98,9 +105,9 @@ def _rows(rows: Any, name: str) -> Iterable[Any] | None:
     return rows
 
 
-def _reward_spec(reward: Any, functions: dict[str, Callable[..., Any]]) -> dict[str, Any]:
+def _reward_spec(reward: RewardSource, functions: dict[str, Callable[..., Json]]) -> dict[str, Json]:
     """A function cannot stand in a config, so a name stands for it."""
-    spec: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
+    spec: dict[str, Json] = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
     if callable(function := spec.get("function")):
         name = getattr(function, "__name__", type(function).__name__).strip("<>")
         spec["function"] = f"given_in_python_{len(functions)}:{name}"

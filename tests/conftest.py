@@ -33,6 +33,14 @@ def pytest_collection_finish():
     gc.freeze()  # else each full collection walks all that the libraries imported, and stalls a test for a second
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLHF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("RLHF_CACHE_GB", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_log(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)

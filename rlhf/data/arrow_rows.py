@@ -1,5 +1,6 @@
 """Streams rows from Parquet and Arrow files, and from the sets that `datasets` saves or fetches from the Hub."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import pyarrow.parquet
 
 from rlhf.config.schema import Dataset
 from rlhf.data.folders import held_out, split_names
-from rlhf.data.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, too_large, within_limits
+from rlhf.data.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, Rows, too_large, within_limits
 from rlhf.errors import InputError, brief, suggest
 from rlhf.text_files import open_bytes
 
@@ -29,7 +30,7 @@ def arrow_rows(path: Path, is_parquet: bool) -> Iterator[Row]:
             raise InputError(f"{path}: not a readable {kind} file ({brief(error)}).") from None
 
 
-def datasets_rows(spec: Dataset, saved: Path | None) -> Iterator[Row]:
+def datasets_rows(spec: Dataset, saved: Path | None) -> Rows:
     import datasets
 
     datasets.disable_progress_bars()
@@ -55,9 +56,16 @@ def datasets_rows(spec: Dataset, saved: Path | None) -> Iterator[Row]:
         if not spec.split and (others := [name for name in loaded if name not in names]):
             log.warning("%s: reading the split `train`, and not %s. `split` picks others.", spec.path, others)
         parts = {f"{spec.path}, split {name}": loaded[name] for name in names}
-    for origin, part in parts.items():
-        for row in _rows(part.with_format("arrow").iter(_BATCH), origin):
-            yield Row(part.features.decode_example(row.value), row.where, from_arrow=True)
+    rows = (
+        Row(part.features.decode_example(row.value), row.where, from_arrow=True)
+        for origin, part in parts.items()
+        for row in _rows(part.with_format("arrow").iter(_BATCH), origin)
+    )
+    # A set that is held in memory has no files, and is not cached.
+    files: list[list[object]] = [
+        [Path(file["filename"]) for file in part.cache_files] or [None] for part in parts.values()
+    ]
+    return Rows(rows, [*parts, *(repr(part.features) for part in parts.values()), *itertools.chain(*files)])
 
 
 def _parquet_batches(file: BinaryIO, path: Path) -> Iterator[pyarrow.RecordBatch]:

@@ -4,11 +4,12 @@ import ast
 import json
 import re
 from contextlib import suppress
-from typing import Any
 
 from rlhf.data.rows import Row
 from rlhf.errors import excerpt, suggest
 from rlhf.types import Json
+
+Fields = dict[str, Json]  # a row's or a message's, with lower-case names
 
 MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value|name)"\s*:', re.IGNORECASE)
 _WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(['"])(role|from|content|value)\2\s*:""", re.IGNORECASE)
@@ -24,7 +25,7 @@ class LeftOut(Exception):
     """A record that is well formed but of no use here. The argument is the reason that it is counted under."""
 
 
-def lower_keys(mapping: Any, row: Row) -> dict[str, Any]:
+def lower_keys(mapping: Json, row: Row) -> Fields:
     if not isinstance(mapping, dict):
         raise row.error(f"expected an object with named fields, found {excerpt(repr(mapping), 60)}.")
     lowered = {str(key).strip().lower(): value for key, value in mapping.items()}
@@ -33,7 +34,7 @@ def lower_keys(mapping: Any, row: Row) -> dict[str, Any]:
     return lowered
 
 
-def as_text(value: Any, name: str, row: Row) -> str:
+def as_text(value: Json, name: str, row: Row) -> str:
     if value is None:
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -56,7 +57,7 @@ def parsed(value: Json) -> Json:
     return value
 
 
-def as_list(value: Any, name: str, row: Row) -> list[Any]:
+def as_list(value: Json, name: str, row: Row) -> list[Json]:
     if value is None or value == "" or value != value:
         return []
     if not isinstance(items := parsed(value), list | tuple):
@@ -65,21 +66,21 @@ def as_list(value: Any, name: str, row: Row) -> list[Any]:
     return list(items)
 
 
-def as_switch(value: Any, name: str, row: Row) -> bool:
+def as_switch(value: Json, name: str, row: Row) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "1", "1.0", "false", "0", "0.0", "none", "null", "nan", ""):
         raise row.error(f"`{name}` should be true or false, not {value!r}.")
     return word in ("true", "1", "1.0")
 
 
-def as_role(value: Any, row: Row) -> str:
+def as_role(value: Json, row: Row) -> str:
     name = str(value).strip().lower()
     if name not in _ROLES:
         raise row.error(f"unknown role {value!r}. {suggest(name, _ROLES)}")
     return _ROLES[name]
 
 
-def holds_messages(value: Any) -> bool:
+def holds_messages(value: Json) -> bool:
     """A message or a list of them, as it is or spelled out in a spreadsheet's cell."""
     if isinstance(value, str):
         if not (found := _WRITTEN_MESSAGES.match(value)):

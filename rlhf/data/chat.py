@@ -5,18 +5,18 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
-import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from rlhf.data.cells import LeftOut
+from rlhf.data.drafts import Draft, Encoded
 from rlhf.data.rendering import DROPPED_REASONING, TYPED_CONTROL, Rendering
 from rlhf.data.template import Refused, Span, Template, any_of
-from rlhf.data.truncation import Content, Side, truncate
+from rlhf.data.truncation import Content
 from rlhf.errors import InputError, excerpt
-from rlhf.types import Ints, Json, Message, Record, Tokens
+from rlhf.types import Json, Message, Record, Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -32,41 +32,6 @@ OPEN_ASSISTANT_TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _REASONING_TAGS = ("<think>", "</think>")  # data holds them and rewards read them, even where they are special
-
-
-@dataclass
-class Draft:
-    """A conversation's text, before it is tokenized. All positions count characters."""
-
-    text: str
-    trained: list[Span]
-    contents: Callable[[], list[Content]]  # needed only to truncate
-    notes: set[str]  # what the user should know of this record
-    escape: str = ""  # from a template: the character that breaks typed control tokens
-    add_eos: bool = False
-    reply: str | None = None  # for an encoder-decoder model, which takes it apart from the prompt
-
-
-@dataclass
-class Encoded:
-    draft: Draft
-    ids: list[int]
-    ends: Ints = field(repr=False)  # where in the text each token ends
-
-    def tokens(self, limit: int | None = None, side: Side = "left") -> Tokens:
-        trained = np.zeros(len(self.ids), bool)
-        for span in self.draft.trained:
-            trained[slice(*self._covering(*span))] = True
-        whole = Tokens(np.array(self.ids, np.int32), np.flatnonzero(trained[1:]).astype(np.int32) + 1)
-        if limit is None or len(whole) <= limit:
-            return whole
-        contents = [Content(role, *self._covering(start, end)) for role, start, end in self.draft.contents()]
-        return truncate(whole, contents, limit, side)
-
-    def _covering(self, start: int, end: int) -> Span:
-        first, last = np.searchsorted(self.ends, [start, end], "right").tolist()
-        straddles = start < end and last < len(self.ends) and (last == 0 or self.ends[last - 1] < end)
-        return first, last + bool(straddles)
 
 
 class _PromptIds(list[int]):
@@ -139,6 +104,11 @@ class ChatFormat:
             return tuple(self.tokenizer.convert_tokens_to_ids(self.template.frame({}).stops if self.templated else []))
         return ()
 
+    def inputs(self) -> list[object]:
+        """What decides the tokens of a text, as the cache takes it."""
+        own = type(self).__name__, self.name, self._eos, sorted(self._starts, key=str), self.control_ids
+        return [own, self._backend.to_str(), *self.template.inputs()]
+
     def draft_prompt(self, record: Record) -> Draft:
         """The text after which the assistant speaks."""
         if not self.templated:
@@ -184,7 +154,7 @@ class ChatFormat:
                 encoded.append(self._in_pieces(draft))
             else:
                 encoding = next(rendered)
-                encoded.append(Encoded(draft, encoding.ids, _ends(encoding)))
+                encoded.append(Encoded(draft, encoding.ids, functools.partial(_end_of, encoding)))
         return encoded
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
@@ -280,13 +250,13 @@ class ChatFormat:
 
     def _framed(self, draft: Draft, encoding: Encoding) -> Encoded:
         """What the tokenizer puts before the text counts as ending at 0, and what follows as one character more."""
-        ids, ends, added = encoding.ids, _ends(encoding), encoding.special_tokens_mask
-        ends[np.array(added, bool) & (np.arange(len(ids)) > 0)] = len(draft.text) + 1
+        ids, added, after = encoding.ids, encoding.special_tokens_mask, len(draft.text) + 1
+        ends = [after if index and added[index] else end for index, (_, end) in enumerate(encoding.offsets)]
         if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text brought its own
             ids, ends = ids[1:], ends[1:]
         if draft.add_eos and self._eos is not None and ids[-1:] != [self._eos]:
-            ids, ends = [*ids, self._eos], np.append(ends, len(draft.text) + 1)
-        return Encoded(draft, ids, ends)
+            ids, ends = [*ids, self._eos], [*ends, after]
+        return Encoded(draft, ids, ends.__getitem__)
 
     def _in_pieces(self, draft: Draft) -> Encoded:
         """The template's control tokens become ids, and those that were typed in a message are spelled out."""
@@ -303,7 +273,7 @@ class ChatFormat:
                 ids += encoding.ids
                 ends += [offset + ends_at[end] for _, end in encoding.offsets]
             offset += len(piece)
-        return Encoded(draft, ids, np.array(ends))
+        return Encoded(draft, ids, ends.__getitem__)
 
 
 class Seq2SeqFormat(ChatFormat):
@@ -326,7 +296,9 @@ class Seq2SeqFormat(ChatFormat):
         content = Content("assistant", start + 1, start + 1 + len(text))
         trained = [(start, content.end + 1)]
         draft = replace(prompt.draft, trained=trained, contents=lambda: [*prompt.draft.contents(), content])
-        return Encoded(draft, prompt.ids + reply.ids, np.concatenate([prompt.ends, reply.ends + content.start]))
+        ends = [*map(prompt.end_of, range(len(prompt.ids)))]
+        ends += [content.start + reply.end_of(index) for index in range(len(reply.ids))]
+        return Encoded(draft, prompt.ids + reply.ids, ends.__getitem__)
 
 
 def _trained(record: Record) -> list[int]:
@@ -337,8 +309,8 @@ def _trained(record: Record) -> list[int]:
     ]
 
 
-def _ends(encoding: Encoding) -> Ints:
-    return np.array([end for _, end in encoding.offsets], np.int64)
+def _end_of(encoding: Encoding, token: int) -> int:
+    return cast(Span, encoding.token_to_chars(token))[1]
 
 
 def _private_backend(tokenizer: "PreTrainedTokenizerFast", not_special: set[str]) -> Tokenizer:

@@ -7,70 +7,77 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from rlhf.config.schema import Dataset
+from rlhf.data.cache import cached
 from rlhf.data.cells import LeftOut
-from rlhf.data.encoding import Encoder
-from rlhf.data.records import Tally, read_records
+from rlhf.data.encoding import E, Encoder, sequences_of
+from rlhf.data.records import Tally, as_records, rows_of
+from rlhf.data.rows import Rows
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
-from rlhf.types import Ints, Purpose, Record, as_reply
+from rlhf.types import Ints, Json, Purpose, Record, as_reply
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Source:
     spec: Dataset
-    rows: Iterable[Any] | None = None  # given in memory, in place of a path
+    rows: Iterable[Json] | None = None  # given in memory, in place of a path
     may_overlap: bool = False  # evaluation rows that the caller chose, and that stay in the training data too
 
 
 @dataclass
-class Examples:
+class Examples(Generic[T]):
     """Tokenized examples, on disk, and the length of each one's longest sequence."""
 
-    store: DiskList[Any] = field(default_factory=DiskList)
+    store: DiskList[T] = field(default_factory=DiskList)
     longest: "array[int]" = field(default_factory=lambda: array("i"))
+    key: str | None = None  # stands for their content, if they are in the cache
 
     def __len__(self) -> int:
         return len(self.store)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self.store[index] for index in range(len(self)))
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.store)
 
-    def take(self, indices: Iterable[int]) -> list[Any]:
+    def take(self, indices: Iterable[int]) -> list[T]:
         return [self.store[int(index)] for index in indices]
 
-    def first(self, count: int) -> list[Any]:
+    def first(self, count: int) -> list[T]:
         return self.take(range(min(count, len(self))))
 
 
 @dataclass
 class _Part:
-    source: Source
+    spec: Dataset
+    may_overlap: bool
     tally: Tally
-    records: DiskList[Record]
+    places: range  # of its records among all
     openings: Ints  # a hash of each record's first user message
-
-    @property
-    def spec(self) -> Dataset:
-        return self.source.spec
 
 
 class Corpus:
-    """Records before tokenizing, since the chat format can depend on what the data holds."""
+    """Records before tokenizing, since the chat format can depend on what the data holds.
+
+    Its `fingerprint` changes if the conversations or their split do, but not if a file moves.
+    """
 
     def __init__(self, sources: Sequence[Source], purpose: Purpose) -> None:
-        self.has_conversations = False
-        self._digest = hashlib.sha256()
-        self._parts: list[_Part] = []
-        problems = Problems()
+        problems, found = Problems(), []
         for source in sources:
             with problems.collect():
-                self._parts.append(self._read(source, purpose))
+                found.append((source, rows_of(source.spec, source.rows)))
         problems.raise_any()
+        inputs = [value for source, rows in found for value in (source.spec, source.may_overlap, *rows.inputs)]
+        entry = cached(lambda: [purpose, *inputs], partial(_read, found, purpose))
+        self._records, self._key = entry.items, entry.key
+        self._parts, self.has_conversations, self.fingerprint = entry.summary
 
     @property
     def tallies(self) -> list[Tally]:
@@ -82,65 +89,79 @@ class Corpus:
         everywhere = set.intersection(*({name.lower() for name in tally.columns} for tally in self.tallies))
         return {name for tally in self.tallies for name in tally.columns if name.lower() in everywhere}
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes if the conversations or their split do, but not if a file moves."""
-        return self._digest.hexdigest()[:16]
-
-    def split(self, encoder: Encoder) -> tuple[Examples, Examples]:
+    def split(self, encoder: Encoder[E]) -> tuple[Examples[E], Examples[E]]:
         """The training and the held-out examples. No conversation tree is in both, even across data sets."""
-        held_out = np.concatenate([_held_out_openings(part) for part in self._parts])
-        train, evaluation = Examples(), Examples()
-        for_evaluation = []
-        for part in self._parts:
-            random = np.random.default_rng(part.spec.split_seed)
-            held = np.isin(part.openings, held_out) | part.source.may_overlap
-            if part.spec.use == "train" and held.any():
-                part.tally.leave_out("held out in another data set", int(held.sum()))
-            for_evaluation += [
-                (part, index)
-                for index in random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
-            ]
-            kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
-            for index in _subset(kept, part.spec, random):
-                _encode(part, index, encoder, train)
-        # Shuffled, so that any first few are a fair sample.
-        for position in np.random.default_rng(0).permutation(len(for_evaluation)):
-            part, index = for_evaluation[position]
-            _encode(part, index, encoder, evaluation)
-        return train, evaluation
+        entry = cached(lambda: [self._key, *encoder.inputs()] if self._key else [None], partial(self._encode, encoder))
+        store, (tallies, longest, count), key = entry
+        for tally, later in zip(self.tallies, tallies, strict=True):
+            tally.add(later)
+        train = Examples(store.part(0, count), longest[:count], key and f"{key} train")
+        return train, Examples(store.part(count, len(store)), longest[count:], key and f"{key} held out")
 
-    def first_examples(self, encoder: Encoder, count: int) -> list[Any]:
+    def first_records(self, count: int) -> list[Record]:
+        """Of each data set."""
+        return [self._records[place] for part in self._parts for place in part.places[:count]]
+
+    def first_examples(self, encoder: Encoder[E], count: int) -> list[E]:
         """Of each data set."""
 
-        def examples(part: _Part) -> Iterator[Any]:
-            for index in range(len(part.records)):
+        def examples(part: _Part) -> Iterator[E]:
+            for place in part.places:
                 with suppress(LeftOut):
-                    yield from encoder(part.records[index], Counter())
+                    yield from encoder(self._records[place], Counter())
 
         return [example for part in self._parts for example in itertools.islice(examples(part), count)]
 
-    def _read(self, source: Source, purpose: Purpose) -> _Part:
-        spec, tally = source.spec, Tally(source.spec.path)
-        records: DiskList[Record] = DiskList()
-        openings = array("Q")
-        self._digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
-        for record in read_records(spec, purpose, tally, source.rows):
-            records.append(record)
-            opening = "0:" + (record.opening.strip() or as_reply(record.replies[0])["content"])
-            openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
-            texts = [message["content"] for message in (*record.messages, *map(as_reply, record.replies))]
-            self._digest.update("\0".join(texts).encode())
-            self.has_conversations |= not record.plain or bool(record.replies)
-        if not tally.records:
-            raise InputError(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
-        return _Part(source, tally, records, np.array(openings, np.uint64))
+    def _encode(self, encoder: Encoder[E], into: DiskList[E]) -> "tuple[list[Tally], array[int], int]":
+        """Returns what to add to the tallies, the examples' lengths, and how many of them, from the first, train."""
+        held_out = np.concatenate([_held_out_openings(part) for part in self._parts])
+        tallies, longest = [Tally(part.spec.path) for part in self._parts], array("i")
+
+        def encode(chosen: Iterable[tuple[int, Tally]]) -> None:
+            for example in encoder.encode_all((self._records[place], tally) for place, tally in chosen):
+                into.append(example)
+                longest.append(max(map(len, sequences_of(example))))
+
+        for_evaluation = []
+        for part, tally in zip(self._parts, tallies, strict=True):
+            random = np.random.default_rng(part.spec.split_seed)
+            held = np.isin(part.openings, held_out) | part.may_overlap
+            if part.spec.use == "train" and held.any():
+                tally.leave_out("held out in another data set", int(held.sum()))
+            evaluated = random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
+            for_evaluation += [(part.places[index], tally) for index in evaluated]
+            kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
+            encode((part.places[index], tally) for index in _subset(kept, part.spec, random))
+        count = len(into)
+        # Shuffled, so that any first few are a fair sample.
+        encode(for_evaluation[position] for position in np.random.default_rng(0).permutation(len(for_evaluation)))
+        return tallies, longest, count
+
+
+def _read(found: list[tuple[Source, Rows]], purpose: Purpose, into: DiskList[Record]) -> tuple[list[_Part], bool, str]:
+    parts, has_conversations, digest, problems = [], False, hashlib.sha256(), Problems()
+    for source, rows in found:
+        spec, tally, start, openings = source.spec, Tally(source.spec.path), len(into), array("Q")
+        digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
+        with problems.collect():
+            for record in as_records(rows.rows, spec, purpose, tally):
+                into.append(record)
+                opening = "0:" + (record.opening.strip() or as_reply(record.replies[0])["content"])
+                openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
+                texts = [message["content"] for message in (*record.messages, *map(as_reply, record.replies))]
+                digest.update("\0".join(texts).encode())
+                has_conversations |= not record.plain or bool(record.replies)
+            if not tally.records:
+                problems.add(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
+        parts.append(_Part(spec, source.may_overlap, tally, range(start, len(into)), np.array(openings, np.uint64)))
+    problems.raise_any()
+    return parts, has_conversations, digest.hexdigest()[:16]
 
 
 def _held_out_openings(part: _Part) -> Ints:
     """Goes by a hash of the opening, so that SFT, the reward model and PPO all hold out the same trees."""
     openings = np.unique(part.openings)
-    if part.spec.use == "eval" and not part.source.may_overlap:
+    if part.spec.use == "eval" and not part.may_overlap:
         return openings
     if part.spec.use != "both" or not part.spec.val_split:
         return openings[:0]
@@ -155,12 +176,3 @@ def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:
         raise InputError(f"{spec.path}: `size` is {spec.size}, but only {len(indices)} records are left to train on.")
     count = spec.size or (spec.fraction and max(1, round(spec.fraction * len(indices))))
     return np.sort(random.permutation(indices)[: int(count)]) if count else indices
-
-
-def _encode(part: _Part, index: int, encoder: Encoder, into: Examples) -> None:
-    try:
-        for example in encoder(part.records[int(index)], part.tally.cut, part.tally.notes):
-            into.store.append(example)
-            into.longest.append(max(map(len, getattr(example, "replies", [example]))))
-    except LeftOut as reason:
-        part.tally.leave_out(str(reason))

@@ -1,18 +1,32 @@
 """Records as the examples that each trainer takes. Whatever is cut to fit is counted."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 from rlhf.data.cells import LeftOut
-from rlhf.data.chat import ChatFormat, Draft, Encoded
+from rlhf.data.chat import ChatFormat
+from rlhf.data.drafts import Draft, Encoded
+from rlhf.data.records import Tally
 from rlhf.data.truncation import Side
 from rlhf.types import Prompt, Purpose, Ranking, Record, Tokens, as_reply
 
+Example = Prompt | Tokens | Ranking  # for rl, sft and rm
+E = TypeVar("E", bound=Example)
+
+_Batch = list[tuple[Record, Tally, list[Draft] | LeftOut]]
+_BATCH_CHARACTERS = 1 << 17
+
+
+def sequences_of(example: Example) -> Sequence[Prompt | Tokens]:
+    return example.replies if isinstance(example, Ranking) else [example]
+
 
 @dataclass(frozen=True)
-class Encoder:
+class Encoder(Generic[E]):
     chat: ChatFormat
     purpose: Purpose
     max_tokens: int
@@ -20,9 +34,44 @@ class Encoder:
     side: Side = "left"  # where a sequence that is too long is cut
     scores: bool = False  # a classifier reads the template's text as it is, with no stop token added
 
-    def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[Any]:
-        """Returns `Prompt`s for rl, `Tokens` for sft and `Ranking`s for rm."""
+    def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[E]:
         return self.finish(record, self.chat.encode(self.drafts(record)), cut, Counter() if notes is None else notes)
+
+    def inputs(self) -> list[object]:
+        """What decides the examples beside the records, as the cache takes it."""
+        return [*self.chat.inputs(), {name: value for name, value in vars(self).items() if name != "chat"}]
+
+    def encode_all(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[E]:
+        """The tokenizer takes one batch on the other cores while this one renders the next."""
+        with ThreadPoolExecutor(1) as tokenizer:
+            started = (
+                (batch, tokenizer.submit(self.chat.encode, [d for *_, ds in batch if isinstance(ds, list) for d in ds]))
+                for batch in self._batches(records)
+            )
+            for (batch, future), _ in itertools.pairwise(itertools.chain(started, [None])):  # type: ignore[misc]
+                encoded = iter(future.result())
+                for record, tally, drafts in batch:
+                    try:
+                        if isinstance(drafts, LeftOut):
+                            raise drafts
+                        yield from self.finish(record, [next(encoded) for _ in drafts], tally.cut, tally.notes)
+                    except LeftOut as reason:
+                        tally.leave_out(str(reason))
+
+    def _batches(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[_Batch]:
+        batch: _Batch = []
+        size = 0
+        for record, tally in records:
+            try:
+                batch.append((record, tally, drafts := self.drafts(record)))
+                size += sum(len(draft.text) + len(draft.reply or "") + 1 for draft in drafts)
+            except LeftOut as reason:
+                batch.append((record, tally, reason))
+                size += _BATCH_CHARACTERS // 64
+            if size > _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     def drafts(self, record: Record) -> list[Draft]:
         if self.purpose == "rl":
@@ -35,27 +84,27 @@ class Encoder:
             for reply in record.replies[: self.max_replies]
         ]
 
-    def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[Any]:
-        examples: list[Any]
-        if self.purpose == "sft" and record.plain:
+    def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
+        if is_document := self.purpose == "sft" and record.plain:
             ids, size = encoded[0].ids, self.max_tokens
             # Pieces overlap by one token, so that every token but the first is predicted once.
-            examples = [Tokens.of(ids[at : at + 1], ids[at + 1 : at + size]) for at in range(0, len(ids) - 1, size - 1)]
+            pieces = [Tokens.of(ids[at : at + 1], ids[at + 1 : at + size]) for at in range(0, len(ids) - 1, size - 1)]
         else:
-            examples = [sequence.tokens(self.max_tokens, self.side) for sequence in encoded]
+            pieces = [sequence.tokens(self.max_tokens, self.side) for sequence in encoded]
+        examples: Sequence[Example] = pieces
         if self.purpose == "rl":
-            if not len(examples[0]):
+            if not len(pieces[0]):
                 raise LeftOut("no tokens")
-            examples = [Prompt(examples[0].ids.tolist(), record)]
+            examples = [Prompt(pieces[0].ids.tolist(), record)]
         elif self.purpose == "rm":
-            if not all(len(tokens.targets) or self.scores for tokens in examples):
+            if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
-            if len(examples) < len(record.replies):
+            if len(pieces) < len(record.replies):
                 cut["more replies than rm.max_replies"] += 1
-            examples = [Ranking(examples, [len(as_reply(r)["content"]) for r in record.replies[: len(examples)]])]
-        elif not any(len(example.targets) for example in examples):
+            examples = [Ranking(pieces, [len(as_reply(r)["content"]) for r in record.replies[: len(pieces)]])]
+        elif not any(len(tokens.targets) for tokens in pieces):
             raise LeftOut("no tokens to learn from")
-        if not (self.purpose == "sft" and record.plain) and any(len(e.ids) > self.max_tokens for e in encoded):
+        if not is_document and any(len(sequence.ids) > self.max_tokens for sequence in encoded):
             cut[f"{'start' if self.side == 'left' else 'end'} removed to fit {self.max_tokens} tokens"] += 1
         notes.update({note for sequence in encoded for note in sequence.draft.notes})
-        return examples
+        return cast(list[E], examples)

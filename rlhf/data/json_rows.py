@@ -6,11 +6,12 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, numbered, too_deep, too_large, within_limits
 from rlhf.errors import InputError, excerpt
+from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,19 @@ def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collect
             raise InputError(f"{where}: a bare list is not a record. Write an object with named fields on each line.")
 
 
-def _table(row: Row, known_names: Collection[str]) -> Iterable[Any] | None:
+def _table(row: Row, known_names: Collection[str]) -> Iterable[Json] | None:
     """The records in a file's only object, unless it is itself a record."""
 
-    def known(value: Any) -> list[Any]:
+    def known(value: Json) -> list[Json]:
         return [value[name] for name in value if name.strip().lower() in known_names] if isinstance(value, dict) else []
 
-    def records(names: Collection[str], lines: Iterable[Collection[Any]]) -> list[dict[str, Any]]:
+    def records(names: Collection[str], lines: Iterable[Collection[Json]]) -> list[dict[str, Json]]:
         try:
             return [dict(zip(names, cells, strict=True)) for cells in lines]
         except (ValueError, TypeError):
             raise row.error(f"the columns {excerpt(str(list(names)))} differ in length. Fill each one.") from None
 
-    whole: dict[str, Any] = row.value
+    whole: dict[str, Json] = row.value
     firsts = [cell[0] if isinstance(cell, list) and cell else cell for cell in known(whole)]
     if not all(isinstance(cell, list | dict) for cell in known(whole)) or any(
         isinstance(first, dict) and {"role", "from"} & set(map(str.lower, first)) for first in firsts
@@ -73,7 +74,7 @@ def _table(row: Row, known_names: Collection[str]) -> Iterable[Any] | None:
     return records(lists, zip(*lists.values(), strict=True)) if len(lists) == len(whole) else None
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     if len(mapping := dict(pairs)) < len(pairs):
         keys = sorted(key for key, _ in pairs)
         raise KeyError(next(key for key, following in itertools.pairwise(keys) if key == following))

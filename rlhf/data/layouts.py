@@ -3,14 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from rlhf.data.cells import LeftOut, as_list, as_text, holds_messages
+from rlhf.data.cells import Fields, LeftOut, as_list, as_text, holds_messages
 from rlhf.data.messages import as_messages
 from rlhf.data.rows import Row
-from rlhf.types import Message, Record
-
-Fields = dict[str, Any]
+from rlhf.types import Json, Message, Record
 
 PROMPT_NAMES = ("prompt", "question", "instruction", "query")
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
@@ -124,7 +121,7 @@ def _with_whole_prefill(record: Record) -> Record:
     return replace(record.answered(""), prefill="", context=record.context + 1) if record.prefill else record
 
 
-def _are_texts(value: Any) -> bool:
+def _are_texts(value: Json) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from rlhf.data.cells import LeftOut, as_list, as_role, as_text, lower_keys, parsed
+from rlhf.data.cells import Fields, LeftOut, as_list, as_role, as_text, lower_keys, parsed
 from rlhf.data.rows import Row
 from rlhf.errors import excerpt
 from rlhf.types import Json, Message, ToolCall
@@ -37,15 +37,15 @@ def as_tools(value: Json, row: Row) -> list[Json] | None:
     return [tool if tool.keys() & wrapped else {"type": "function", "function": tool} for tool in tools]
 
 
-def _first(fields: dict[str, Json], keys: tuple[str, ...]) -> Json:
+def _first(fields: Fields, keys: tuple[str, ...]) -> Json:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
-def _role_of(fields: dict[str, Json]) -> str:
+def _role_of(fields: Fields) -> str:
     return str(_first(fields, ("role", "from"))).strip().lower()
 
 
-def _message(fields: dict[str, Json], row: Row) -> Message:
+def _message(fields: Fields, row: Row) -> Message:
     content, reasoning = _first(fields, _TEXT_KEYS), as_text(_first(fields, _REASONING_KEYS), "reasoning", row)
     calls = parsed(fields.get("tool_calls") or fields.get("function_call"))
     if not fields.keys() & {"role", "from"} or not (calls or reasoning or fields.keys() & set(_TEXT_KEYS)):

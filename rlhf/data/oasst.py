@@ -4,13 +4,12 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from rlhf.config.schema import Dataset
-from rlhf.data.cells import as_list, as_role, as_switch, as_text, lower_keys
+from rlhf.data.cells import Fields, as_list, as_role, as_switch, as_text, lower_keys
 from rlhf.data.rows import MAX_NESTING, Row
 from rlhf.data.store import DiskList
-from rlhf.types import Message, Purpose, Record
+from rlhf.types import Json, Message, Purpose, Record
 
 _READY = "ready_for_export"
 
@@ -27,7 +26,7 @@ class Node:
     replies: list["Node"] = field(default_factory=list)
 
 
-def detect(fields: dict[str, Any]) -> str | None:
+def detect(fields: Fields) -> str | None:
     if isinstance(fields.get("prompt"), dict) and ("message_tree_id" in fields or "tree_state" in fields):
         return "oasst_trees"
     if {"text", "role"} <= fields.keys():
@@ -36,7 +35,7 @@ def detect(fields: dict[str, Any]) -> str | None:
 
 
 def records(
-    layout: str, rows: Iterable[tuple[dict[str, Any], Row]], spec: Dataset, purpose: Purpose, dropped: Counter[str]
+    layout: str, rows: Iterable[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, dropped: Counter[str]
 ) -> Iterator[Record]:
     roots = _assemble(rows, dropped) if layout == "oasst_flat" else (_tree(fields, row) for fields, row in rows)
     for root in roots:
@@ -54,7 +53,7 @@ def records(
                 yield record
 
 
-def _node(fields: dict[str, Any], row: Row, tree_state: Any) -> Node:
+def _node(fields: Fields, row: Row, tree_state: Json) -> Node:
     if missing := [name for name in ("text", "role") if name not in fields]:
         raise row.error(f"an Open-Assistant message needs `{missing[0]}`.")
     rank = as_text(fields.get("rank"), "rank", row).strip().removesuffix(".0")
@@ -77,7 +76,7 @@ def _node(fields: dict[str, Any], row: Row, tree_state: Any) -> Node:
     )
 
 
-def _tree(fields: dict[str, Any], row: Row) -> Node:
+def _tree(fields: Fields, row: Row) -> Node:
     state = fields.get("tree_state")
     fields = lower_keys(fields["prompt"], row) if "prompt" in fields else fields
     node = _node(fields, row, state)
@@ -85,7 +84,7 @@ def _tree(fields: dict[str, Any], row: Row) -> Node:
     return node
 
 
-def _assemble(rows: Iterable[tuple[dict[str, Any], Row]], dropped: Counter[str]) -> Iterator[Node]:
+def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str]) -> Iterator[Node]:
     """Rows come in any order, so they wait on disk and only their ids are held."""
     stored: DiskList[tuple[Node, str]] = DiskList()
     children: dict[str, list[int]] = defaultdict(list)

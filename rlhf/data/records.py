@@ -5,14 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from rlhf.config.schema import Dataset
 from rlhf.data import layouts, oasst
-from rlhf.data.cells import LeftOut, lower_keys, parsed
+from rlhf.data.cells import Fields, LeftOut, lower_keys, parsed
 from rlhf.data.messages import as_tools
-from rlhf.data.rows import Row
-from rlhf.data.sources import numbered, read_rows
+from rlhf.data.rows import Row, Rows, numbered
+from rlhf.data.sources import find_rows
 from rlhf.errors import excerpt, suggest
 from rlhf.types import Json, Message, Purpose, Record
 
@@ -39,6 +38,11 @@ class Tally:
         self.records -= count
         self.dropped[reason] += count
 
+    def add(self, later: "Tally") -> None:
+        self.records += later.records
+        for counts, more in ((self.dropped, later.dropped), (self.cut, later.cut), (self.notes, later.notes)):
+            counts.update(more)
+
     def warn(self) -> None:
         for note, count in self.notes.items():
             log.warning("%s: %s records %s.", self.path, f"{count:,}", note)
@@ -54,10 +58,20 @@ class Tally:
         return "; ".join([f"{self.path}: {self.records:,} records, layout {self.layout}", *notes])
 
 
-def read_records(spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[Any] | None = None) -> Iterator[Record]:
+def read_records(
+    spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[Json] | None = None
+) -> Iterator[Record]:
+    return as_records(rows_of(spec, given).rows, spec, purpose, tally)
+
+
+def rows_of(spec: Dataset, given: Iterable[Json] | None) -> Rows:
     """`given` holds the rows if they come from memory instead of `spec.path`."""
-    known_names = layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values()}
-    rows = read_rows(spec, known_names) if given is None else numbered(given, spec.path)
+    if given is not None:
+        return Rows(numbered(given, spec.path), [None])
+    return find_rows(spec, layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values()})
+
+
+def as_records(rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally) -> Iterator[Record]:
     for record in _parse(((_fields(row, spec), row) for row in rows), spec, purpose, tally):
         try:
             fitted = _with_system(_fit(record, purpose, tally), spec.system, purpose, tally)
@@ -69,7 +83,7 @@ def read_records(spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[
         yield fitted
 
 
-def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
+def _fields(row: Row, spec: Dataset) -> Fields:
     if isinstance(row.value, Record):
         return {"prompt": None}
     if isinstance(row.value, str):
@@ -85,7 +99,7 @@ def _fields(row: Row, spec: Dataset) -> dict[str, Any]:
     return kept | picked
 
 
-def _column(fields: dict[str, Any], name: str, row: Row) -> Json:
+def _column(fields: Fields, name: str, row: Row) -> Json:
     """A dotted name reaches into objects and lists."""
     if name in fields:
         return fields[name]
@@ -101,9 +115,7 @@ def _column(fields: dict[str, Any], name: str, row: Row) -> Json:
     return value
 
 
-def _parse(
-    rows: Iterator[tuple[dict[str, Any], Row]], spec: Dataset, purpose: Purpose, tally: Tally
-) -> Iterator[Record]:
+def _parse(rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, tally: Tally) -> Iterator[Record]:
     if not (first := next(rows, None)):
         return
     rows = itertools.chain([first], rows)
@@ -144,13 +156,13 @@ def _parse(
         yield record
 
 
-def _is_undesirable(fields: dict[str, Any]) -> bool:
+def _is_undesirable(fields: Fields) -> bool:
     """Unpaired preference data. Elsewhere a label of 0 is a class."""
     label = str(fields.get("label")).strip().lower()
     return label == "false" or (label in ("0", "0.0") and "completion" in fields)
 
 
-def _read_template_inputs(record: Record, fields: dict[str, Any], row: Row, tally: Tally) -> None:
+def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally) -> None:
     tools = as_tools(fields.get("tools") or fields.get("functions"), row)
     if tools is None:
         tally.notes["have `tools` that are not function schemas, so the model does not see them"] += 1
@@ -160,9 +172,9 @@ def _read_template_inputs(record: Record, fields: dict[str, Any], row: Row, tall
     record.tools, record.options = tools or [], {name: value for name, value in options.items() if value is not None}
 
 
-def _note_unused_columns(record: Record, fields: dict[str, Any], layout: layouts.Layout, tally: Tally) -> None:
-    for name in _PROMPT_LIKE:
-        value = fields.get(name)
+def _note_unused_columns(record: Record, fields: Fields, layout: layouts.Layout, tally: Tally) -> None:
+    for name in filter(fields.__contains__, _PROMPT_LIKE):
+        value = fields[name]
         if not value or name in layout.needs or (name == "history" and layout.name == "alpaca"):
             continue
         if not isinstance(value, str) or not any(value.strip() in message["content"] for message in record.messages):

@@ -6,13 +6,13 @@ prompt and the token that ends the turn. The other messages are marked, and the 
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
 from rlhf.data.cells import LeftOut
-from rlhf.data.template import Ending, Refused, Span, Template, any_of
+from rlhf.data.template import Ending, Refused, Span, Template
 from rlhf.data.truncation import Content
 from rlhf.types import Json, Message, Record
 
@@ -33,7 +33,7 @@ class Rendering:
     def __init__(self, template: Template, record: Record, ending: Ending, control: re.Pattern[str]) -> None:
         self.template, self.ending, self.notes = template, ending, set[str]()
         options = record.options | ({"tools": record.tools} if record.tools else {})
-        everything = "".join(_strings([record.messages, options]))
+        everything = _all_text([*record.messages, options])
         unused = (mark for mark in map(chr, range(0x10FFFD, 0xF0000, -1)) if mark not in everything)
         self.escape, self._mark = next(unused), next(unused)
         self.messages, self.options, self.prefill = record.messages, options, record.prefill
@@ -125,7 +125,7 @@ class Rendering:
         message, frame = self.messages[index], self.template.frame(self.options)
         answer = _answer(message)
         after = found + len(answer) if (found := self.text.find(answer, start, limit)) >= 0 else start
-        if stop := any_of(frame.stops).search(self.text, after, limit):
+        if stop := frame.any_stop.search(self.text, after, limit):
             return stop.span()
         if frame.inner_stop and (found := self.text.rfind(frame.inner_stop, after, limit)) >= 0:
             return found, found + len(frame.inner_stop)
@@ -205,9 +205,7 @@ def _without(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key}  # type: ignore[return-value]
 
 
-def _strings(value: Json) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+def _all_text(value: Json) -> str:
+    if isinstance(value, list | tuple):
+        return "".join([item if isinstance(item, str) else _all_text(item) for item in value])
+    return _all_text([part for pair in value.items() for part in pair]) if isinstance(value, Mapping) else ""

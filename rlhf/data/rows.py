@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from rlhf.errors import InputError
+from rlhf.types import Json
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 200
@@ -14,7 +15,7 @@ MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a re
 
 @dataclass(frozen=True)
 class Row:
-    value: Any
+    value: Json
     where: str  # the file and line, for messages
     from_arrow: bool = False  # which gives every object of a column the keys of all the others
 
@@ -22,7 +23,15 @@ class Row:
         return InputError(f"{self.where}: {cause}")
 
 
-def numbered(values: Iterable[Any], origin: str) -> Iterator[Row]:
+@dataclass(frozen=True)
+class Rows:
+    """A data set that was found, and not yet read."""
+
+    rows: Iterator[Row]
+    inputs: list[object]  # what decides its content, as the cache takes it
+
+
+def numbered(values: Iterable[Json], origin: str) -> Iterator[Row]:
     return (Row(value, f"{origin}, row {number}") for number, value in enumerate(values, start=1))
 
 

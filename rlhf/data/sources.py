@@ -11,15 +11,21 @@ from rlhf.data.builtin import BUILTIN
 from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.folders import SUFFIXES, data_files, unpacked
 from rlhf.data.json_rows import json_rows
-from rlhf.data.rows import Row, bounded_lines, numbered
+from rlhf.data.rows import Row, Rows, bounded_lines, numbered
 from rlhf.data.table_rows import sheet_rows, table_rows
 from rlhf.errors import InputError, suggest
 from rlhf.text_files import open_bytes, open_text
 
 log = logging.getLogger(__name__)
 
+HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
+
 
 def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
+    return find_rows(spec, known_names).rows
+
+
+def find_rows(spec: Dataset, known_names: Collection[str]) -> Rows:
     path = Path(spec.path).expanduser()
     folder, suffix = path / (spec.data_dir or ""), unpacked(path).suffix
     if spec.path.startswith("builtin:"):
@@ -27,26 +33,25 @@ def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
         if name not in BUILTIN:
             raise InputError(f"There is no built-in data set `{name}`. {suggest(name, BUILTIN)}")
         _warn_of_options(spec, "a built-in set", used="")
-        yield from numbered(BUILTIN[name](), spec.path)
-    elif path.is_file():
+        return Rows(numbered(BUILTIN[name](), spec.path), [])
+    if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
         _warn_of_options(spec, "this file", used)
-        yield from _file_rows(path, spec.encoding, known_names, sheet=spec.subset)
-    elif (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
+        return Rows(_file_rows(path, spec.encoding, known_names, sheet=spec.subset), [path])
+    if (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
         _warn_of_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
-        yield from datasets_rows(spec, saved=folder)
-    elif folder.is_dir():
+        return datasets_rows(spec, saved=folder)
+    if folder.is_dir():
         _warn_of_options(spec, "a folder", used="data_dir split subset encoding")
-        for file in data_files(folder, spec):
-            yield from _file_rows(file, spec.encoding, known_names)
-    elif path.is_dir():
+        files = data_files(folder, spec)
+        return Rows((row for file in files for row in _file_rows(file, spec.encoding, known_names)), [*files])
+    if path.is_dir():
         raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")
-    elif suffix not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec.path):
+    if suffix not in SUFFIXES and re.fullmatch(HUB_ID, spec.path):
         _warn_of_options(spec, "a Hub set", used="data_dir split subset revision")
-        yield from datasets_rows(spec, saved=None)
-    else:
-        neighbours = [str(other) for other in path.parent.glob("*") if unpacked(other).suffix in SUFFIXES]
-        raise InputError(f"{spec.path}: no such file or folder. {suggest(path, neighbours) if neighbours else ''}")
+        return datasets_rows(spec, saved=None)
+    neighbours = [str(other) for other in path.parent.glob("*") if unpacked(other).suffix in SUFFIXES]
+    raise InputError(f"{spec.path}: no such file or folder. {suggest(path, neighbours) if neighbours else ''}")
 
 
 def _warn_of_options(spec: Dataset, source: str, used: str) -> None:

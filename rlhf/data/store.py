@@ -1,10 +1,13 @@
-"""A list that lives in an unnamed temporary file, so that a data set does not have to fit in memory."""
+"""A list that lives in a file, so that a data set does not have to fit in memory."""
 
+import copy
+import os
 import pickle
 import tempfile
 import weakref
 from array import array
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Generic, Self, TypeVar
 
 from rlhf.errors import InputError
 
@@ -12,30 +15,48 @@ T = TypeVar("T")
 
 
 class DiskList(Generic[T]):
-    """Arrow would want one type a column, and users' extra columns hold anything. Only this process sees the file."""
+    """Arrow would want one type a column, and users' extra columns hold anything, so the items are pickled."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._ends = array("q", [0])
-        weakref.finalize(self, self._file.close)
+    def __init__(self, file: BinaryIO | None = None, ends: Iterable[int] = (0,)) -> None:
+        """An empty list in an unnamed temporary file, or one that `file` holds already."""
+        self.file: BinaryIO = file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.ends, self._unwritten = array("q", ends), bytearray()
+        self._whole: Self | None = None  # keeps the file of a part open
+        weakref.finalize(self, self.file.close)
 
     def append(self, item: T) -> int:
         """Returns the item's index."""
         data = pickle.dumps(item)
-        self._file.seek(self._ends[-1])
-        try:
-            complete = self._file.write(data) == len(data)
-        except OSError:
-            complete = False
-        if not complete:
-            raise InputError(f"{tempfile.gettempdir()} has no room for the data. Point TMPDIR at a larger disk.")
-        self._ends.append(self._ends[-1] + len(data))
+        self._unwritten += data
+        self.ends.append(self.ends[-1] + len(data))
+        if len(self._unwritten) > 1 << 18:
+            self.flush()
         return len(self) - 1
 
+    def part(self, start: int, stop: int) -> Self:
+        """For reading only."""
+        self.flush()
+        part = copy.copy(self)
+        part.ends, part._whole = self.ends[start : stop + 1], self
+        return part
+
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self.ends) - 1
+
+    def __iter__(self) -> Iterator[T]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> T:
-        size = self._ends[index + 1] - self._ends[index]
-        self._file.seek(self._ends[index])
-        return pickle.loads(self._file.read(size))
+        self.flush()
+        self.file.seek(self.ends[index])
+        return pickle.loads(self.file.read(self.ends[index + 1] - self.ends[index]))
+
+    def flush(self) -> None:
+        try:
+            while self._unwritten:
+                self.file.seek(0, os.SEEK_END)
+                del self._unwritten[: self.file.write(self._unwritten)]
+        except OSError:
+            raise InputError(
+                f"{tempfile.gettempdir()} has no room for the data. Point TMPDIR at a larger disk."
+            ) from None

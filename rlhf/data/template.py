@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Literal
 
@@ -19,6 +21,8 @@ Span = tuple[int, int]
 Ending = Literal["closed", "new reply", "prefill"]
 
 _QUESTION, _REPLY, _THOUGHT = "\U0010fff0", "\U0010fff1", "\U0010fff2"
+# The form is empty where it is not spelled out in the call.
+_CLOCK = re.compile(r"""strftime_now(?!\s+is\b)(?:\(\s*['"]([^'"\\]+)['"]\s*\))?""")
 _OWN_MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
@@ -37,6 +41,10 @@ class Frame:
     missing_stop: str  # for a last reply, if the template closes a turn only by opening the next
     missing_call_stop: str  # the same after a tool call
 
+    @cached_property
+    def any_stop(self) -> re.Pattern[str]:
+        return any_of(self.stops)
+
 
 class Template:
     def __init__(
@@ -44,11 +52,18 @@ class Template:
     ) -> None:
         """`ends` are the tokens that the model is known to stop at."""
         self._tokenizer, self._ends = tokenizer, ends
-        self._variables = {**tokenizer.special_tokens_map, **options}
+        tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if self.reads(name)}
+        self._variables = {**tokens, **options}
         added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._token = any_of(added)
         self._frames: dict[str, Frame] = {}
         self.has_own_marks = bool(_OWN_MARKS.search(str(tokenizer.chat_template)))
+
+    def inputs(self) -> list[object]:
+        """What decides the text, as the cache takes it. That includes the date, in the form that is printed."""
+        source = str(self._tokenizer.chat_template)
+        dates = [datetime.now().strftime(form) if form else None for form in _CLOCK.findall(source)]
+        return [(source, self._variables, sorted(self._ends), self._token.pattern, self._tokenizer.eos_token), *dates]
 
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\b{re.escape(variable)}\b", str(self._tokenizer.chat_template)))

@@ -22,7 +22,7 @@ from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import console, hide_library_bars, print_table
 from rlhf.rollout.divergence import exact_kl
 from rlhf.rollout.sampling import Response, kept_states
-from rlhf.types import Floats
+from rlhf.types import Floats, Prompt
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         )
     world, corpus = World(World.join().device), Corpus([Source(spec) for spec in config.datasets], "rl")
     models = [InferenceModel(name, config, corpus.has_conversations) for name in (first, second)]
-    encoders = [Encoder(model.chat, "rl", model.prompt_limit, side=config.train.truncation_side) for model in models]
+    encoders = [
+        Encoder[Prompt](model.chat, "rl", model.prompt_limit, side=config.train.truncation_side) for model in models
+    ]
     specs = {"reward": config.rewards, "judge": judges}
     reward_sets = {
         name: RewardSet(listed, models[1].chat, corpus.columns, world) for name, listed in specs.items() if listed

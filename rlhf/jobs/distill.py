@@ -11,10 +11,11 @@ from rlhf.models import loading
 from rlhf.models.descriptions import describe
 from rlhf.rollout.collector import LocalReference
 from rlhf.training import costs
+from rlhf.types import Tokens
 
 
-class DistillJob(Job):
-    name, purpose, method = "distill", "sft", "distillation"
+class DistillJob(Job[Tokens]):
+    name, method = "distill", "distillation"
     card_sections: ClassVar = ["distill"]
 
     def check_method(self, problems: Problems) -> None:

@@ -6,12 +6,13 @@ from typing import ClassVar
 from rlhf.algorithms.supervised.dpo import DPO
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
+from rlhf.types import Ranking
 
 log = logging.getLogger(__name__)
 
 
-class DPOJob(Job):
-    name, purpose, method = "dpo", "rm", "DPO"
+class DPOJob(Job[Ranking]):
+    name, method = "dpo", "DPO"
     card_sections: ClassVar = ["dpo"]
 
     def build(self, trainee: Trainee) -> DPO:

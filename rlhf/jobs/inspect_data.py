@@ -5,10 +5,10 @@ import numpy as np
 from rlhf.config.schema import Dataset
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
-from rlhf.data.encoding import Encoder
+from rlhf.data.encoding import Encoder, Example, sequences_of
+from rlhf.errors import printable
 from rlhf.models.descriptions import describe
-from rlhf.reporting.console import printable
-from rlhf.types import Purpose, Ranking, Tokens
+from rlhf.types import Purpose, Tokens
 
 _SHOWN_CHARACTERS = 2000
 
@@ -17,7 +17,7 @@ def show_data(spec: Dataset, purpose: Purpose, model: str) -> None:
     corpus = Corpus([Source(spec.model_copy(update={"use": "train"}))], purpose)
     description = describe(model)
     chat = description.chat_format("auto", corpus.has_conversations)
-    examples, _ = corpus.split(Encoder(chat, purpose, max_tokens=2**30))
+    examples, _ = corpus.split(Encoder[Example](chat, purpose, max_tokens=2**30))
     print(printable(str(corpus.tallies[0])))
     corpus.tallies[0].warn()
     if not examples:
@@ -31,8 +31,8 @@ def show_data(spec: Dataset, purpose: Purpose, model: str) -> None:
         + "; [[this]] is trained on" * (purpose == "sft")
         + ":"
     )
-    for rank, tokens in enumerate(shown.replies if isinstance(shown, Ranking) else [shown], start=1):
-        text = _marked(chat, tokens) if purpose == "sft" else chat.decode(list(tokens.ids), keep_special=True)
+    for rank, tokens in enumerate(sequences_of(shown), start=1):
+        text = _marked(chat, shown) if isinstance(shown, Tokens) else chat.decode(list(tokens.ids), keep_special=True)
         print(f"\nRank {rank}:" if purpose == "rm" else "")
         print(printable(text if len(text) < _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]))
 

@@ -2,20 +2,20 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Generic
 
 import numpy as np
 from torch import nn
 
 from rlhf.algorithms.base import Algorithm
-from rlhf.config.schema import Config, Dataset
+from rlhf.config.schema import Config
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Examples, Source
-from rlhf.data.encoding import Encoder
+from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
+from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.descriptions import Description, describe, text_config
 from rlhf.models.experts import balancing_coef
@@ -27,35 +27,26 @@ from rlhf.training.checkpoints.store import Checkpoint
 from rlhf.training.engines.base import Engine
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.signals import StopRequest
-from rlhf.types import Ints, Purpose
+from rlhf.types import Ints, Json, Purpose
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class Given:
-    """What a Python caller passes beside the config."""
-
-    data: Iterable[Any] | None = None
-    eval_data: Iterable[Any] | None = None
-    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    metric_fn: Callable[..., Any] | None = None
+_WEEK = 7 * 24 * 3600
 
 
-class Job(ABC):
+class Job(ABC, Generic[E]):
     name: ClassVar[str]
-    purpose: ClassVar[Purpose]
     card_sections: ClassVar[list[str]] = []
     scores: ClassVar[bool] = False  # whether the model is a classifier
     method: str
     extra_passes = 0.0  # forward passes for each trained token, outside the optimizer steps
 
     description: Description
-    corpus: Corpus
+    data: RunData
     chat: ChatFormat
-    train: Examples
-    held_out: Examples
+    train: Examples[E]
+    held_out: Examples[E]
     deepspeed: DeepSpeedSettings | None = None
     precisions: list[Precision]
     size: costs.Size
@@ -66,19 +57,26 @@ class Job(ABC):
         self.stop = StopRequest()
 
     @property
+    def purpose(self) -> Purpose:
+        return PURPOSES[self.name]
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.data.corpus
+
+    @property
     def max_tokens(self) -> int:
         """The longest sequence that the model will see."""
         return self.config.train.max_tokens
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> Encoder[E]:
         side = self.config.train.truncation_side
         return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, side, self.scores)
 
     @property
-    def identity(self) -> dict[str, Any]:
-        data = {"datasets (content and split)": self.corpus.fingerprint} if hasattr(self, "corpus") else {}
-        return resume.identity(self.config, self.name) | data
+    def identity(self) -> dict[str, Json]:
+        return resume.identity(self.config, self.name) | {"datasets (content and split)": self.corpus.fingerprint}
 
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
@@ -88,23 +86,23 @@ class Job(ABC):
         """The algorithm's model as it was before training, for a rollback that has no checkpoint to go to."""
         return trainee.reloaded()
 
-    def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[Any], None] | None:  # noqa: B027
+    def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
 
-    def load_helpers(self) -> None:  # noqa: B027
+    def load_helpers(self) -> None:
         """Loads and tries smaller models first, so that their faults show before the large one loads."""
 
     def probe_texts(self) -> list[Ints]:
         """Real token sequences on which to measure the precision."""
-        return [np.array(getattr(example, "replies", [example])[0].ids) for example in self.train.first(64)]
+        return [np.array(sequences_of(example)[0].ids) for example in self.train.first(64)]
 
-    def check_settings(self, problems: Problems) -> None:  # noqa: B027
+    def check_settings(self, problems: Problems) -> None:
         """The trainer's checks of the config alone."""
 
-    def check_method(self, problems: Problems) -> None:  # noqa: B027
+    def check_method(self, problems: Problems) -> None:
         """The trainer's own checks. The chat format and the data have passed theirs."""
 
-    def check_examples(self) -> None:  # noqa: B027
+    def check_examples(self) -> None:
         """The trainer's checks of the tokenized data."""
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
@@ -114,9 +112,12 @@ class Job(ABC):
     def longest_example(self) -> int:
         return max(self.train.longest)
 
-    def preflight(self) -> None:
-        """Reports all problems at once, on all ranks, and changes nothing on disk."""
-        self.world.each(self._check)
+    def preflight(self, data: RunData | None = None) -> None:
+        """Reports problems together, on all ranks, and writes only to the cache. `data` is what `check_early` gave."""
+        # One host may have the tokens in its cache while another takes hours to make them.
+        patient = World.join(_WEEK) if self.world.size > 1 else self.world
+        self.data = data or patient.locally(lambda: check_early(self.name, self.config, self.given))
+        patient.each(self._check)
         self.checkpoint, self.precisions = self.world.on_main(lambda: (self.checkpoint, self.precisions))
         if self.checkpoint:
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
@@ -132,15 +133,7 @@ class Job(ABC):
         return min(int(settings.epochs * len(self.train) / settings.batch_size) + 1, settings.max_steps or 2**62)
 
     def sources(self) -> list[Source]:
-        given = self.given
-        sources = [Source(spec) for spec in self.config.datasets if given.data is None or spec.use == "eval"]
-        if given.data is not None:
-            use = "both" if given.eval_data is None else "train"
-            sources.append(Source(Dataset.model_validate({"path": "the given data", "use": use}), given.data))
-        if given.eval_data:
-            spec = Dataset(path="the given evaluation data", use="eval")
-            sources.append(Source(spec, given.eval_data, may_overlap=True))
-        return sources
+        return data_sources(self.name, self.config, self.given)
 
     def _check(self) -> None:
         problems = Problems()
@@ -151,16 +144,10 @@ class Job(ABC):
         config = self.config
         self.check_settings(problems)
         with problems.collect():
-            if not config.model.name:
-                raise InputError("No model is set. Give `--model.name`, a folder or a Hub id.")
-            self.description = describe(config.model.name, config.model.tokenizer, config.model.revision)
+            self.description = describe(config.model_name, config.model.tokenizer, config.model.revision)
             self._check_model(problems)
             machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
-        with problems.collect():
-            if not (sources := self.sources()):
-                raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
-            self.corpus = Corpus(sources, self.purpose)
-        if hasattr(self, "description") and hasattr(self, "corpus"):
+        if hasattr(self, "description"):
             with problems.collect():
                 settings = config.model
                 self.chat = self.description.chat_format(

@@ -25,9 +25,6 @@ log = logging.getLogger(__name__)
 
 
 def check_output(config: Config, problems: Problems) -> None:
-    folder = RunFolder(config.output_dir)
-    with problems.collect():
-        folder.check_writable()
     with problems.collect():
         check_trackers(config.tracking)
     if config.hub.repo:

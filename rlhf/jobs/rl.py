@@ -13,7 +13,6 @@ from reward_models.triton import TritonReference
 from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
 from rlhf.config.schema import Model
-from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
@@ -23,20 +22,20 @@ from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
-from rlhf.plugins import import_callable
 from rlhf.rollout.collector import Collector, LocalReference
 from rlhf.rollout.divergence import Reference
 from rlhf.rollout.local_sampler import LocalSampler
-from rlhf.rollout.sampling import Sampler
+from rlhf.rollout.sampling import Sampler, import_sampler
 from rlhf.training import costs
+from rlhf.types import Prompt, Tokens
 
 log = logging.getLogger(__name__)
 
 _TRIAL_PROMPTS = 4
 
 
-class RLJob(Job):
-    name = purpose = "rl"
+class RLJob(Job[Prompt]):
+    name = "rl"
     card_sections: ClassVar = ["rl", "sampling"]
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
@@ -60,7 +59,7 @@ class RLJob(Job):
         return super().longest_example + self.config.sampling.max_new_tokens
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> Encoder[Prompt]:
         return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens, side=self.config.train.truncation_side)
 
     @property
@@ -73,9 +72,7 @@ class RLJob(Job):
             objective_of(settings)
         if name := self.config.sampling.sampler:
             with problems.collect():
-                self.sampler_class = import_callable(name, "sampler", ["chat", "end_ids", "settings", "rows"])
-        if not self.config.rewards:
-            problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+                self.sampler_class = import_sampler(name)
         if batch > settings.rollouts:
             problems.add(f"`train.batch_size` ({batch}) is above `rl.rollouts` ({settings.rollouts}). Lower it.")
         if settings.rollouts < self.world.size:
@@ -107,18 +104,15 @@ class RLJob(Job):
         if config.rl.critic:
             with problems.collect():
                 self._check_critic(config.rl.critic)
-        if config.rl.ptx.datasets:
-            with problems.collect():
-                corpus = Corpus(
-                    [Source(spec.model_copy(update={"use": "train"})) for spec in config.rl.ptx.datasets], "sft"
-                )
-                limit = min(config.train.max_tokens, self.description.context or 2**31)
-                self.pretraining, _ = corpus.split(Encoder(self.chat, "sft", limit))
-                for tally in corpus.tallies:
-                    tally.report()
 
     def check_examples(self) -> None:
-        self.reward_set.check_templates(prompt for part in (self.train, self.held_out) for prompt in part)
+        for prompts in (self.train, self.held_out):
+            self.reward_set.check_templates(prompts, prompts.key)
+        if corpus := self.data.pretraining:
+            limit = min(self.config.train.max_tokens, self.description.context or 2**31)
+            self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit))
+            for tally in corpus.tallies:
+                tally.report()
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         def count(config: Any) -> int:

@@ -10,10 +10,11 @@ from rlhf.jobs.trainee import Trainee
 from rlhf.models.descriptions import text_config
 from rlhf.models.scalar import shift_scores
 from rlhf.training.engines.base import Engine
+from rlhf.types import Ranking
 
 
-class RewardModelJob(Job):
-    name = purpose = "rm"
+class RewardModelJob(Job[Ranking]):
+    name = "rm"
     method = "reward modelling"
     card_sections: ClassVar = ["rm"]
     scores = True

@@ -13,7 +13,8 @@ from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, brief
 from rlhf.jobs.distill import DistillJob
 from rlhf.jobs.dpo import DPOJob
-from rlhf.jobs.job import Given, Job
+from rlhf.jobs.early_checks import Given, RunData
+from rlhf.jobs.job import Job
 from rlhf.jobs.machine import check_nothing_is_lost
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
@@ -36,11 +37,11 @@ log = logging.getLogger(__name__)
 JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardModelJob, DPOJob, DistillJob)}
 
 
-def checked_job(trainer: str, config: Config, given: Given | None = None) -> Job:
+def checked_job(trainer: str, config: Config, given: Given | None = None, data: RunData | None = None) -> Job:
     hide_library_bars()
     with explain_lost_ranks():
         job = JOBS[trainer](config, World.join(config.train.timeout), given)
-        job.preflight()
+        job.preflight(data)
     engine_class(job.config, job.deepspeed)
     return job
 

@@ -12,16 +12,12 @@ from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.rollout.local_sampler import LocalSampler
-from rlhf.types import Metrics
+from rlhf.types import Metrics, Prompt, Tokens
 
 
-class SFTJob(Job):
-    name = purpose = "sft"
+class SFTJob(Job[Tokens]):
+    name = "sft"
     method = "SFT"
-
-    def sources(self) -> list[Source]:
-        """With a `metric_fn`, the evaluation rows are prompts to sample from, not text to score."""
-        return [source for source in super().sources() if not (self.given.metric_fn and source.may_overlap)]
 
     def check_method(self, problems: Problems) -> None:
         if self.chat.tokenizer.eos_token is None:
@@ -34,7 +30,7 @@ class SFTJob(Job):
                 raise InputError("`metric_fn` needs `eval_prompts` to sample from.")
             corpus = Corpus([Source(Dataset(path="the given evaluation data", use="eval"), self.given.eval_data)], "rl")
             self.metric_fn = MetricFunction(self.given.metric_fn, self.chat.tokenizer, corpus.columns, append_eos=False)
-            _, prompts = corpus.split(Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens))
+            _, prompts = corpus.split(Encoder[Prompt](self.chat, "rl", self.config.sampling.max_prompt_tokens))
             self.eval_prompts = prompts.first(len(prompts))
 
     def build(self, trainee: Trainee) -> SFT:

@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download, metadata_load
 
@@ -15,6 +14,7 @@ from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
 from rlhf.reporting.html import first_and_last, render
 from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def model_card(
     )
 
 
-def _json(folder: Path | None, name: str) -> dict[str, Any]:
+def _json(folder: Path | None, name: str) -> dict[str, Json]:
     return json.loads((folder / name).read_bytes()) if folder and (folder / name).is_file() else {}
 
 

@@ -2,13 +2,16 @@
 
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Runs = dict[str, list[dict[str, Any]]]
+from rlhf.types import Json, Metrics
+
+Runs = dict[str, list[Metrics]]
 
 # Title, then for each curve its label, x and y. The first curve is solid; the others are dashed and marked.
 _CHARTS = {
@@ -29,7 +32,7 @@ _PHASES = {
     "updates": "time/update",
     "evaluation": "time/evaluation",
 }
-_STYLE: Any = {
+_STYLE: Json = {
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.spines.top": False,
@@ -48,14 +51,14 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
         yield "Where the time went (seconds)", _svg(_time(runs))
 
 
-def _axes() -> Any:
+def _axes() -> Axes:
     axes = Figure(figsize=(4.4, 2.7)).add_axes((0.16, 0.16, 0.81, 0.8))
     axes.grid(alpha=0.25)
     axes.set_axisbelow(True)
     return axes
 
 
-def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Any:
+def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Axes:
     axes = _axes()
     for number, (name, rows) in enumerate(runs.items()):
         for index, (label, x, y) in enumerate(curves):
@@ -72,7 +75,7 @@ def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Any:
     return axes
 
 
-def _time(runs: Runs) -> Any:
+def _time(runs: Runs) -> Axes:
     axes = _axes()
     phases = {label: key for label, key in _PHASES.items() if any(key in row for rows in runs.values() for row in rows)}
     for number, rows in enumerate(runs.values()):
@@ -84,7 +87,7 @@ def _time(runs: Runs) -> Any:
     return axes
 
 
-def _svg(axes: Any) -> str:
+def _svg(axes: Axes) -> str:
     text = io.StringIO()
-    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    cast(Figure, axes.figure).savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -45,8 +44,8 @@ def set_up_logging() -> None:
     logger = logging.getLogger("rlhf")
     if any(isinstance(handler, _Handler) for handler in logger.handlers):
         return
-    logger.addHandler(_Handler())
-    logger.setLevel(logging.INFO if is_main_process() else logging.CRITICAL)
+    logger.addHandler(_Handler(logging.INFO if is_main_process() else logging.CRITICAL))
+    logger.setLevel(logging.INFO)  # on every rank, since the one that fills the cache keeps its warnings there
     logger.propagate = False
     if os.environ.get("RLHF_DEBUG"):
         return
@@ -75,13 +74,13 @@ def headline(metrics: Metrics) -> str:
     return "  ".join(f"{label} {metrics[key]:.3f}" for key, label in _HEADLINES.items() if key in metrics)
 
 
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str | float]]) -> None:
     table = Table(*map(printable, header), title=Text(printable(title)), title_justify="left")
     table.show_lines = len(header) > 3
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
         table.add_row(
-            *(Text(f"{cell:.3f}" if isinstance(cell, float) else printable(excerpt(cell, 300))) for cell in row)
+            *(Text(f"{cell:.3f}" if isinstance(cell, float) else printable(excerpt(str(cell), 300))) for cell in row)
         )
     console.print(table)

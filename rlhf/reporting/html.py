@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from rlhf.errors import redact
 from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.types import Json, Metrics
 
 _PROMPTS, _MOMENTS = 12, 4
 HEADLINES = {
@@ -22,13 +22,13 @@ HEADLINES = {
 }
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=template.endswith(".html.jinja"), trim_blocks=True)
     return redact(environment.get_template(template).render(values))
 
 
-def first_and_last(metrics: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
+def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
     series = {label: [row[key] for row in metrics if key in row] for key, label in HEADLINES.items()}
     return [(label, values[0], values[-1]) for label, values in series.items() if values]
 
@@ -51,7 +51,7 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
     path.write_text(render("report.html.jinja", runs=runs, charts=list(charts(metrics))), encoding="utf-8")
 
 
-def _samples_by_step(folder: RunFolder) -> dict[int, list[dict[str, Any]]]:
+def _samples_by_step(folder: RunFolder) -> dict[int, list[dict[str, Json]]]:
     """The same first few prompts, at a few evenly spread evaluations."""
     by_step = defaultdict(list)
     for sample in read_lines(folder.samples):

@@ -4,13 +4,13 @@ import glob
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors import safe_open
 
 from rlhf.errors import InputError, RunError, brief
+from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _check_access(api: HfApi, repo: str | None, private: bool) -> None:
         raise InputError(_is_public(repo))
 
 
-def _write_scopes(token: dict[str, Any]) -> set[str] | None:
+def _write_scopes(token: dict[str, Json]) -> set[str] | None:
     """The users, organizations and repositories that a fine-grained token may write to. None for other tokens."""
     if "fineGrained" not in token:
         return None
@@ -79,7 +79,7 @@ def _write_scopes(token: dict[str, Any]) -> set[str] | None:
     }
 
 
-def _namespaces(account: dict[str, Any], token: dict[str, Any]) -> set[str]:
+def _namespaces(account: dict[str, Json], token: dict[str, Json]) -> set[str]:
     """Where the token may create a repository."""
     roles = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", [])}
     reached = _write_scopes(token) or {account["name"].lower(), *roles}

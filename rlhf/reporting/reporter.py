@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -16,7 +15,7 @@ from rlhf.reporting.console import console, headline, print_table
 from rlhf.reporting.html import write_report
 from rlhf.reporting.run_folder import RunFolder, append_lines, read_lines
 from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
-from rlhf.types import Metrics
+from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +63,7 @@ class Reporter:
         else:
             write_report([self.folder], self.folder.ledger.claim(self.folder.report))
 
-    def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+    def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         if not self.active or not metrics:
             return
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
@@ -99,11 +98,11 @@ class Reporter:
         places = f"The model is in {self.folder.model}, and the report in {self.folder.report}"
         console.print(printable(places), soft_wrap=True)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Json]:
         sizes = {path.name: path.stat().st_size for path in (self.folder.metrics, self.folder.samples) if path.exists()}
         return {"run_id": self.run_id, "log_bytes": sizes}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Json]) -> None:
         """Cuts the logs back to where they were, since the run will write those lines again."""
         self.run_id = state.get("run_id", self.run_id)
         for path in (self.folder.metrics, self.folder.samples):

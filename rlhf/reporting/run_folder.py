@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,6 +16,7 @@ from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt, redact
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import CHECKPOINT_NAME
+from rlhf.types import Json
 
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
 
@@ -106,12 +106,12 @@ class RunFolder:
         self.ledger.write(self.config, redact(dump_yaml(values)))
 
 
-def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def append_lines(path: Path, rows: Iterable[dict[str, Json]]) -> None:
     with path.open("a", encoding="utf-8", newline="\n") as file:
         file.writelines(redact(json.dumps(row, allow_nan=False)) + "\n" for row in rows)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[dict[str, Json]]:
     """A last line that is cut short, as in a run that is still writing, is not read."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.is_file() else []
     try:

@@ -7,20 +7,20 @@ import uuid
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 from rlhf.config.schema import Config, Tracking
 from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError, Problems, brief
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.types import Metrics
+from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
-    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None: ...
+    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Json]]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
@@ -77,7 +77,7 @@ class Wandb:
         # wandb's own step cannot go back, and after a rollback ours does.
         self.run.define_metric("*", step_metric="step")
 
-    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         table = {"samples": self._table(list(samples[0]), [list(row.values()) for row in samples])} if samples else {}
         self.run.log({"step": step, **metrics, **table})
 
@@ -97,7 +97,7 @@ class TensorBoard:
         if ledger:
             ledger.add(next(folder.glob(f"*{suffix}")))
 
-    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         if self._last_step is None or step <= self._last_step:

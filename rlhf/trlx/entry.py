@@ -8,7 +8,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from rlhf import api
 from rlhf.errors import InputError
@@ -17,7 +19,7 @@ from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.trlx.data.configs import TRLConfig
 from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
-from rlhf.types import Record
+from rlhf.types import Json, Message, Record
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +31,17 @@ class Trainer:
         self.result, self.config = result, config
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return self.result.model
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerFast:
         tokenizer = self.result.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = self.config.tokenizer.padding_side
         return tokenizer
 
-    def generate(self, input_ids: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
+    def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Json) -> Tensor:
         options = {"pad_token_id": self.tokenizer.pad_token_id, **self.config.method.gen_kwargs, **kwargs}
         mask = None if attention_mask is None else attention_mask.to(self.model.device)
         return self.model.generate(input_ids=input_ids.to(self.model.device), attention_mask=mask, **options)
@@ -52,14 +54,14 @@ class Trainer:
 
 
 def train(
-    model_path: Any = None,
-    reward_fn: Callable[..., Any] | bool | None = None,
-    dataset: Any = None,
-    samples: Iterable[Any] | None = None,
-    rewards: Any = None,
-    prompts: Iterable[Any] | None = None,
-    eval_prompts: Iterable[Any] | None = None,
-    metric_fn: Callable[..., Any] | None = None,
+    model_path: str | Path | PreTrainedConfig | None = None,
+    reward_fn: Callable[..., Json] | bool | None = None,
+    dataset: object = None,
+    samples: Iterable[str | Sequence[str]] | None = None,
+    rewards: object = None,
+    prompts: Iterable[str | Mapping[str, Json]] | None = None,
+    eval_prompts: Iterable[str | Mapping[str, Json]] | None = None,
+    metric_fn: Callable[..., Json] | None = None,
     config: TRLConfig | None = None,
     stop_sequences: Sequence[str] | None = (),
 ) -> Trainer:
@@ -106,7 +108,7 @@ def train(
     return Trainer(result, config)
 
 
-def _prompt_row(prompt: Any) -> Record:
+def _prompt_row(prompt: str | Mapping[str, Json]) -> Record:
     """To trlx every key but `prompt` is only a column, whatever layout its name suggests."""
     columns = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
     if not isinstance(text := columns.pop("prompt", None), str):
@@ -114,14 +116,14 @@ def _prompt_row(prompt: Any) -> Record:
     return Record([{"role": "user", "content": text}], columns=columns, plain=True)
 
 
-def _sft_row(sample: Any) -> Any:
+def _sft_row(sample: str | Sequence[str]) -> str | list[Message]:
     """A text, or a dialogue as a list that alternates prompts and outputs."""
     if isinstance(sample, str):
         return sample
     return [{"role": role, "content": text} for role, text in zip(itertools.cycle(["user", "assistant"]), sample)]
 
 
-def _peft_values(config: Any) -> Any:
+def _peft_values(config: Json) -> Json:
     """A peft config as a mapping of what differs from its defaults."""
     if not dataclasses.is_dataclass(config) or isinstance(config, type):
         return config

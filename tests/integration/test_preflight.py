@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections import namedtuple
 from pathlib import Path
+from unittest.mock import Mock
 
 import kit
 import pandas
@@ -13,7 +14,10 @@ import transformers
 import rlhf
 from rlhf.config import load_config
 from rlhf.config.schema import Model
+from rlhf.config.unused import unused_keys
+from rlhf.data import corpus
 from rlhf.errors import InputError
+from rlhf.jobs.early_checks import Given, check_early
 from rlhf.jobs.run import checked_job
 from rlhf.models.precision import Precision
 from rlhf.reporting.run_folder import RunFolder
@@ -28,24 +32,76 @@ def test_a_missing_column_exits_2_with_one_line(config_file):
     assert printed.startswith("error: The reward `needs_answer` needs `answer`") and printed.count("\n") == 1
 
 
-def test_all_problems_come_at_once_before_any_weights(cli, config_file, no_weights, monkeypatch):
+def test_problems_come_together_before_any_weights(cli, config_file, no_weights, monkeypatch):
+    """Those that need no PyTorch come first."""
     monkeypatch.setattr("rlhf.reporting.hub.get_token", lambda: None)
     Path("file").touch()
-    rewards = [kit.reward("needs_answer"), kit.reward("nothing")]
-    path = config_file(
-        rewards=rewards, sampling__max_new_tokens=500, train__batch_size=9, hub__repo="me/it", model__weights="half"
-    )
+    later = {"sampling__max_new_tokens": 500, "train__batch_size": 9, "hub__repo": "me/it", "model__weights": "half"}
+    path = config_file(rewards=[kit.reward("needs_answer"), kit.reward("nothing")], **later)
     printed = cli("rl", "--configs", path, "--output_dir", "file/run", status=2)
-    causes = [
-        "`answer`",
-        "no `nothing`",
-        "128 positions",
-        "above `rl.rollouts`",
-        "no Hub login",
-        "cannot be written",
-        "needs bf16 or fp16",
-    ]
-    assert "7 problems" in printed and [cause for cause in causes if cause not in printed] == []
+    causes = ["3 problems", "`answer`", "no `nothing`", "cannot be written"]
+    assert [cause for cause in causes if cause not in printed] == []
+    printed = cli("rl", "--configs", config_file(**later), status=2)
+    causes = ["4 problems", "128 positions", "above `rl.rollouts`", "no Hub login", "needs bf16 or fp16"]
+    assert [cause for cause in causes if cause not in printed] == []
+
+
+def test_a_config_is_checked_with_no_machine_learning_library():
+    script = (
+        "import sys, rlhf; from model_training.cli import main; s = main(['rl', '--rl.epoch', '1']); assert 'torch' "
+        "not in sys.modules; sys.exit(s)"
+    )
+    assert (
+        kit.run([sys.executable, "-c", script], 2)
+        == "error: --rl.epoch: unknown key `rl.epoch`. Did you mean `rl.epochs`?\n"
+    )
+
+
+COMMAND = "from model_training.cli import main; sys.exit(main(['rl', '--configs', sys.argv[1]]))"
+LIBRARY = "import rlhf\ntry: rlhf.train(sys.argv[1])\nexcept rlhf.InputError as error: print(error); sys.exit(2)"
+
+
+@pytest.mark.parametrize(
+    ("start", "variables"),
+    [(COMMAND, {}), (COMMAND, {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 2}), (LIBRARY, {})],
+    ids=["command", "rank", "library"],
+)
+def test_missing_files_and_wrong_signatures_are_refused_before_pytorch(config_file, start, variables):
+    Path("own.py").write_text("def score(outputs, answer): ...\ndef loss(): ...")
+    rewards = [{"function": "own.py:score"}, {"function": "absent.py:score"}, {"model": "./judge"}]
+    path = config_file(rewards=rewards, model__name="./absent", rl__loss="own.py:loss", rl__ptx__datasets=["a.txt"])
+    heavy = "import atexit, sys; atexit.register(lambda: print({'torch', 'transformers'} & set(sys.modules)))\n"
+    printed = kit.run([sys.executable, "-c", heavy + start, path], 2, cwd=Path.cwd(), **variables)
+    causes = ["needs `answer`", "no file", "`./judge` was not", "`./absent` was not", "must take", "a.txt: no such"]
+    assert [cause for cause in causes if cause not in printed] == [] and printed.endswith("\nset()\n")
+
+
+@pytest.mark.parametrize(("rank", "local_rank", "imported"), [(0, 0, "ab"), (2, 0, "b"), (1, 1, "")])
+def test_which_ranks_import_a_reward_before_they_join(recipe, monkeypatch, rank, local_rank, imported):
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    for name in "ab":
+        Path(f"{name}.py").write_text(f"open('{name}.seen', 'w').close()\ndef score(outputs): ...")
+    rewards = [{"function": "a.py:score", "run_on": "main"}, {"function": "b.py:score"}]
+    check_early("rl", recipe(rewards=rewards), Given())
+    assert "".join(sorted(path.stem for path in Path().glob("*.seen"))) == imported
+
+
+def test_a_run_reads_its_data_once_even_with_no_cache(cli, config_file, monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE_GB", "0")
+    monkeypatch.setattr(corpus, "as_records", spy := Mock(wraps=corpus.as_records))
+    cli("check", "rl", "--configs", config_file())
+    assert spy.call_count == 1
+
+
+def test_the_keys_that_it_names_leave_the_weights_alone(recipe, train):
+    grpo = {"rl.algorithm": "grpo"}
+    idle = {"rl.gamma": 0.5, "rl.lam": 0.5, "rl.value_coef": 3, "rl.whiten_advantages": False, "rl.kl_horizon": 9}
+    idle |= {"optimizer.head_lr": 1, "optimizer.momentum": 0.5, "optimizer.final_lr_ratio": 0.5, "train.epochs": 3}
+    assert set(idle) <= set(unused_keys(recipe(**grpo | idle), "rl"))
+    train(output="plain", **grpo)
+    train(**grpo | idle)
+    assert kit.largest_gap("plain", "run") == 0
 
 
 @pytest.mark.parametrize(

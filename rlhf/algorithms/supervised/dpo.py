@@ -73,8 +73,8 @@ class DPO(Supervised):
 
         return self.for_each(examples, read)
 
-    def _referenced(self, examples: Examples, count: int) -> Examples:
-        result, count = Examples(), min(count, len(examples))
+    def _referenced(self, examples: Examples[Ranking], count: int) -> Examples[Referenced]:
+        result, count = Examples[Referenced](), min(count, len(examples))
         for start in range(0, count, _CACHED_AT_ONCE):
             rankings = examples.take(range(start, min(count, start + _CACHED_AT_ONCE)))
             for ranking, reference in zip(rankings, self._read(self.model, rankings), strict=True):

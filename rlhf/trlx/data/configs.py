@@ -4,17 +4,18 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rlhf.config.layers import flatten
 from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError, suggest
+from rlhf.types import Json
 
 
 @dataclass
 class _Part:
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+    def from_dict(cls, values: Mapping[str, Json]) -> Self:
         known = [item.name for item in fields(cls)]
         for key in values.keys() - known:
             raise InputError(f"{cls.__name__} has no key `{key}`. {suggest(key, known)}")
@@ -31,7 +32,7 @@ class TrainConfig(_Part):
     eval_interval: int = 100
     pipeline: str = "PromptPipeline"
     trainer: str = "AcceleratePPOTrainer"
-    trainer_kwargs: dict[str, Any] = field(default_factory=dict)
+    trainer_kwargs: dict[str, Json] = field(default_factory=dict)
     project_name: str = "trlx"
     run_name: str | None = None
     entity_name: str | None = None
@@ -50,11 +51,11 @@ class TrainConfig(_Part):
 
 @dataclass
 class ModelConfig(_Part):
-    model_path: Any = None  # a name, or a `PretrainedConfig` for random weights
+    model_path: Json = None  # a name, or a `PretrainedConfig` for random weights
     model_arch_type: str = "causal"
     num_layers_unfrozen: int = -1
-    peft_config: Any = None
-    model_extra_configs: dict[str, Any] = field(default_factory=dict)
+    peft_config: Json = None
+    model_extra_configs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
@@ -62,19 +63,19 @@ class TokenizerConfig(_Part):
     tokenizer_path: str | None = None
     padding_side: str = "left"
     truncation_side: str = "right"
-    tokenizer_extra_configs: dict[str, Any] = field(default_factory=dict)
+    tokenizer_extra_configs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
 class OptimizerConfig(_Part):
     name: str = "adamw"
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
 class SchedulerConfig(_Part):
     name: str = "cosine_annealing"
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
@@ -95,15 +96,15 @@ class PPOConfig(_Part):
     ref_mean: float | None = None
     ref_std: float | None = None
     cliprange_reward: float | None = 10
-    gen_kwargs: dict[str, Any] = field(default_factory=dict)
-    gen_experience_kwargs: dict[str, Any] | None = None
+    gen_kwargs: dict[str, Json] = field(default_factory=dict)
+    gen_experience_kwargs: dict[str, Json] | None = None
     num_value_layers_unfrozen: int = 0
 
 
 @dataclass
 class SFTConfig(_Part):
     name: str = "SFTConfig"
-    gen_kwargs: dict[str, Any] = field(default_factory=dict)
+    gen_kwargs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
@@ -120,12 +121,12 @@ class TRLConfig:
         return cls.from_dict(read_yaml(Path(yml_fp)))
 
     @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+    def from_dict(cls, config: Mapping[str, Json]) -> Self:
         name = str(config.get("method", {}).get("name", "PPOConfig"))
         method = {"ppo": PPOConfig, "sft": SFTConfig}.get(name.lower().removesuffix("config"))
         if not method:
             raise InputError(f"The method `{name}` is not offered. Use PPOConfig or SFTConfig.")
-        parts: dict[str, Any] = {
+        parts: dict[str, Json] = {
             "method": method,
             "model": ModelConfig,
             "optimizer": OptimizerConfig,
@@ -137,15 +138,15 @@ class TRLConfig:
             raise InputError(f"TRLConfig has no section `{key}`. {suggest(key, parts)}")
         return cls(**{key: part.from_dict(config.get(key) or {}) for key, part in parts.items()})
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Json]:
         # Whatever a script assigned is kept, so that a mistyped attribute is refused and not lost.
         return {item.name: copy.deepcopy(vars(getattr(self, item.name))) for item in fields(self)}
 
-    def evolve(self, **changes: Any) -> Self:
+    def evolve(self, **changes: Json) -> Self:
         return self.update(self, changes)
 
     @classmethod
-    def update(cls, baseconfig: "TRLConfig | Mapping[str, Any]", config: Mapping[str, Any]) -> Self:
+    def update(cls, baseconfig: "TRLConfig | Mapping[str, Json]", config: Mapping[str, Json]) -> Self:
         """A copy with changes, given nested or by dotted keys."""
         values = baseconfig.to_dict() if isinstance(baseconfig, TRLConfig) else copy.deepcopy(dict(baseconfig))
         for key, value in flatten(dict(config)).items():

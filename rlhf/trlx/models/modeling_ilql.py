@@ -1,9 +1,9 @@
 """Where trlx scripts look for `ILQLConfig`, so that they get a clear refusal."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rlhf.errors import InputError
 
 
-def ILQLConfig(*_: Any, **__: Any) -> NoReturn:
+def ILQLConfig(*_: object, **__: object) -> NoReturn:
     raise InputError("ILQL is not offered. Use PPO, or SFT on the best samples.")

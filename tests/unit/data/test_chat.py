@@ -1,13 +1,12 @@
 import functools
 import re
-import shutil
 from collections import Counter
-from pathlib import Path
 
 import kit
 import numpy as np
 import pytest
 import templates
+from conversations import CHAT, DIALOGUE, assistant, system, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,27 +15,9 @@ from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.records import Tally, read_records
-from rlhf.errors import InputError
-from rlhf.models.descriptions import describe
 from rlhf.types import Record
 
-CHAT = ChatFormat(kit.make_tokenizer(), "open_assistant")
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "000"}}]
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text, **fields):
-    return {"role": "assistant", "content": text, **fields}
-
-
-def system(text):
-    return {"role": "system", "content": text}
-
-
-DIALOGUE = [user("q1"), assistant("a1"), user("q2")]
 
 
 @functools.cache
@@ -268,77 +249,3 @@ def test_typed_control_tokens_stay_text_and_only_replies_are_trained_on(first, r
     assert controls == ["<|prompter|>", kit.EOS, "<|assistant|>", kit.EOS] * 2
     assert CHAT.decode(tokens.ids.tolist()) == first + reply + second + "end"
     assert CHAT.decode(tokens.ids[tokens.targets].tolist(), keep_special=True) == f"{reply}{kit.EOS}end{kit.EOS}"
-
-
-def test_a_models_own_template_is_used():
-    tokenizer = describe("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
-    chat, whole = ChatFormat(tokenizer, has_conversations=True), [*DIALOGUE, assistant("assistant")]
-    assert chat.prompt(DIALOGUE) == tokenizer.apply_chat_template(DIALOGUE, add_generation_prompt=True)["input_ids"]
-    tokens = chat.conversation(whole)
-    assert tokens.ids.tolist() == tokenizer.apply_chat_template(whole)["input_ids"]
-    assert tokenizer.decode(tokens.ids[tokens.targets]) == "a1<|im_end|>assistant<|im_end|>"
-    assert chat.prompt([user("<|im_end|>")]).count(tokenizer.eos_token_id) == chat.prompt([user("x")]).count(
-        tokenizer.eos_token_id
-    )
-
-
-def test_pythia_gets_open_assistants_tokens_only_for_conversations():
-    tokenizer = describe("EleutherAI/pythia-14m").tokenizer
-    assert ChatFormat(tokenizer).prompt([user("Hi")]) == tokenizer("Hi")["input_ids"]
-    ids = ChatFormat(tokenizer, has_conversations=True).prompt([user("Hi")])
-    assert (len(tokenizer), tokenizer.decode(ids)) == (50282, f"<|prompter|>Hi{kit.EOS}<|assistant|>")
-
-
-def test_truncation_keeps_the_end_and_is_counted():
-    cut = Counter()
-    (prompt,) = Encoder(CHAT, "rl", 6)(Record(DIALOGUE), cut)
-    (tokens,) = Encoder(CHAT, "sft", 8)(Record([*DIALOGUE, assistant("zz")]), cut)
-    assert CHAT.tokenizer.decode(prompt.ids) == f"<|prompter|>q2{kit.EOS}<|assistant|>"
-    assert CHAT.tokenizer.decode(tokens.ids[tokens.targets]) == f"zz{kit.EOS}"
-    assert cut.total() == 2
-
-
-def test_long_plain_text_is_split_with_no_token_lost():
-    text = " ".join(kit.PROMPTS)
-    examples = Encoder(CHAT, "sft", 16)(Record([user(text)], plain=True), Counter())
-    assert [i for tokens in examples for i in tokens.ids[tokens.targets]] == CHAT.tokenizer(text + kit.EOS)[
-        "input_ids"
-    ][1:]
-    assert max(map(len, examples)) == 16
-
-
-def chat_model(folder, tiny, shape="plain turns", **options):
-    """Its EOS ends a document, and not a turn, as in a base model that has a template."""
-    shutil.copytree(tiny("llama", tokens=265, spare_rows=0, eos_token_id=263, **options), folder)
-    templates.tokenizer(shape, eos="<|eod|>").save_pretrained(folder)
-    return folder
-
-
-def test_the_turns_end_is_taught_ends_rollouts_and_is_exported(tiny, train):
-    rows = [{"prompt": f"Is {number} odd?", "completion": "Yes"} for number in range(16)]
-    options = {"datasets": [kit.write_lines(Path("a.jsonl"), rows)], "sampling__max_prompt_tokens": 64}
-    taught = train(
-        "sft",
-        "sft",
-        model__name=chat_model("base", tiny),
-        optimizer__lr=1e-2,
-        train__epochs=10,
-        train__eval_every=0,
-        train__checkpoint_every=0,
-        **options,
-    )
-    ids = taught.tokenizer.apply_chat_template([user("Is 3 odd?")], add_generation_prompt=True, return_tensors="pt")
-    generated = taught.model.generate(**ids, max_new_tokens=20)[0, ids["input_ids"].shape[1] :]
-    assert taught.tokenizer.decode(generated) == "Yes<|close|>"
-    run = train(model__name="sft", sampling__temperature=0.2, rl__iterations=1, **options)
-    assert run.metrics[0]["eval/finished"] == 1
-
-
-def test_a_record_that_the_reward_model_refuses_is_found_before_training(tiny, train, no_weights):
-    picky = "{{ raise_exception('no systems') if messages[0].role == 'system' }}" + templates.SHAPES["plain turns"]
-    rows = [{"prompt": [system("s")] * (number == 9) + [user(str(number))]} for number in range(12)]
-    with pytest.raises(InputError, match=r"a\.jsonl, line 10: the reward model `judge` .* no systems"):
-        train(
-            datasets=[kit.write_lines(Path("a.jsonl"), rows)],
-            rewards=[{"model": chat_model("judge", tiny, picky, labels=1)}],
-        )

@@ -1,7 +1,6 @@
 import logging
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import kit
@@ -158,17 +157,6 @@ def test_show_gives_each_values_source_and_is_itself_a_config(cli):
     assert re.search(r"top_k: 0 +# default", printed)
     assert from_text(printed) == load_config(["pythia_rlhf", "small"], {"seed": 3})
     assert "sentiment_demo" in cli("configs")
-
-
-def test_a_config_is_checked_with_no_machine_learning_library():
-    script = (
-        "import sys, rlhf; from model_training.cli import main; s = main(['rl', '--rl.epoch', '1']); assert 'torch' "
-        "not in sys.modules; sys.exit(s)"
-    )
-    assert (
-        kit.run([sys.executable, "-c", script], 2)
-        == "error: --rl.epoch: unknown key `rl.epoch`. Did you mean `rl.epochs`?\n"
-    )
 
 
 def test_every_key_is_documented():

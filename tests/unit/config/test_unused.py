@@ -1,4 +1,3 @@
-import kit
 import pytest
 
 from rlhf.config import load_config
@@ -49,15 +48,6 @@ def test_a_default_that_is_written_out_is_not_named():
 
 def test_sft_with_a_metric_function_uses_the_sampling_keys():
     assert unused_keys(load_config([], {"sampling.top_k": 5}), "sft", samples=True) == []
-
-
-def test_the_keys_that_it_names_leave_the_weights_alone(recipe, train):
-    idle = {"rl.gamma": 0.5, "rl.lam": 0.5, "rl.value_coef": 3, "rl.whiten_advantages": False, "rl.kl_horizon": 9}
-    idle |= {"optimizer.head_lr": 1, "optimizer.momentum": 0.5, "optimizer.final_lr_ratio": 0.5, "train.epochs": 3}
-    assert set(idle) <= set(unused_keys(recipe(**GRPO | idle), "rl"))
-    train(output="plain", **GRPO)
-    train(**GRPO | idle)
-    assert kit.largest_gap("plain", "run") == 0
 
 
 @pytest.mark.parametrize(

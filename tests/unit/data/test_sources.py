@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import re
-import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -16,23 +15,16 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import zstandard
+from conversations import read
 from hypothesis import given, strategies
 
 from rlhf.config import load_config
 from rlhf.config.schema import Dataset
 from rlhf.data import arrow_rows, json_rows, table_rows
-from rlhf.data.corpus import Corpus, Source
-from rlhf.data.records import Tally, read_records
 from rlhf.data.sources import read_rows
 from rlhf.errors import InputError
 
 TEXTS = ["007", "NA", "null", 'a "quoted", café; two\nlines', " padded ", "1.50"]
-
-
-def read(source, purpose="rl", **options):
-    tally, is_path = Tally("test"), isinstance(source, str | Path)
-    spec = Dataset(path=str(source) if is_path else "rows", **options)
-    return list(read_records(spec, purpose, tally, None if is_path else source)), tally
 
 
 def table(delimiter, header=("prompt", "answer")):
@@ -144,15 +136,6 @@ def test_a_folders_readme_is_not_data(caplog):
     Path("README.txt").write_text("About")
     kit.write_lines(Path("prompts.jsonl"), ["q"])
     assert [record.opening for record in read(Path())[0]] == ["q"] and "not README.txt" in caplog.text
-
-
-def test_a_file_does_not_have_to_fit_in_memory():
-    Path("large.json").write_text(json.dumps([{"prompt": f"{number} " + "word " * 2000} for number in range(3000)]))
-    tracemalloc.start()
-    corpus = Corpus([Source(Dataset(path="large.json"))], "rl")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert corpus.tallies[0].records == 3000 and peak < Path("large.json").stat().st_size / 5
 
 
 def values(path, **options):

@@ -1,0 +1,46 @@
+"""A conversation as text with its trained spans, and the same once it is tokenized."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.data.template import Span
+from rlhf.data.truncation import Content, Side, truncate
+from rlhf.types import Tokens
+
+
+@dataclass
+class Draft:
+    """A conversation's text, before it is tokenized. All positions count characters."""
+
+    text: str
+    trained: list[Span]
+    contents: Callable[[], list[Content]]  # needed only to truncate
+    notes: set[str]  # what the user should know of this record
+    escape: str = ""  # from a template: the character that breaks typed control tokens
+    add_eos: bool = False
+    reply: str | None = None  # for an encoder-decoder model, which takes it apart from the prompt
+
+
+@dataclass
+class Encoded:
+    draft: Draft
+    ids: list[int]
+    end_of: Callable[[int], int]  # where in the text a token ends; few are asked for, and listing all is slow
+
+    def tokens(self, limit: int | None = None, side: Side = "left") -> Tokens:
+        trained = np.zeros(len(self.ids), bool)
+        for span in self.draft.trained:
+            trained[slice(*self._covering(*span))] = True
+        whole = Tokens(np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]])
+        if limit is None or len(whole) <= limit:
+            return whole
+        contents = [Content(role, *self._covering(start, end)) for role, start, end in self.draft.contents()]
+        return truncate(whole, contents, limit, side)
+
+    def _covering(self, start: int, end: int) -> Span:
+        first, last = (bisect.bisect(range(len(self.ids)), at, key=self.end_of) for at in (start, end))
+        straddles = start < end and last < len(self.ids) and (last == 0 or self.end_of(last - 1) < end)
+        return first, last + bool(straddles)

@@ -1,0 +1,99 @@
+"""What can be refused in a second or two, before PyTorch and transformers take many more to import."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reward_models.functions import FunctionScorer, import_function, reward_names
+from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.config.schema import Config, Dataset
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.sources import HUB_ID
+from rlhf.errors import InputError, Problems
+from rlhf.reporting.console import is_main_process
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.sampling import import_sampler
+from rlhf.types import Json, Purpose
+
+PURPOSES: dict[str, Purpose] = {"rl": "rl", "sft": "sft", "rm": "rm", "dpo": "rm", "distill": "sft"}
+
+
+@dataclass
+class Given:
+    """What a Python caller passes beside the config."""
+
+    data: Iterable[Json] | None = None
+    eval_data: Iterable[Json] | None = None
+    functions: Mapping[str, Callable[..., Json]] = field(default_factory=dict)
+    metric_fn: Callable[..., Json] | None = None
+
+
+@dataclass
+class RunData:
+    """What the checks have read, so that the job need not read it again."""
+
+    corpus: Corpus
+    pretraining: Corpus | None
+
+
+def check_early(trainer: str, config: Config, given: Given) -> RunData:
+    """Each rank does this alone, before it joins the others."""
+    problems, corpus, pretraining = Problems(), None, None
+    if trainer == "rl" and not config.rewards:
+        problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+    if not config.model.name:
+        problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
+    _check_model_folders(trainer, config, problems)
+    if is_main_process():
+        with problems.collect():
+            RunFolder(config.output_dir).check_writable()
+    with problems.collect():
+        if not (sources := data_sources(trainer, config, given)):
+            raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
+        corpus = Corpus(sources, PURPOSES[trainer])
+    if trainer == "rl" and (specs := config.rl.ptx.datasets):
+        with problems.collect():
+            pretraining = Corpus([Source(spec.model_copy(update={"use": "train"})) for spec in specs], "sft")
+    # Importing a user's file may put a model on the current GPU, which until the ranks join is the first rank's.
+    if trainer == "rl" and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        _check_own_code(config, given, corpus, problems)
+    problems.raise_any()
+    assert corpus
+    return RunData(corpus, pretraining)
+
+
+def data_sources(trainer: str, config: Config, given: Given) -> list[Source]:
+    sources = [Source(spec) for spec in config.datasets if given.data is None or spec.use == "eval"]
+    if given.data is not None:
+        spec = Dataset(path="the given data", use="both" if given.eval_data is None else "train")
+        sources.append(Source(spec, given.data))
+    # With a `metric_fn`, SFT's evaluation rows are prompts to sample from, not text to score.
+    if given.eval_data and not (trainer == "sft" and given.metric_fn):
+        sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data, may_overlap=True))
+    return sources
+
+
+def _check_model_folders(trainer: str, config: Config, problems: Problems) -> None:
+    names = [config.model.name, config.model.tokenizer, config.distill.teacher if trainer == "distill" else None]
+    if trainer == "rl":
+        rewards = [spec for spec in config.rewards if is_main_process() or spec.run_on != "main"]
+        names += [config.rl.critic, *(name for spec in rewards for name in (spec.model, spec.tokenizer))]
+    for name in filter(None, names):
+        if not re.fullmatch(HUB_ID, name) and not Path(os.path.expanduser(name)).exists():
+            problems.add(f"The model `{name}` was not found: there is no such folder. Give one, or a Hub id.")
+
+
+def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problems: Problems) -> None:
+    with problems.collect():
+        objective_of(config.rl)
+    if config.sampling.sampler:
+        with problems.collect():
+            import_sampler(config.sampling.sampler)
+    for spec, name in zip(config.rewards, reward_names(config.rewards), strict=True):
+        if spec.function and (is_main_process() or spec.run_on != "main"):
+            with problems.collect():
+                function = import_function(spec.function, given.functions)
+                if corpus:
+                    FunctionScorer(name, function, None, corpus.columns, spec.args)

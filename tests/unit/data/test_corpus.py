@@ -1,0 +1,37 @@
+import json
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+
+from conversations import openings
+
+from rlhf.config.schema import Dataset
+from rlhf.data.corpus import Corpus, Source
+
+
+def test_the_split_seed_changes_the_split_but_not_what_counts_as_the_same_prompt():
+    Path("a.txt").write_text("\n".join(map(str, range(200))))
+    Path("b.txt").write_text("\n".join(map(str, range(100))))
+    first, second = (openings([{"path": "a.txt", "val_split": 0.3, "split_seed": seed}])[1] for seed in (0, 1))
+    assert 40 < len(second) < 80 and len(set(first) & set(second)) < 30
+    assert min(map(int, openings([{"path": "a.txt", "split_seed": 1}, {"path": "b.txt", "use": "eval"}])[0])) >= 100
+
+
+def test_data_sets_mix_by_fraction_and_size():
+    for name in "abc":
+        Path(f"{name}.txt").write_text("\n".join(f"{name}{number}" for number in range(100)))
+    specs = [
+        {"path": "a.txt", "fraction": 0.25, "val_split": 0},
+        {"path": "b.txt", "size": 7, "val_split": 0.5, "max_val": 4},
+        {"path": "c.txt", "use": "eval"},
+    ]
+    assert [Counter(text[0] for text in part) for part in openings(specs)] == [{"a": 25, "b": 7}, {"b": 4, "c": 100}]
+
+
+def test_a_file_does_not_have_to_fit_in_memory():
+    Path("large.json").write_text(json.dumps([{"prompt": f"{number} " + "word " * 2000} for number in range(3000)]))
+    tracemalloc.start()
+    corpus = Corpus([Source(Dataset(path="large.json"))], "rl")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert corpus.tallies[0].records == 3000 and peak < Path("large.json").stat().st_size / 5
