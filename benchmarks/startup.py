@@ -58,7 +58,9 @@ def main() -> None:
             shutil.rmtree("cache", ignore_errors=True)
             least = min(seconds(few) for _ in range(2))
             first, second = seconds(many) - least, min(seconds(many) for _ in range(2)) - least
-            print(f"{job}\n  a few records {least:.1f} s; {options.megabytes:g} MB {first:+.1f} s, again {second:+.1f} s")
+            print(
+                f"{job}\n  a few records {least:.1f} s; {options.megabytes:g} MB {first:+.1f} s, again {second:+.1f} s"
+            )
             if options.baseline and job != rl:
                 before = seconds(many, options.baseline) - min(seconds(few, options.baseline) for _ in range(2))
                 print(f"  the baseline {before:+.1f} s, which is {before / first:.2f} times as long")

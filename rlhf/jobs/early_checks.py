@@ -14,7 +14,6 @@ from rlhf.data.sources import HUB_ID
 from rlhf.errors import InputError, Problems
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.rollout.sampling import import_sampler
 from rlhf.types import Json, Purpose
 
 PURPOSES: dict[str, Purpose] = {"rl": "rl", "sft": "sft", "rm": "rm", "dpo": "rm", "distill": "sft"}
@@ -88,9 +87,6 @@ def _check_model_folders(trainer: str, config: Config, problems: Problems) -> No
 def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problems: Problems) -> None:
     with problems.collect():
         objective_of(config.rl)
-    if config.sampling.sampler:
-        with problems.collect():
-            import_sampler(config.sampling.sampler)
     for spec, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         if spec.function and (is_main_process() or spec.run_on != "main"):
             with problems.collect():

@@ -22,10 +22,11 @@ from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
+from rlhf.plugins import import_callable
 from rlhf.rollout.collector import Collector, LocalReference
 from rlhf.rollout.divergence import Reference
 from rlhf.rollout.local_sampler import LocalSampler
-from rlhf.rollout.sampling import Sampler, import_sampler
+from rlhf.rollout.sampling import Sampler
 from rlhf.training import costs
 from rlhf.types import Prompt, Tokens
 
@@ -72,7 +73,7 @@ class RLJob(Job[Prompt]):
             objective_of(settings)
         if name := self.config.sampling.sampler:
             with problems.collect():
-                self.sampler_class = import_sampler(name)
+                self.sampler_class = import_callable(name, "sampler", ["chat", "end_ids", "settings", "rows"])
         if batch > settings.rollouts:
             problems.add(f"`train.batch_size` ({batch}) is above `rl.rollouts` ({settings.rollouts}). Lower it.")
         if settings.rollouts < self.world.size:

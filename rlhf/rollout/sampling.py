@@ -13,7 +13,6 @@ from rlhf.config.schema import Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.plugins import import_callable
 from rlhf.rollout.stops import Ending, StopRules
 from rlhf.types import Prompt, Tokens
 
@@ -69,7 +68,3 @@ def kept_states(responses: Sequence[Response]) -> Tensor | None:
     """The hidden states of all their tokens, if their sampler was the local one."""
     states = [response.hidden for response in responses if response.hidden is not None]
     return torch.cat(states) if len(states) == len(responses) else None
-
-
-def import_sampler(reference: str) -> Callable[..., Sampler]:
-    return import_callable(reference, "sampler", ["chat", "end_ids", "settings", "rows"])
