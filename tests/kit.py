@@ -159,16 +159,30 @@ def gradient_error(ours, theirs):
     return float((mine - right).norm() / right.norm())
 
 
-def compare_with_plain(ours, theirs, batch, vocabulary=320):
-    """The mean error of the log-probs, and the relative error of the gradient, under a loss that is not linear."""
+def comparison_with(theirs, batch, vocabulary=320):
+    """Gives a model's mean error in the log-probs, and relative error in the gradient of a loss that is not linear."""
     weights = torch.randn(sum(len(tokens.targets) for tokens in batch), generator=torch.Generator().manual_seed(0))
-    loss, logprobs = ours(batch).loss(
-        Distribution(vocabulary, 0.7), lambda chunk, rows: (weights[rows] * (chunk / 9).exp()).sum()
-    )
-    (3 * loss).backward()
     expected = plain_logprobs(theirs, batch, 0.7, vocabulary)
     (3 * (weights * (expected / 9).exp()).sum()).backward()
-    return float((logprobs - expected.detach()).abs().mean()), gradient_error(ours.model, theirs)
+
+    def errors(ours):
+        loss, logprobs = ours(batch).loss(
+            Distribution(vocabulary, 0.7), lambda chunk, rows: (weights[rows] * (chunk / 9).exp()).sum()
+        )
+        (3 * loss).backward()
+        return float((logprobs - expected.detach()).abs().mean()), gradient_error(ours.model, theirs)
+
+    return errors
+
+
+def compare_with_plain(ours, theirs, batch, vocabulary=320):
+    return comparison_with(theirs, batch, vocabulary)(ours)
+
+
+@functools.cache
+def comparison_for(folder, seed, count=5):
+    """transformers takes one sequence at a time, so tests share its result."""
+    return comparison_with(plain(folder), random_batch(seed, count))
 
 
 def matrix(random, rows, columns, transposed=False):

@@ -40,7 +40,7 @@ def test_only_so_many_weights_are_prepacked(tiny, monkeypatch, either_kernels):
 @pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
 def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch, either_kernels):
     monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
-    errors = compare_with_plain(load(tiny(kind), Precision(name)), plain(tiny(kind)), kit.random_batch(2))
+    errors = kit.comparison_for(tiny(kind), 2)(load(tiny(kind), Precision(name)))
     assert 1e-5 < max(errors) < tolerance
 
 

@@ -24,7 +24,7 @@ def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, mo
     assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
     if checkpointing:
         tuning.use_gradient_checkpointing(ours.model)
-    assert max(compare_with_plain(ours, plain(tiny(kind)), kit.random_batch(1, count=30))) < 1e-4
+    assert max(kit.comparison_for(tiny(kind), 1, 30)(ours)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])

@@ -4,7 +4,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from kit import compare_with_plain, load, matrix, plain
+from kit import load, matrix
 from torch.testing import assert_close
 
 from rlhf.backends import backend_for
@@ -91,7 +91,7 @@ def test_what_the_kernel_cannot_take_goes_to_pytorch(
 def test_mkl_and_onednn_give_the_same_gradient(tiny, monkeypatch, onednn, no_cpp):
     monkeypatch.setattr(products, "_prefers_onednn", lambda left: onednn)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    assert max(compare_with_plain(load(tiny()), plain(tiny()), kit.random_batch(3, count=30))) < 1e-4
+    assert max(kit.comparison_for(tiny(), 3, 30)(load(tiny()))) < 1e-4
 
 
 @pytest.mark.parametrize("vnni", [False, True])
