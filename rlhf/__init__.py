@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from rlhf import aliases
+
+aliases.install()
+
 __version__ = "0.1.0"
 __all__ = ["InputError", "Result", "RunError", "train"]
 

@@ -30,8 +30,8 @@ class Tally:
     records: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
     columns: set[str] = field(default_factory=set)
+    notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
 
     def leave_out(self, reason: str, count: int = 1) -> None:
         """For records that were already counted in."""

@@ -15,17 +15,17 @@ log = logging.getLogger(__name__)
 _COLLAPSED = 0.25  # of the first iteration's figure
 
 
-def describe(episodes: Sequence[Episode]) -> Metrics:
-    scores = np.array([episode.score.total for episode in episodes])
-    parts = {f"parts/{name}": np.mean([e.score.parts[name] for e in episodes]) for name in episodes[0].score.parts}
+def describe(rollouts: Sequence[Episode]) -> Metrics:
+    scores = np.array([episode.score.total for episode in rollouts])
+    parts = {f"parts/{name}": np.mean([e.score.parts[name] for e in rollouts]) for name in rollouts[0].score.parts}
     summary = {
         "mean": scores.mean(),
         "std": scores.std(),
-        "kl": np.mean([episode.kl.sum() for episode in episodes]),
-        "entropy": -np.concatenate([episode.logprobs for episode in episodes]).mean(),
-        "length": np.mean([len(episode.logprobs) for episode in episodes]),
-        "finished": np.mean([episode.sample.finished for episode in episodes]),
-        "distinct": len({episode.sample.output for episode in episodes}) / len(episodes),
+        "kl": np.mean([episode.kl.sum() for episode in rollouts]),
+        "entropy": -np.concatenate([episode.logprobs for episode in rollouts]).mean(),
+        "length": np.mean([len(episode.logprobs) for episode in rollouts]),
+        "finished": np.mean([episode.sample.finished for episode in rollouts]),
+        "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
     }
     return {key: float(value) for key, value in (summary | parts).items()}
 

@@ -1,0 +1,67 @@
+"""What the first release offered still works."""
+
+import importlib
+import inspect
+import json
+import re
+
+import kit
+import pytest
+import torch
+
+from model_training.cli import _parser
+from rlhf.aliases import RENAMED_MEMBERS
+from rlhf.config.catalog import Catalog
+from rlhf.config.validation import all_keys
+
+RELEASE = kit.ROOT / "tests/fixtures/format_1"
+# Inner workings, which no document named, and whose job is now done in another way.
+REDESIGNED = re.compile(
+    r"(Rollout|Experience)\(|Rollout.tokens|(OnPolicy|PPO|GroupBaseline).advantages|CachedDecoder.(cache_for|write)"
+    r"|Corpus.fingerprint"  # an attribute, so the class does not show it
+)
+
+
+def test_every_name_is_where_it_was_and_takes_the_same_arguments():
+    for line in (RELEASE / "names.txt").read_text().splitlines():
+        module, name, arguments = re.fullmatch(r"(.*):(.*)\((.*)\)", line).groups()
+        outer, _, member = name.partition(".")
+        found = getattr(importlib.import_module(module), outer)
+        if REDESIGNED.search(line):
+            continue
+        found = getattr(found, member) if member else found
+        if arguments and not isinstance(found, property):
+            parameters = inspect.signature(found).parameters.values()
+            now = [p.name for p in parameters if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            then = [name if name in now else RENAMED_MEMBERS.get(name) for name in arguments.split(",")]
+            assert now[: len(then)] == then or not now, line
+
+
+def test_every_flag_key_and_preset_is_still_there():
+    then = json.loads((RELEASE / "interface.json").read_text())
+    commands = next(action for action in _parser()._actions if action.choices).choices
+    for command, flags in then["flags"].items():
+        assert set(flags) <= {flag for action in commands[command]._actions for flag in action.option_strings}
+    assert set(then["keys"]) <= {".".join(map(str, key)) for key in all_keys()}
+    assert set(then["presets"]) <= set(Catalog().presets)
+
+
+def test_old_names_do_what_they_did():
+    from rlhf.algorithms.ppo import PPO
+    from rlhf.models.products import add_product
+    from rlhf.training.torch_engine import TorchEngine
+
+    from rlhf.data.order import Dice, Seeds
+    from rlhf.types import Evaluation
+
+    class Own(TorchEngine):
+        def whole(self):
+            return "mine"
+
+    assert Dice is Seeds and Own.__new__(Own).unsharded() == "mine"
+    assert Evaluation({}, merit=2).merit == Evaluation({}, 2).eval_score == 2
+    assert add_product(None, torch.ones(1, 3), torch.ones(3, 1)).item() == 3
+    with pytest.raises(TypeError, match=r"rl\.advantage"):
+        type("Mine", (PPO,), {"advantages": None})
+    with pytest.raises(ImportError):
+        from rlhf.training.engine import Enjine  # noqa: F401
