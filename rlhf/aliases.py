@@ -17,7 +17,7 @@ MOVED = {
     "rlhf.algorithms.distill": ".algorithms.supervised.distill",
     "rlhf.algorithms.dpo": ".algorithms.supervised.dpo",
     "rlhf.algorithms.group": ".algorithms.rl.on_policy",
-    "rlhf.algorithms.health": ".algorithms.rl.health",
+    "rlhf.algorithms.health": ".algorithms.rl.summaries .algorithms.rl.health",
     "rlhf.algorithms.losses": ".algorithms.rl.losses .algorithms.supervised.losses",
     "rlhf.algorithms.on_policy": ".algorithms.rl.on_policy .rollout.episode",
     "rlhf.algorithms.ppo": ".algorithms.rl.on_policy",

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rlhf.data.order import Seeds
 from rlhf.models.experts import balancing_coef, recording_balance
 from rlhf.models.prediction import Distribution, Prediction, TokenLoss
-from rlhf.types import Evaluation, Metrics
+from rlhf.types import Evaluation, Json, Metrics
 
 # Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
 Loss = Callable[[list[Any]], tuple[Tensor, dict[str, Tensor]]]
@@ -65,6 +65,7 @@ class Algorithm(ABC):
     total_steps: int
     steps_per_round = 1
     round_name = "step"
+    logged: Sequence[dict[str, Json]] = ()  # the latest round's lines for rollouts.jsonl
 
     @abstractmethod
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:

@@ -141,8 +141,17 @@ class Ptx(Section):
     batch_size: Count | None = None
 
 
+# What each algorithm means beside its advantages. A key that the user sets wins.
+ALGORITHM_DEFAULTS: dict[str, dict[str, object]] = {
+    "dapo": {"kl_coef": 0.0, "clip_range_high": 0.28, "mask_truncated": True, "resample": 2},
+    "dr_grpo": {"kl_coef": 0.0, "average": "constant"},
+    "gspo": {"kl_coef": 0.0, "ratio": "sequence", "average": "sequence", "clip_range": 3e-4, "clip_range_high": 4e-4},
+    "cispo": {"kl_coef": 0.0, "surrogate": "cispo", "clip_range_high": 4.0},
+}
+
+
 class RL(Section):
-    algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
+    algorithm: Literal["ppo", "grpo", "rloo", "dapo", "dr_grpo", "gspo", "cispo", "reinforce_pp"] = "ppo"
     advantage: Text | None = None
     loss: Text | None = None
     group_size: Annotated[int, Field(ge=2)] = 4
@@ -152,9 +161,19 @@ class RL(Section):
     kl_coef: NonNegative = 0.05
     kl_target: Positive | None = None
     kl_horizon: Count = 10_000
+    kl_in: Literal["reward", "loss"] = "reward"
+    watch_kl: Switch = False
     gamma: Share = 1.0
     lam: Share = 0.95
     clip_range: Positive = 0.2
+    clip_range_high: Positive | None = None
+    surrogate: Literal["clipped", "cispo"] = "clipped"
+    ratio: Literal["token", "sequence"] = "token"
+    average: Literal["token", "sequence", "constant"] = "token"
+    entropy_coef: NonNegative = 0.0
+    mask_truncated: Switch = False
+    resample: Natural = 0
+    logged_rollouts: Natural = 16
     value_clip_range: Positive | None = 0.2
     value_coef: NonNegative = 1.0
     whiten_advantages: Switch = True
@@ -168,7 +187,14 @@ class RL(Section):
 
     @property
     def responses_per_prompt(self) -> int:
-        return 1 if self.algorithm == "ppo" else self.group_size
+        return 1 if self.algorithm in ("ppo", "reinforce_pp") else self.group_size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_algorithm_defaults(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        return ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) | values
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self) -> Self:
@@ -176,6 +202,8 @@ class RL(Section):
             raise ValueError(f"rollouts ({self.rollouts}) must be a multiple of group_size ({self.group_size})")
         if self.critic and self.algorithm != "ppo":
             raise ValueError(f"{self.algorithm} has no critic; remove `critic`")
+        if self.resample and self.responses_per_prompt == 1:
+            raise ValueError(f"{self.algorithm} has no groups to resample; remove `resample`")
         return self
 
     @model_validator(mode="after")
@@ -313,6 +341,10 @@ class Config(Section):
     guards: Guards = Guards()
     tracking: Tracking = Tracking()
     hub: Hub = Hub()
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.rl.kl_coef or self.rl.watch_kl or self.guards.max_kl not in ("auto", None))
 
     @property
     def model_name(self) -> str:

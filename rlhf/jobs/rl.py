@@ -45,11 +45,12 @@ class RLJob(Job[Prompt]):
 
     @property
     def method(self) -> str:  # type: ignore[override]
-        return self.config.rl.algorithm.upper()
+        name = self.config.rl.algorithm
+        return {"dr_grpo": "Dr. GRPO", "reinforce_pp": "REINFORCE++"}.get(name, name.upper())
 
     @property
     def extra_passes(self) -> float:  # type: ignore[override]
-        return 2 / self.config.rl.epochs  # the sampler's and the reference's
+        return (1 + self.config.uses_reference) / self.config.rl.epochs  # the sampler's and the reference's
 
     @property
     def max_tokens(self) -> int:
@@ -97,7 +98,7 @@ class RLJob(Job[Prompt]):
                     self.corpus.columns,
                     any(reward.append_eos for reward in config.rewards),
                 )
-        if address := config.rl.reference_triton:
+        if (address := config.rl.reference_triton) and config.uses_reference:
             with problems.collect():
                 self.served_reference = TritonReference(
                     address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
@@ -133,7 +134,7 @@ class RLJob(Job[Prompt]):
 
     def build(self, trainee: Trainee) -> OnPolicy:
         config, memory = self.config, self.config.memory
-        reference = self.served_reference or self._reference(trainee)
+        reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
         for reward in self.reward_set.rewards:
             reward.interruptible = self.stop.at_once
@@ -146,6 +147,7 @@ class RLJob(Job[Prompt]):
             self.world,
             memory.micro_batch_tokens,
             self.stop.poll,
+            keeps_reference_logprobs=config.rl.kl_in == "loss",
         )
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from reward_models.contract import Reward
 from reward_models.reward_set import score
+from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import Diverged
@@ -41,12 +42,13 @@ class LocalReference(FrozenModel):
 @dataclass
 class Collector:
     sampler: Sampler
-    reference: Reference
+    reference: Reference | None
     rewards: Sequence[Reward]
     chat: ChatFormat
     world: World
     token_budget: int
     poll: Callable[[], None] = lambda: None
+    keeps_reference_logprobs: bool = field(default=False, kw_only=True)
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
@@ -74,9 +76,9 @@ class Collector:
         return responses
 
     def _assess(self, policy: Policy, responses: list[Response]) -> list[Floats]:
-        """For each response its values, KL penalty and KL, as [3, tokens]."""
+        """For each response its values, KL penalty, KL and the reference's log-probs, as [4, tokens]."""
         groups = by_token_budget([len(response.tokens) for response in responses], self.token_budget)
-        with torch.no_grad(), self.reference.in_use():
+        with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
             tables = [self._table(policy, [responses[index] for index in group]) for group in groups]
         found: dict[int, Floats] = {}
         for group, table in zip(groups, tables, strict=True):
@@ -87,15 +89,23 @@ class Collector:
     def _table(self, policy: Policy, responses: list[Response]) -> torch.Tensor:
         self.poll()
         batch, hidden = [response.tokens for response in responses], kept_states(responses)
-        hidden = policy.language_model(batch).hidden if hidden is None else hidden
+        if hidden is None and (policy.critic is not None or (self.reference and self.sampler.settings.truncates)):
+            hidden = policy.language_model(batch).hidden
+        logprobs = [p for response in responses for p in response.logprobs]
+        values = to_device(np.zeros(len(logprobs)), self.world.device, torch.float32)
+        values = values if hidden is None else policy.values(batch, hidden)
+        if not self.reference:
+            return torch.stack([values, *[torch.zeros_like(values)] * 3])
         reference, distribution = self.reference.predict(batch), self.sampler.distribution
         if not self.sampler.settings.truncates:
-            penalty, kl = sampled_kl(reference, distribution, [p for response in responses for p in response.logprobs])
-        elif cutoffs := [cutoff for response in responses for cutoff in response.cutoffs]:
+            penalty, kl = sampled_kl(reference, distribution, logprobs)
+            return torch.stack([values, penalty, kl, to_device(logprobs, kl.device, torch.float32) - kl])
+        if cutoffs := [cutoff for response in responses for cutoff in response.cutoffs]:
             penalty, kl = truncated_kl(policy.language_model(batch, hidden), reference, distribution, cutoffs)
         else:
             penalty = kl = exact_kl(policy.language_model(batch, hidden), reference, distribution)
-        return torch.stack([policy.values(batch, hidden), penalty, kl])
+        theirs = reference.logprobs(distribution) if self.keeps_reference_logprobs else torch.zeros_like(kl)
+        return torch.stack([values, penalty, kl, theirs])
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

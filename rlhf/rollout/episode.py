@@ -24,6 +24,7 @@ class Episode:
     values: Floats  # the critic's, or zeros
     penalty: Floats  # in nats, for leaving the reference
     kl: Floats  # the estimate that is reported; it equals `penalty` unless sampling is truncated
+    reference_logprobs: Floats = field(default_factory=_unset)  # only for a KL term in the loss
     rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the penalty
     advantages: Floats = field(default_factory=_unset)
     returns: Floats = field(default_factory=_unset)  # what the critic learns to predict

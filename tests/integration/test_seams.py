@@ -117,7 +117,7 @@ def test_a_wrong_method_is_refused(train, settings, error, message):
 
 @pytest.mark.parametrize("sampling", [{}, {"top_p": 0.7}])
 def test_another_sampler_gives_the_same_run(train, capsys, sampling):
-    options = {"optimizer": {"name": "sgd", "lr": 0.05}, "rl__kl_coef": 0 if sampling else 0.05}
+    options = {"optimizer": {"name": "sgd", "lr": 0.05}, "rl": {"kl_coef": 0 if sampling else 0.05, "watch_kl": True}}
     local = train(output="a", sampling=sampling, **options)
     served = train(output="b", sampling=sampling | {"sampler": "my_sampler.py:Served"}, **options)
     assert kit.largest_gap("a", "b") < 1e-5
@@ -136,7 +136,9 @@ def test_an_episode_of_several_turns_trains_only_the_policys_tokens(recipe):
     algorithm = runner.assemble(job, runner.load(job)).algorithm
     tokens, gains = Tokens(np.arange(10, 20), np.array([3, 4, 8])), np.array([1.0, 2.0, -1.0])
     logprobs = algorithm.model.language_model([tokens]).logprobs(Distribution(320)).double().numpy()
-    episode = Episode(tokens, logprobs, np.zeros(3), None, None, *np.zeros((4, 3)), gains, np.zeros(3))
+    episode = Episode(
+        tokens, logprobs, np.zeros(3), None, None, *np.zeros((3, 3)), advantages=gains, returns=np.zeros(3)
+    )
     algorithm.loss([episode])[0].backward()
     model = algorithm.model.language_model.model
     found = model.get_output_embeddings().weight.grad.clone()

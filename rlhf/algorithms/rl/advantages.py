@@ -27,6 +27,17 @@ def from_other_responses(episodes: Sequence[Episode], settings: RL) -> Floats:
     return leave_one_out(scores - penalties).flatten()
 
 
+def from_group_mean(episodes: Sequence[Episode], settings: RL) -> Floats:
+    """Dr. GRPO (Liu et al. 2025). Dividing by the deviation would favour prompts that are nearly always solved."""
+    scores, penalties = _by_group(episodes, settings)
+    return (scores - penalties - (scores - penalties).mean(1, keepdims=True)).flatten()
+
+
+def from_returns(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
+    """REINFORCE++ (Hu et al. 2025): what is still to be earned at each token, whitened over the iteration."""
+    return whiten([critic_errors(episode, settings.model_copy(update={"lam": 1.0})) for episode in episodes])
+
+
 def critic_errors(episode: Episode, settings: RL) -> Floats:
     rewards = episode.rewards - settings.kl_coef * episode.penalty
     return generalized_advantages(rewards, episode.values, settings.gamma, settings.lam)

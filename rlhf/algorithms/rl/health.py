@@ -1,33 +1,15 @@
-"""Sums up a set of rollouts, and notices when they show that the policy has gone wrong."""
+"""Notices when rollouts show that the policy has gone wrong."""
 
 import logging
-from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
-
+from rlhf.config.schema import Config
 from rlhf.errors import Diverged
-from rlhf.rollout.episode import Episode
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
 
 _COLLAPSED = 0.25  # of the first iteration's figure
-
-
-def describe(rollouts: Sequence[Episode]) -> Metrics:
-    scores = np.array([episode.score.total for episode in rollouts])
-    parts = {f"parts/{name}": np.mean([e.score.parts[name] for e in rollouts]) for name in rollouts[0].score.parts}
-    summary = {
-        "mean": scores.mean(),
-        "std": scores.std(),
-        "kl": np.mean([episode.kl.sum() for episode in rollouts]),
-        "entropy": -np.concatenate([episode.logprobs for episode in rollouts]).mean(),
-        "length": np.mean([len(episode.logprobs) for episode in rollouts]),
-        "finished": np.mean([episode.sample.finished for episode in rollouts]),
-        "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
-    }
-    return {key: float(value) for key, value in (summary | parts).items()}
 
 
 class Health:
@@ -63,6 +45,16 @@ class Health:
             "first. Raise `rl.kl_coef`.",
         )
         return [length, distinct]
+
+    def warn_of_cuts(self, summary: Metrics, config: Config) -> None:
+        limit = config.sampling.max_new_tokens
+        self._warn(
+            "cut",
+            summary["finished"] < 0.5 and config.sampling.min_new_tokens < limit,
+            f"{1 - summary['finished']:.0%} of the responses were cut at `sampling.max_new_tokens` ({limit})"
+            + ", and `rl.mask_truncated` keeps those from being trained on" * config.rl.mask_truncated
+            + ". Raise it, unless they are meant to be unfinished.",
+        )
 
     def _warn(self, kind: str, holds: bool, message: str) -> None:
         if holds and kind not in self._warned:

@@ -26,7 +26,7 @@ LossFunction = Callable[[losses.LossInputs, RL], "Tensor | tuple[Tensor, dict[st
 @dataclass(frozen=True)
 class Objective:
     advantage: AdvantageFunction
-    loss: LossFunction = losses.clipped_surrogate
+    loss: LossFunction = losses.policy_loss
     by_token: bool = True  # a token's loss depends on that token alone, which can spare a pass of the output head
 
     def advantages(self, episodes: Sequence[Episode], settings: RL) -> list[Floats]:
@@ -51,13 +51,15 @@ class Objective:
 
 OBJECTIVES = {
     "ppo": Objective(advantages.from_critic),
-    "grpo": Objective(advantages.from_group_scores),
+    **dict.fromkeys(["grpo", "dapo", "gspo", "cispo"], Objective(advantages.from_group_scores)),
+    "dr_grpo": Objective(advantages.from_group_mean),
+    "reinforce_pp": Objective(advantages.from_returns),
     "rloo": Objective(advantages.from_other_responses),
 }
 
 
 def objective_of(settings: RL) -> Objective:
-    objective = OBJECTIVES[settings.algorithm]
+    objective = replace(OBJECTIVES[settings.algorithm], by_token=settings.ratio == "token")
     if settings.advantage:
         own = import_callable(settings.advantage, "advantage function", ["episodes", "settings"])
         objective = replace(objective, advantage=own)

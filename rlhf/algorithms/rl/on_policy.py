@@ -3,29 +3,27 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from reward_models.contract import Sample
-from rlhf.algorithms.base import Algorithm, Term, Unsharded, joint_loss, with_balancing
-from rlhf.algorithms.rl import losses
+from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
 from rlhf.algorithms.rl.advantages import critic_errors
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
-from rlhf.algorithms.rl.health import Health, describe
+from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.algorithms.rl.summaries import describe, episode_rows, rollout_metrics, uniform_groups
+from rlhf.algorithms.rl.update import Update
 from rlhf.algorithms.supervised.sft import language_model_term
-from rlhf.backends import to_device
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector
 from rlhf.rollout.episode import Episode
-from rlhf.types import Evaluation, Metrics, Prompt
+from rlhf.types import Evaluation, Metrics
 
 EVAL_PROMPTS = 64
 
@@ -42,6 +40,7 @@ class RLData:
 class _State:
     kl_coef: float
     prompts_drawn: int = 0
+    weights_version: int = 0  # the iterations that are done
     first_std: float | None = None
     moments: Moments = field(default_factory=Moments)
     first_variety: list[float] | None = None
@@ -56,58 +55,40 @@ class OnPolicy(Algorithm):
         self.steps_per_round = self.settings.epochs * math.ceil(self.settings.rollouts / config.train.batch_size)
         self.total_steps = min(self.settings.iterations * self.steps_per_round, config.train.max_steps or 2**62)
         self.rounds = math.ceil(self.total_steps / self.steps_per_round)
-        self.objective, self.state = objective_of(self.settings), _State(self.settings.kl_coef)
+        self.state, sampler = _State(self.settings.kl_coef), collector.sampler
+        self.update = Update(
+            policy, objective_of(config.rl), sampler.distribution, config.rl, config.sampling.max_new_tokens
+        )
         self.health = Health(config.guards.max_kl)
         self.rollout_metrics: Metrics = {}
 
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
-        settings, state = self.settings, self.state
-        count = settings.rollouts // settings.responses_per_prompt
-        drawn = self.data.prompts.take(seeds.draw("prompts", len(self.data.prompts), state.prompts_drawn, count))
-        prompts = [prompt for prompt in drawn for _ in range(settings.responses_per_prompt)]
-        generators = [seeds.generator("rollout", round_index, index) for index in range(len(prompts))]
-        episodes, summary = self._collect(prompts, generators, unsharded)
-
-        moments = state.moments.including(np.array([episode.score.total for episode in episodes]))
-        first_std = moments.std if state.first_std is None else state.first_std
-        state = replace(state, prompts_drawn=state.prompts_drawn + count, moments=moments, first_std=first_std)
-        self._find_advantages(episodes, state)
-        self.rollout_metrics = self._rollout_metrics(summary, state)
+        settings, state = self.settings, replace(self.state, weights_version=round_index)
+        with unsharded() as policy:
+            episodes = self._sample_groups(policy, state, seeds, settings.rollouts, already=0)
+            summary, seconds = self._summary(episodes), dict(self.collector.seconds)
+            state.moments = state.moments.including(np.array([episode.score.total for episode in episodes]))
+            state.first_std = state.moments.std if state.first_std is None else state.first_std
+            uniform = uniform_groups(episodes, settings.responses_per_prompt)
+            sampled = self._resample(episodes, policy, state, seeds, seconds)
+        saturated = self._find_advantages(episodes, state)
+        self.rollout_metrics = rollout_metrics(summary, state.moments, state.kl_coef, seconds) | {
+            **({"rollout/uniform_groups": float(uniform.mean())} if settings.responses_per_prompt > 1 else {}),
+            **({"rollout/sampled": sampled} if settings.resample else {}),
+            **({"rollout/saturated": saturated} if settings.clip_reward else {}),
+        }
+        self.logged = episode_rows(episodes, settings.responses_per_prompt, settings.logged_rollouts)
         state.first_variety = self.health.warn_of_collapse(summary, state.first_variety)
+        self.health.warn_of_cuts(summary, self.config)
+        self.update.settings = settings.model_copy(update={"kl_coef": state.kl_coef})
         state.kl_coef = adapted_kl_coef(
-            state.kl_coef, summary["kl"], settings.kl_target, len(episodes), settings.kl_horizon
+            state.kl_coef, summary.get("kl", 0), settings.kl_target, len(episodes), settings.kl_horizon
         )
-        self.state = state
+        self.state = replace(state, weights_version=round_index + 1)
         return self._steps(episodes, round_index, seeds)
 
     def loss(self, micro_batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, batch = self.settings, [episode.tokens for episode in micro_batch]
-        prediction = self.model.language_model(batch)
-        columns = [
-            (e.logprobs, e.advantages, e.values, e.returns, np.full(len(e.logprobs), index))
-            for index, e in enumerate(micro_batch)
-        ]
-        table = to_device(np.concatenate(columns, 1), prediction.hidden.device, torch.float32)
-        old_logprobs, advantages, old_values, returns, episode = table
-
-        def token_losses(logprobs: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
-            inputs = losses.LossInputs(logprobs, old_logprobs[rows], advantages[rows], episode[rows].long())
-            return self.objective.token_losses(inputs, settings)
-
-        through_head = prediction.loss if self.objective.by_token else partial(joint_loss, prediction)
-        total, logprobs = through_head(self.collector.sampler.distribution, lambda *at: token_losses(*at)[0].sum())
-        statistics = {
-            "losses/policy_loss": total,
-            **{f"policy/{name}": values.sum() for name, values in token_losses(logprobs, slice(None))[1].items()},
-            "policy/approx_kl": losses.approximate_kl(logprobs, old_logprobs).sum(),
-            "policy/sampler_drift": (logprobs - old_logprobs).abs().sum(),
-        }
-        if self.model.critic is not None:
-            values = self.model.values(batch, prediction.hidden)
-            value_loss = losses.clipped_value_loss(values, old_values, returns, settings.value_clip_range).sum()
-            statistics["losses/value_loss"] = value_loss
-            total = total + settings.value_coef * value_loss
-        return total, statistics | {"losses/total_loss": total}
+        return self.update.loss(micro_batch)
 
     def summarize(self, steps: list[Metrics]) -> Metrics:
         drift = {"policy/sampler_drift": steps[0]["policy/sampler_drift"]} if steps else {}
@@ -117,10 +98,12 @@ class OnPolicy(Algorithm):
         prompts = self.data.eval_prompts.first(self.config.train.eval_size or EVAL_PROMPTS)
         # The same draws every time, so that a change in the reward comes from the model.
         generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
-        episodes, summary = self._collect(prompts, generators, unsharded)
+        with unsharded() as policy:
+            episodes = self.collector.collect(policy, prompts, generators, self.state.weights_version)
+        summary = self._summary(episodes)
         metrics = {"reward/mean": summary["mean"], "reward/std": summary["std"]}
         metrics |= {f"reward/{key}": value for key, value in summary.items() if key.startswith("parts/")}
-        metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished")}
+        metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished") if key in summary}
         if metric_fn := self.data.metric_fn:
             metrics |= self.collector.world.on_main(lambda: metric_fn([episode.sample for episode in episodes]))
         samples = [
@@ -136,26 +119,48 @@ class OnPolicy(Algorithm):
         if not self.settings.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.settings.kl_coef  # a fixed coefficient is a setting, not state
 
-    def _collect(
-        self, prompts: list[Prompt], generators: list[np.random.Generator], unsharded: Unsharded
-    ) -> tuple[list[Episode], Metrics]:
-        version = self.state.prompts_drawn * self.settings.responses_per_prompt // self.settings.rollouts
-        with unsharded() as policy:
-            episodes = self.collector.collect(policy, prompts, generators, version)
-        summary = describe(episodes)
-        self.health.check_kl(summary["kl"], summary["length"])
-        return episodes, summary
+    def _sample_groups(self, policy: Policy, state: _State, seeds: Seeds, count: int, already: int) -> list[Episode]:
+        """`count` episodes, after the `already` that this iteration has sampled."""
+        size, data = self.settings.responses_per_prompt, self.data.prompts
+        drawn = data.take(seeds.draw("prompts", len(data), state.prompts_drawn, count // size))
+        state.prompts_drawn += len(drawn)
+        generators = [seeds.generator("rollout", state.weights_version, already + index) for index in range(count)]
+        prompts = [prompt for prompt in drawn for _ in range(size)]
+        return self.collector.collect(policy, prompts, generators, state.weights_version)
 
-    def _find_advantages(self, episodes: list[Episode], state: _State) -> None:
-        settings = self.settings.model_copy(update={"kl_coef": state.kl_coef})
+    def _resample(self, episodes: list[Episode], policy: Policy, state: _State, seeds: Seeds, seconds: Metrics) -> int:
+        """Replaces groups that score alike (DAPO, Yu et al. 2025). Returns how many episodes were sampled in all."""
+        size, sampled = self.settings.responses_per_prompt, len(episodes)
+        for _ in range(self.settings.resample):
+            if not len(starts := size * np.flatnonzero(uniform_groups(episodes, size))):
+                break
+            fresh = self._sample_groups(policy, state, seeds, size * len(starts), sampled)
+            for index, start in enumerate(starts):
+                episodes[start : start + size] = fresh[index * size : (index + 1) * size]
+            sampled += len(fresh)
+            seconds.update({phase: seconds[phase] + spent for phase, spent in self.collector.seconds.items()})
+        return sampled
+
+    def _summary(self, episodes: list[Episode]) -> Metrics:
+        summary = describe(episodes)
+        if self.collector.reference:
+            self.health.check_kl(summary["kl"], summary["length"])
+        else:
+            del summary["kl"]
+        return summary
+
+    def _find_advantages(self, episodes: list[Episode], state: _State) -> float:
+        """Returns the share of episodes whose score was clipped."""
+        settings = self.settings.model_copy(update={"kl_coef": state.kl_coef * (self.settings.kl_in == "reward")})
         std = {"none": 1.0, "running": state.moments.std, "fixed": settings.reward_std or state.first_std or 0.0}
         divisor, limit = reward_divisor(std[settings.scale_reward], state.moments.mean), settings.clip_reward or np.inf
         for episode in episodes:
             episode.rewards = (episode.score.per_token / divisor).clip(-limit, limit)
             episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
-        for episode, advantages in zip(episodes, self.objective.advantages(episodes, settings), strict=True):
+        for episode, advantages in zip(episodes, self.update.objective.advantages(episodes, settings), strict=True):
             episode.advantages = advantages
             episode.returns = episode.values + (0 if self.model.critic is None else critic_errors(episode, settings))
+        return float(np.mean([np.abs(episode.score.per_token).max() > limit * divisor for episode in episodes]))
 
     def _steps(self, episodes: list[Episode], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
         size, step = self.config.train.batch_size, round_index * self.steps_per_round
@@ -166,8 +171,7 @@ class OnPolicy(Algorithm):
             for start in range(0, len(order), size):
                 if step >= self.total_steps:
                     return
-                batch = [episodes[index] for index in order[start : start + size]]
-                term = Term(batch, self.loss, sum(len(episode.logprobs) for episode in batch))
+                term = self.update.term([episodes[index] for index in order[start : start + size]])
                 # The term that uses every parameter goes last, where the engines expect all gradients.
                 yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
                 step += 1
@@ -178,18 +182,3 @@ class OnPolicy(Algorithm):
         size = self.settings.ptx.batch_size or self.config.train.batch_size
         batch = examples.take(seeds.draw("pretraining", len(examples), step * size, size))
         return [language_model_term(self.model.language_model, batch, "losses/ptx_loss", self.settings.ptx.coef)]
-
-    def _rollout_metrics(self, summary: Metrics, state: _State) -> Metrics:
-        seconds = self.collector.seconds
-        return {
-            **{f"rollout_scores/{key}": v for key, v in summary.items() if key in ("mean", "std") or "/" in key},
-            "rollout_scores/running_mean": state.moments.mean,
-            "rollout_scores/running_std": state.moments.std,
-            "policy/kl": summary["kl"],
-            "policy/sqrt_kl": math.sqrt(max(summary["kl"], 0)),
-            "policy/entropy": summary["entropy"],
-            "kl_ctl_value": state.kl_coef,
-            **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct")},
-            **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
-            "time/rollout_time": sum(seconds.values()),
-        }

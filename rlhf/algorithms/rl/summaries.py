@@ -1,0 +1,64 @@
+"""What is reported of a set of episodes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlhf.algorithms.rl.controls import Moments
+from rlhf.rollout.episode import Episode
+from rlhf.types import Json, Metrics
+
+
+def describe(rollouts: Sequence[Episode]) -> Metrics:
+    scores = np.array([episode.score.total for episode in rollouts])
+    parts: dict[str, list[float]] = {}
+    for name, value in (part for episode in rollouts for part in episode.score.parts.items()):
+        parts.setdefault(f"parts/{name}", []).append(value)  # a reward need not apply to every episode
+    summary = {
+        "mean": scores.mean(),
+        "std": scores.std(),
+        "kl": np.mean([episode.kl.sum() for episode in rollouts]),
+        "entropy": -np.concatenate([episode.logprobs for episode in rollouts]).mean(),
+        "length": np.mean([len(episode.logprobs) for episode in rollouts]),
+        "finished": np.mean([episode.sample.finished for episode in rollouts]),
+        "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
+        **{name: np.mean(values) for name, values in parts.items()},
+    }
+    return {key: float(value) for key, value in summary.items()}
+
+
+def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
+    """Which groups have one score throughout, and so nothing to teach."""
+    return np.ptp(np.reshape([episode.score.total for episode in episodes], (-1, size)), axis=1) < 1e-9
+
+
+def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds: Metrics) -> Metrics:
+    kl = summary.get("kl")
+    return {
+        **{f"rollout_scores/{key}": value for key, value in summary.items() if key in ("mean", "std") or "/" in key},
+        "rollout_scores/running_mean": moments.mean,
+        "rollout_scores/running_std": moments.std,
+        **({} if kl is None else {"policy/kl": kl, "policy/sqrt_kl": math.sqrt(max(kl, 0))}),
+        "policy/entropy": summary["entropy"],
+        "kl_ctl_value": kl_coef,
+        **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct")},
+        "rollout/cut": 1 - summary["finished"],
+        **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
+        "time/rollout_time": sum(seconds.values()),
+    }
+
+
+def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> list[dict[str, Json]]:
+    """Lines for rollouts.jsonl: about `count`, in whole groups. The first are a fair sample."""
+    return [
+        {
+            "group": index // group_size,
+            "messages": episode.messages,
+            "reward": episode.score.total,
+            "parts": episode.score.parts,
+            "finished": episode.sample.finished,
+        }
+        for index, episode in enumerate(episodes[: math.ceil(count / group_size) * group_size])
+    ]
