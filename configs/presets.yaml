@@ -63,6 +63,26 @@ sentiment_demo:
   train: {batch_size: 16, eval_size: 256, eval_every: 0, checkpoint_every: 0}
   optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}
 
+# A chat model learns to add. The format earns half as much as the right sum.
+math_demo:
+  output_dir: runs/math_demo
+  overwrite: true
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+  datasets:
+    - path: "builtin:additions"
+      system: You are a calculator. Reply with only the equation and its result.
+      val_split: 0.1
+  rewards:
+    - {function: "reward_models.rules:final_answer", name: correct}
+    - function: "reward_models.rules:regex"
+      args: {pattern: '\d+ \+ \d+ = \d+\.?', full_match: true}
+      name: format
+      weight: 0.5
+  sampling: {max_prompt_tokens: 48, max_new_tokens: 16}
+  rl: {algorithm: grpo, group_size: 8, iterations: 16, rollouts: 64, epochs: 1, kl_coef: 0}
+  train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 1e-5, schedule: linear, final_lr_ratio: 0.2}
+
 # After sentiment_demo or any other RL stack.
 grpo:
   rl: {algorithm: grpo, group_size: 4}

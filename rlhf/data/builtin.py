@@ -1,6 +1,7 @@
-"""Small model-written prompt sets, so that the demo needs no download."""
+"""Small generated prompt sets, so that the demos need no download."""
 
 import itertools
+from collections.abc import Callable, Sequence
 
 _LEADS = [
     "",
@@ -45,4 +46,11 @@ def review_openers() -> list[str]:
     return [opener[0].upper() + opener[1:] for opener in openers]
 
 
-BUILTIN = {"review_openers": review_openers}
+def additions() -> list[dict[str, str]]:
+    """Every sum of two two-digit numbers, in one order only, so that a held-out sum is unseen in either."""
+    pairs = itertools.combinations_with_replacement(range(10, 100), 2)
+    ordered = (pair if index % 2 else pair[::-1] for index, pair in enumerate(pairs))
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ordered]
+
+
+BUILTIN: dict[str, Callable[[], Sequence[object]]] = {"review_openers": review_openers, "additions": additions}
