@@ -38,8 +38,14 @@ test: install .venv-triton/installed
 test-unit: install
 	$(PYTEST) tests/unit
 
-test-long: install .venv-trl/installed
+test-long: install .venv-trl/installed .venv-llama/installed
 	$(BIN)/pytest -m long
+
+# A real server for the judge, and the package that writes its model files.
+.venv-llama/installed: | .venv/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge llama.cpp
+	$(PIP) --no-deps --target $(@D)/python gguf
+	touch $@
 
 # 1.12.0 is TRL's last release with PPO. The other trainers are timed against its newest.
 .venv-trl-ppo/installed: TRL = trl==1.12.0

@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("compare", "compare two models on held-out prompts", commands.compare, configured=True)
     sub.add_argument("first", metavar="A", help="the baseline, such as the SFT model")
     sub.add_argument("second", metavar="B")
-    sub.add_argument("--judge", help="a second opinion: a model, file.py:name, or a reward as a YAML mapping")
+    sub.add_argument("--judge", help="a second opinion: a model, a URL, file.py:name, or a reward in YAML")
     sub.add_argument("--samples", type=int, default=256, help="responses from each model (default: %(default)s)")
     sub.add_argument("--output", "-o", type=Path, help="write the figures and every sample as JSON")
 

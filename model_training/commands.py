@@ -130,9 +130,8 @@ def compare(options: Namespace, load: LoadConfig) -> None:
         raise InputError("--samples must be at least 2.")
     judges = []
     if judge := options.judge:
-        source = (
-            parse_yaml(judge, "--judge") if judge.startswith("{") else {"function" if ":" in judge else "model": judge}
-        )
+        kind = "judge" if "://" in judge else "function" if ":" in judge else "model"
+        source = parse_yaml(judge, "--judge") if judge.startswith("{") else {kind: judge}
         judges = load_config([], {"rewards": [source]}).rewards
     output = options.output and _writable(options.output, "comparison.json")
     from rlhf.jobs.compare import compare_models, print_comparison

@@ -21,7 +21,7 @@ from rlhf.models.offload import FrozenModel
 from rlhf.models.precision import Precision
 from rlhf.types import Ints, Record
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("rlhf.rewards")
 
 
 class Renderer:

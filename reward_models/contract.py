@@ -1,19 +1,41 @@
 """The reward contract: text and data columns in, checked numbers out."""
 
 import copy
+import inspect
+import os
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
+from reward_models.event_loop import awaited, started
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import RunError, ToolkitError, brief, excerpt
 from rlhf.types import Floats, Message, Prompt
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """How far the run is, under the names that TRL's functions read. The defaults serve outside training."""
+
+    global_step: int = 0  # optimizer steps
+    max_steps: int = 1
+    epoch: float = 0.0  # passes over the prompts
+    num_train_epochs: int = 1
+
+    @property
+    def is_world_process_zero(self) -> bool:
+        return int(os.environ.get("RANK", 0)) <= 0
+
+    @property
+    def is_local_process_zero(self) -> bool:
+        return int(os.environ.get("LOCAL_RANK", 0)) <= 0
 
 
 @dataclass(frozen=True)
@@ -22,6 +44,7 @@ class Sample:
     output: str
     output_ids: list[int]
     finished: bool
+    trainer_state: TrainerState = field(default_factory=TrainerState)
 
     @property
     def messages(self) -> list[Message]:
@@ -31,14 +54,26 @@ class Sample:
         return f"prompt {excerpt(self.prompt.text, 80)!r}, output {excerpt(self.output, 80)!r}"
 
 
-# Returns a number per sample, or a list per sample with a number per output token.
+# Returns for each sample a number, a list with a number per output token, None if it does not apply, or a dict with
+# one of those as `score`. It may be `async`.
 Scorer = Callable[[Sequence[Sample]], Any]
+
+
+@dataclass
+class Outcome:
+    """What one reward made of one sample."""
+
+    per_token: Floats | None  # None if it does not apply
+    parts: dict[str, float]  # the other numbers that it gave
+    notes: dict[str, str]  # and whatever else
 
 
 @dataclass
 class Score:
     per_token: Floats  # weighted and summed over the rewards
-    parts: dict[str, float]  # each reward's own total, before its weight
+    parts: dict[str, float]  # each reward's own total, before its weight, and its other numbers as `reward/name`
+    notes: dict[str, str] = field(default_factory=dict)
+    scored: bool = True  # whether any reward applied
 
     @property
     def total(self) -> float:
@@ -53,36 +88,49 @@ class Reward:
     on_main: bool = False
     timeout: float = 1800
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
+    warned: bool = False  # of samples that no reward applies to
 
-    def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats]:
+    def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
         """One array per sample, as long as its ids. A single score lands on the last sampled token."""
+        return [outcome.per_token for outcome in run_together([(self, samples)], chat)[0]]
+
+    def _guarded(self, work: Callable[[], object], samples: Sequence[Sample]) -> object:
         try:
             with time_limit(self.timeout, str(self._overdue(samples))), self.interruptible():
-                result = self.scorer(samples)
+                return work()
         except Overdue:
             raise self._overdue(samples) from None
         except ToolkitError:
             raise
         except (Exception, SystemExit) as error:
             raise self._explain(error, samples) from error
-        rows = self._rows(result, samples)
-        dense = any(len(row) != 1 for row in rows)
-        return [self._placed(row, sample, chat, dense) for row, sample in zip(rows, samples, strict=True)]
 
-    def _rows(self, result: Any, samples: Sequence[Sample]) -> list[Floats]:
-        result = _plain(result)
+    def _outcomes(self, result: object, samples: Sequence[Sample], chat: ChatFormat) -> list[Outcome]:
+        result = plain(result)
         if not isinstance(result, list | tuple) or len(result) != len(samples):
             got = f"{len(result)} scores" if isinstance(result, list | tuple) else excerpt(repr(result), 60)
             raise self._error(
                 f"returned {got} for {len(samples)} samples; return one per sample. The first", samples[0]
             )
-        rows = []
-        for value, sample in zip(map(_plain, result), samples, strict=True):
-            row = [_plain(item) for item in value] if isinstance(value, list | tuple) else [value]
-            if not all(isinstance(item, int | float) and abs(item) < 1e30 for item in row):
-                raise self._error(f"returned {excerpt(repr(value), 60)}; return finite numbers. The sample", sample)
-            rows.append(np.array(row, np.float64))
-        return rows
+        outcomes = [self._outcome(value, sample) for value, sample in zip(result, samples, strict=True)]
+        dense = any(outcome.per_token is not None and len(outcome.per_token) != 1 for outcome in outcomes)
+        for outcome, sample in zip(outcomes, samples, strict=True):
+            if outcome.per_token is not None:
+                outcome.per_token = self._placed(outcome.per_token, sample, chat, dense)
+        return outcomes
+
+    def _outcome(self, given: object, sample: Sample) -> Outcome:
+        named = given if isinstance(given, Mapping) else {"score": given}
+        others = {str(key): plain(item) for key, item in named.items()}
+        if "score" not in others:
+            raise self._error(f"returned a dict of {list(others)}; put the reward under `score`. The sample", sample)
+        value = others.pop("score")
+        row = [plain(item) for item in value] if isinstance(value, list | tuple) else [value]
+        if value is not None and not all(map(_is_finite, row)):
+            raise self._error(f"returned {excerpt(repr(value), 60)}; return finite numbers. The sample", sample)
+        parts = {key: float(item) for key, item in others.items() if _is_finite(item)}
+        notes = {key: str(item) for key, item in others.items() if key not in parts and item is not None}
+        return Outcome(None if value is None else np.array(row, np.float64), parts, notes)
 
     def _placed(self, row: Floats, sample: Sample, chat: ChatFormat, dense: bool) -> Floats:
         if not dense:
@@ -111,7 +159,7 @@ class Reward:
     def _fails(self, samples: list[Sample], last_words: str) -> bool:
         try:
             with time_limit(min(self.timeout, 5), last_words, extra_grace=self.timeout):
-                self.scorer(samples)
+                awaited(self.scorer(samples))
         except Overdue:
             return False
         except (Exception, SystemExit):
@@ -129,5 +177,23 @@ class Reward:
         return RunError(f"The reward `{self.name}` {cause}: {sample}.")
 
 
-def _plain(value: Any) -> Any:
+def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
+    """Calls the plain rewards in turn, and then runs the `async` ones concurrently."""
+    with ExitStack() as stack:
+        results = [reward._guarded(partial(reward.scorer, batch), batch) if batch else [] for reward, batch in work]
+        waits = {
+            index: stack.enter_context(started(result, work[index][0].timeout))
+            for index, result in enumerate(results)
+            if inspect.isawaitable(result)
+        }
+        for index, wait in waits.items():
+            results[index] = work[index][0]._guarded(wait, work[index][1])
+    return [reward._outcomes(result, batch, chat) for (reward, batch), result in zip(work, results, strict=True)]
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e30
+
+
+def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,11 +1,12 @@
 """A user's Python function as a scorer. It is given only the arguments that it names."""
 
-import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reward_models import forms
 from reward_models.contract import Sample
 from rlhf.config.schema import Reward
 from rlhf.errors import InputError, suggest
@@ -23,6 +24,8 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Json]] = {
     "output_ids": lambda sample: list(sample.output_ids),
     "finished": lambda sample: sample.finished,
 }
+# Given only to a function that cannot do without them, and if no column has that name.
+_ON_REQUEST: dict[str, forms.Reader] = {"prompt_ids": lambda sample: list(sample.prompt.ids), **_PER_SAMPLE}
 
 
 class FunctionScorer:
@@ -44,8 +47,14 @@ class FunctionScorer:
             raise InputError(f"The reward `{name}` has no signature to inspect. Wrap it in a function.") from None
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        available = [*_PER_SAMPLE, *self.fixed, *sorted(columns)]
+        self.form = forms.form_of(named, [*columns, *args])
+        own = _PER_SAMPLE if self.form == "ours" else forms.readers(self.form, columns)
         lowered = {column.lower() for column in columns}
+        required = {p.name for p in named if p.default is p.empty and p.name.lower() not in lowered}
+        on_request = _ON_REQUEST | forms.verl_answers(columns)
+        self.readers = {key: read for key, read in on_request.items() if key in required} | own
+        self.per_call = [key for key in forms.TRL_CALL_ARGUMENTS if self.form == "trl" or key in required]
+        available = [*self.readers, *self.per_call, *self.fixed, *sorted(columns)]
         self.wanted = [p.name for p in named if p.name in available or p.name.lower() in lowered]
         if missing := [p.name for p in named if p.name not in self.wanted and p.default is p.empty]:
             hint = suggest(missing[0], available)
@@ -58,30 +67,33 @@ class FunctionScorer:
             raise InputError(
                 f"The reward `{name}` takes no `{unused[0]}`. {suggest(unused[0], [p.name for p in named])}"
             )
-        self.sees_ids = "output_ids" in self.wanted
+        self.sees_ids = bool({"output_ids", "completion_ids"} & self.readers.keys() & {*self.wanted})
         self.positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
         if takes_anything:
             taken = {argument.lower() for argument in self.wanted}
-            self.wanted += [argument for argument in available if argument.lower() not in taken]
-        if not set(self.wanted) - set(self.fixed):
+            offered = [*own, *args] if self.form == "verl" else available
+            self.wanted += [argument for argument in offered if argument.lower() not in taken]
+        if not set(self.wanted) - {*self.fixed, *self.per_call}:
             raise InputError(f"The reward `{name}` takes nothing to score. Name any of: {', '.join(available)}.")
 
     def __call__(self, samples: Sequence[Sample]) -> Json:
-        arguments = {name: self._argument(name, samples) for name in self.wanted}
+        if self.form != "ours":
+            samples = [replace(sample, output=sample.output + self.ending * sample.finished) for sample in samples]
+        call = forms.TrlCall(samples)
+        if self.form == "verl":
+            return forms.call_each(lambda sample: self._call(call, lambda name: self._value(name, sample)), samples)
+        result = self._call(call, lambda name: [self._value(name, sample) for sample in samples])
+        return call.completed(result, nan_is_none=self.form == "trl") if self.per_call else result
+
+    def _call(self, call: forms.TrlCall, read: Callable[[str], object]) -> object:
+        whole = {name: getattr(call, name) for name in self.per_call} | self.fixed
+        arguments = {name: whole[name] if name in whole else read(name) for name in self.wanted}
         return self.function(*[arguments.pop(p.name, p.default) for p in self.positional], **arguments)
 
-    def _argument(self, name: str, samples: Sequence[Sample]) -> Json:
-        if name in self.fixed:
-            return self.fixed[name]
-        if name in ("samples", "outputs"):
-            return [_PER_SAMPLE[name](sample) + self.ending * sample.finished for sample in samples]
-        if name in _PER_SAMPLE:
-            return [_PER_SAMPLE[name](sample) for sample in samples]
-        return [copy.deepcopy(_cell(sample.prompt.record.columns, name)) for sample in samples]
-
-
-def _cell(columns: dict[str, Json], name: str) -> Json:
-    return columns.get(name, next((value for key, value in columns.items() if key.lower() == name.lower()), None))
+    def _value(self, name: str, sample: Sample) -> object:
+        if self.form == "ours" and name in ("samples", "outputs"):
+            return _PER_SAMPLE[name](sample) + self.ending * sample.finished
+        return self.readers[name](sample) if name in self.readers else forms.cell(sample, name)
 
 
 def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {}) -> Callable[..., Json]:
@@ -89,15 +101,15 @@ def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {
     if reference in given:
         return given[reference]
     found = import_named(reference, "reward function")
-    if not callable(found) or inspect.isclass(found) or inspect.iscoroutinefunction(found):
-        raise InputError(f"The reward function `{reference}` should be a plain function or a callable object.")
+    if not callable(found) or inspect.isclass(found):
+        raise InputError(f"The reward function `{reference}` should be a function or a callable object.")
     return found
 
 
 def reward_names(specs: Sequence[Reward]) -> list[str]:
     names: list[str] = []
     for spec in specs:
-        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "")
+        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "judge")
         name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
         names.append(name if name not in names else f"{name}_{len(names) + 1}")
     return names

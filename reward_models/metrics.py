@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from reward_models.contract import Sample
+from reward_models.event_loop import awaited
 from reward_models.functions import FunctionScorer
 from rlhf.errors import RunError, brief
-from rlhf.types import Metrics
+from rlhf.types import Json, Metrics
 
 
 class MetricFunction:
@@ -19,7 +20,7 @@ class MetricFunction:
 
     def __call__(self, samples: Sequence[Sample]) -> Metrics:
         try:
-            found = self.scorer(samples)
+            found: Json = awaited(self.scorer(samples))
             return {f"metrics/{name}": float(np.mean(np.asarray(values, float))) for name, values in found.items()}
         except Exception as error:
             raise RunError(f"`metric_fn` should return {{name: numbers}}, but failed with {brief(error)}.") from error

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from reward_models.classifier import ClassifierScorer, Renderer
-from reward_models.contract import Reward, Sample, Score, Scorer
+from reward_models.contract import Reward, Sample, Score, Scorer, run_together
 from reward_models.functions import FunctionScorer, import_function, reward_names
+from reward_models.judge import JudgeScorer
+from reward_models.totals import settle_unscored, summed
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
 from rlhf.data.cache import cached
 from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
-from rlhf.types import Floats, Prompt
+from rlhf.types import Prompt
 from rlhf.world import World
 
 _TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
@@ -35,7 +35,7 @@ class RewardSet:
         self.rewards: list[Reward] = []
         problems = Problems()
         for spec, name in zip(specs, reward_names(specs), strict=True):
-            on_main = spec.run_on == "main"
+            on_main = spec.run_on == "main" or bool(spec.judge)  # so that its `concurrency` is global
             with problems.collect():
                 scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
                 self.rewards.append(Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout))
@@ -82,24 +82,20 @@ class RewardSet:
             return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos)
         if spec.model:
             return ClassifierScorer(spec)
+        if spec.judge:
+            return JudgeScorer(name, spec, columns)
         return TritonScorer(spec, self.chat)
 
 
 def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
     """Scores this rank's samples, which may be none. All ranks must call it together."""
-    scores = [Score(np.zeros(len(sample.output_ids)), {}) for sample in samples]
-    for reward in rewards:
-        for total, part in zip(scores, _run(reward, samples, chat, world), strict=True):
-            total.per_token += reward.weight * part
-            total.parts[reward.name] = float(part.sum())
+    everything = world.collect(samples) if any(reward.on_main for reward in rewards) else []
+    work = [(reward, (everything if world.is_main else []) if reward.on_main else samples) for reward in rewards]
+    found = world.locally(lambda: run_together(work, chat))
+    found = [world.share(world.gather(own)[0]) if r.on_main else own for r, own in zip(rewards, found, strict=True)]
+    scores = [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
+    settle_unscored(rewards, scores, samples, world)
     return scores
-
-
-def _run(reward: Reward, samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Floats]:
-    if not reward.on_main:
-        return world.locally(lambda: reward.per_token(samples, chat) if samples else [])
-    everything = world.collect(samples)
-    return world.share(world.on_main(lambda: reward.per_token(everything, chat)))
 
 
 def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key: str | None) -> None:

@@ -2,13 +2,47 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from reward_models.answers import is_right
+from rlhf.types import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
 def length(output_ids: list[list[int]], target: int | None = None) -> list[float]:
     """The number of tokens. With a target: 0 there, and -1 for each `target` tokens away from it."""
     return [len(ids) if target is None else -abs(len(ids) - target) / max(target, 1) for ids in output_ids]
+
+
+def overlong(output_ids: list[list[int]], max_tokens: int, buffer: int) -> list[float]:
+    """DAPO's soft penalty (Yu et al. 2025): 0 until the last `buffer` of `max_tokens`, over which it falls to -1."""
+    if not 0 < buffer <= max_tokens:
+        raise ValueError(f"`buffer` ({buffer}) must be from 1 to `max_tokens` ({max_tokens})")
+    return [max(-1.0, min(0.0, (max_tokens - buffer - len(ids)) / buffer)) for ids in output_ids]
+
+
+def reasoning_format(
+    outputs: list[str],
+    messages: list[list[Message]],
+    prompt_ids: list[list[int]],
+    tokenizer: "PreTrainedTokenizerFast",
+    tag: str = "think",
+    answer_tag: str | None = None,
+) -> list[float]:
+    """1 for one `<think>` block and then an answer, neither of them blank. The prompt may have opened the block."""
+    tags = [f"<{end}{name}>" for name in filter(None, [tag, answer_tag]) for end in ("", "/")]
+    # Whether the text before, between and after the tags must hold something.
+    filled = [False, True, False, True, False] if answer_tag else [False, True, True]
+    scores = []
+    for output, conversation, ids in zip(outputs, messages, prompt_ids, strict=True):
+        reply = conversation[-1]["content"]
+        prefill = reply.removesuffix(output).strip()
+        opened = tokenizer.decode(ids).rstrip().removesuffix(prefill).rstrip().endswith(tags[0])
+        pieces = re.split(f"({'|'.join(map(re.escape, tags))})", tags[0] * opened + reply)
+        scores.append(float(pieces[1::2] == tags and [bool(text.strip()) for text in pieces[::2]] == filled))
+    return scores
 
 
 def repetition(outputs: list[str], n: int = 3) -> list[float]:

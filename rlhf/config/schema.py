@@ -1,5 +1,6 @@
 """Every config key, with its type, range and default. docs/config.md says what each one means."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -87,6 +88,7 @@ class Reward(Section):
     function: Text | None = None
     model: Text | None = None
     triton: Text | None = None
+    judge: Text | None = None
     revision: Text | None = None
     name: Text | None = None
     weight: float = 1.0
@@ -100,15 +102,45 @@ class Reward(Section):
     tokenizer: Text | None = None
     max_tokens: Count | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    judge_model: Text | None = None
+    rubric: Text | None = None
+    reference: Text | None = None
+    api_key_env: Text | None = None
+    concurrency: Count = 8
+    retries: Natural = 5
+
+    @model_validator(mode="after")
+    def _judge_is_usable(self) -> Self:
+        if self.judge and self.model:
+            raise ValueError("`model` is a reward of its own; name a judge's model with `judge_model`")
+        if self.judge and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", self.judge):
+            raise ValueError("`judge` should be an address like http://localhost:8080/v1, with no password or query")
+        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.api_key_env):
+            raise ValueError(
+                "`api_key_env` should name an environment variable, like OPENAI_API_KEY, and not hold a key"
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if sum(source is not None for source in (self.function, self.model, self.triton)) != 1:
-            raise ValueError("give exactly one of `function`, `model` and `triton`")
-        for_models = ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision"]
-        for_functions = ["args", "append_eos"]
-        on_the_server = ["revision", "label", "output", "precision"] if self.triton else []
-        for key in for_models if self.function else for_functions + on_the_server:
+        keys = {
+            "function": ["args", "append_eos"],
+            "model": ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision"],
+            "triton": ["input", "tokenizer", "max_tokens"],
+            "judge": [
+                "judge_model",
+                "rubric",
+                "reference",
+                "api_key_env",
+                "concurrency",
+                "retries",
+                "max_tokens",
+                "args",
+            ],
+        }
+        if len(sources := [source for source in keys if getattr(self, source) is not None]) != 1:
+            raise ValueError("give exactly one of `function`, `model`, `triton` and `judge`")
+        for key in (key for listed in keys.values() for key in listed if key not in keys[sources[0]]):
             if getattr(self, key) != Reward.model_fields[key].default:
                 raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
         return self

@@ -46,7 +46,7 @@ def model_card(
     for key in ("ptx", "critic", "reference_triton"):
         settings.get("rl", {}).pop(key, None)
     settings.get("distill", {}).pop("teacher", None)
-    rewards = [reward.function or reward.model or "a Triton server" for reward in config.rewards]
+    rewards = [r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.rewards]
     return render(
         "card.md.jinja",
         metadata=dump_yaml({key: value for key, value in metadata.items() if value}),

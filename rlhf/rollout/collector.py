@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
-from reward_models.contract import Reward
+from reward_models.contract import Reward, TrainerState
 from reward_models.reward_set import score
 from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
@@ -49,6 +49,7 @@ class Collector:
     token_budget: int
     poll: Callable[[], None] = lambda: None
     keeps_reference_logprobs: bool = field(default=False, kw_only=True)
+    trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
@@ -59,6 +60,7 @@ class Collector:
         with self._timed("generate"):
             responses = self.world.locally(lambda: self._sample(prompts, generators))
         samples = [response.as_sample(prompt) for prompt, response in zip(prompts, responses, strict=True)]
+        samples = [replace(sample, trainer_state=self.trainer_state) for sample in samples]
         with self._timed("score"):
             scores = score(self.rewards, samples, self.chat, self.world)
         with self._timed("reference"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from reward_models.contract import Sample
+from reward_models.contract import Sample, TrainerState
 from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
 from rlhf.algorithms.rl.advantages import critic_errors
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
@@ -64,6 +64,7 @@ class OnPolicy(Algorithm):
 
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         settings, state = self.settings, replace(self.state, weights_version=round_index)
+        self.collector.trainer_state = self._trainer_state(state)
         with unsharded() as policy:
             episodes = self._sample_groups(policy, state, seeds, settings.rollouts, already=0)
             summary, seconds = self._summary(episodes), dict(self.collector.seconds)
@@ -96,6 +97,7 @@ class OnPolicy(Algorithm):
 
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation:
         prompts = self.data.eval_prompts.first(self.config.train.eval_size or EVAL_PROMPTS)
+        self.collector.trainer_state = self._trainer_state(self.state)
         # The same draws every time, so that a change in the reward comes from the model.
         generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
         with unsharded() as policy:
@@ -118,6 +120,11 @@ class OnPolicy(Algorithm):
         self.state = replace(_State(**state), moments=Moments(**state["moments"]))
         if not self.settings.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.settings.kl_coef  # a fixed coefficient is a setting, not state
+
+    def _trainer_state(self, state: _State) -> TrainerState:
+        step, size = min(state.weights_version * self.steps_per_round, self.total_steps), len(self.data.prompts)
+        planned = self.rounds * self.settings.rollouts // self.settings.responses_per_prompt
+        return TrainerState(step, self.total_steps, state.prompts_drawn / size, math.ceil(planned / size))
 
     def _sample_groups(self, policy: Policy, state: _State, seeds: Seeds, count: int, already: int) -> list[Episode]:
         """`count` episodes, after the `already` that this iteration has sampled."""

@@ -23,6 +23,7 @@ def describe(rollouts: Sequence[Episode]) -> Metrics:
         "entropy": -np.concatenate([episode.logprobs for episode in rollouts]).mean(),
         "length": np.mean([len(episode.logprobs) for episode in rollouts]),
         "finished": np.mean([episode.sample.finished for episode in rollouts]),
+        "unscored": np.mean([not episode.score.scored for episode in rollouts]),
         "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
         **{name: np.mean(values) for name, values in parts.items()},
     }
@@ -43,7 +44,7 @@ def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds:
         **({} if kl is None else {"policy/kl": kl, "policy/sqrt_kl": math.sqrt(max(kl, 0))}),
         "policy/entropy": summary["entropy"],
         "kl_ctl_value": kl_coef,
-        **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct")},
+        **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct", "unscored")},
         "rollout/cut": 1 - summary["finished"],
         **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
         "time/rollout_time": sum(seconds.values()),
@@ -59,6 +60,7 @@ def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> li
             "reward": episode.score.total,
             "parts": episode.score.parts,
             "finished": episode.sample.finished,
+            **({"notes": episode.score.notes} if episode.score.notes else {}),
         }
         for index, episode in enumerate(episodes[: math.ceil(count / group_size) * group_size])
     ]

@@ -6,7 +6,7 @@ from rlhf.errors import RunError
 
 
 @pytest.mark.parametrize(
-    "result", [None, 1.0, [1, 2], ["1", "2", "3"], [1, None, 3], [1, float("inf"), 3], [[1] * 99] * 3, {"a": 1}]
+    "result", [None, 1.0, [1, 2], ["1", "2", "3"], [1, [None], 3], [1, float("inf"), 3], [[1] * 99] * 3, {"a": 1}]
 )
 def test_every_result_is_checked(result):
     with pytest.raises(RunError, match=r"`f` returned .*prompt '"):

@@ -1,0 +1,67 @@
+"""Where `async` rewards run.
+
+It is one loop for the whole process, since clients and locks that a user keeps between calls are tied to their loop.
+It has a thread of its own, since a notebook already runs a loop on ours.
+"""
+
+import asyncio
+import functools
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from reward_models.deadline import Overdue
+
+T = TypeVar("T")
+
+
+@contextmanager
+def started(result: object, seconds: float | None = None) -> Iterator[Callable[[], object]]:
+    """Starts `result` if it is awaitable, and gives a function that waits for its value. Leaving cancels it."""
+    if not inspect.isawaitable(result):
+        yield lambda: result
+        return
+    future = asyncio.run_coroutine_threadsafe(_within(seconds, result), _loop())
+    try:
+        yield future.result
+    finally:
+        future.cancel()
+
+
+def awaited(result: object) -> object:
+    with started(result) as wait:
+        return wait()
+
+
+async def gathered(work: Sequence[Awaitable[T]]) -> list[T]:
+    """`asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _within(seconds: float | None, work: Awaitable[object]) -> object:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await work
+    finally:
+        if limit.expired():
+            raise Overdue
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit):  # a reward called sys.exit, which its caller is still to be told
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="async rewards", daemon=True).start()
+    return loop
