@@ -7,7 +7,7 @@ from rlhf import aliases
 aliases.install()
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Result", "RunError", "train"]
+__all__ = ["Event", "InputError", "Result", "RunError", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """`rlhf.train`, for scripts and notebooks."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from rlhf.errors import InputError, RunError, suggest
 from rlhf.jobs.early_checks import PURPOSES, Given, check_early
 from rlhf.reporting.console import set_up_logging
 from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.training.callbacks import Callback, Event, checked_callbacks
 from rlhf.types import Json, Metrics
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+    from torch import nn
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-__all__ = ["InputError", "Result", "RunError", "train"]
+log = logging.getLogger(__name__)
+
+__all__ = ["Event", "InputError", "Result", "RunError", "train"]
 
 RewardSource = Callable[..., Json] | Mapping[str, Json]
 
@@ -62,25 +67,38 @@ def train(
     eval_prompts: Iterable[Json] | None = None,
     rewards: RewardSource | Sequence[RewardSource] | None = None,
     metric_fn: Callable[..., Mapping[str, Json]] | None = None,
+    model: "nn.Module | None" = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
 ) -> Result:
     """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
 
     Args:
         configs: preset names, files or mappings. Later ones win.
         overrides: values by dotted key, as in `{"rl.iterations": 10}`.
-        prompts: rows in any known layout. They replace the config's training data.
+        prompts: rows in any known layout, or a `datasets.Dataset`. They replace the config's training data.
         eval_prompts: rows to evaluate on. Without them, a twentieth of `prompts` is held out.
         rewards: functions, or mappings as in the config, where `function` may be a function. They replace the config's.
         metric_fn: takes a reward's arguments, and returns `{name: numbers}` at each evaluation.
+        model: a loaded transformers or peft model, in place of `model.name`. A copy trains; this one is not changed.
+        tokenizer: a loaded tokenizer, in place of the model's own. It is not changed either.
+        callbacks: functions that take an `Event` after each iteration or step, and may log metrics or stop the run.
     """
     set_up_logging()
-    prompts, held_out = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
-    eval_prompts = None if held_out is None else list(held_out)
+    prompts, eval_prompts = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
+    if eval_prompts is not None and not hasattr(eval_prompts, "features"):
+        eval_prompts = list(eval_prompts)
     functions: dict[str, Callable[..., Json]] = {}
     values = dict(overrides or {})
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
         values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
+    in_memory = None
+    if model is not None or tokenizer is not None:
+        from rlhf.models.in_memory import InMemory
+
+        in_memory = InMemory(model, tokenizer)
+        values |= in_memory.overrides
     sources = [configs] if isinstance(configs, str | Path | Mapping | Config) else configs
     config = validate(merged := stack(sources, values, config_dir, trainer))
     if trainer not in PURPOSES:
@@ -88,7 +106,9 @@ def train(
     if metric_fn and trainer not in ("rl", "sft"):
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
     warn_of_unused_keys(config, merged, trainer, samples=bool(metric_fn))
-    given = Given(prompts, eval_prompts, functions, metric_fn)
+    if in_memory:
+        in_memory.check(config)
+    given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
     # Ranks that have PyTorch already lose nothing by checking together, so that all of them raise the same error.
     data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)
     from rlhf.jobs.run import checked_job, run
@@ -100,6 +120,16 @@ def train(
 def _rows(rows: Json, name: str) -> Iterable[Json] | None:
     if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
         return rows.to_dict("records")
+    if datasets := sys.modules.get("datasets"):  # slow to import, and loaded already if `rows` is one of its
+        if isinstance(rows, datasets.DatasetDict | datasets.IterableDatasetDict):
+            raise InputError(
+                f"`{name}` holds the splits {list(rows)}. Pass one of them, as in "
+                '`prompts=data["train"], eval_prompts=data["test"]`.'
+            )
+        if isinstance(rows, datasets.IterableDataset):
+            log.warning("`%s` is a stream, which is read to its end before training. `.take(N)` shortens it.", name)
+        if isinstance(rows, datasets.Dataset | datasets.IterableDataset):
+            return rows.with_format(None)  # plain values, not tensors
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable | None):
         raise InputError(f"`{name}` should be a list of rows. Name a file under `datasets` in the config.")
     return rows

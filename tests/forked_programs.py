@@ -46,7 +46,7 @@ def launch(*arguments):
     launch_command(options)
 
 
-def train_each(*jobs):
+def train_each(*jobs, callbacks=()):
     """Runs the jobs in turn, and writes how they ended to outcomes-RANK.json."""
     rank, forward, outcomes = os.environ["RANK"], LossModule.forward, []
     for trainer, config, nan_on_rank_1 in jobs:
@@ -54,8 +54,14 @@ def train_each(*jobs):
         spoils = iter([float("nan")] if nan_on_rank_1 and rank == "1" else [])
         LossModule.forward = lambda *arguments, spoils=spoils: forward(*arguments) * next(spoils, 1)
         try:
-            rlhf.train(config, trainer=trainer)
+            rlhf.train(config, trainer=trainer, callbacks=callbacks)
             outcomes.append("done")
         except (rlhf.RunError, rlhf.InputError) as error:
             outcomes.append(str(error))
     Path(f"outcomes-{rank}.json").write_text(json.dumps(outcomes))
+
+
+def train_with_callback(*jobs):
+    """The callback fails in the first job, and stops the second."""
+    actions = iter([lambda event: 1 / 0, rlhf.Event.stop])
+    train_each(*jobs, callbacks=lambda event: event.iteration == 1 and next(actions)(event))

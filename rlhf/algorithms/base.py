@@ -1,5 +1,6 @@
 """What the training loop asks of a method."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,8 @@ from rlhf.data.order import Seeds
 from rlhf.models.experts import balancing_coef, recording_balance
 from rlhf.models.prediction import Distribution, Prediction, TokenLoss
 from rlhf.types import Evaluation, Json, Metrics
+
+log = logging.getLogger(__name__)
 
 # Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
 Loss = Callable[[list[Any]], tuple[Tensor, dict[str, Tensor]]]
@@ -55,6 +58,13 @@ def joint_loss(prediction: Prediction, distribution: Distribution, loss: TokenLo
     (slopes,) = torch.autograd.grad(total, logprobs)
     linear, _ = prediction.loss(distribution, lambda chunk, rows: (chunk * slopes[rows]).sum())
     return linear - linear.detach() + total.detach(), logprobs.detach()
+
+
+def note_partial_evaluation(size: int, available: int) -> None:
+    if size < available:
+        log.info(
+            "Evaluation uses only %d of the %d held-out examples. Raise `train.eval_size` for more.", size, available
+        )
 
 
 class Algorithm(ABC):

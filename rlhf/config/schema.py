@@ -25,6 +25,8 @@ from rlhf.config.fields import (
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
+GIVEN = "given_in_python:"  # starts the name of a model or tokenizer that `rlhf.train` got as an object
+
 
 class Lora(Section):
     r: Count = 8

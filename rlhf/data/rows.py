@@ -32,7 +32,8 @@ class Rows:
 
 
 def numbered(values: Iterable[Json], origin: str) -> Iterator[Row]:
-    return (Row(value, f"{origin}, row {number}") for number, value in enumerate(values, start=1))
+    from_arrow = hasattr(values, "features")  # as a data set of `datasets` has
+    return (Row(value, f"{origin}, row {number}", from_arrow) for number, value in enumerate(values, start=1))
 
 
 def too_large(where: str) -> InputError:

@@ -2,19 +2,24 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reward_models.functions import FunctionScorer, import_function, reward_names
 from rlhf.algorithms.rl.objectives import objective_of
-from rlhf.config.schema import Config, Dataset
+from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.sources import HUB_ID
 from rlhf.errors import InputError, Problems
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.training.callbacks import Callback
 from rlhf.types import Json, Purpose
+
+if TYPE_CHECKING:
+    from rlhf.models.in_memory import InMemory
 
 PURPOSES: dict[str, Purpose] = {"rl": "rl", "sft": "sft", "rm": "rm", "dpo": "rm", "distill": "sft"}
 
@@ -27,6 +32,8 @@ class Given:
     eval_data: Iterable[Json] | None = None
     functions: Mapping[str, Callable[..., Json]] = field(default_factory=dict)
     metric_fn: Callable[..., Json] | None = None
+    callbacks: Sequence[Callback] = ()
+    in_memory: "InMemory | None" = None
 
 
 @dataclass
@@ -44,7 +51,7 @@ def check_early(trainer: str, config: Config, given: Given) -> RunData:
         problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
     if not config.model.name:
         problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
-    _check_model_folders(trainer, config, problems)
+    _check_model_folders(trainer, config, given, problems)
     if is_main_process():
         with problems.collect():
             RunFolder(config.output_dir).check_writable()
@@ -74,13 +81,19 @@ def data_sources(trainer: str, config: Config, given: Given) -> list[Source]:
     return sources
 
 
-def _check_model_folders(trainer: str, config: Config, problems: Problems) -> None:
+def _check_model_folders(trainer: str, config: Config, given: Given, problems: Problems) -> None:
     names = [config.model.name, config.model.tokenizer, config.distill.teacher if trainer == "distill" else None]
     if trainer == "rl":
         rewards = [spec for spec in config.rewards if is_main_process() or spec.run_on != "main"]
         names += [config.rl.critic, *(name for spec in rewards for name in (spec.model, spec.tokenizer))]
     for name in filter(None, names):
-        if not re.fullmatch(HUB_ID, name) and not Path(os.path.expanduser(name)).exists():
+        if name.startswith(GIVEN):
+            if not given.in_memory or name not in given.in_memory.overrides.values():
+                problems.add(
+                    f"`{name}` stands for an object that was passed to `rlhf.train`. Pass it again from Python, or "
+                    "give a folder or a Hub id in its place."
+                )
+        elif not re.fullmatch(HUB_ID, name) and not Path(os.path.expanduser(name)).exists():
             problems.add(f"The model `{name}` was not found: there is no such folder. Give one, or a Hub id.")
 
 

@@ -144,7 +144,10 @@ class Job(ABC, Generic[E]):
         config = self.config
         self.check_settings(problems)
         with problems.collect():
-            self.description = describe(config.model_name, config.model.tokenizer, config.model.revision)
+            if self.given.in_memory:
+                self.description = self.given.in_memory.describe(config.model)
+            else:
+                self.description = describe(config.model_name, config.model.tokenizer, config.model.revision)
             self._check_model(problems)
             machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
         if hasattr(self, "description"):

@@ -115,7 +115,9 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         progress = snapshots.restore(checkpoint, of_another_run=not in_place)
         log.info("Resumed from %s.", checkpoint.path)
     throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
-    return Loop(config, world, algorithm, engine, snapshots, reporter, job.stop, throughput, progress)
+    return Loop(
+        config, world, algorithm, engine, snapshots, reporter, job.stop, throughput, progress, job.given.callbacks
+    )
 
 
 def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
@@ -17,6 +17,9 @@ from transformers.utils import cached_file
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
 from rlhf.models.families import family_of
+
+if TYPE_CHECKING:
+    from rlhf.models.in_memory import InMemory
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class Description:
     base_revision: str | None = None
     adapter_head: tuple[str, ...] = ()  # the whole weights that an adapter with a scoring head holds
     resumed_tensors: tuple[str, ...] = ()  # the names in the checkpoint that a run continues from
+    in_memory: "InMemory | None" = None  # holds the weights, if no folder does
 
     @property
     def has_new_tokens(self) -> bool:

@@ -102,14 +102,17 @@ def _load(
         model.fingerprint = "random"
     else:
         try:
-            model, report = kind.from_pretrained(
-                description.base,
-                revision=description.base_revision,
-                config=config,
-                dtype=dtype,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
+            if description.in_memory:
+                model, report = description.in_memory.load(kind, config, dtype)
+            else:
+                model, report = kind.from_pretrained(
+                    description.base,
+                    revision=description.base_revision,
+                    config=config,
+                    dtype=dtype,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                )
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
@@ -121,7 +124,7 @@ def _load(
             )
         for name in fresh & {"score.weight"}:
             nn.init.zeros_(model.get_parameter(name))  # Pythia's hidden states would make random scores huge
-        model.fingerprint = _fingerprint(model, absent)
+        model.fingerprint = description.in_memory.fingerprint if description.in_memory else _fingerprint(model, absent)
     if description.is_adapter:
         model = _with_adapter(model, description)
     _fit_vocabulary(model, description)

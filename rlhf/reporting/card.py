@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, metadata_load
 
 from rlhf import __version__
-from rlhf.config.schema import Config, Dataset
+from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
 from rlhf.reporting.html import first_and_last, render
@@ -32,7 +32,8 @@ def model_card(
     datasets = config.datasets if datasets is None else datasets
     pretraining = config.rl.ptx.datasets if "rl" in sections else []
     trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
-    base = None if config.model.random_init else config.model_name
+    origin, metrics = config.model_name.removeprefix(GIVEN), read_lines(RunFolder(config.output_dir).metrics)
+    base = None if config.model.random_init else origin
     metadata = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if "Classification" in loader else "text-generation",
@@ -50,14 +51,17 @@ def model_card(
     return render(
         "card.md.jinja",
         metadata=dump_yaml({key: value for key, value in metadata.items() if value}),
-        base=_listed([config.model_name]),
+        base=_listed([origin]) if origin else "A model",
+        given_model=config.model_name.startswith(GIVEN),
+        given_tokenizer=(config.model.tokenizer or "").startswith(GIVEN),
+        stopped=metrics[-1] if metrics and metrics[-1].get("stopped") else None,
         random_init=config.model.random_init,
         method=method,
         version=__version__,
         trained_on=_listed(trained_on) or "data given in Python",
         evaluated_on=_listed(spec.path for spec in datasets if spec.use == "eval"),
         rewards=_listed(rewards if "rl" in sections else []),
-        results=first_and_last(read_lines(RunFolder(config.output_dir).metrics)),
+        results=first_and_last(metrics),
         loader=loader.replace("AutoModel", "AutoPeftModel") if adapter else loader,
         adapter=bool(adapter),
         local_base=not _on_hub(config.model_name),

@@ -12,13 +12,19 @@ from matplotlib.ticker import MaxNLocator
 from rlhf.types import Json, Metrics
 
 Runs = dict[str, list[Metrics]]
+Curves = list[tuple[str, str, str]]
 
 # Title, then for each curve its label, x and y. The first curve is solid; the others are dashed and marked.
+_REWARD = [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")]
 _CHARTS = {
-    "Reward": [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")],
     "KL (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
     "Reward against KL": [("rollouts", "policy/kl", "rollout_scores/mean"), ("held out", "eval/kl", "reward/mean")],
     "Response length (tokens)": [("rollouts", "step", "rollout/length"), ("held out", "step", "eval/length")],
+    "Share of responses cut off": [("", "step", "rollout/cut")],
+    "Share of groups with no variance": [("", "step", "rollout/uniform_groups")],
+    "Share of scores at clip_reward": [("", "step", "rollout/saturated")],
+    "Entropy (nats a token)": [("", "step", "policy/entropy")],
+    "Share of tokens clipped": [("", "step", "policy/clipfrac")],
     "Policy loss": [("", "step", "losses/policy_loss")],
     "Value loss": [("", "step", "losses/value_loss")],
     "Loss": [("training", "step", "train/loss"), ("held out", "step", "eval/loss")],
@@ -45,10 +51,31 @@ _STYLE: Json = {
 def charts(runs: Runs) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that the runs have data for."""
     with matplotlib.rc_context(_STYLE):
-        for title, curves in _CHARTS.items():
+        for title, curves in ({"Reward": _REWARD} | _reward_parts(runs) | _CHARTS).items():
             if any(y in row for _, _, y in curves for rows in runs.values() for row in rows):
-                yield title, _svg(_lines(runs, curves))
+                axes = _lines(runs, curves)
+                if title.startswith("Share"):
+                    top = max(axes.dataLim.ymax, 0.01)
+                    axes.set_ylim(-0.03 * top, 1.05 * top)
+                yield title, _svg(axes)
         yield "Where the time went (seconds)", _svg(_time(runs))
+
+
+def _reward_parts(runs: Runs) -> dict[str, Curves]:
+    """A chart for each reward, since their scales differ. A lone reward that equals the total needs none."""
+    rows = [row for rows in runs.values() for row in rows]
+    parts = [
+        (key.removeprefix(f"{side}/parts/"), value == row.get(f"{side}/mean"))
+        for row in rows
+        for key, value in row.items()
+        if (side := key.partition("/parts/")[0]) in ("rollout_scores", "reward")
+    ]
+    names = dict.fromkeys(name for name, _ in parts)
+    if len(names) == 1 and all(is_total for _, is_total in parts):
+        return {}
+    return {
+        f"Reward: {name}": [(label, x, y.replace("mean", f"parts/{name}")) for label, x, y in _REWARD] for name in names
+    }
 
 
 def _axes() -> Axes:
@@ -58,17 +85,20 @@ def _axes() -> Axes:
     return axes
 
 
-def _lines(runs: Runs, curves: list[tuple[str, str, str]]) -> Axes:
+def _lines(runs: Runs, curves: Curves) -> Axes:
     axes = _axes()
+    drawn = (row for rows in runs.values() for row in rows if any(y in row for _, _, y in curves))
+    clock = "iteration" if all("iteration" in row for row in drawn) else "step"
     for number, (name, rows) in enumerate(runs.items()):
         for index, (label, x, y) in enumerate(curves):
-            if points := [(row[x], row[y]) for row in rows if x in row and y in row]:
+            across = clock if x == "step" else x
+            if points := [(row[across], row[y]) for row in rows if across in row and y in row]:
                 legend = label if len(runs) == 1 else "" if index else f" {name}"
                 colour = f"C{index if len(runs) == 1 else number}"
                 style = "o--" if index or len(points) == 1 else "-" if x == "step" else "."
                 axes.plot(*zip(*points, strict=True), style, label=legend, color=colour, linewidth=1.3, markersize=3.5)
     by_step = curves[0][1] == "step"
-    axes.set_xlabel("optimizer step" if by_step else "KL (nats a response)")
+    axes.set_xlabel(clock.replace("step", "optimizer step") if by_step else "KL (nats a response)")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=by_step))
     if axes.get_legend_handles_labels()[0]:
         axes.legend()

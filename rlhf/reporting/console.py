@@ -13,7 +13,11 @@ from rich.text import Text
 from rlhf.errors import excerpt, printable
 from rlhf.types import Metrics
 
-console = Console(highlight=False, markup=False, emoji=False)
+IN_NOTEBOOK = Console().is_jupyter
+# In a notebook rich would make a display of each line, and the kernel claims to be a terminal but moves no cursor.
+console = Console(
+    highlight=False, markup=False, emoji=False, force_jupyter=False, force_terminal=False if IN_NOTEBOOK else None
+)
 
 _HEADLINES = {
     "rollout_scores/mean": "reward",

@@ -1,5 +1,6 @@
-"""report.html: curves and samples in one file that needs no network and runs no script."""
+"""report.html: curves, samples and rollouts in one file that needs no network and runs no script."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import jinja2
 
 from rlhf.errors import redact
+from rlhf.reporting.groups import Rollouts, read_rollouts
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.types import Json, Metrics
 
 _PROMPTS, _MOMENTS = 12, 4
+_ROLLOUT_BYTES = 32 << 20  # of logs, for the whole page
 HEADLINES = {
     "reward/mean": "Held-out reward",
     "eval/kl": "KL (nats)",
@@ -23,9 +26,15 @@ HEADLINES = {
 
 
 def render(template: str, **values: object) -> str:
+    return redact(_template(template).render(values))
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=template.endswith(".html.jinja"), trim_blocks=True)
-    return redact(environment.get_template(template).render(values))
+    environment = jinja2.Environment(loader=loader, autoescape=name.endswith(".html.jinja"), trim_blocks=True)
+    environment.filters["number"] = lambda value: f"{value:.4g}"
+    return environment.get_template(name)
 
 
 def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
@@ -33,7 +42,7 @@ def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
     return [(label, values[0], values[-1]) for label, values in series.items() if values]
 
 
-def write_report(folders: Sequence[RunFolder], path: Path) -> None:
+def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool = True) -> None:
     from rlhf.reporting.charts import charts  # matplotlib takes a second to import
 
     names = [folder.path.resolve().name for folder in folders]
@@ -43,19 +52,23 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
         {
             "name": name,
             "headlines": first_and_last(metrics[name]),
-            "samples": _samples_by_step(folder),
+            "samples": _samples_by_moment(folder),
+            "rollouts": read_rollouts(folder.rollouts, _ROLLOUT_BYTES // len(folders)) if with_rollouts else Rollouts(),
             "config": folder.config.read_text(encoding="utf-8") if folder.config.is_file() else "",
         }
         for name, folder in zip(names, folders, strict=True)
     ]
-    path.write_text(render("report.html.jinja", runs=runs, charts=list(charts(metrics))), encoding="utf-8")
+    page = render("report.html.jinja", runs=runs, charts=list(charts(metrics)))
+    path.write_text(page, encoding="utf-8", errors="replace")  # a data set may hold half of a surrogate pair
 
 
-def _samples_by_step(folder: RunFolder) -> dict[int, list[dict[str, Json]]]:
+def _samples_by_moment(folder: RunFolder) -> dict[str, list[dict[str, Json]]]:
     """The same first few prompts, at a few evenly spread evaluations."""
     by_step = defaultdict(list)
     for sample in read_lines(folder.samples):
-        by_step[sample["step"]].append(sample)
+        by_step[f"Iteration {sample['iteration']}" if "iteration" in sample else f"Step {sample['step']}"].append(
+            sample
+        )
     steps = list(by_step)
     chosen = sorted({steps[round(i * (len(steps) - 1) / (_MOMENTS - 1))] for i in range(_MOMENTS)}) if steps else []
     shown = min([_PROMPTS, *(len(by_step[step]) for step in chosen)])

@@ -3,16 +3,15 @@
 import logging
 import math
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rlhf.config.schema import Config
 from rlhf.errors import printable, redact
-from rlhf.reporting.console import console, headline, print_table
+from rlhf.reporting.console import IN_NOTEBOOK, console, print_table
 from rlhf.reporting.html import write_report
+from rlhf.reporting.progress import NotebookProgress, TerminalProgress
+from rlhf.reporting.rollout_log import RolloutLog
 from rlhf.reporting.run_folder import RunFolder, append_lines, read_lines
 from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
 from rlhf.types import Json, Metrics
@@ -20,7 +19,6 @@ from rlhf.types import Json, Metrics
 log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 5
-_SECONDS_BETWEEN_LINES = 2
 
 
 class Reporter:
@@ -28,24 +26,21 @@ class Reporter:
         self.config, self.active, self.folder = config, active, RunFolder(config.output_dir)
         self.run_id = new_run_id()
         self._trackers: list[Tracker] = []
-        self._printed_at = 0.0
-        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-        self._bar = Progress(*columns, console=console, transient=True, disable=not (active and console.is_terminal))
+        self._rollouts = RolloutLog(self.folder)
 
     @contextmanager
     def running(self, round_name: str, rounds: int, done: int) -> Iterator[None]:
-        self._round_name, self._rounds = round_name, rounds
-        self._task = self._bar.add_task(round_name, total=rounds, completed=done)
         if not self.active:
             yield
             return
+        self._progress = (NotebookProgress if IN_NOTEBOOK else TerminalProgress)(round_name, rounds, done)
         if self.config.tracking.wandb:
             self._trackers.append(Wandb(self.config, self.folder, self.run_id))
         if self.config.tracking.tensorboard:
             self._trackers.append(TensorBoard(self.folder.tensorboard, self.folder.ledger))
         failed = True
         try:
-            with self._bar:
+            with self._progress.showing():
                 yield
             failed = False
         finally:
@@ -61,7 +56,7 @@ class Reporter:
         if self.folder.ledger.foreign(self.folder.report):
             log.warning("No run wrote %s, so it is kept. Draw the report with `rlhf report`.", self.folder.report)
         else:
-            write_report([self.folder], self.folder.ledger.claim(self.folder.report))
+            write_report([self.folder], self.folder.ledger.claim(self.folder.report), not self._rollouts.is_foreign)
 
     def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         if not self.active or not metrics:
@@ -72,14 +67,11 @@ class Reporter:
         append_lines(self.folder.samples, (position | sample for sample in samples))
         for tracker in self._trackers:
             tracker.record(position["step"], position | metrics, samples)
-        done = position[self._round_name]
-        self._bar.update(self._task, completed=done)
-        if "time/evaluation" in metrics or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
-            self._printed_at = time.monotonic()
-            console.print(f"{self._round_name} {done}/{self._rounds}  {headline(metrics)}", soft_wrap=True)
-        if samples and 0 < done < self._rounds:
-            rows = [list(sample.values()) for sample in samples[:3]]
-            print_table("Held-out samples", list(samples[0]), rows)
+        self._progress.update(position[self._progress.round_name], metrics, samples)
+
+    def record_rollouts(self, iteration: int, rows: Sequence[dict[str, Json]]) -> None:
+        if self.active:
+            self._rollouts.append(iteration, rows)
 
     def print_outcome(self) -> None:
         if not self.active:
@@ -100,11 +92,13 @@ class Reporter:
 
     def state_dict(self) -> dict[str, Json]:
         sizes = {path.name: path.stat().st_size for path in (self.folder.metrics, self.folder.samples) if path.exists()}
-        return {"run_id": self.run_id, "log_bytes": sizes}
+        return {"run_id": self.run_id, "log_bytes": sizes, "rollouts_until": self._rollouts.last_iteration}
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         """Cuts the logs back to where they were, since the run will write those lines again."""
         self.run_id = state.get("run_id", self.run_id)
+        if self.active:
+            self._rollouts.forget_after(state.get("rollouts_until", 0))
         for path in (self.folder.metrics, self.folder.samples):
             if self.active and path.exists():
                 os.truncate(path, min(path.stat().st_size, state.get("log_bytes", {}).get(path.name, 0)))

@@ -27,6 +27,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.rollouts = self.path / "rollouts.jsonl"
         self.report = self.path / "report.html"
         self.lock = self.path / ".lock"
         self.error = self.path / "error.txt"

@@ -21,6 +21,7 @@ OPENINGS = {
     "config.yaml": r"(?s).*^output_dir: .*^optimizer:$.*^guards:$",
     "metrics.jsonl": _LOG,
     "samples.jsonl": _LOG,
+    "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
     "error.txt": rf"{ERROR_HEADING}|error: |Traceback \(most recent call last\)",
     "report.html": r"<!doctype html>\n(<.*>\n){4}<meta http-equiv=.*\n<title>.*\n<style>\n  body \{ font: 15px/1\.45 ",
     "comparison.json": r'\{\n "models": \[\n.*\n.*\n \],\n "prompts": ',

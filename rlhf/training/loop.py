@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import transformers
@@ -13,6 +13,7 @@ from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.errors import Diverged, RunError
 from rlhf.reporting.reporter import Reporter
+from rlhf.training.callbacks import Callback, notify
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.engines.base import Engine, StepResult
 from rlhf.training.optimizers import lr_factor
@@ -34,11 +35,15 @@ class Loop:
     stop: StopRequest
     throughput: Callable[[list[Term], float], Metrics]
     progress: Progress
+    callbacks: Sequence[Callback] = ()
+    _stopped: bool = False
     _state_is_whole: bool = True
     _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
 
     def run(self) -> None:
-        while self.progress.unreported is not None or self.progress.round < self.algorithm.rounds:
+        while not self._stopped and (
+            self.progress.unreported is not None or self.progress.round < self.algorithm.rounds
+        ):
             self._state_is_whole = True
             try:
                 if self.progress.unreported is None:
@@ -80,29 +85,47 @@ class Loop:
             "time/update": end - planned,
             "time/iteration": end - start,
         }
+        # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
+        self.reporter.record_rollouts(progress.round, self.algorithm.logged)
         self._state_is_whole = True
 
     def _close_round(self) -> None:
         progress, settings = self.progress, self.config.train
         metrics = dict(progress.unreported or {})
-        evaluation = None
-        if progress.round in (0, self.algorithm.rounds) or _due(progress.round, settings.eval_every):
-            start = time.perf_counter()
-            if evaluation := self._evaluate():
-                metrics |= evaluation.metrics | {"time/evaluation": time.perf_counter() - start}
         position = {"step": progress.step, self.algorithm.round_name: progress.round}
+        last = progress.round == self.algorithm.rounds
+        due = last or not progress.round or _due(progress.round, settings.eval_every)
+        evaluation = self._evaluate(metrics) if due else None
+        stopping = self._call_back(position, metrics, evaluation) and not last
+        if stopping:
+            log.info("A callback stops the run at %s %d.", self.algorithm.round_name, progress.round)
+            evaluation = evaluation if due else self._evaluate(metrics)
+            metrics["stopped"] = 1
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
         progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
-        last = progress.round == self.algorithm.rounds
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
-        if last or (progress.round and wanted and not progress.skips_in_a_row):
+        if last or stopping or (progress.round and wanted and not progress.skips_in_a_row):
             self.snapshots.save(progress)
+        self._stopped = stopping
 
-    def _evaluate(self) -> Evaluation | None:
+    def _call_back(self, position: dict[str, int], metrics: Metrics, evaluation: Evaluation | None) -> bool:
+        """Adds what rank 0's callbacks log to `metrics`, and tells every rank whether to stop."""
+        if not self.callbacks:
+            return False
+        samples = evaluation.samples if evaluation else []
+        logged, stopping = self.world.on_main(lambda: notify(self.callbacks, position, metrics, samples))
+        metrics |= logged
+        return stopping
+
+    def _evaluate(self, metrics: Metrics) -> Evaluation | None:
+        """Adds its results to `metrics`."""
+        start = time.perf_counter()
         self._seed("evaluation")
         evaluation = self.algorithm.evaluate(self.seeds, self.engine.unsharded)
         if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
+        if evaluation:
+            metrics |= evaluation.metrics | {"time/evaluation": time.perf_counter() - start}
         return evaluation
 
     def _seed(self, use: str) -> None:

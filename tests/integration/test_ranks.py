@@ -66,8 +66,8 @@ def job(recipe):
 def on_two_ranks(fork_ranks):
     """Runs jobs in turn, checks that each ends alike on both ranks and as it should, and returns what they printed."""
 
-    def run(*jobs, first_fails_with=()):
-        printed = "".join(rank.finish() for rank in fork_ranks("train_each", *jobs))
+    def run(*jobs, first_fails_with=(), program="train_each"):
+        printed = "".join(rank.finish() for rank in fork_ranks(program, *jobs))
         outcomes, on_rank_1 = (json.loads(Path(f"outcomes-{rank}.json").read_text()) for rank in (0, 1))
         assert outcomes == on_rank_1
         if first_fails_with:
@@ -91,6 +91,13 @@ def test_two_ranks_give_the_samples_and_the_update_of_one(on_two_ranks, job, alo
     assert kit.untimed("two")[-1] == pytest.approx(kit.untimed("one")[-1], abs=1e-3)
     assert kit.largest_gap("one", alone("still", optimizer__lr=0)) > 1e-3
     assert not any(transformers.AutoModelForCausalLM.from_pretrained("two/model", output_loading_info=True)[1].values())
+
+
+def test_a_callback_fails_or_stops_all_ranks_together(on_two_ranks, job):
+    jobs = job("two", "ddp", length=3), job("two", "ddp", length=3, train__resume=True)
+    on_two_ranks(*jobs, first_fails_with=["ZeroDivisionError", "kept at iteration 1"], program="train_with_callback")
+    assert [row.get("stopped") for row in kit.untimed("two")] == [None, 1] and Path("two/model").is_dir()
+    assert len(kit.read_lines("two/rollouts.jsonl")) == 11
 
 
 @pytest.mark.parametrize("name", VARIANTS)

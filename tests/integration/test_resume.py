@@ -261,6 +261,7 @@ def test_repeated_skips_roll_back_and_go_on_with_other_samples(train, trained, m
     result = train(rl__iterations=4, guards__max_skipped_steps=3, train__checkpoint_every=every)
     assert f"the loss is not finite. Rolled back to iteration {target}" in caplog.text
     assert [row["iteration"] for row in result.metrics] == [0, 1, 2, 3, 4]
+    assert [row["iteration"] for row in kit.read_lines("run/rollouts.jsonl")] == sorted([1, 2, 3, 4] * 8)
     assert result.metrics[-1]["guards/rollbacks"] == 1
     assert result.metrics[0]["reward/mean"] == calm[0]["reward/mean"]
     same = [a["policy/entropy"] == b["policy/entropy"] for a, b in zip(result.metrics[1:], calm[1:], strict=True)]

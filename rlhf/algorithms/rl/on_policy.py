@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from reward_models.contract import Sample, TrainerState
-from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
+from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
 from rlhf.algorithms.rl.advantages import critic_errors
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.health import Health
@@ -61,6 +61,8 @@ class OnPolicy(Algorithm):
         )
         self.health = Health(config.guards.max_kl)
         self.rollout_metrics: Metrics = {}
+        if data.eval_prompts is not data.prompts:
+            note_partial_evaluation(config.train.eval_size or EVAL_PROMPTS, len(data.eval_prompts))
 
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         settings, state = self.settings, replace(self.state, weights_version=round_index)

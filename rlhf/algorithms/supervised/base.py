@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from rlhf.algorithms.base import Algorithm, Term, Unsharded, with_balancing
+from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.corpus import Examples
@@ -27,6 +27,7 @@ class Supervised(Algorithm):
     def __init__(self, config: Config, model: nn.Module, train: Examples, held_out: Examples, world: World) -> None:
         self.config, self.model, self.train, self.held_out, self.world = config, model, train, held_out, world
         self.eval_size = config.train.eval_size or EVAL_EXAMPLES
+        note_partial_evaluation(self.eval_size, len(held_out))
         self.steps_per_epoch = math.ceil(len(train) / config.train.batch_size)
         steps = math.ceil(config.train.epochs * self.steps_per_epoch)
         self.rounds = self.total_steps = min(steps, config.train.max_steps or steps)

@@ -1,0 +1,105 @@
+"""Arranges logged rollouts for the report: by iteration, then by group, from best to worst."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlhf.errors import brief
+from rlhf.types import Json
+
+log = logging.getLogger(__name__)
+
+Passage = tuple[str, str, str]  # its style, its label and its text
+
+
+@dataclass
+class Response:
+    reward: float
+    parts: dict[str, float]
+    finished: bool
+    passages: list[Passage]
+
+
+@dataclass
+class Group:
+    prompt: list[Passage]  # what all its responses share
+    responses: list[Response]
+
+    @property
+    def mean(self) -> float:
+        return sum(response.reward for response in self.responses) / len(self.responses)
+
+
+@dataclass
+class Rollouts:
+    iterations: dict[int, list[Group]] = field(default_factory=dict)
+    stride: int = 1  # one logged iteration in this many is shown
+
+
+def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
+    """Of a larger file, evenly spread iterations and the last, so that the page still opens."""
+    if not path.is_file():
+        return Rollouts()
+    stride = max(1, math.ceil(path.stat().st_size / max_bytes))
+    rows: dict[int, list[dict[str, Json]]] = {}
+    try:
+        with path.open(encoding="utf-8") as file:
+            seen = 0
+            # A run that is still writing may have cut the last line short.
+            for row in (json.loads(line) for line in file if line.endswith("\n") and line.strip()):
+                if (iteration := int(row["iteration"])) not in rows:
+                    if seen and (seen - 1) % stride:
+                        rows.popitem()
+                    seen += 1
+                rows.setdefault(iteration, []).append(row)
+        return Rollouts({iteration: _groups(lines) for iteration, lines in rows.items()}, stride)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        log.warning("The report leaves out %s, which has a line that no run wrote (%s).", path, brief(error))
+        return Rollouts()
+
+
+def _groups(rows: list[dict[str, Json]]) -> list[Group]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["group"]].append(row)
+    # With one response to each prompt, as in PPO, the whole iteration stands side by side.
+    return [_group(rows)] if len(groups) == len(rows) else [_group(members) for members in groups.values()]
+
+
+def _group(rows: list[dict[str, Json]]) -> Group:
+    first, shared = rows[0]["messages"], 0
+    while all(shared < len(row["messages"]) - 1 and row["messages"][shared] == first[shared] for row in rows):
+        shared += 1
+    responses = [
+        Response(
+            float(row["reward"]),
+            {name: float(value) for name, value in row["parts"].items() if value is not None},
+            row["finished"],
+            _passages(row["messages"][shared:]),
+        )
+        for row in rows
+    ]
+    return Group(_passages(first[:shared]), sorted(responses, key=lambda response: -response.reward))
+
+
+def _passages(messages: list[dict[str, Json]]) -> list[Passage]:
+    passages = []
+    for message in messages:
+        role, text = message["role"], message.get("content") or ""
+        if role != "assistant":
+            passages.append(("given", f"{role} {message.get('name') or ''}".strip(), text))
+            continue
+        # The tags stay in view, since rewards for the format go by them.
+        thought, tag, answer = text.rpartition("</think>")
+        if not tag and text.lstrip().startswith("<think>"):
+            thought, answer = text, ""
+        found = [("thought", "reasoning", part) for part in (message.get("reasoning_content"), thought + tag) if part]
+        found += [("said", "", answer)] if answer else []
+        for call in message.get("tool_calls") or ():
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            found.append(("call", "tool call", f"{name}({json.dumps(arguments, ensure_ascii=False)})"))
+        passages += found or [("said", "empty", "")]
+    return passages

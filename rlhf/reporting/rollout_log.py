@@ -1,0 +1,73 @@
+"""rollouts.jsonl: a line for each logged training rollout."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Sequence
+
+from rlhf.errors import redact
+from rlhf.reporting.run_folder import RunFolder, append_lines
+from rlhf.types import Json
+
+log = logging.getLogger(__name__)
+
+
+class RolloutLog:
+    """A user's own file of that name does not stop a run: it is kept, and the run logs no rollouts."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path, self.ledger = folder.rollouts, folder.ledger
+        self.last_iteration = 0
+        self._warned = False
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.path.is_dir() or (os.path.lexists(self.path) and bool(self.ledger.foreign(self.path)))
+
+    def append(self, iteration: int, rows: Sequence[dict[str, Json]]) -> None:
+        if not rows:
+            return
+        if self.is_foreign:
+            if not self._warned:
+                log.warning("No run wrote %s, so it is kept and no rollouts are logged. Move it.", self.path)
+            self._warned = True
+            return
+        if not self.path.exists():
+            self.ledger.claim(self.path)
+        append_lines(self.path, ({"iteration": iteration} | _storable(row) for row in rows))
+        self.last_iteration = iteration
+
+    def forget_after(self, iteration: int) -> None:
+        """By iteration and not by size, since people delete a log that has grown large."""
+        self.last_iteration = iteration
+        if self.is_foreign or not self.path.exists():
+            return
+        kept = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or _iteration_of(line) > iteration:
+                    break
+                kept += len(line)
+        if kept:
+            os.truncate(self.path, kept)
+        else:
+            self.ledger.remove(self.path)
+
+
+def _iteration_of(line: bytes) -> int:
+    try:
+        return int(json.loads(line)["iteration"])
+    except (ValueError, LookupError, TypeError):
+        return 0  # somebody's own line, which stays
+
+
+def _storable(value: Json) -> Json:
+    """Secrets are hidden before JSON escapes them. A tool call's arguments may hold anything."""
+    if isinstance(value, dict):
+        return {redact(str(key)): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return redact(str(value))
