@@ -17,6 +17,7 @@ import workloads
 
 from rlhf.backends import backend_for
 from rlhf.config.schema import Dataset
+from rlhf.data.builtin import additions
 from rlhf.data.records import Tally, read_records
 from rlhf.models.precision import DTYPES
 from rlhf.reporting.run_folder import read_lines
@@ -53,6 +54,11 @@ def measured(command):
 def data_for(name, options, folder):
     """A JSONL file of strings, which both sides tokenize alike. None if it needs data that was not given."""
     kind = workloads.RL[name].prompts if name in workloads.RL else name
+    if kind == "sums":
+        system = {"role": "system", "content": workloads.CALCULATOR}
+        rows = [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in additions()]
+        (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return folder / "sums.jsonl"
     if kind == "short" or (kind == "chat" and options.chat_prompts):
         return HERE / "prompts_short.jsonl" if kind == "short" else options.chat_prompts
     if not options.oasst:
@@ -103,6 +109,10 @@ def ours(name, data, scorer, precision, options, folder):
             "kl_coef": workloads.KL_COEF,
             **({"algorithm": "grpo", "group_size": work.group} if work.group else {}),
         }
+    if work and work.verifiable:
+        config["model"] = {"name": workloads.CHAT_POLICY, "precision": precision}
+        config["rewards"] = [{"function": f"{workloads.__file__}:correct_sum"}]
+        config["sampling"]["min_new_tokens"] = config["rl"]["kl_coef"] = 0
     (folder / "config.yaml").write_text(json.dumps(config))
     printed, memory = measured(
         [sys.executable, "-m", "rlhf", "rl" if work else name, "--configs", folder / "config.yaml", *options.flags]

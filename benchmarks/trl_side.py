@@ -55,8 +55,8 @@ class Stopwatch(transformers.TrainerCallback):
         self.start, self.steps = time.perf_counter(), 0
 
 
-def language_model():
-    return AutoModelForCausalLM.from_pretrained(workloads.POLICY, dtype=torch.float32)
+def language_model(name=workloads.POLICY):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 def scalar_model(name):
@@ -105,7 +105,14 @@ def ppo_trainer(options, rows, tokenizer, common, stopwatch):
 def grpo_trainer(options, rows, tokenizer, common, stopwatch):
     work = workloads.RL[options.workload]
     stopwatch.steps_per_round = work.epochs * work.rollouts // work.batch
-    prompts = [tokenizer(row["prompt"])["input_ids"][-workloads.MAX_PROMPT_TOKENS :] for row in rows]
+    if work.verifiable:
+        policy, tokenizer = workloads.CHAT_POLICY, AutoTokenizer.from_pretrained(workloads.CHAT_POLICY)
+        rewards, settings = {"reward_funcs": workloads.correct_sum}, {"beta": 0.0}
+    else:
+        prompts = [tokenizer(row["prompt"])["input_ids"][-workloads.MAX_PROMPT_TOKENS :] for row in rows]
+        policy, rows = workloads.POLICY, [{"prompt": prompt} for prompt in tokenizer.batch_decode(prompts)]
+        rewards = {"reward_funcs": scalar_model(options.scorer), "reward_processing_classes": tokenizer}
+        settings = {"beta": workloads.KL_COEF, "generation_kwargs": {"min_new_tokens": work.new_tokens}}
     config = trl.GRPOConfig(
         **common,
         per_device_train_batch_size=work.batch,
@@ -114,17 +121,15 @@ def grpo_trainer(options, rows, tokenizer, common, stopwatch):
         num_iterations=work.epochs,
         max_steps=stopwatch.steps_per_round * options.rounds,
         max_completion_length=work.new_tokens,
-        generation_kwargs={"min_new_tokens": work.new_tokens},
-        beta=workloads.KL_COEF,
+        **settings,
     )
     trainer = trl.GRPOTrainer(
-        language_model(),
-        reward_funcs=scalar_model(options.scorer),
+        language_model(policy),
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts)}),
+        train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
-        reward_processing_classes=tokenizer,
         callbacks=[stopwatch],
+        **rewards,
     )
     stopwatch.mark_return(trainer, "_generate", "sampled")
     stopwatch.mark_return(trainer, "_generate_and_score_completions", "scored")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 POLICY = "EleutherAI/pythia-70m"
+CHAT_POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CALCULATOR = "You are a calculator. Reply with only the equation and its result."
 SCORER = "EleutherAI/pythia-14m"
 MAX_PROMPT_TOKENS = 256
 KL_COEF = 0.05
@@ -20,6 +22,7 @@ class Workload:
     stop: str | None = None  # with none, every response has exactly `new_tokens`
     epochs: int = 4
     group: int | None = None  # GRPO's responses to each prompt; with none, the method is PPO
+    verifiable: bool = False  # a chat model, `correct_sum` as the reward, no KL, and responses that end by themselves
 
 
 RL = {
@@ -28,4 +31,10 @@ RL = {
     "varied": Workload("short", rollouts=32, batch=8, new_tokens=64, stop="."),
     "grpo-short": Workload("short", rollouts=64, batch=16, new_tokens=32, epochs=1, group=8),
     "grpo-chat": Workload("chat", rollouts=32, batch=8, new_tokens=64, epochs=1, group=8),
+    "grpo-math": Workload("sums", rollouts=64, batch=32, new_tokens=16, epochs=1, group=8, verifiable=True),
 }
+
+
+def correct_sum(completions, answer, **_):
+    """In TRL's form, so that both sides call this same function."""
+    return [float(right in reply[0]["content"]) for reply, right in zip(completions, answer, strict=True)]
