@@ -23,10 +23,21 @@ TROUBLES = {
     "hang": "time limit",
     "SIGTERM": "SIGTERM",
 }
+SPARSE = {"function": "reward_models.rules:regex", "args": {"pattern": "e"}}  # so that some groups score alike
 VARIANTS = {
     "lora": ("rl", {"model__lora": {}, "memory__gradient_checkpointing": True}, ["zero2_offload", "zero3"]),
     "ptx": ("rl", {"rl__ptx__datasets": ["builtin:review_openers"]}, ["ddp", "zero2_offload"]),
     "grpo": ("rl", {"rl__algorithm": "grpo", "rl__rollouts": 12}, ["zero2_offload"]),
+    **{
+        name: ("rl", {"rl__algorithm": name, "rl__rollouts": 12, "rl__kl_coef": 0.05} | settings, [engine])
+        for name, settings, engine in [
+            ("dapo", {"rl__mask_truncated": False, "rewards": [SPARSE]}, "zero2_offload"),
+            ("gspo", {"rl__entropy_coef": 0.1, "rl__kl_in": "loss"}, "zero3"),
+            ("dr_grpo", {}, "ddp"),
+            ("cispo", {}, "ddp"),
+            ("reinforce_pp", {}, "ddp"),
+        ]
+    },
     "sft": ("sft", {}, ["zero2_offload", "zero3", "pipeline"]),
     "checkpointing": ("sft", {"memory__gradient_checkpointing": True}, ["zero3"]),
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),
