@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import math
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -27,6 +29,7 @@ TRAINERS = {
     "distill": "train a student on a teacher's distribution",
 }
 _OVERRIDES = "Any config key can follow as a flag, as in --rl.iterations 10 or --datasets.0.path prompts.jsonl."
+_MODEL = "a run folder, a checkpoint, a model folder or a Hub id"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,6 +67,19 @@ def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Conf
     config = validate(merged)
     ending.ranks_agree = False
     return config
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number, not {text!r}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -118,11 +134,32 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--samples", type=int, default=256, help="responses from each model (default: %(default)s)")
     sub.add_argument("--output", "-o", type=Path, help="write the figures and every sample as JSON")
 
+    sub = command("eval", "score a model on held-out prompts", commands.evaluate, configured=True)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    sub.add_argument("--greedy", action="store_true", help="always take the likeliest token")
+    sub.add_argument("--samples", type=_count, metavar="K", help="responses to each prompt; adds pass@K")
+    sub.add_argument("--pass-reward", metavar="NAME", help="the reward that decides a pass (default: the only one)")
+    sub.add_argument("--pass-at", type=_number, metavar="X", help="the least score that passes (default: 1, of 0 or 1)")
+    sub.add_argument("--json", action="store_true", help="print one object, and all else to stderr")
+
+    sub = command("generate", "write scored samples for the training prompts", commands.generate, configured=True)
+    sub.add_argument("model", metavar="MODEL", help=_MODEL)
+    sub.add_argument("--output", "-o", type=Path, required=True, metavar="FILE.jsonl", help="a new file")
+    sub.add_argument("--samples", type=_count, default=1, metavar="K", help="responses to each prompt (default: 1)")
+    sub.add_argument("--prompts", type=_count, metavar="N", help="a random N of the prompts (default: all)")
+    sub.add_argument("--keep-best", type=_count, metavar="N", help="SFT data: each prompt's N best whole responses")
+    sub.add_argument("--min-reward", type=_number, metavar="X", help="leave out responses that score less")
+
+    sub = command("export", "make a checkpoint a model that transformers loads", commands.export)
+    sub.add_argument("source", metavar="RUN_OR_CHECKPOINT", type=Path)
+    sub.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    sub.add_argument("--base", metavar="MODEL", help="the model that the run started from, if it has moved")
+
     sub = command("chat", "talk to a model", commands.chat, configured=True)
-    sub.add_argument("model", metavar="DIR", help="a run folder, a model folder or a Hub id")
+    sub.add_argument("model", metavar="DIR", help=_MODEL)
 
     sub = command("push", "upload a result to the Hugging Face Hub", commands.push)
-    sub.add_argument("folder", metavar="DIR", type=Path, help="a run folder or its model folder")
+    sub.add_argument("folder", metavar="DIR", type=Path, help="a run folder, a checkpoint or a model folder")
     sub.add_argument("--repo", "--hub.repo", help="as in you/name (default: the run's hub.repo)")
     sub.add_argument("--public", action="store_true", help="allow a public repository, and make a new one public")
     return parser

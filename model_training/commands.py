@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
+from rlhf.models.checkpoint import checkpoint_at
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.reporting.signatures import is_signed
 
@@ -123,9 +126,7 @@ def report(options: Namespace) -> None:
 
 
 def compare(options: Namespace, load: LoadConfig) -> None:
-    if not options.configs and RunFolder(options.second).config.is_file():
-        options.configs = [RunFolder(options.second).config]
-    config = load()
+    config = _config_for(options.second, options, load)
     if options.samples < 2:
         raise InputError("--samples must be at least 2.")
     judges = []
@@ -142,6 +143,51 @@ def compare(options: Namespace, load: LoadConfig) -> None:
         output.write_text(json.dumps(comparison, indent=1), encoding="utf-8")
 
 
+def evaluate(options: Namespace, load: LoadConfig) -> None:
+    with _stdout_to_stderr() if options.json else nullcontext():
+        config = _config_for(options.model, options, load)
+        if options.greedy:
+            config = config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"greedy": True})})
+        if config.eval_sampling.top_k == 1 and (options.samples or 1) > 1:
+            raise InputError(
+                "Greedy responses to a prompt are all the same. Leave out --samples, or sample: no --greedy, "
+                "`evaluation.greedy` false, and a `top_k` other than 1."
+            )
+        from rlhf.jobs.evaluate import PassRule, evaluate_model, print_evaluation
+
+        rule = PassRule(options.pass_reward, options.pass_at)
+        result = evaluate_model(options.model, config, options.samples or (1 if rule != PassRule() else None), rule)
+    if options.json:
+        print(json.dumps(result))
+    else:
+        print_evaluation(result)
+
+
+def generate(options: Namespace, load: LoadConfig) -> None:
+    config, output = _config_for(options.model, options, load), options.output.expanduser()
+    if (options.keep_best or 1) > options.samples:
+        raise InputError(f"--keep-best {options.keep_best} needs at least as many --samples, not {options.samples}.")
+    if output.suffix != ".jsonl" or not os.access(output.absolute().parent, os.W_OK) or not output.parent.is_dir():
+        raise InputError(f"--output {output}: give a .jsonl file in a folder that exists and can be written.")
+    if os.path.lexists(output):
+        raise InputError(f"{output} is there already. Move it, or give another --output.")
+    from rlhf.jobs.generate import Selection, generate_samples
+
+    selection = Selection(options.keep_best, options.min_reward)
+    generate_samples(options.model, config, output, options.samples, selection, options.prompts)
+
+
+def export(options: Namespace) -> None:
+    output = options.output.expanduser()
+    if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} is there already. Give --output a new or empty folder.")
+    from rlhf.jobs.export import export_checkpoint, find_checkpoint
+
+    checkpoint = find_checkpoint(options.source)
+    export_checkpoint(checkpoint, output, options.base)
+    log.info("Exported %s to %s", checkpoint.path, output)
+
+
 def chat(options: Namespace, load: LoadConfig) -> None:
     options.configs = [
         {"sampling": {"max_new_tokens": 200, "max_prompt_tokens": 2**20, "top_p": 0.9}},
@@ -154,17 +200,49 @@ def chat(options: Namespace, load: LoadConfig) -> None:
 
 
 def push(options: Namespace) -> None:
+    checkpoint = checkpoint_at(options.folder)
     run = RunFolder(options.folder if (options.folder / "model").is_dir() else options.folder.resolve().parent)
     model = run.model if (options.folder / "model").is_dir() else options.folder
     configs, overrides = [run.config] * run.config.is_file(), {"hub.repo": options.repo} if options.repo else {}
-    stored = validate(stack(configs, overrides, None, "rl", needs_secrets=False)).hub
+    stored = validate(
+        stack([checkpoint.config_source] if checkpoint else configs, overrides, None, "rl", needs_secrets=False)
+    ).hub
     if not stored.repo:
         raise InputError("No repository is named. Give --repo you/name.")
     from rlhf.reporting import hub
 
     private = stored.private and not options.public
     hub.check_login(stored.repo, private)
-    hub.push(model, stored.repo, private)
+    if not checkpoint:
+        hub.push(model, stored.repo, private)
+        return
+    from rlhf.jobs.export import push_checkpoint
+
+    push_checkpoint(checkpoint, stored.repo, private)
+
+
+def _config_for(model: str, options: Namespace, load: LoadConfig) -> Config:
+    """With no --configs, that of the model's own run."""
+    if not options.configs:
+        path = RunFolder(model).path
+        run = RunFolder(path.absolute().parent if path.name == "model" and path.is_dir() else path)
+        checkpoint = checkpoint_at(path)
+        options.configs = [checkpoint.config_source] if checkpoint else [run.config] * run.config.is_file()
+    return load()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Also what a reward's subprocess or a library's C code prints."""
+    real = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(real, 1)
+        os.close(real)
 
 
 def _writable(path: Path, kind: str) -> Path:

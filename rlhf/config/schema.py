@@ -169,6 +169,18 @@ class Sampling(Section):
         return self
 
 
+class Evaluation(Section):
+    """A key that is unset follows `sampling`."""
+
+    greedy: Switch = False
+    max_new_tokens: Count | None = None
+    min_new_tokens: Natural | None = None
+    temperature: Positive | None = None
+    top_p: PositiveShare | None = None
+    top_k: Natural | None = None
+    stop: Texts | None = None
+
+
 class Ptx(Section):
     datasets: Datasets = []
     coef: Positive = 1.0
@@ -363,6 +375,7 @@ class Config(Section):
     datasets: Datasets = []
     rewards: list[Reward] = []
     sampling: Sampling = Sampling()
+    evaluation: Evaluation = Evaluation()
     rl: RL = RL()
     rm: RewardModel = RewardModel()
     sft: Sft = Sft()
@@ -375,6 +388,18 @@ class Config(Section):
     guards: Guards = Guards()
     tracking: Tracking = Tracking()
     hub: Hub = Hub()
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        own = self.evaluation.model_dump(exclude={"greedy"}, exclude_none=True)
+        return self.sampling.model_copy(update=own | ({"top_k": 1} if self.evaluation.greedy else {}))
+
+    @model_validator(mode="after")
+    def _evaluation_is_ordered(self) -> Self:
+        least, most = self.eval_sampling.min_new_tokens, self.eval_sampling.max_new_tokens
+        if least > most:
+            raise ValueError(f"`evaluation.min_new_tokens` ({least}) is above `evaluation.max_new_tokens` ({most})")
+        return self
 
     @property
     def uses_reference(self) -> bool:

@@ -25,7 +25,8 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
     # Keys or whole sections, and when they are used.
     used = {
         "rewards rl guards.max_kl sampling.sampler": is_rl,
-        "sampling memory.decode_rows": is_rl or (samples and trainer == "sft"),
+        "sampling evaluation memory.decode_rows": is_rl or (samples and trainer == "sft"),
+        "evaluation.temperature evaluation.top_p evaluation.top_k": not config.evaluation.greedy,
         "rl.gamma": rl.responses_per_prompt == 1,
         "rl.lam rl.value_clip_range rl.value_coef rl.whiten_advantages": is_ppo,
         "rl.group_size": rl.responses_per_prompt > 1,

@@ -1,76 +1,50 @@
 """`rlhf compare`: two models on the same held-out prompts."""
 
 import logging
-import math
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from reward_models.reward_set import RewardSet, score
 from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
-from rlhf.data.cells import LeftOut
-from rlhf.data.corpus import Corpus, Source
-from rlhf.data.encoding import Encoder
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError
 from rlhf.jobs.inference import InferenceModel
-from rlhf.reporting.console import console, hide_library_bars, print_table
+from rlhf.jobs.intervals import rate_with_interval
+from rlhf.jobs.scoring import Scoring
+from rlhf.reporting.console import console, print_table
 from rlhf.rollout.divergence import exact_kl
 from rlhf.rollout.sampling import Response, kept_states
-from rlhf.types import Floats, Prompt
-from rlhf.world import World
+from rlhf.types import Floats
 
 log = logging.getLogger(__name__)
 
-_Z = 1.959964  # for 95%
 _SHOWN_SAMPLES = 5
 
 
 def compare_models(first: str, second: str, config: Config, judges: Sequence[Reward], count: int) -> dict[str, Any]:
-    hide_library_bars()
-    if not config.datasets or not (config.rewards or judges):
-        raise InputError(
-            "A comparison needs prompts and a reward. Pass the run's --configs, or give B as its run folder."
-        )
-    world, corpus = World(World.join().device), Corpus([Source(spec) for spec in config.datasets], "rl")
-    models = [InferenceModel(name, config, corpus.has_conversations) for name in (first, second)]
-    encoders = [
-        Encoder[Prompt](model.chat, "rl", model.prompt_limit, side=config.train.truncation_side) for model in models
-    ]
-    specs = {"reward": config.rewards, "judge": judges}
-    reward_sets = {
-        name: RewardSet(listed, models[1].chat, corpus.columns, world) for name, listed in specs.items() if listed
-    }
-    held_out = corpus.split(encoders[1])[1].first(count)
+    scoring = Scoring([first, second], config, judges)
+    models, reward_sets = scoring.models, scoring.reward_sets
+    held_out = scoring.split()[1].first(count)
     if not held_out:
         raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
-    for reward_set in reward_sets.values():
-        reward_set.try_out(held_out[:2])
-        reward_set.check_templates(held_out)
-        reward_set.load(config.memory, held_out[:2])
     records = [held_out[index % len(held_out)].record for index in range(count)]
 
+    encoded = [scoring.encode(model, records) for model in models]
+    scoring.load_rewards(held_out)
+
     sides = []
-    for model, encoder in zip(models, encoders, strict=True):
+    for model, prompts in zip(models, encoded, strict=True):
         log.info("Sampling %d responses from %s.", count, model.description.name)
-        model.load(world.device)
-        try:
-            prompts = [encoder(record, Counter())[0] for record in records]
-        except LeftOut as cause:
-            raise InputError(f"{model.description.name} cannot take a held-out prompt, since {cause}.") from None
+        model.load(scoring.world.device)
         responses = model.respond(
             [p.ids for p in prompts], [Seeds(config.seed).generator("compare", i) for i in range(count)]
         )
         samples = [r.as_sample(p) for p, r in zip(prompts, responses, strict=True)]
-        columns = {
-            name: [s.total for s in score(reward_set.rewards, samples, model.chat, world)]
-            for name, reward_set in reward_sets.items()
-        }
+        columns = {name: [s.total for s in scoring.score(model, samples, name)] for name in reward_sets}
         outputs = [sample.output for sample in samples]
         columns |= {
             "length": [len(r.ids) for r in responses],
@@ -98,21 +72,8 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
 
 
 def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, float]:
-    """How often `second` is higher, with ties as halves, and a 95% Wilson interval.
-
-    Samples from one conversation tree are not independent, so their number is discounted by how alike they are.
-    """
-    wins = (np.sign(second - first) + 1) / 2
-    rate = float(wins.mean())
-    excess: dict[str, float] = defaultdict(float)
-    for group, win in zip(groups, wins, strict=True):
-        excess[group] += win - rate
-    trees = len(excess)
-    variance = sum(value**2 for value in excess.values()) / len(wins) ** 2 * trees / max(trees - 1, 1)
-    size = min(len(wins), rate * (1 - rate) / variance) if variance > 1e-15 else trees
-    centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
-    margin = _Z * math.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
-    return {"rate": rate, "low": max(0.0, centre - margin), "high": min(1.0, centre + margin)}
+    """How often `second` is higher, with ties as halves."""
+    return rate_with_interval((np.sign(second - first) + 1) / 2, groups)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from transformers.utils import find_adapter_config_file
 from rlhf.config.layers import flatten
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
+from rlhf.models.checkpoint import checkpoint_at
 from rlhf.reporting.run_folder import RunFolder
 
 
@@ -42,6 +43,11 @@ def _model_files(name: str) -> Iterator[Path]:
         path = path / "model" if (path / "model" / "tokenizer.json").is_file() else path  # a run stands for its result
         yield from (path, *(file for file in path.glob("*") if file.is_symlink()))
         name = str(path)
+        if checkpoint := checkpoint_at(path):
+            yield from [checkpoint.config_source] if isinstance(checkpoint.config_source, Path) else []
+            settings = checkpoint.config().model
+            for below in filter(None, (settings.name, settings.tokenizer)):
+                yield from _model_files(below)
     with suppress(OSError, ValueError, KeyError):  # the model's own check says what is wrong with it
         if adapter := find_adapter_config_file(name):
             yield from _existing(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] or "")

@@ -1,6 +1,7 @@
 """A training job: the checks that need no weights, and what each trainer must add to them."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, Generic
@@ -10,6 +11,7 @@ from torch import nn
 
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config
+from rlhf.config.show import public_values
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.encoding import E, Encoder, sequences_of
@@ -17,13 +19,13 @@ from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
 from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.checkpoint import Checkpoint
 from rlhf.models.descriptions import Description, describe, text_config
 from rlhf.models.experts import balancing_coef
 from rlhf.models.loading import check_family
 from rlhf.models.precision import Precision
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
-from rlhf.training.checkpoints.store import Checkpoint
 from rlhf.training.engines.base import Engine
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.signals import StopRequest
@@ -85,6 +87,10 @@ class Job(ABC, Generic[E]):
     def starting_model(self, trainee: Trainee) -> nn.Module:
         """The algorithm's model as it was before training, for a rollback that has no checkpoint to go to."""
         return trainee.reloaded()
+
+    def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
+        """What a checkpoint holds so that it is a model by itself, with no data. Runs on all ranks."""
+        return {"config": public_values(self.config), "directory": os.getcwd(), "chat_format": self.chat.name}
 
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
@@ -188,8 +194,9 @@ class Job(ABC, Generic[E]):
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
         if description.context and self.max_tokens > description.context:
+            longer = self.config.eval_sampling.max_new_tokens > self.config.sampling.max_new_tokens
             keys = (
-                "`sampling.max_prompt_tokens` + `sampling.max_new_tokens`"
+                f"`sampling.max_prompt_tokens` + `{'evaluation' if longer else 'sampling'}.max_new_tokens`"
                 if self.purpose == "rl"
                 else "`train.max_tokens`"
             )
@@ -204,7 +211,7 @@ class Job(ABC, Generic[E]):
         if (
             settings.lora
             and settings.lora.export == "adapter"
-            and (description.is_adapter or self.scores or settings.random_init)
+            and (description.is_adapter or description.trained or self.scores or settings.random_init)
         ):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.inputs import check_inputs_survive
+from rlhf.models.checkpoint import Checkpoint
 from rlhf.models.layout import can_pack
 from rlhf.models.precision import FP32, Precision, candidates
 from rlhf.reporting import hub
@@ -17,7 +18,7 @@ from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import check_trackers
 from rlhf.training import costs
 from rlhf.training.checkpoints.resume import continues_in_place
-from rlhf.training.checkpoints.store import Checkpoint, Checkpoints
+from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.world import World
 

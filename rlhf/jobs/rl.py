@@ -54,11 +54,15 @@ class RLJob(Job[Prompt]):
 
     @property
     def max_tokens(self) -> int:
-        return self.config.sampling.max_prompt_tokens + self.config.sampling.max_new_tokens
+        return self.config.sampling.max_prompt_tokens + self.longest_response
+
+    @property
+    def longest_response(self) -> int:
+        return max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
 
     @property
     def longest_example(self) -> int:
-        return super().longest_example + self.config.sampling.max_new_tokens
+        return super().longest_example + self.longest_response
 
     @property
     def encoder(self) -> Encoder[Prompt]:
@@ -152,7 +156,12 @@ class RLJob(Job[Prompt]):
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
         data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
-        return OnPolicy(config, policy, collector, data)
+        algorithm = OnPolicy(config, policy, collector, data)
+        if (settings := config.eval_sampling) != config.sampling:
+            algorithm.eval_sampler = self.sampler_class(
+                self.chat, self.description.end_ids, settings, memory.decode_rows
+            )
+        return algorithm
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
         return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]

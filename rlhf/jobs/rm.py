@@ -7,10 +7,9 @@ from rlhf.algorithms.supervised.reward_modeling import RewardModeling
 from rlhf.errors import Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.descriptions import text_config
 from rlhf.models.scalar import shift_scores
 from rlhf.training.engines.base import Engine
-from rlhf.types import Ranking
+from rlhf.types import Json, Ranking
 
 
 class RewardModelJob(Job[Ranking]):
@@ -20,14 +19,14 @@ class RewardModelJob(Job[Ranking]):
     scores = True
 
     def check_method(self, problems: Problems) -> None:
-        # transformers reads a classifier at the last token that is not padding, and that must be the final EOS.
-        tokenizer = self.chat.tokenizer
-        if tokenizer.pad_token in (None, tokenizer.eos_token):
-            tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
-        text_config(self.description.config).pad_token_id = tokenizer.pad_token_id
+        self.description.separate_pad_token()
 
     def build(self, trainee: Trainee) -> RewardModeling:
         return RewardModeling(self.config, trainee.trainable(), self.train, self.held_out, self.world)
+
+    def export_state(self, algorithm: Any, engine: Engine) -> dict[str, Json]:
+        with engine.unsharded() as model:
+            return super().export_state(algorithm, engine) | {"mean_score": algorithm.mean_score(model)}
 
     def finish(self, algorithm: Any, engine: Engine) -> Callable[[Any], None]:
         """The loss fixes only differences, so the scores are centred. The tokenizer keeps the trained length."""

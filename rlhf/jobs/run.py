@@ -106,7 +106,14 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision)}
     checkpoints = Checkpoints(reporter.folder.checkpoints, spared=checkpoint.path if checkpoint else None)
     snapshots = Snapshots(
-        checkpoints, config.train, algorithm, engine, reporter, header, partial(job.starting_model, trainee)
+        checkpoints,
+        config.train,
+        algorithm,
+        engine,
+        reporter,
+        header,
+        partial(job.starting_model, trainee),
+        partial(job.export_state, algorithm, engine),
     )
     in_place = checkpoint and resume.continues_in_place(config)
     world.on_main(lambda: _prepare_folder(reporter.folder, config, clear=not in_place))
@@ -134,12 +141,12 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     last_change = job.finish(loop.algorithm, loop.engine)
 
     def write() -> None:
-        loader = "AutoModelForSeq2SeqLM" if job.description.config.is_encoder_decoder else "AutoModelForCausalLM"
-        loader = "AutoModelForSequenceClassification" if job.scores else loader
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change)
-            card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets)
+            card = model_card(
+                job.config, job.method, job.description.loader(job.scores), job.card_sections, partial_model, datasets
+            )
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             publish(partial_model, folder.model, folder.ledger)
 

@@ -40,7 +40,7 @@ class SFTJob(Job[Tokens]):
 
     def _sampled_metrics(self, model: Any) -> Metrics:
         config, prompts = self.config, self.eval_prompts
-        sampler = LocalSampler(self.chat, self.description.end_ids, config.sampling, config.memory.decode_rows)
+        sampler = LocalSampler(self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows)
         generators = [Seeds(config.seed).generator("eval", index) for index in range(len(prompts))]
         responses = sampler.sample(model, [prompt.ids for prompt in prompts], generators)
         return self.metric_fn([r.as_sample(p) for p, r in zip(prompts, responses, strict=True)])

@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from rlhf.config.schema import Config
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
+from rlhf.models.checkpoint import Checkpoint, checkpoint_at
 from rlhf.models.families import family_of
+from rlhf.models.trained import Trained, chat_format_of
 
 if TYPE_CHECKING:
     from rlhf.models.in_memory import InMemory
@@ -40,6 +43,7 @@ class Description:
     adapter_head: tuple[str, ...] = ()  # the whole weights that an adapter with a scoring head holds
     resumed_tensors: tuple[str, ...] = ()  # the names in the checkpoint that a run continues from
     in_memory: "InMemory | None" = None  # holds the weights, if no folder does
+    trained: Trained | None = None  # if `name` is a checkpoint
 
     @property
     def has_new_tokens(self) -> bool:
@@ -55,8 +59,21 @@ class Description:
 
     @property
     def is_classifier(self) -> bool:
+        if self.trained:
+            return self.trained.scores
         kinds = self.config.architectures or []
         return bool(self.adapter_head) or any("Classification" in kind or "Reward" in kind for kind in kinds)
+
+    def loader(self, scores: bool) -> str:
+        """The class of transformers that loads the trained model."""
+        writer = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
+        return "AutoModelForSequenceClassification" if scores else writer
+
+    def separate_pad_token(self) -> None:
+        """transformers reads a classifier at the last token that is not padding, and that must be the final EOS."""
+        if self.tokenizer.pad_token in (None, self.tokenizer.eos_token):
+            self.tokenizer.add_special_tokens({"pad_token": "<|padding|>"})
+        text_config(self.config).pad_token_id = self.tokenizer.pad_token_id
 
     def chat_format(
         self,
@@ -75,6 +92,10 @@ class Description:
     @cached_property
     def generation_config(self) -> GenerationConfig:
         """An adapter's own, or the base's. Without the file, config.json stands in for it."""
+        if self.trained:
+            generation = copy.deepcopy(self.trained.start.generation_config)
+            generation.eos_token_id = list(self.trained.start.end_ids) or None
+            return generation
         try:
             for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
                 with suppress(OSError):
@@ -115,9 +136,15 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     if (Path(name) / "model" / "tokenizer.json").is_file():
         name = str(Path(name) / "model")  # a run folder stands for its result
+    elif (Path(name) / "checkpoints").is_dir() and not any(Path(name).glob("*config.json")):
+        raise InputError(
+            f"The run {name} has exported no model. Name one of the folders in {Path(name, 'checkpoints')}."
+        )
     if revision and Path(name).is_dir():
         log.warning("`revision: %s` has no effect on %s, which is a local folder.", revision, name)
         revision = None
+    if checkpoint := checkpoint_at(name):
+        return _as_exported(as_trained(checkpoint, checkpoint.config()), tokenizer_name)
     try:
         adapter = _adapter_config(name, revision)
         base, base_revision = (
@@ -137,6 +164,36 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
     tokenizer = load_tokenizer(source, config, {base: base_revision, name: revision}.get(source))
     known = len(tokenizer) if adapter else min(len(tokenizer), text_config(config).vocab_size)
     return Description(name, base, config, tokenizer, known, (), revision, base_revision, head)
+
+
+def as_trained(checkpoint: Checkpoint, config: Config) -> Trained:
+    """Describes the model that the checkpoint's run started from, with the tokens and the format that it gave it."""
+    settings = config.model
+    try:
+        start = describe(config.model_name, settings.tokenizer, settings.revision)
+    except InputError as error:
+        raise InputError(
+            f"The checkpoint {checkpoint.path} needs the model that it was trained from. If that has moved, use "
+            f"`rlhf export --base`. {error}"
+        ) from None
+    trained = Trained(checkpoint, config, start)
+    trained.verify()
+    start.chat_format(chat_format_of(trained), False, settings.added_tokens, settings.template_options)
+    start.resumed_tensors = tuple(checkpoint.state["tensors"])
+    if trained.scores:
+        start.separate_pad_token()
+        start.tokenizer.model_max_length, start.tokenizer.truncation_side = config.train.max_tokens, "left"
+    return trained
+
+
+def _as_exported(trained: Trained, tokenizer_name: str | None) -> Description:
+    name, config = str(trained.checkpoint.path), copy.deepcopy(trained.start.config)
+    text = text_config(config)
+    text.vocab_size = max(text.vocab_size, len(trained.start.tokenizer))
+    if trained.scores:
+        config.num_labels = 1
+    tokenizer = load_tokenizer(tokenizer_name, config) if tokenizer_name else copy.deepcopy(trained.start.tokenizer)
+    return Description(name, name, config, tokenizer, min(len(tokenizer), text.vocab_size), trained=trained)
 
 
 def load_tokenizer(

@@ -77,7 +77,7 @@ class InMemory:
         return description
 
     def load(
-        self, kind: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype | str
+        self, kind: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype | str, **options: bool
     ) -> tuple[PreTrainedModel, dict[str, Json]]:
         """A fresh model of the class or Auto class `kind`, and transformers' report on its weights."""
         assert self.model is not None
@@ -97,9 +97,7 @@ class InMemory:
         if family := getattr(kind, "_model_mapping", None):  # an Auto class reads only from a folder
             kind = family[type(config)]
             config = text_config(config) if kind.config_class is config.sub_configs.get("text_config") else config
-        model, report = kind.from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+        model, report = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **options)
         model._weight_conversions = None  # so that the export has the names that this family's files have
         return model, report
 

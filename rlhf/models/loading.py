@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import warnings
+from collections.abc import Callable
 
 import torch
 import transformers
@@ -20,9 +21,10 @@ from rlhf.models.linear import use_kernels
 from rlhf.models.packed_model import PackedModel
 from rlhf.models.plain import PlainModel
 from rlhf.models.precision import Precision
-from rlhf.models.scalar import Fp32Linear, ScalarModel
+from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
 from rlhf.models.seq2seq import Seq2SeqModel
-from rlhf.models.tuning import merge_adapters
+from rlhf.models.trained import Trained
+from rlhf.models.tuning import add_lora, freeze, merge_adapters
 
 log = logging.getLogger(__name__)
 
@@ -101,18 +103,16 @@ def _load(
         model = kind.from_config(config, dtype=torch.float32)
         model.fingerprint = "random"
     else:
+        if description.in_memory:
+            load = functools.partial(description.in_memory.load, kind, config)
+        elif description.trained:
+            load = _loader_of(description.trained, kind, config)
+        else:
+            load = functools.partial(
+                kind.from_pretrained, description.base, revision=description.base_revision, config=config
+            )
         try:
-            if description.in_memory:
-                model, report = description.in_memory.load(kind, config, dtype)
-            else:
-                model, report = kind.from_pretrained(
-                    description.base,
-                    revision=description.base_revision,
-                    config=config,
-                    dtype=dtype,
-                    output_loading_info=True,
-                    ignore_mismatched_sizes=True,
-                )
+            model, report = load(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
@@ -124,7 +124,8 @@ def _load(
             )
         for name in fresh & {"score.weight"}:
             nn.init.zeros_(model.get_parameter(name))  # Pythia's hidden states would make random scores huge
-        model.fingerprint = description.in_memory.fingerprint if description.in_memory else _fingerprint(model, absent)
+        source = description.in_memory or description.trained
+        model.fingerprint = source.fingerprint if source else _fingerprint(model, absent)
     if description.is_adapter:
         model = _with_adapter(model, description)
     _fit_vocabulary(model, description)
@@ -132,6 +133,35 @@ def _load(
         text_config(model.config).pad_token_id = pad_id
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
     return model.eval()
+
+
+def _loader_of(
+    trained: Trained, kind: type[PreTrainedModel], config: PreTrainedConfig
+) -> Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]]:
+    """Like `kind.from_pretrained` on the merged export of a checkpoint, but with no files."""
+    start, settings = trained.start, trained.config.model
+    dtype = Precision(**trained.checkpoint.state["precision"]).weight_dtype
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(trained.config.seed % 2**32)  # for new weights that stayed frozen
+        if trained.scores:
+            source = load_classifier(start, dtype, True, settings.random_init)
+        else:
+            source = load_language_model(start, dtype, settings.random_init)
+        cast_weights(source, dtype)
+        freeze(source, settings, start.has_new_tokens)
+        adapters = settings.lora and add_lora(source, settings.lora, settings, start.resumed_tensors)
+    trained.load_into(source)
+    source = merge_adapters(adapters) if adapters else source
+    if trained.scores:
+        shift_scores(source, trained.centring_shift())
+    for key in ("tie_word_embeddings", "score_offset"):  # which merging and centring may change
+        if hasattr(source.config, key):
+            for part in (config, text_config(config)):
+                setattr(part, key, getattr(source.config, key))
+    config.dtype = dtype
+    with torch.device("meta"):
+        empty = kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
+    return functools.partial(type(empty).from_pretrained, None, config=empty.config, state_dict=source.state_dict())
 
 
 def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:

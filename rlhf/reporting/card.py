@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from rlhf import __version__
 from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
+from rlhf.models.checkpoint import checkpoint_at
 from rlhf.reporting.html import first_and_last, render
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.types import Json
@@ -26,13 +28,15 @@ def model_card(
     sections: list[str],
     exported: Path | None = None,
     datasets: Sequence[Dataset] | None = None,
+    last_step: float = math.inf,
 ) -> str:
     """`exported` is the saved model, which decides how it loads. `datasets` are those read, if not the config's."""
     saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
     datasets = config.datasets if datasets is None else datasets
     pretraining = config.rl.ptx.datasets if "rl" in sections else []
     trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
-    origin, metrics = config.model_name.removeprefix(GIVEN), read_lines(RunFolder(config.output_dir).metrics)
+    origin = config.model_name.removeprefix(GIVEN)
+    metrics = [row for row in read_lines(RunFolder(config.output_dir).metrics) if row["step"] <= last_step]
     base = None if config.model.random_init else origin
     metadata = {
         "library_name": "peft" if adapter else "transformers",
@@ -86,6 +90,8 @@ def _license(base: str, revision: str | None) -> dict[str, object]:
     """What the base model's own card says. Our cards carry it on, from one stage to the next."""
     folder = Path(base).expanduser()
     try:
+        if checkpoint := checkpoint_at(folder):
+            return _license((config := checkpoint.config()).model_name, config.model.revision)
         if _on_hub(base):
             card = Path(hf_hub_download(base, "README.md", revision=revision))
         else:

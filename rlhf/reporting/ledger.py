@@ -7,11 +7,11 @@ import functools
 import itertools
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rlhf.checksums import file_checksum
 from rlhf.errors import RunError
 from rlhf.reporting import signatures
 
@@ -137,14 +137,6 @@ class Ledger:
 def free_name(path: Path) -> Path:
     names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
     return next(name for name in names if not os.path.lexists(name))
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _checksum(path: Path) -> int:

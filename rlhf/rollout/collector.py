@@ -18,7 +18,7 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.linear import drop_compute_copies
 from rlhf.models.offload import FrozenModel
 from rlhf.models.policy import Policy
-from rlhf.models.prediction import Prediction
+from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampling import Response, Sampler, kept_states
@@ -50,6 +50,7 @@ class Collector:
     poll: Callable[[], None] = lambda: None
     keeps_reference_logprobs: bool = field(default=False, kw_only=True)
     trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
+    kl_under: Distribution | None = field(default=None, kw_only=True)  # if not the sampler's
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
@@ -99,6 +100,9 @@ class Collector:
         if not self.reference:
             return torch.stack([values, *[torch.zeros_like(values)] * 3])
         reference, distribution = self.reference.predict(batch), self.sampler.distribution
+        if self.kl_under:
+            kl = exact_kl(policy.language_model(batch, hidden), reference, self.kl_under)
+            return torch.stack([values, kl, kl, torch.zeros_like(kl)])
         if not self.sampler.settings.truncates:
             penalty, kl = sampled_kl(reference, distribution, logprobs)
             return torch.stack([values, penalty, kl, to_device(logprobs, kl.device, torch.float32) - kl])

@@ -29,10 +29,14 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def truncate_(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Zeroes the tokens outside top-k, then top-p. Returns the least probability [n] that stays; ties stay too."""
+    """Zeroes the tokens outside top-k, then top-p. Returns the least probability [n] that stays; ties stay if k > 1."""
     backend = backend_for(probabilities.device)
     if not top_k:
         return backend.keep_nucleus_(probabilities, top_p)
+    if top_k == 1:  # greedy, which must not leave a tie to chance
+        highest, first = probabilities.max(-1, keepdim=True)
+        probabilities.zero_().scatter_(1, first, highest)
+        return highest[:, 0]
     best = probabilities.topk(min(top_k, probabilities.shape[1])).values
     needed = (best.cumsum(-1) - best < top_p * best.sum(-1, keepdim=True)) | (top_p == 1)
     return backend.keep_from_(probabilities, best.where(needed, torch.inf).amin(-1, keepdim=True))

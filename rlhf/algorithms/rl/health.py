@@ -17,10 +17,12 @@ class Health:
         self.max_kl = max_kl
         self._warned: set[str] = set()
 
-    def check_kl(self, kl: float, length: float) -> None:
+    def check_kl(self, kl: float, length: float, as_trained: bool = True) -> None:
+        """A limit that the user chose for training rollouts may be too tight for responses sampled in another way."""
         if self.max_kl is None:
             return
-        limit = max(50.0, 4 * length) if self.max_kl == "auto" else self.max_kl
+        automatic = max(50.0, 4 * length)
+        limit = automatic if self.max_kl == "auto" else self.max_kl if as_trained else max(self.max_kl, automatic)
         if not kl <= limit:
             raise Diverged(f"the KL to the reference is {kl:.4g} nats a response, past `guards.max_kl` ({limit:.4g})")
 

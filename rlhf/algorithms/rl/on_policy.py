@@ -23,6 +23,7 @@ from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.sampling import Sampler
 from rlhf.types import Evaluation, Metrics
 
 EVAL_PROMPTS = 64
@@ -49,6 +50,7 @@ class _State:
 class OnPolicy(Algorithm):
     model: Policy
     round_name = "iteration"
+    eval_sampler: Sampler | None = None  # if evaluation has settings of its own
 
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: RLData) -> None:
         self.config, self.settings, self.model, self.collector, self.data = config, config.rl, policy, collector, data
@@ -102,9 +104,12 @@ class OnPolicy(Algorithm):
         self.collector.trainer_state = self._trainer_state(self.state)
         # The same draws every time, so that a change in the reward comes from the model.
         generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
+        collector = self.collector
+        if self.eval_sampler:  # a low temperature would magnify the KL, so that is measured at the training's
+            collector = replace(collector, sampler=self.eval_sampler, kl_under=collector.sampler.distribution)
         with unsharded() as policy:
-            episodes = self.collector.collect(policy, prompts, generators, self.state.weights_version)
-        summary = self._summary(episodes)
+            episodes = collector.collect(policy, prompts, generators, self.state.weights_version)
+        summary = self._summary(episodes, as_trained=not self.eval_sampler)
         metrics = {"reward/mean": summary["mean"], "reward/std": summary["std"]}
         metrics |= {f"reward/{key}": value for key, value in summary.items() if key.startswith("parts/")}
         metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished") if key in summary}
@@ -150,10 +155,10 @@ class OnPolicy(Algorithm):
             seconds.update({phase: seconds[phase] + spent for phase, spent in self.collector.seconds.items()})
         return sampled
 
-    def _summary(self, episodes: list[Episode]) -> Metrics:
+    def _summary(self, episodes: list[Episode], as_trained: bool = True) -> Metrics:
         summary = describe(episodes)
         if self.collector.reference:
-            self.health.check_kl(summary["kl"], summary["length"])
+            self.health.check_kl(summary["kl"], summary["length"], as_trained)
         else:
             del summary["kl"]
         return summary

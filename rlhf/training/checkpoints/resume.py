@@ -7,8 +7,9 @@ from rlhf.config.layers import flatten
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.errors import InputError, Problems
+from rlhf.models.checkpoint import STATE, Checkpoint, Damaged
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.training.checkpoints.store import STATE, Checkpoint, Checkpoints, Damaged
+from rlhf.training.checkpoints.store import Checkpoints
 
 log = logging.getLogger(__name__)
 

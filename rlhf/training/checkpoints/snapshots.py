@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Train
 from rlhf.errors import InputError, RunError
+from rlhf.models.checkpoint import SCORE, Checkpoint, Damaged
 from rlhf.reporting.reporter import Reporter
-from rlhf.training.checkpoints.store import SCORE, Checkpoint, Checkpoints, Damaged
+from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.engines.base import Engine
 from rlhf.types import Json, Metrics
 
@@ -49,6 +50,7 @@ class Snapshots:
         reporter: Reporter,
         header: dict[str, Any],
         starting_model: Callable[[], nn.Module],
+        export_state: Callable[[], dict[str, Json]] = dict,
     ) -> None:
         self.checkpoints, self.settings, self.header, self.starting_model = (
             checkpoints,
@@ -57,7 +59,7 @@ class Snapshots:
             starting_model,
         )
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
-        self.failed = False
+        self.export_state, self.failed = export_state, False
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
 
@@ -70,7 +72,7 @@ class Snapshots:
     def save(self, progress: Progress) -> None:
         if progress == self._on_disk:
             return
-        tensors = self.engine.tensors()
+        for_export, tensors = self.export_state(), self.engine.tensors()
 
         def write() -> None:
             try:
@@ -78,7 +80,7 @@ class Snapshots:
                     parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
                     state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
                     state |= {"progress": progress.stored(), SCORE: progress.eval_score}
-                    self.checkpoints.write(self.header | state, tensors)
+                    self.checkpoints.write(self.header | state | for_export, tensors)
                     self.checkpoints.prune(self.settings.keep_checkpoints, self.settings.keep_best)
             finally:
                 deque(tensors, maxlen=0)  # gathering takes every rank, even after the disk has failed

@@ -3,69 +3,24 @@
 import json
 import logging
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlhf.errors import Diverged, InputError, RunError, brief, redact
-from rlhf.reporting.ledger import Ledger, file_checksum
+from rlhf.checksums import file_checksum
+from rlhf.errors import Diverged, RunError, brief, redact
+from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, state_checksum
+from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import CHECKPOINT_NAME
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-STATE = "state.json"
-SCORE = "merit"  # the format's name for the score of an evaluation
 _SHARD_BYTES = 1 << 28
-
-
-class Damaged(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    state: dict[str, Any]
-
-    @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        try:
-            state = json.loads((path / STATE).read_text(encoding="utf-8"))
-            version, checksum = state["format"], state.pop("checksum", None)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"its {STATE} is unreadable ({brief(error)})") from None
-        if isinstance(version, int) and version > FORMAT:
-            raise InputError(f"{path} has checkpoint format {version}, but this version reads up to {FORMAT}. Upgrade.")
-        if checksum != _state_checksum(state):
-            raise Damaged(f"its {STATE} does not match its checksum")
-        return cls(path, state)
-
-    @property
-    def round(self) -> int:
-        return self.state["progress"]["round"]
-
-    @property
-    def eval_score(self) -> float | None:
-        return self.state[SCORE]
-
-    def verify(self) -> None:
-        for name, checksum in self.state["files"].items():
-            if not (self.path / name).is_file() or file_checksum(self.path / name) != checksum:
-                raise Damaged(f"{name} is missing or does not match its checksum")
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self.state["tensors"]:
-            raise InputError(f"{self.path} has no `{name}`, so it comes from another model or another set-up of it.")
-        with safe_open(self.path / self.state["tensors"][name], "pt") as file:
-            return file.get_tensor(name)
 
 
 class Checkpoints:
@@ -108,7 +63,7 @@ class Checkpoints:
                     state["files"][name] = file_checksum(partial / name)
                     state["tensors"] |= dict.fromkeys(shard, name)
                     shard.clear()
-                text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1)
+                text = json.dumps(state | {"checksum": state_checksum(state)}, indent=1)
                 (partial / STATE).write_text(text, encoding="utf-8")
                 publish(partial, final, self.ledger)
         except (OSError, SafetensorError) as error:
@@ -185,7 +140,3 @@ def _sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _state_checksum(state: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(state, sort_keys=True).encode())

@@ -1,0 +1,127 @@
+"""`rlhf eval`: one model's reward and pass rate on held-out prompts."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from reward_models.contract import Score
+from rlhf.algorithms.rl.on_policy import EVAL_PROMPTS
+from rlhf.config.schema import Config
+from rlhf.data.order import Seeds
+from rlhf.errors import InputError, printable, suggest
+from rlhf.jobs.inference import InferenceModel
+from rlhf.jobs.intervals import rate_with_interval
+from rlhf.jobs.scoring import Scoring
+from rlhf.models.checkpoint import checkpoint_at
+from rlhf.models.precision import Precision, candidates
+from rlhf.reporting.console import console, print_table
+from rlhf.training.checkpoints.store import Checkpoints
+from rlhf.types import Json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PassRule:
+    """A response passes if `reward`, or else the total, is at least `least`. With neither, the only reward decides."""
+
+    reward: str | None = None
+    least: float | None = None
+
+
+def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule) -> dict[str, Json]:
+    """`count` is the K of pass@K. With None each prompt gets one response, and there is no pass rate."""
+    scoring = Scoring([name], config.model_copy(update={"sampling": config.eval_sampling}))
+    (model,), names = scoring.models, [reward.name for reward in scoring.reward_sets["reward"].rewards]
+    if rule.reward and not any(f"{rule.reward}/".startswith(f"{known}/") for known in names):
+        raise InputError(f"--pass-reward: there is no reward `{rule.reward}`. {suggest(rule.reward, names)}")
+    if rule == PassRule() and len(names) == 1:
+        rule = PassRule(names[0])
+    train, held_out = scoring.split()
+    if not (prompts := (held_out or train).first(config.train.eval_size or EVAL_PROMPTS)):
+        raise InputError(f"No prompts are left: {'; '.join(map(str, scoring.corpus.tallies))}.")
+    if not held_out:
+        log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
+    if len(prompts) < len(held_out):
+        log.info("Evaluating %d of %d held-out prompts. --train.eval_size sets how many.", len(prompts), len(held_out))
+    scoring.load_rewards(prompts)
+    model.load(scoring.world.device, _precision_of_its_run(model, scoring))
+
+    # A prompt's first response has the draws that it has in training.
+    seeds, repeats = Seeds(config.seed), range(count or 1)
+    generators = [seeds.generator("eval", index, *[k] * (k > 0)) for index in range(len(prompts)) for k in repeats]
+    samples = scoring.sample(model, [prompt for prompt in prompts for _ in repeats], generators)
+    scores = scoring.score(model, samples)
+    totals = [score.total for score in scores]
+    parts = dict.fromkeys(part for score in scores for part in score.parts)
+    metrics = {
+        "reward/mean": np.mean(totals),
+        "reward/std": np.std(totals),
+        **{f"reward/parts/{part}": np.mean([s.parts[part] for s in scores if part in s.parts]) for part in parts},
+        "eval/length": np.mean([len(sample.output_ids) for sample in samples]),
+        "eval/finished": np.mean([sample.finished for sample in samples]),
+    }
+    return {
+        "model": name,
+        "prompts": len(prompts),
+        "held_out": bool(held_out),
+        "samples": len(repeats),
+        "greedy": config.eval_sampling.top_k == 1,
+        **{key: float(value) for key, value in metrics.items()},
+        **(pass_rates(scores, [prompt.record.opening for prompt in prompts], rule) if count else {}),
+    }
+
+
+def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
+    """pass@1 and pass@K, from K scores for each prompt in turn. `trees` names each prompt's conversation tree."""
+    found = [score.parts.get(rule.reward, np.nan) if rule.reward else score.total for score in scores]
+    values = np.reshape(found, (len(trees), -1))
+    count, judged = values.shape[1], ~np.isnan(values).all(1)  # a reward need not apply to every prompt
+    if rule == PassRule():
+        doubt = "there are several rewards. Name the one that decides with --pass-reward, or a total with --pass-at"
+    elif not judged.any():
+        doubt = f"`{rule.reward}` scored no response. Name another with --pass-reward"
+    elif rule.least is None and not np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
+        doubt = f"`{rule.reward}` is not just right or wrong. Give the least score that passes with --pass-at"
+    else:
+        least = 1.0 if rule.least is None else rule.least
+        passed = values[judged] >= least - 1e-9 * max(1, abs(least))  # a weighted sum is rounded
+        groups = [tree for tree, kept in zip(trees, judged, strict=True) if kept]
+        result: dict[str, Json] = {"pass/rule": f"{rule.reward or 'total'} >= {least:g}", "pass/prompts": len(groups)}
+        for k, wins in {1: passed.mean(1), count: passed.any(1)}.items():
+            rate = rate_with_interval(wins.astype(float), groups)
+            result |= {f"pass@{k}": rate["rate"], f"pass@{k}/low": rate["low"], f"pass@{k}/high": rate["high"]}
+        return result
+    log.warning("There is no pass@%d, since %s.", count, doubt)
+    return {"pass/rule": None, **{f"pass@{k}{end}": None for k in (1, count) for end in ("", "/low", "/high")}}
+
+
+def print_evaluation(result: dict[str, Json]) -> None:
+    print_table(
+        "Means", ["", ""], [[key, value] for key, value in result.items() if key.startswith(("reward", "eval"))]
+    )
+    lines = [
+        f"{result['model']}: {result['samples']} {'greedy' if result['greedy'] else 'sampled'} for each of "
+        f"{result['prompts']} {'held-out' if result['held_out'] else 'training'} prompts."
+    ]
+    if result.get("pass/rule"):
+        lines.append(f"A response passes if {result['pass/rule']}; that judges {result['pass/prompts']} prompts.")
+        for key in dict.fromkeys(["pass@1", f"pass@{result['samples']}"]):
+            rate, low, high = (result[key + end] for end in ("", "/low", "/high"))
+            lines.append(f"{key}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")
+    console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _precision_of_its_run(model: InferenceModel, scoring: Scoring) -> Precision | None:
+    """Other rounding would draw other tokens. None if the config or this machine rules it out, or there is no run."""
+    folder = Path(model.description.name)
+    with suppress(InputError):
+        of_the_run = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
+        if checkpoint := checkpoint_at(next(iter(of_the_run), folder)):
+            saved = Precision(**checkpoint.state["precision"])
+            return saved if saved in candidates(scoring.config.model, scoring.world.device, False) else None
+    return None

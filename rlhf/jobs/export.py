@@ -1,0 +1,113 @@
+"""`rlhf export`: the model that a run would have exported at a checkpoint."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+
+from rlhf.config.schema import Dataset
+from rlhf.errors import InputError, RunError, ToolkitError, brief
+from rlhf.jobs.run import JOBS
+from rlhf.jobs.trainee import Trainee
+from rlhf.models.checkpoint import Checkpoint, checkpoint_at
+from rlhf.models.descriptions import as_trained
+from rlhf.models.precision import Precision
+from rlhf.models.scalar import shift_scores
+from rlhf.models.trained import Trained
+from rlhf.reporting import hub
+from rlhf.reporting.card import model_card
+from rlhf.reporting.console import hide_library_bars
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.training.checkpoints.store import Checkpoints
+from rlhf.world import World
+
+_CPU = World(torch.device("cpu"))
+
+
+def find_checkpoint(source: Path) -> Checkpoint:
+    """That one, or the one of a run that its `train.export` asks for."""
+    if named := checkpoint_at(source):
+        return named
+    checkpoints = Checkpoints(RunFolder(source).checkpoints)
+    if not (newest := checkpoints.newest()):
+        raise InputError(f"{source} is neither a checkpoint nor a run that holds a whole one. Check the path.")
+    if newest.config().train.export == "last":
+        return newest
+    if not (best := checkpoints.best()):
+        raise InputError(f"`train.export` is best, but no checkpoint was evaluated. Name one, such as {newest.path}.")
+    return best
+
+
+def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = None) -> None:
+    """`output` is a new or empty folder. `base` is the model that the run started from, if it has moved."""
+    hide_library_bars()
+    config = checkpoint.config(base)
+    trained = as_trained(checkpoint, config)
+    with _filling(output) as folder:
+        trainee = Trainee(config, trained.start, trained.scores, [Precision(**checkpoint.state["precision"])])
+        trainee.settle_precision([], _CPU, measure=False)
+        trainee.trainable()
+        trained.load_into(trainee.model)
+        trainee.export(folder, partial(shift_scores, shift=trained.centring_shift()) if trained.scores else None)
+        (folder / "README.md").write_text(_card(trained, folder), encoding="utf-8")
+
+
+def push_checkpoint(checkpoint: Checkpoint, repo: str, private: bool) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        export_checkpoint(checkpoint, Path(folder))
+        try:
+            hub.push(Path(folder), repo, private)
+        except ToolkitError as error:
+            error.args = (str(error).replace(folder, str(checkpoint.path)),)  # it says where to retry from
+            raise
+
+
+@contextmanager
+def _filling(output: Path) -> Iterator[Path]:
+    """A scratch folder, whose files move to `output` once all are written."""
+    is_new = not output.exists()
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=output, prefix="partial-")
+    except OSError as error:
+        raise InputError(f"--output {output} cannot be written ({error.strerror}). Choose another.") from None
+    try:
+        with scratch as folder:
+            yield Path(folder)
+            if any(path.name != Path(folder).name for path in output.iterdir()):
+                raise RunError(f"Something else has written to {output} meanwhile. Choose another --output.")
+            for path in sorted(Path(folder).iterdir()):
+                if path.suffix == ".safetensors":  # which are written with mode 0600
+                    with suppress(OSError):  # some network disks have no modes
+                        path.chmod(output.stat().st_mode & 0o666)
+                path.rename(output / path.name)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{output} could not be written ({brief(error)}).") from None
+    finally:
+        if is_new and not any(output.iterdir()):
+            output.rmdir()
+
+
+def _card(trained: Trained, exported: Path) -> str:
+    checkpoint, config = trained.checkpoint, trained.config
+
+    def located(spec: Dataset) -> Dataset:
+        path = checkpoint.locate(spec.path, config)
+        is_file = Path(path).suffix[1:].isalpha()  # one that is gone must not pass for a Hub id
+        return spec.model_copy(update={"path": str(Path(path).absolute()) if is_file else path})
+
+    job = JOBS[trained.trainer](config, _CPU)
+    in_its_run = checkpoint.path.absolute().parent.name == "checkpoints"  # else there are no metrics to show
+    return model_card(
+        config.model_copy(update={"output_dir": str(checkpoint.run if in_its_run else checkpoint.path)}),
+        job.method,
+        trained.start.loader(trained.scores),
+        job.card_sections,
+        exported,
+        [located(spec) for spec in config.datasets],
+        checkpoint.state["progress"]["step"],
+    )

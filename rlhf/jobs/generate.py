@@ -1,0 +1,126 @@
+"""`rlhf generate`: scored samples for the training prompts, or the best of them as SFT data."""
+
+import hashlib
+import json
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reward_models.contract import Sample, Score
+from rlhf.config.schema import Config
+from rlhf.data.corpus import Examples
+from rlhf.data.order import Seeds
+from rlhf.errors import InputError, RunError, brief
+from rlhf.jobs.scoring import Scoring
+from rlhf.types import Json, Prompt, as_reply
+
+log = logging.getLogger(__name__)
+
+Scored = tuple[Sample, Score]
+
+
+@dataclass
+class Selection:
+    keep_best: int | None = None
+    min_reward: float | None = None
+    left_out: Counter[str] = field(default_factory=Counter)
+    _seen: set[bytes] = field(default_factory=set)
+
+    def choose(self, group: Sequence[Scored]) -> list[Scored]:
+        """Of one prompt's responses."""
+        kept: list[Scored] = []
+        for sample, score in sorted(group, key=lambda pair: -pair[1].total) if self.keep_best else group:
+            if reason := self._objection(sample, score, len(kept)):
+                self.left_out[reason] += 1
+            else:
+                kept.append((sample, score))
+        return kept
+
+    def _objection(self, sample: Sample, score: Score, kept: int) -> str | None:
+        if not score.parts and (self.keep_best or self.min_reward is not None):
+            return "not scored"
+        if self.min_reward is not None and score.total < self.min_reward - 1e-9:  # a weighted sum is rounded
+            return "below --min-reward"
+        if not self.keep_best:
+            return None
+        if not sample.finished or not sample.output.strip():
+            return "empty" if sample.finished else "cut at `sampling.max_new_tokens`"
+        if kept == self.keep_best:
+            return "not among the best"
+        key = hashlib.blake2b(repr((sample.prompt.ids, sample.output.strip())).encode(), digest_size=16).digest()
+        if key in self._seen:
+            return "duplicate"
+        self._seen.add(key)
+        return None
+
+
+def generate_samples(
+    name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None = None
+) -> None:
+    """`count` responses to each of `limit` prompts. `output` must not exist."""
+    scoring = Scoring([name], config)
+    (model,), (train, _) = scoring.models, scoring.split()
+    if not train:
+        raise InputError("No training prompts are left: all are held out or left out. Check `use` and `val_split`.")
+    scoring.load_rewards(train)
+    model.load(scoring.world.device)
+    chosen = sorted(Seeds(config.seed).draw("generate", len(train), 0, min(limit or len(train), len(train))))
+    options, lines = config.model.template_options if model.chat.templated else {}, 0
+    try:
+        with output.open("x", encoding="utf-8", newline="\n") as file:
+            try:
+                for index, group in _groups(scoring, train, chosen, count):
+                    rows = [{"group": index} | _row(*pair, options) for pair in selection.choose(group)]
+                    file.write("".join(json.dumps(row, default=str) + "\n" for row in rows))
+                    file.flush()
+                    lines += len(rows)
+            except (RunError, KeyboardInterrupt):
+                if lines:
+                    log.warning("%s is incomplete. Its %d lines are whole.", output, lines)
+                raise
+            finally:
+                if not lines:
+                    output.unlink()
+    except OSError as error:
+        raise RunError(f"{output} could not be written after {lines} lines ({brief(error)}).") from None
+    notes = "".join(f"; {number:,} left out ({reason})" for reason, number in selection.left_out.items())
+    if not lines:
+        raise RunError(f"No response was kept, so {output} was not written{notes}.")
+    log.info("Wrote %s: %s responses to %s prompts%s.", output, f"{lines:,}", f"{len(chosen):,}", notes)
+    if selection.keep_best:
+        # On prompts with replies, `auto` would give a model that has no template another format than it sampled in.
+        flags = ["--model.name", name, "--model.chat_format", model.chat.name, "--datasets.0.path", str(output)]
+        log.info("Train on it with: rlhf sft %s", shlex.join(flags))
+
+
+def _groups(
+    scoring: Scoring, train: Examples[Prompt], chosen: Sequence[int], count: int
+) -> Iterator[tuple[int, list[Scored]]]:
+    (model,), seeds, size = scoring.models, Seeds(scoring.config.seed), max(1, scoring.batch_size // count)
+    for start in range(0, len(chosen), size):
+        indices = chosen[start : start + size]
+        prompts = [prompt for prompt in train.take(indices) for _ in range(count)]
+        generators = [seeds.generator("generate", index, k) for index in indices for k in range(count)]
+        samples = scoring.sample(model, prompts, generators)
+        scored = list(zip(samples, scoring.score(model, samples), strict=True))
+        for position, index in enumerate(indices):
+            yield index, scored[position * count : (position + 1) * count]
+        log.info("Sampled %d of %d prompts.", start + len(indices), len(chosen))
+
+
+def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dict[str, Json]:
+    """In the prompt and completion layout, where neither earlier replies nor a prefill are trained."""
+    record = sample.prompt.record
+    prefill = [as_reply(record.prefill)] * bool(record.prefill)
+    extras = {"tools": record.tools, "chat_template_kwargs": template_options | record.options}
+    return {
+        "prompt": [*record.messages, *prefill],
+        "completion": [as_reply(sample.output)],
+        **{key: value for key, value in extras.items() if value},
+        "reward": score.total,
+        "parts": score.parts,
+        "finished": sample.finished,
+    }

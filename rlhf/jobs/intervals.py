@@ -1,0 +1,26 @@
+"""How sure a measured rate is."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rlhf.types import Floats
+
+_Z = 1.959964  # for 95%
+
+
+def rate_with_interval(wins: Floats, groups: Sequence[str]) -> dict[str, float]:
+    """The mean of `wins`, which lie between 0 and 1, and a 95% Wilson interval.
+
+    Samples from one conversation tree are not independent, so their number is discounted by how alike they are.
+    """
+    rate = float(wins.mean())
+    excess: dict[str, float] = defaultdict(float)
+    for group, win in zip(groups, wins, strict=True):
+        excess[group] += win - rate
+    trees = len(excess)
+    variance = sum(value**2 for value in excess.values()) / len(wins) ** 2 * trees / max(trees - 1, 1)
+    size = min(len(wins), rate * (1 - rate) / variance) if variance > 1e-15 else trees
+    centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    margin = _Z * math.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
+    return {"rate": rate, "low": max(0.0, centre - margin), "high": min(1.0, centre + margin)}

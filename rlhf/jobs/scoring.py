@@ -1,0 +1,89 @@
+"""What `compare`, `eval` and `generate` share: finished models, a config's prompts, and its rewards."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import transformers
+
+from reward_models.contract import Sample, Score
+from reward_models.reward_set import RewardSet, score
+from rlhf.config.schema import Config, Reward
+from rlhf.data.cells import LeftOut
+from rlhf.data.corpus import Corpus, Examples, Source
+from rlhf.data.encoding import Encoder
+from rlhf.errors import InputError, RunError
+from rlhf.jobs.inference import InferenceModel
+from rlhf.reporting.console import hide_library_bars
+from rlhf.types import Prompt, Record
+from rlhf.world import World
+
+
+class Scoring:
+    """Loads no weights until asked. Prompts are split and rewards are set up for the last of the models."""
+
+    def __init__(self, names: Sequence[str], config: Config, judges: Sequence[Reward] = ()) -> None:
+        hide_library_bars()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError("This command runs in one process. Start it without a launcher.")
+        if not config.datasets or not (config.rewards or judges):
+            raise InputError(
+                f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
+                "Pass --configs, or name the folder of an RL run."
+            )
+        self.config, self.world = config, World(World.join().device)
+        self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl")
+        self.models = [InferenceModel(name, config, self.corpus.has_conversations) for name in names]
+        self.reward_sets = {
+            name: RewardSet(specs, self.models[-1].chat, self.corpus.columns, self.world)
+            for name, specs in {"reward": config.rewards, "judge": judges}.items()
+            if specs
+        }
+
+    def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
+        """The training and the held-out prompts, as `rlhf rl` has them."""
+        prompts = self.corpus.split(self._encoder(self.models[-1]))
+        for tally in self.corpus.tallies:
+            tally.report()
+        return prompts
+
+    def encode(self, model: InferenceModel, records: Sequence[Record]) -> list[Prompt]:
+        encoder = self._encoder(model)
+        try:
+            return [encoder(record, Counter())[0] for record in records]
+        except LeftOut as cause:
+            raise InputError(f"{model.description.name} cannot take a held-out prompt, since {cause}.") from None
+
+    def load_rewards(self, prompts: Examples[Prompt] | list[Prompt]) -> None:
+        """Tries them all before any loads, and before the far larger model does."""
+        trial = prompts[:2] if isinstance(prompts, list) else prompts.first(2)
+        for reward_set in self.reward_sets.values():
+            reward_set.try_out(trial)
+            reward_set.check_templates(prompts)
+        for reward_set in self.reward_sets.values():
+            reward_set.load(self.config.memory, trial)
+        transformers.set_seed(self.config.seed % 2**32)  # for rewards that draw random numbers
+
+    @property
+    def batch_size(self) -> int:
+        """Enough responses to keep the sampler's rows full. Each holds its hidden states until its batch ends."""
+        return 4 * self.config.memory.decode_rows
+
+    def sample(
+        self, model: InferenceModel, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]
+    ) -> list[Sample]:
+        samples = []
+        for start in range(0, len(prompts), self.batch_size):
+            batch = slice(start, start + self.batch_size)
+            responses = model.respond([prompt.ids for prompt in prompts[batch]], generators[batch])
+            if not all(np.isfinite(response.logprobs).all() for response in responses):
+                raise RunError(f"{model.description.name} gave log-probs that are not finite. Try fp32 or bf16.")
+            samples += [response.as_sample(prompt) for prompt, response in zip(prompts[batch], responses, strict=True)]
+        return samples
+
+    def score(self, model: InferenceModel, samples: Sequence[Sample], by: str = "reward") -> list[Score]:
+        return score(self.reward_sets[by].rewards, samples, model.chat, self.world)
+
+    def _encoder(self, model: InferenceModel) -> Encoder[Prompt]:
+        return Encoder(model.chat, "rl", model.prompt_limit, side=self.config.train.truncation_side)

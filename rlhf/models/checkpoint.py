@@ -1,0 +1,119 @@
+"""Reads a checkpoint: its state, its tensors, and the config of the run that wrote it."""
+
+import json
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from rlhf.checksums import file_checksum
+from rlhf.config.schema import Config
+from rlhf.config.stack import ConfigSource, stack
+from rlhf.config.validation import validate
+from rlhf.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+STATE = "state.json"
+SCORE = "merit"  # the format's name for the score of an evaluation
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            state = json.loads((path / STATE).read_text(encoding="utf-8"))
+            version, checksum = state["format"], state.pop("checksum", None)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"its {STATE} is unreadable ({brief(error)})") from None
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(f"{path} has checkpoint format {version}, but this version reads up to {FORMAT}. Upgrade.")
+        if checksum != state_checksum(state):
+            raise Damaged(f"its {STATE} does not match its checksum")
+        return cls(path, state)
+
+    @property
+    def round(self) -> int:
+        return self.state["progress"]["round"]
+
+    @property
+    def eval_score(self) -> float | None:
+        return self.state[SCORE]
+
+    def verify(self) -> None:
+        for name, checksum in self.state["files"].items():
+            if not (self.path / name).is_file() or file_checksum(self.path / name) != checksum:
+                raise Damaged(f"{name} is missing or does not match its checksum")
+
+    def tensor(self, name: str) -> "Tensor":
+        if name not in self.state["tensors"]:
+            raise InputError(f"{self.path} has no `{name}`, so it comes from another model or another set-up of it.")
+        with safe_open(self.path / self.state["tensors"][name], "pt") as file:
+            return file.get_tensor(name)
+
+    def shape(self, name: str) -> list[int]:
+        with safe_open(self.path / self.state["tensors"][name], "pt") as file:
+            return file.get_slice(name).get_shape()
+
+    @property
+    def run(self) -> Path:
+        """Where its run is, unless it was moved out."""
+        return Path(os.path.abspath(self.path)).parent.parent
+
+    @property
+    def config_source(self) -> ConfigSource:
+        """Its own copy of the config, or else its run's."""
+        if "config" not in self.state and not (self.run / "config.yaml").is_file():
+            raise InputError(
+                f"{self.path} does not say which model it was trained from. Put it back in its run's `checkpoints` "
+                "folder, which has the config.yaml beside it."
+            )
+        return self.state.get("config") or self.run / "config.yaml"
+
+    def config(self, base: str | None = None) -> Config:
+        """With paths to the models that hold from here. `base` replaces the model that the run started from."""
+        # Whatever a config.yaml says by now, these shaped the weights.
+        fixed = {
+            key: value
+            for key, value in self.state["identity"].items()
+            if key.startswith(("seed", "model.lora.", "model.added_tokens", "model.random_init")) and value is not None
+        }
+        config = validate(stack([self.config_source], fixed, None, "rl", needs_secrets=False))
+        name, tokenizer = config.model_name, config.model.tokenizer
+        located = {"name": base or self.locate(name, config), "tokenizer": tokenizer and self.locate(tokenizer, config)}
+        return config.model_copy(update={"model": config.model.model_copy(update=located)})
+
+    def locate(self, name: str, config: Config) -> str:
+        """A path in the config is relative to where the run was started, and that folder may have moved with it."""
+        inside = Path(config.output_dir).parts
+        around = self.run.parents[len(inside) - 1] if inside and self.run.parts[-len(inside) :] == inside else None
+        places = (Path(folder, name) for folder in (around, self.state.get("directory")) if folder)
+        return next((str(place) for place in places if place.exists()), name)
+
+
+def checkpoint_at(name: str | Path) -> Checkpoint | None:
+    """None if the folder is something else."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path / "config.json") or not any(path.glob("tensors-*.safetensors")):
+        return None
+    try:
+        return Checkpoint.open(path)
+    except Damaged as cause:
+        raise InputError(f"The checkpoint {path} is damaged: {cause}. Name another.") from None
+
+
+def state_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
