@@ -123,5 +123,5 @@ def _precision_of_its_run(model: InferenceModel, scoring: Scoring) -> Precision 
         of_the_run = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
         if checkpoint := checkpoint_at(next(iter(of_the_run), folder)):
             saved = Precision(**checkpoint.state["precision"])
-            return saved if saved in candidates(scoring.config.model, scoring.world.device, False) else None
+            return saved if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights) else None
     return None

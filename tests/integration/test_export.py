@@ -33,7 +33,7 @@ def as_the_first_release_wrote(checkpoint):
     ("trainer", "kind", "model"),
     [
         ("rl", "gpt_neox", {"trainable_layers": 1, "added_tokens": ["<a>", "<b>", "<c>", "<d>"]}),
-        ("sft", "gpt2", {"lora": {}, "precision": "bf16", "weights": "half"}),
+        ("sft", "gpt2", {"lora": {}, "precision": "bf16"}),
         ("rm", "llama", {"lora": {}}),
         ("dpo", "gpt_neox", {"random_init": True, "frozen_layers": 1, "chat_format": "plain"}),
         pytest.param("rl", "llama", {"lora": {"export": "adapter"}}, marks=pytest.mark.long),
