@@ -64,6 +64,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         **{f"reward/parts/{part}": np.mean([s.parts[part] for s in scores if part in s.parts]) for part in parts},
         "eval/length": np.mean([len(sample.output_ids) for sample in samples]),
         "eval/finished": np.mean([sample.finished for sample in samples]),
+        "eval/unscored": np.mean([not score.scored for score in scores]),
     }
     return {
         "model": name,
@@ -78,13 +79,14 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
 
 def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
     """pass@1 and pass@K, from K scores for each prompt in turn. `trees` names each prompt's conversation tree."""
-    found = [score.parts.get(rule.reward, np.nan) if rule.reward else score.total for score in scores]
+    totals = [score.total if score.scored else np.nan for score in scores]
+    found = [score.parts.get(rule.reward, np.nan) for score in scores] if rule.reward else totals
     values = np.reshape(found, (len(trees), -1))
     count, judged = values.shape[1], ~np.isnan(values).all(1)  # a reward need not apply to every prompt
     if rule == PassRule():
         doubt = "there are several rewards. Name the one that decides with --pass-reward, or a total with --pass-at"
     elif not judged.any():
-        doubt = f"`{rule.reward}` scored no response. Name another with --pass-reward"
+        doubt = f"`{rule.reward or 'rewards'}` scored no response"
     elif rule.least is None and not np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
         doubt = f"`{rule.reward}` is not just right or wrong. Give the least score that passes with --pass-at"
     else:
@@ -123,5 +125,7 @@ def _precision_of_its_run(model: InferenceModel, scoring: Scoring) -> Precision 
         of_the_run = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
         if checkpoint := checkpoint_at(next(iter(of_the_run), folder)):
             saved = Precision(**checkpoint.state["precision"])
-            return saved if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights) else None
+            return (
+                saved if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights) else None
+            )
     return None

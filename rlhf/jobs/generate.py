@@ -40,7 +40,7 @@ class Selection:
         return kept
 
     def _objection(self, sample: Sample, score: Score, kept: int) -> str | None:
-        if not score.parts and (self.keep_best or self.min_reward is not None):
+        if not score.scored and (self.keep_best or self.min_reward is not None):
             return "not scored"
         if self.min_reward is not None and score.total < self.min_reward - 1e-9:  # a weighted sum is rounded
             return "below --min-reward"
@@ -120,7 +120,7 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         "prompt": [*record.messages, *prefill],
         "completion": [as_reply(sample.output)],
         **{key: value for key, value in extras.items() if value},
-        "reward": score.total,
+        "reward": score.total if score.scored else None,
         "parts": score.parts,
         "finished": sample.finished,
     }

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.backends.modules import replace_module
 from rlhf.errors import InputError, brief
@@ -161,7 +162,9 @@ def _loader_of(
     config.dtype = dtype
     with torch.device("meta"):
         empty = kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
-    return functools.partial(type(empty).from_pretrained, None, config=empty.config, state_dict=source.state_dict())
+    # Under the names that they have in a file, since a model is saved under those that it was loaded by.
+    weights = revert_weight_conversion(source, source.state_dict())
+    return functools.partial(type(empty).from_pretrained, None, config=empty.config, state_dict=weights)
 
 
 def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:

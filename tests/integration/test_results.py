@@ -126,7 +126,9 @@ def test_generate_scores_the_training_prompts_in_any_batches(config_file, recipe
 def test_the_best_are_whole_distinct_and_good_enough():
     prompt = Prompt([1], Record([]))
     given = [("low", 0, True), ("b", 2, True), ("cut", 9, False), ("a", 3, True), ("a ", 3, True), (" ", 5, True)]
-    group = [(Sample(prompt, text, [1], whole), *scores({"r": value})) for text, value, whole in [*given, ("c", 1, True)]]
+    group = [
+        (Sample(prompt, text, [1], whole), *scores({"r": value})) for text, value, whole in [*given, ("c", 1, True)]
+    ]
     selection = Selection(keep_best=2, min_reward=1)
     assert [sample.output for sample, _ in selection.choose(group)] == ["a", "b"]
     assert [sample.output for sample, _ in selection.choose(group)] == ["c"]  # the data has this prompt twice

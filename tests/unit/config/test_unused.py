@@ -18,6 +18,8 @@ PTX, MODEL = {"rl.ptx.datasets": ["a.txt"]}, {"rewards": [{"model": "a/b"}]}
         ("distill.temperature", 2, ("distill", {"distill.alpha_kld": 0}), ("distill", {})),
         ("rewards", [{"model": "a/b"}], ("dpo", {}), ("rl", {})),
         ("sampling.top_p", 0.5, ("rm", {}), ("rl", {})),
+        ("evaluation.greedy", True, ("dpo", {}), ("rl", {})),
+        ("evaluation.top_p", 0.5, ("rl", {"evaluation.greedy": True}), ("rl", {})),
         ("guards.max_kl", None, ("sft", {}), ("rl", {})),
         ("rl.lam", 1, ("rl", GRPO), ("rl", {})),
         ("rl.group_size", 8, ("rl", {}), ("rl", GRPO)),
