@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from reward_models.contract import Sample
 from rlhf.backends import backend_for
@@ -16,9 +17,11 @@ from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
-from rlhf.models.loading import as_scalar_model, check_family, load_classifier
+from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
+from rlhf.models.loading import as_scalar_model, cast_weights, check_family, load_classifier
 from rlhf.models.offload import FrozenModel
-from rlhf.models.precision import Precision
+from rlhf.models.precision import FP32, Precision, choose, error_of
+from rlhf.models.scalar import ScalarModel
 from rlhf.types import Ints, Record
 
 log = logging.getLogger("rlhf.rewards")
@@ -77,11 +80,32 @@ class ClassifierScorer:
         self.render = Renderer(self.description.tokenizer, spec, self.description.context)
 
     def load(self, device: torch.device, memory: Memory) -> None:
+        name, backend = self.spec.precision, backend_for(device)
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
-        precision = Precision(self.spec.precision, half_weights=backend_for(device).is_gpu)
-        model = load_classifier(self.description, precision.weight_dtype)
+        options = frozen_options(name, device) if backend.is_gpu else [FP32 if name == "auto" else Precision(name)]
+        model, precision = load_classifier(self.description, stored_dtype(self.description, options)), options[0]
+        if backend.is_gpu and precision != FP32:
+            precision = self._measured(model, options, device, memory.offload_rewards)
+        cast_weights(model, precision.weight_dtype)
         self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)
         self.token_budget = memory.micro_batch_tokens
+
+    def _measured(
+        self, model: PreTrainedModel, options: list[Precision], device: torch.device, offload: bool
+    ) -> Precision:
+        texts = [np.array(ids[: self.render.limit]) for ids in probe_texts(self.render.chat)]
+
+        def read(wrapped: ScalarModel) -> torch.Tensor:
+            scores = wrapped(texts)[:, self.label]
+            return (scores - scores.mean()) / scores.std()
+
+        if offload:  # `error_of` then brings each layer over only while it runs
+            for tensor in (*model.get_input_embeddings().parameters(), next(model.parameters()), *model.buffers()):
+                tensor.data = tensor.data.to(device)
+        else:
+            model.to(device)
+        unit = f"standard deviations of {self.spec.model}'s score"
+        return choose(options, lambda option: error_of(option, model, as_scalar_model, read), unit)
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         ids, segments = zip(*map(self.render, samples), strict=True)

@@ -8,10 +8,12 @@ import kit
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from simulated_cuda import simulated_gpu
 
 import rlhf
 from reward_models.functions import import_function
 from rlhf import backends
+from rlhf.backends.base import switches
 from rlhf.backends.cpu.native import library
 from rlhf.config import load_config
 from rlhf.config.yaml_files import dump_yaml
@@ -47,6 +49,7 @@ def _own_folder_and_log(tmp_path, monkeypatch, caplog):
     set_up_logging()
     monkeypatch.setattr(logging.getLogger("rlhf"), "propagate", True)
     import_function(f"{kit.REWARDS}:reset")()
+    switches.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +167,13 @@ def no_weights(monkeypatch):
 @pytest.fixture(scope="session")
 def cpu():
     return torch.device("cpu")
+
+
+@pytest.fixture
+def gpu():
+    """The simulated one, which a run then chooses."""
+    with simulated_gpu() as device:
+        yield device
 
 
 @pytest.fixture

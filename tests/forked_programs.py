@@ -15,6 +15,7 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 import rlhf
 from model_training.cli import main
 from reward_models.functions import import_function
+from rlhf.models import head
 from rlhf.reporting import charts
 from rlhf.training.engines.base import LossModule
 
@@ -46,10 +47,16 @@ def launch(*arguments):
     launch_command(options)
 
 
+def _chunks_of(size, tokens, vocabulary):
+    """As small as a real vocabulary makes them, compared with a micro-batch. So the ranks differ in their number."""
+    return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
+
+
 def train_each(*jobs, callbacks=()):
     """Runs the jobs in turn, and writes how they ended to outcomes-RANK.json."""
-    rank, forward, outcomes = os.environ["RANK"], LossModule.forward, []
-    for trainer, config, nan_on_rank_1 in jobs:
+    rank, forward, chunks, outcomes = os.environ["RANK"], LossModule.forward, head.chunks, []
+    for trainer, config, nan_on_rank_1, *chunk_tokens in jobs:
+        head.chunks = functools.partial(_chunks_of, *chunk_tokens) if any(chunk_tokens) else chunks
         import_function(f"{kit.REWARDS}:reset")()
         spoils = iter([float("nan")] if nan_on_rank_1 and rank == "1" else [])
         LossModule.forward = lambda *arguments, spoils=spoils: forward(*arguments) * next(spoils, 1)

@@ -4,8 +4,8 @@
 With a `window`, a token sees only that many, itself included.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from torch.nn import functional as F
 
 from rlhf import backends
 from rlhf.types import Ints
-
-T = TypeVar("T")
 
 
 class Attend(Protocol):
@@ -58,11 +56,19 @@ class KVCache:
     """Live sequences fill the first slots, so a finished one costs nothing and its slot is used again."""
 
     positions: Tensor  # of the tokens of the present step
+    overruns = False  # whether a row may take steps past `max_tokens`, whose results mean nothing
 
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         self.backend, self.slots, self.max_tokens = backends.backend_for(device), slots, max_tokens
         self.lengths: list[int] = []  # on the host, so that no step waits for the device
         self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
+
+    def take_over(self, earlier: "KVCache") -> None:
+        """Goes on with the memory and the graphs of a finished cache, whose model's tensors have not moved since."""
+
+    def is_worth_keeping(self) -> bool:
+        """For `take_over`."""
+        return False
 
     def cache_for(self, layer: int, value: Tensor) -> Tensor:
         if layer not in self.layers:
@@ -83,16 +89,27 @@ class KVCache:
             for cache in self.layers.values():
                 cache[:, slots, :, :width] = cache[:, sources, :, :width]
 
+    def fork(self, twins: list[tuple[int, int]]) -> None:
+        """The second slot of each pair, which is empty, gets the tokens of the first."""
+        self.copy(twins)
+        for source, slot in twins:
+            self.lengths[slot] = self.lengths[source]
+
     def keep(self, rows: Sequence[int]) -> None:
         self.copy([(source, slot) for slot, source in enumerate(rows) if source != slot])
         self.lengths = [self.lengths[row] for row in rows]
 
-    def step(self, forward: Callable[[Tensor], T], tokens: Tensor) -> T:
-        """`forward` is the whole model, and the same at every step. It reads `positions` and calls `attend`."""
+    def step(
+        self, forward: Callable[..., tuple[Tensor, ...]], *inputs: Tensor, kind: Hashable = None
+    ) -> tuple[Tensor, ...]:
+        """`forward` is the whole model, and the same at every step of a `kind`.
+
+        It reads `positions` and calls `attend`. Its inputs and outputs have a row for each live slot.
+        """
         self.positions = self.backend.upload(self.lengths)
-        self._live = torch.arange(len(tokens), device=tokens.device)
+        self._live = torch.arange(len(self.lengths), device=self.positions.device)
         self._masks: dict[int | None, Tensor] = {}
-        result = forward(tokens)
+        result = forward(*inputs)
         self.lengths = [length + 1 for length in self.lengths]
         return result
 

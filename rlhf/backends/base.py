@@ -1,7 +1,11 @@
 """The interface, in plain PyTorch. A faster backend overrides some of it, and must give the same results."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import psutil
@@ -11,18 +15,79 @@ from torch import Tensor, nn
 
 from rlhf.backends import logits as plain
 from rlhf.backends.attention import Attend, KVCache, PaddedAttention
-from rlhf.backends.modules import PackedWeight, Repeats
+from rlhf.backends.modules import PackedWeight, Repeats, rotated
 from rlhf.types import Ints
+
+Method = TypeVar("Method", bound=Callable[..., object])
+
+
+@dataclass
+class _Switches:
+    off: set[str] = field(default_factory=set)
+    only: tuple[str, ...] | None = None
+
+
+switches: dict[str, _Switches] = defaultdict(_Switches)  # by type of device, since `cuda` and `cuda:0` must agree
+
+
+def fast_path(name: str) -> Callable[[Method], Method]:
+    """Marks an override, which gives way to `Backend`'s own method while that path is off."""
+
+    def mark(fast: Method) -> Method:
+        twin = getattr(Backend, fast.__name__)
+
+        @functools.wraps(fast)
+        def either(self: Backend, *arguments: object, **options: object) -> object:
+            return (fast if self.uses(name) else twin)(self, *arguments, **options)
+
+        return cast(Method, either)
+
+    return mark
 
 
 class Backend:
-    """A method whose name ends in `_` overwrites its first tensor. Only `attention` and `install` involve autograd."""
+    """A method whose name ends in `_` overwrites its first tensor.
+
+    Only `attention`, `rms_norm` and `install` involve autograd.
+    """
 
     is_gpu = False  # it has memory of its own, and is at its best with 16-bit weights
     steps_per_look = 1  # decoding steps between two readings of the sampled tokens
+    paths: tuple[str, ...] = ()  # the names of all its fast paths
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, device.type
+
+    def fast_paths(self) -> list[str]:
+        """Those that are on."""
+        return [name for name in self.paths if self.uses(name)]
+
+    def uses(self, name: str) -> bool:
+        state = switches[self.name]
+        return name not in state.off if state.only is None else name in state.only
+
+    def switch_off(self, name: str) -> None:
+        """For the rest of the process. An optimizer or a decoder that exists already keeps its path."""
+        switches[self.name].off.update(self._known(name))
+
+    @contextmanager
+    def only(self, *names: str) -> Iterator[None]:
+        """Just these paths are on meanwhile, even if they were switched off."""
+        state = switches[self.name]
+        before, state.only = state.only, self._known(*names)
+        try:
+            yield
+        finally:
+            state.only = before
+
+    def switch_state(self) -> Hashable:
+        """Changes whenever a path is switched."""
+        return frozenset(switches[self.name].off), switches[self.name].only
+
+    def _known(self, *names: str) -> tuple[str, ...]:
+        if unknown := set(names) - set(self.paths):
+            raise ValueError(f"{self.name} has no fast path {min(unknown)!r}. It has: {', '.join(self.paths)}.")
+        return names
 
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
@@ -89,6 +154,17 @@ class Backend:
 
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return KVCache(self.device, slots, max_tokens)
+
+    def decode_rows(self, bytes_per_row: int | None) -> int:
+        """What `memory.decode_rows: auto` stands for."""
+        return 64
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        exact = hidden.float()
+        return (exact * (exact.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(hidden.dtype)
+
+    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        return rotated(heads, cos, sin, dtype)
 
     def repeats_in(self, ids: Ints) -> Repeats | None:
         """Where it pays to compute once what depends on a token alone."""

@@ -22,6 +22,14 @@ class FunctionCtx(Protocol):
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rotary embedding of [tokens, heads, head size], by [tokens, 1, pairs]. Only the start of each head turns."""
+    pairs = cos.shape[2]
+    first, second = heads[..., :pairs].float(), heads[..., pairs : 2 * pairs].float()
+    parts = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
+    return torch.cat([part.to(dtype) for part in parts], -1)
+
+
 def replace_module(model: nn.Module, name: str, kind: Callable[..., nn.Module], *arguments: object) -> nn.Module:
     """Puts `kind(*arguments)` at `name`. It takes over the parameters and children, so their names and ties stay."""
     old = model.get_submodule(name)

@@ -103,7 +103,7 @@ class Reward(Section):
     input: Literal["sample", "output", "pair"] = "sample"
     tokenizer: Text | None = None
     max_tokens: Count | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     judge_model: Text | None = None
     rubric: Text | None = None
     reference: Text | None = None
@@ -143,7 +143,8 @@ class Reward(Section):
         if len(sources := [source for source in keys if getattr(self, source) is not None]) != 1:
             raise ValueError("give exactly one of `function`, `model`, `triton` and `judge`")
         for key in (key for listed in keys.values() for key in listed if key not in keys[sources[0]]):
-            if getattr(self, key) != Reward.model_fields[key].default:
+            is_stored = key == "precision" and self.precision == "fp32"  # a run folder may hold it for every reward
+            if getattr(self, key) != Reward.model_fields[key].default and not is_stored:
                 raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
         return self
 
@@ -327,8 +328,11 @@ class Optimizer(Section):
     final_lr_ratio: NonNegative = 0.0
 
 
+DecodeRows = Count | Literal["auto"]
+
+
 class Memory(Section):
-    decode_rows: Count = 64
+    decode_rows: DecodeRows = 64
     micro_batch_tokens: Count = 2048
     gradient_checkpointing: Switch = False
     offload_reference: Switch = False

@@ -9,11 +9,15 @@ from rlhf.backends import backend_for
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
+from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.loading import as_language_model, cast_weights, check_family, load_language_model
-from rlhf.models.precision import Precision
+from rlhf.models.precision import FP32, Precision, choose, error_of
+from rlhf.models.prediction import Distribution
 from rlhf.plugins import import_callable
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Response, Sampler
+from rlhf.types import Tokens
 
 
 class InferenceModel:
@@ -43,11 +47,20 @@ class InferenceModel:
         self.precision = config.model.precision
 
     def load(self, device: torch.device, precision: Precision | None = None) -> None:
-        on_gpu = backend_for(device).is_gpu and self.precision in ("bf16", "fp16")
-        precision = precision or (Precision(self.precision, half_weights=True) if on_gpu else Precision("fp32"))
-        model = load_language_model(self.description, precision.weight_dtype)
+        if precision:
+            model = load_language_model(self.description, precision.weight_dtype).to(device)
+        else:
+            options = frozen_options(self.precision, device) if backend_for(device).is_gpu else [FP32]
+            model = load_language_model(self.description, stored_dtype(self.description, options)).to(device)
+            precision = choose(
+                options, lambda option: error_of(option, model, as_language_model, self._read), "nats a token"
+            )
         cast_weights(model, precision.weight_dtype)
-        self.model = as_language_model(model.to(device), precision)
+        self.model = as_language_model(model, precision)
+
+    def _read(self, model: LanguageModel) -> torch.Tensor:
+        batch = [Tokens.of(ids[:1], ids[1 : self.description.context]) for ids in probe_texts(self.chat)]
+        return model(batch).logprobs(Distribution(model.vocabulary))
 
     def respond(self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator]) -> list[Response]:
         self.sampler.load_weights(self.model, 0)

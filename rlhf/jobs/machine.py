@@ -92,6 +92,8 @@ def allowed_precisions(
         weights = "fp32" if not saved.half_weights and saved.name != "fp16" else "auto"
         settings = settings.model_copy(update={"precision": saved.name, "weights": weights})
     options = candidates(settings, world.device, deepspeed is not None)
+    if checkpoint and not (saved.half_attention or saved.half_weights):
+        options = [option for option in options if not option.half_attention]
     if deepspeed and not (options := [option for option in options if deepspeed.allows(option)]):
         raise InputError(
             f"{deepspeed.origin}: its `bf16` and `fp16` switches conflict with `model.precision` {settings.precision} "

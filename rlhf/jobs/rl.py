@@ -125,7 +125,7 @@ class RLJob(Job[Prompt]):
             return costs.Size.of(config, Model(), has_head=False).total
 
         frozen = [
-            count(scorer.description.config) * (2 if setup.on_gpu and scorer.spec.precision != "fp32" else 4)
+            count(scorer.description.config) * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
             for scorer in self.reward_set.classifiers
         ]
         critic = count(self.critic.config) if self.config.rl.critic else 0

@@ -16,6 +16,9 @@ CHUNK_LOGITS = 1 << 25
 # summed loss and its gradient by the logits as `matrix * factors[:, None]`: scaling rows is cheaper after the products.
 Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
 
+# Takes the same, and returns a row for each token.
+Reader = Callable[[Tensor, slice], Tensor]
+
 
 def chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
     count = -(-tokens // max(128, CHUNK_LOGITS // vocabulary))
@@ -38,13 +41,24 @@ class FusedHead(nn.Module):
         # where bf16 steps by 4.
         return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
 
-    def forward(self, features: Tensor, objective: Objective | None = None) -> Tensor:
-        """With an objective, its differentiable loss. With none, logits that the caller may overwrite."""
+    def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
+        """An objective's differentiable loss, or what `read` finds, or else logits that the caller may overwrite.
+
+        ZeRO-3 gathers the weight at each call, and ranks differ in their chunks. So all chunks are in one call.
+        """
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
+        matrix = self.matrix()
+        if read:
+            return torch.cat(
+                [read(self.logits(features[rows], matrix), rows) for rows in chunks(len(features), self.width)]
+            )
+        return self.logits(features, matrix)
+
+    def logits(self, features: Tensor, matrix: Tensor) -> Tensor:
         if prepacked := self.compute_copy.prepacked:
             return prepacked.apply(features, torch.float32, self.bias)
-        matrix, backend = self.matrix(), backend_for(features.device)
+        backend = backend_for(features.device)
         logits = backend.wide_product(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
 
@@ -62,7 +76,7 @@ class _FusedLoss(torch.autograd.Function):
         for rows in chunks(len(hidden), head.width):
             if ctx.waiting:
                 ctx.gradients.add(*ctx.waiting.pop())
-            loss, gradient, factors = objective(head.forward(hidden[rows]), rows)
+            loss, gradient, factors = objective(head.logits(hidden[rows], ctx.gradients.matrix), rows)
             total += loss
             ctx.waiting.append((rows, gradient, factors))
             del gradient
@@ -122,7 +136,9 @@ class OwnLogits(nn.Module):
         super().__init__()
         self.width = width
 
-    def forward(self, features: Tensor, objective: Objective | None = None) -> Tensor:
+    def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
+        if read:
+            return torch.cat([read(self.forward(features[rows]), rows) for rows in chunks(len(features), self.width)])
         logits = features.detach().to(torch.float32, copy=True)
         if not objective:
             return logits

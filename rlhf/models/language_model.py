@@ -55,6 +55,10 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def decoder(self, rows: int, max_tokens: int) -> Decoder: ...
 
+    def bytes_per_row(self, max_tokens: int) -> int | None:
+        """The most memory that decoding one sequence takes, if that is known."""
+        return None
+
     def forward(self, batch: Sequence[Tokens], hidden: Tensor | None = None) -> Prediction:
         """`hidden` spares the pass through the body, if the sampler kept it and the head needs nothing more."""
         if hidden is None or not isinstance(self.head, FusedHead):

@@ -40,9 +40,12 @@ def rotary_settings(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]
     return [each for each in (settings, *settings.values()) if isinstance(each, dict) and each.get("rope_type") == kind]
 
 
-def enable_packing(model: PreTrainedModel) -> None:
+def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None = None) -> None:
+    """Attention and its cache are in `attention_dtype`, or else in that of the activations."""
     text_body(model).set_attn_implementation(ATTENTION)
-    family_of(model.config).streamline(model)
+    (family := family_of(model.config)).streamline(model)
+    for layer in text_body(model).get_submodule(family.layers):
+        layer.get_submodule(family.attention).attention_dtype = attention_dtype
     skip_repeated_tokens(model)
     skip_unread_rows(model)
 
@@ -94,14 +97,22 @@ class Packed:
         return (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale, window)
 
 
+def attend(
+    module: nn.Module, layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """What a layer's attention `module` calls."""
+    layer, dtype = cast(int, module.layer_idx), cast("torch.dtype | None", module.attention_dtype)
+    if dtype is None:
+        return layout.attend(layer, query, key, value, scale, window)
+    return layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window).to(value.dtype)
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return layout.attend(cast(int, module.layer_idx), query, key, value, scale, options.get("sliding_window"))[
-        None
-    ], None
+    return attend(module, layout, query, key, value, scale, options.get("sliding_window"))[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -1,7 +1,7 @@
 """Layers that keep fp32 weights and multiply in the chosen precision.
 
-In mixed precision only the products and the inside of an MLP are 16-bit. Attention and the residual stream stay in
-fp32, which Pythia needs: under autocast its log-probs move by whole nats.
+In mixed precision only the products and the inside of an MLP are 16-bit. The residual stream stays in fp32, and so can
+attention, which Pythia needs: under autocast its log-probs move by whole nats.
 """
 
 from collections.abc import Iterator
@@ -32,30 +32,46 @@ class ComputeCopy:
         self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
         self.dtype = torch.float32 if self.int16 else dtype
         self.tensor: Tensor | None = None
+        self.stale = False  # the weight has changed, and the tensor is to be written over
         self.prepacked: PackedWeight | None = None  # only while sampling
 
     def of(self, weight: Tensor, centred: bool = False) -> Tensor:
-        if self.tensor is not None:
+        if self.tensor is not None and not self.stale:
             return self.tensor
-        source, backend = weight.detach(), backend_for(weight.device)
+        source, backend, self.stale = weight.detach(), backend_for(weight.device), False
         if centred:
             mean_row = source[:: max(1, len(source) // _CENTRE_SAMPLE)].mean(0, dtype=torch.float32)
-            copy = backend.empty(source.shape, self.dtype)
+            copy = backend.empty(source.shape, self.dtype) if self.tensor is None else self.tensor
             for rows in backend.cache_blocks(source):
                 torch.sub(source[rows], mean_row, out=copy[rows])
         else:
-            copy = backend.converted(source, self.dtype)
+            copy = backend.converted(source, self.dtype) if self.tensor is None else self.tensor.copy_(source)
         # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
         if copy is not source and not is_sharded(weight):
             self.tensor = copy
         return copy
 
 
+def _copy_holders(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(getattr(module, "compute_copy", None), ComputeCopy)]
+
+
+def compute_copies(model: nn.Module) -> list[Tensor]:
+    return [layer.compute_copy.tensor for layer in _copy_holders(model) if layer.compute_copy.tensor is not None]
+
+
 def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
-    for module in model.modules():
-        copy = getattr(module, "compute_copy", None)
-        if isinstance(copy, ComputeCopy) and (frozen_too or module.weight.requires_grad):
-            copy.tensor = None
+    for layer in _copy_holders(model):
+        if frozen_too or layer.weight.requires_grad:
+            layer.compute_copy.tensor = None
+
+
+def refresh_compute_copies(model: nn.Module) -> None:
+    """After an update. They stay at their addresses, which a CUDA graph holds."""
+    for layer in _copy_holders(model):
+        if layer.weight.requires_grad and layer.compute_copy.tensor is not None:
+            layer.compute_copy.stale = True
+            layer.matrix()
 
 
 @contextmanager

@@ -77,12 +77,14 @@ def as_language_model(model: PreTrainedModel, precision: Precision) -> LanguageM
     use_kernels(model, precision.dtype, precision.weight_dtype)
     if model.config.is_encoder_decoder:
         return Seq2SeqModel(model)
-    return PackedModel(model, precision.dtype) if can_pack(model.config) else PlainModel(model)
+    return (
+        PackedModel(model, precision.dtype, precision.attention_dtype) if can_pack(model.config) else PlainModel(model)
+    )
 
 
 def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel:
     use_kernels(model, precision.dtype, precision.weight_dtype)
-    return ScalarModel(model)
+    return ScalarModel(model, precision.attention_dtype)
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:

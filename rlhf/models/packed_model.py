@@ -1,32 +1,41 @@
 """The fast path: packed sequences, a fused head, and a KV cache that is allocated once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from rlhf.backends import backend_for, to_device
+from rlhf.backends.attention import KVCache
 from rlhf.data.batching import by_token_budget
 from rlhf.models.descriptions import text_config
 from rlhf.models.families import family_of
 from rlhf.models.head import FusedHead, OwnLogits
 from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
 from rlhf.models.layout import ATTENTION, Packed, enable_packing, rotary_settings, run_body
+from rlhf.models.linear import compute_copies
 from rlhf.models.plain import PlainDecoder
 from rlhf.models.tuning import text_body
 from rlhf.types import Ints, Tokens
 
 PREFILL_TOKENS = 2048
+_BYTES_PER_LOGIT = 32  # that a draw under top-p needs at once
+
+# A model's last cache, with where the model's tensors lay. It is kept apart, so that a copy of the model has none.
+_finished: WeakKeyDictionary[nn.Module, tuple[KVCache, list[Hashable]]] = WeakKeyDictionary()
 
 
 class PackedModel(LanguageModel):
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, attention_dtype: torch.dtype | None = None) -> None:
         super().__init__(model)
-        enable_packing(model)
+        enable_packing(model, attention_dtype)
+        self.attention_dtype = attention_dtype
         head = model.get_output_embeddings()
         self.logit_cap = family_of(model.config).logit_cap(text_config(model.config))
         fuses = isinstance(head, nn.Linear) and not self.logit_cap  # not with an adapter either
@@ -41,6 +50,13 @@ class PackedModel(LanguageModel):
     def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
         hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
         return hidden, self.features(hidden)
+
+    def bytes_per_row(self, max_tokens: int) -> int:
+        config = text_config(self.model.config)
+        heads, size = config.num_attention_heads, getattr(config, "head_dim", None)
+        width = (getattr(config, "num_key_value_heads", None) or heads) * (size or config.hidden_size // heads)
+        cached = 2 * config.num_hidden_layers * width * (self.attention_dtype or self.model.dtype).itemsize
+        return max_tokens * (cached + 4 * config.hidden_size) + _BYTES_PER_LOGIT * self.head.width
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
         longrope = rotary_settings(self.model.config, "longrope")
@@ -61,6 +77,10 @@ class CachedDecoder:
     def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
         self.model, self.head, self.features = language_model.model, language_model.head, language_model.features
         self.cache = backend_for(language_model.device).kv_cache(slots, max_tokens)
+        self._owner = language_model
+        earlier, addresses = _finished.pop(language_model, (None, None))
+        if earlier and addresses == self._addresses():
+            self.cache.take_over(earlier)
 
     @property
     def room(self) -> int:
@@ -71,27 +91,55 @@ class CachedDecoder:
         twins = []
         for prompt in prompts:
             slot = len(self.cache.lengths)
-            self.cache.lengths.append(len(prompt) - 1)
-            if len(prompt) > 1 and (source := first_slot.setdefault(tuple(prompt[:-1]), slot)) != slot:
+            source = first_slot.setdefault(tuple(prompt[:-1]), slot) if len(prompt) > 1 else slot
+            self.cache.lengths.append(len(prompt) - 1 if source == slot else 0)
+            if source != slot:
                 twins.append((source, slot))
         distinct = list(first_slot)
         for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
             prefixes = [distinct[index] for index in group]
             prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
             run_body(self.model, prefill.ids, prefill)
-        self.cache.copy(twins)
+        self.cache.fork(twins)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        self._check(tokens, may_overrun=False)
+        hidden, logits = self.cache.step(self._forward, tokens)
+        return hidden, logits
+
+    def step_and_choose(
+        self, choose: Callable[..., tuple[Tensor, ...]], tokens: Tensor, *extras: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The hidden states and `choose(logits, *extras)`, as one graph. Equal `choose`s must compute the same."""
+
+        def forward(tokens: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
+            hidden, logits = self._forward(tokens)
+            return hidden, *choose(logits, *extras)
+
+        self._check(tokens, self.cache.overruns)
+        return self.cache.step(forward, tokens, *extras, kind=choose)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.cache.keep(rows)
+
+    def finish(self) -> None:
+        """Leaves the cache and its graphs to the model's next decoder."""
+        if self.cache.is_worth_keeping():
+            _finished[self._owner] = self.cache, self._addresses()
+
+    def _addresses(self) -> list[Hashable]:
+        """All that a graph takes for granted."""
+        tensors = (*self._owner.parameters(), *self._owner.buffers(), *compute_copies(self._owner))
+        places = ((StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr()) for tensor in tensors)
+        return [self.cache.backend.switch_state(), *places]
+
+    def _check(self, tokens: Tensor, may_overrun: bool) -> None:
         cache, lengths = self.cache, self.cache.lengths
         # A kernel would notice neither.
         if len(tokens) != len(lengths) or min(lengths) < 0:
             raise ValueError(f"A step takes one token for each of the {len(lengths)} prompts, none of them empty.")
-        if len(lengths) > cache.slots or max(lengths) >= cache.max_tokens:
+        if len(lengths) > cache.slots or (max(lengths) >= cache.max_tokens and not may_overrun):
             raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.max_tokens} tokens.")
-        return cache.step(self._forward, tokens)
-
-    def keep(self, rows: Sequence[int]) -> None:
-        self.cache.keep(rows)
 
     def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         hidden = run_body(self.model, tokens, self.cache)

@@ -25,6 +25,7 @@ TOLERANCE = 0.05  # nats a token
 class Precision:
     name: str  # of the matrix products
     half_weights: bool = False  # the weights and activations too, with fp32 master weights in DeepSpeed's optimizer
+    half_attention: bool = False  # beside fp32 weights: attention and its cache too, as a GPU's flash kernel needs
 
     @property
     def dtype(self) -> torch.dtype:
@@ -34,7 +35,13 @@ class Precision:
     def weight_dtype(self) -> torch.dtype:
         return self.dtype if self.half_weights else torch.float32
 
+    @property
+    def attention_dtype(self) -> torch.dtype | None:
+        return self.dtype if self.half_attention else None
+
     def __str__(self) -> str:
+        if self.half_attention:
+            return f"{self.name} matmuls and attention"
         return self.name if self.name == "fp32" else f"{self.name} {'weights' if self.half_weights else 'matmuls'}"
 
 
@@ -62,13 +69,19 @@ def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[P
             "RLHF_NO_CPP unset. Set `model.precision: auto`."
         )
     if name != "auto":
-        return [Precision(name, deepspeed and name in ("bf16", "fp16") and weights != "fp32")]
+        if name in ("bf16", "fp16"):
+            return [Precision(name, True)] if deepspeed and weights != "fp32" else _mixed([name], backend.is_gpu)
+        return [Precision(name)]
     fast = backend.fast_precisions()
     half = [Precision(name, True) for name in (fast if backend.is_gpu else ["bf16"])]
     if weights == "half":
         return half
-    mixed = [Precision(name) for name in fast if not (deepspeed and name == "fp16")]
+    mixed = _mixed([name for name in fast if not (deepspeed and name == "fp16")], backend.is_gpu)
     return [*half * (deepspeed and backend.is_gpu and weights == "auto"), *mixed, FP32]
+
+
+def _mixed(names: Sequence[str], on_gpu: bool) -> list[Precision]:
+    return [Precision(name, half_attention=half) for half in [True] * on_gpu + [False] for name in names]
 
 
 def error_of(
@@ -76,12 +89,14 @@ def error_of(
 ) -> float:
     """The mean absolute gap to fp32 of what `read` computes from the wrapped model.
 
-    Each layer is cast only while it runs, so this costs two forward passes and no second copy of the model.
+    Each layer is cast, and brought to the embeddings' device, only while it runs. So this costs two forward passes and
+    no second copy of the model.
     """
+    device = model.get_input_embeddings().weight.device
 
     def run(choice: Precision) -> Tensor:
         wrapped = wrap(model, choice)
-        with torch.no_grad(), lending(wrapped.modules(), lambda weight: weight.to(choice.weight_dtype)):
+        with torch.no_grad(), lending(wrapped.modules(), lambda weight: weight.to(device, choice.weight_dtype)):
             result = read(wrapped)
         drop_compute_copies(wrapped)
         return result

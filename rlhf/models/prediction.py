@@ -60,8 +60,7 @@ class Prediction:
     @torch.no_grad()
     def logprobs(self, distribution: Distribution) -> Tensor:
         """Of the targets, with no gradient."""
-        scores = (self._score_(distribution, self.head(self.features[rows]), rows) for rows in self.chunks())
-        return torch.cat([logprobs for logprobs, _ in scores])
+        return self.head(self.features, read=lambda logits, rows: self._score_(distribution, logits, rows)[0])
 
     def pick(self, all_logprobs: Tensor, rows: slice) -> Tensor:
         return all_logprobs.gather(1, self.targets[rows, None])[:, 0]

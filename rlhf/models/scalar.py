@@ -19,13 +19,13 @@ from rlhf.types import Ints, Tokens
 class ScalarModel(nn.Module):
     """Wraps a Hugging Face sequence classifier."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, attention_dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.model = model
         self.packs = can_pack(model.config)
         self.options = {"use_cache": False} if hasattr(text_config(model.config), "use_cache") else {}
         if self.packs:
-            enable_packing(model)
+            enable_packing(model, attention_dtype)
 
     def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
         """The logits, [sequences, labels], in fp32."""

@@ -1,12 +1,29 @@
 """Draws tokens from random numbers that each rollout brings, several times faster than `torch.multinomial`."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from rlhf.backends import backend_for
+from rlhf.models.prediction import Distribution
 
 _BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Choice:
+    """From logits to tokens, their log-probs and the cutoffs, in fixed shapes and with no wait for the device."""
+
+    distribution: Distribution
+    truncation: tuple[int, float] | None  # top-k and top-p
+
+    def __call__(self, logits: Tensor, steps: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probabilities = self.distribution.probabilities_(logits, steps)
+        cutoffs = truncate_(probabilities, *self.truncation) if self.truncation else logits.new_zeros(len(logits))
+        tokens = draw(probabilities, noise).clamp_(max=self.distribution.vocabulary - 1)
+        return tokens, probabilities.gather(1, tokens[:, None])[:, 0].log(), cutoffs
 
 
 def noise_size(vocabulary: int) -> int:

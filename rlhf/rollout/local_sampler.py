@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from rlhf.backends import backend_for, to_device
-from rlhf.config.schema import Sampling
+from rlhf.config.schema import DecodeRows, Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import Decoder, LanguageModel
 from rlhf.models.linear import prepacking
-from rlhf.rollout.draws import draw, noise_size, truncate_
+from rlhf.models.packed_model import CachedDecoder
+from rlhf.rollout.draws import Choice, noise_size
 from rlhf.rollout.sampling import Response, Sampler
 
 
 class LocalSampler(Sampler):
-    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
+    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
         super().__init__(chat, end_ids, settings, rows)
         self.steps_per_look = backend_for().steps_per_look
 
@@ -40,8 +41,9 @@ class LocalSampler(Sampler):
             Response(ids, random, version=self.version) for ids, random in zip(prompts, generators, strict=True)
         ]
         waiting = deque(sorted(responses, key=lambda response: (-len(response.prompt), response.prompt)))
-        slots = min(self.rows, len(responses))
-        decoder = model.decoder(slots, len(waiting[0].prompt) + limit)
+        max_tokens = len(waiting[0].prompt) + limit
+        slots = min(self._rows(model, max_tokens), len(responses))
+        decoder = model.decoder(slots, max_tokens)
         live: list[Response] = []
         with prepacking(model):
             while waiting or live:
@@ -56,33 +58,45 @@ class LocalSampler(Sampler):
                     rows = _compacted([response.ending is None for response in live])
                     decoder.keep(rows)
                     live = [live[row] for row in rows]
+        if isinstance(decoder, CachedDecoder):
+            decoder.finish()
         return responses
 
+    def _rows(self, model: LanguageModel, max_tokens: int) -> int:
+        if self.rows != "auto":
+            return self.rows
+        return backend_for(model.device).decode_rows(model.bytes_per_row(max_tokens))
+
     def _extend(self, decoder: Decoder, live: list[Response], device: torch.device, width: int) -> None:
-        limit, done = self.settings.max_new_tokens, [len(response.ids) for response in live]
-        count = min(self.steps_per_look, limit - max(done))
+        """Takes some steps, and then waits for the device once."""
+        settings, done = self.settings, [len(response.ids) for response in live]
+        overruns = isinstance(decoder, CachedDecoder) and decoder.cache.overruns
+        count = min(self.steps_per_look, settings.max_new_tokens - (min(done) if overruns else max(done)))
+        choose = Choice(self.distribution, (settings.top_k, settings.top_p) if settings.truncates else None)
         tokens = to_device([(response.ids or response.prompt)[-1] for response in live], device)
         steps = to_device(done, device)
-        noise = to_device([r.generator.standard_exponential((count, width)) for r in live], device, torch.float32)
         drawn = []
         for offset in range(count):
-            hidden, logits = decoder.step(tokens)
-            probabilities = self.distribution.probabilities_(logits, steps + offset)
-            cutoffs = torch.zeros(len(live), device=device)
-            if self.settings.truncates:
-                cutoffs = truncate_(probabilities, self.settings.top_k, self.settings.top_p)
-            tokens = draw(probabilities, noise[:, offset]).clamp_(max=self.distribution.vocabulary - 1)
-            drawn.append((tokens, probabilities.gather(1, tokens[:, None])[:, 0].log(), cutoffs, hidden))
-        ids, chosen, floors, states = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
-        for response, state, *row in zip(live, states, ids.tolist(), chosen.tolist(), floors.tolist(), strict=True):
-            self._record(response, state, *row)
+            # Step by step, so that the host draws these while a GPU is busy with the step before.
+            noise = to_device([r.generator.standard_exponential(width) for r in live], device, torch.float32)
+            if isinstance(decoder, CachedDecoder):
+                hidden, tokens, *rest = decoder.step_and_choose(choose, tokens, steps + offset, noise)
+            else:
+                hidden, logits = decoder.step(tokens)
+                tokens, *rest = choose(logits, steps + offset, noise)
+            drawn.append((hidden, tokens, *rest))
+        states, *columns = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
+        table = torch.stack(columns, 1).tolist()  # fp32 holds an id exactly
+        for response, state, (ids, logprobs, cutoffs) in zip(live, states, table, strict=True):
+            self._record(response, state, list(map(int, ids)), logprobs, cutoffs)
 
     def _record(
         self, response: Response, hidden: Tensor, ids: list[int], logprobs: list[float], cutoffs: list[float]
     ) -> None:
         if response.hidden is None:
             response.hidden = hidden.new_empty(self.settings.max_new_tokens, hidden.shape[1])
-        response.hidden[len(response.ids) : len(response.ids) + len(ids)] = hidden
+        room = response.hidden[len(response.ids) : len(response.ids) + len(ids)]
+        room.copy_(hidden[: len(room)])
         for token, logprob, cutoff in zip(ids, logprobs, cutoffs, strict=True):
             response.ids.append(token)
             response.logprobs.append(logprob)

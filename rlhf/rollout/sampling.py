@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reward_models.contract import Sample
-from rlhf.config.schema import Sampling
+from rlhf.config.schema import DecodeRows, Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
@@ -45,11 +45,11 @@ class Sampler(Protocol):
     settings: Sampling
     distribution: Distribution  # which the log-probs must be under
     stops: StopRules
-    rows: int  # how many responses to decode at once
+    rows: DecodeRows  # how many responses to decode at once
     model: LanguageModel
     version: int = 0
 
-    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
+    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
         self.settings, self.rows = settings, rows
         self.distribution = Distribution(len(chat.tokenizer), settings.temperature, end_ids, settings.min_new_tokens)
         self.stops = StopRules(chat, end_ids, settings.stop, settings.min_new_tokens, settings.max_new_tokens)

@@ -155,7 +155,7 @@ def estimate_memory(
         reference = number * (size.total if stage == 3 or memory.offload_reference else size.trainable)
         (host if memory.offload_reference else resident)["reference"] = reference
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen)
-        slots = min(memory.decode_rows, -(-config.rl.rollouts // ranks))
+        slots = min(64 if memory.decode_rows == "auto" else memory.decode_rows, -(-config.rl.rollouts // ranks))
         whole = number * size.total * (stage == 3)
         prepacked = (
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)

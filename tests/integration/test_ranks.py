@@ -42,7 +42,7 @@ VARIANTS = {
     "checkpointing": ("sft", {"memory__gradient_checkpointing": True}, ["zero3"]),
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),
     "dpo": ("dpo", {}, ["zero2_offload", "zero3"]),
-    "distill": ("distill", {}, ["zero2_offload"]),
+    "distill": ("distill", {}, ["zero2_offload", "zero3"]),
 }
 
 
@@ -57,7 +57,7 @@ def alone(trained):
 
 @pytest.fixture
 def job(recipe):
-    def describe(output, engine="zero2_offload", trainer="rl", nan=False, **overrides):
+    def describe(output, engine="zero2_offload", trainer="rl", nan=False, chunk_tokens=None, **overrides):
         if engine == "pipeline":
             overrides["pipeline__stages"] = 2
         elif engine != "ddp":
@@ -68,7 +68,8 @@ def job(recipe):
             }
             Path(f"{engine}.json").write_text(json.dumps({"zero_optimization": zero}))
             overrides["train__deepspeed"] = f"{engine}.json"
-        return trainer, recipe(trainer, output, **settings(trainer, **overrides)).model_dump(exclude_unset=True), nan
+        config = recipe(trainer, output, **settings(trainer, **overrides)).model_dump(exclude_unset=True)
+        return trainer, config, nan, chunk_tokens
 
     return describe
 
@@ -115,7 +116,8 @@ def test_a_callback_fails_or_stops_all_ranks_together(on_two_ranks, job):
 def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name):
     trainer, overrides, engines = VARIANTS[name]
     overrides = overrides | {"length": 1 if trainer == "rl" else 4}
-    on_two_ranks(*(job(engine, engine, trainer, **overrides) for engine in engines))
+    chunk_tokens = {"zero3": 3}  # which gathers the head at each call, so the ranks must make as many
+    on_two_ranks(*(job(e, e, trainer, chunk_tokens=chunk_tokens.get(e), **overrides) for e in engines))
     alone("one", trainer, **overrides)
     for engine in engines:
         assert kit.largest_gap("one", engine) < 1e-5

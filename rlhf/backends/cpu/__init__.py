@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.backends.attention import Attend, KVCache
+from rlhf.backends.base import fast_path
 from rlhf.backends.cpu import attention, buffers, layers
 from rlhf.backends.cpu.adamw import CpuAdamW, row_norms
 from rlhf.backends.cpu.native import library
@@ -19,12 +20,17 @@ _WORTH_SKIPPING = 0.8
 
 
 class CpuBackend(CpuProducts):
+    paths = (
+        *("products", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu"),
+        *("softmax", "divergences", "nucleus", "adamw"),
+    )
     install = staticmethod(layers.install)
     release_buffers = staticmethod(buffers.release_buffers)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return buffers.recycled(shape, dtype, self.device)
 
+    @fast_path("attention")
     def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
         if library.runs_on(self.device):
             return attention.FusedAttention(rows, first_read)
@@ -32,14 +38,17 @@ class CpuBackend(CpuProducts):
             return attention.TiledAttention(rows, first_read)
         return attention.UnfusedAttention(rows, self.device)
 
+    @fast_path("kv_cache")
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return attention.CpuCache(self.device, slots, max_tokens)
 
+    @fast_path("repeated_tokens")
     def repeats_in(self, ids: Ints) -> Repeats | None:
         """A GPU would add up the gradients of a token's copies in no fixed order."""
         _, rows, which = np.unique(ids, return_index=True, return_inverse=True)
         return (torch.from_numpy(rows), torch.from_numpy(which)) if len(rows) < _WORTH_SKIPPING * len(ids) else None
 
+    @fast_path("rotary")
     def copy_rotated(
         self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
     ) -> None:
@@ -48,6 +57,7 @@ class CpuBackend(CpuProducts):
         else:
             super().copy_rotated(parts, copies, cos, sin, direction)
 
+    @fast_path("softmax")
     def score_(
         self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
     ) -> tuple[Tensor, Tensor | float]:
@@ -62,6 +72,7 @@ class CpuBackend(CpuProducts):
             logits.scatter_(1, targets, (logprobs.expm1() * totals).to(logits.dtype))
         return logprobs[:, 0], totals[:, 0]
 
+    @fast_path("softmax")
     def live_rows_(self, gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
         """Moves the last rows into the place of any that PPO clips. That would stall a GPU."""
         if factors.all():
@@ -72,6 +83,7 @@ class CpuBackend(CpuProducts):
             gradient[hole], order[hole] = gradient[source], source
         return gradient[: len(order)], order
 
+    @fast_path("divergences")
     def divergences_(
         self, logits: Sequence[Tensor], vocabulary: int, targets: Tensor, floors: Tensor, temperature: float
     ) -> Tensor:
@@ -82,6 +94,7 @@ class CpuBackend(CpuProducts):
         library.call("divergences", own.float(), other.float(), targets, floors, 1 / temperature, found)
         return found
 
+    @fast_path("nucleus")
     def keep_nucleus_(self, probabilities: Tensor, top_p: float) -> Tensor:
         if not library.takes_rows(probabilities):
             return self.keep_from_(probabilities, _nucleus_by_shortlist(probabilities, top_p))
@@ -93,8 +106,10 @@ class CpuBackend(CpuProducts):
         """Row by row. Over a whole embedding an fp32 sum drops the small terms, and comes out too low."""
         if gradient.ndim < 2:
             return gradient
-        return row_norms(gradient) if library.takes(gradient) else torch.linalg.vector_norm(gradient, dim=-1)
+        by_kernel = self.uses("adamw") and library.takes(gradient)
+        return row_norms(gradient) if by_kernel else torch.linalg.vector_norm(gradient, dim=-1)
 
+    @fast_path("adamw")
     def adamw(self, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
         takes = all(CpuAdamW.takes(group["params"]) for group in groups)
         return CpuAdamW(groups, fused=True, **options) if takes else super().adamw(groups, **options)

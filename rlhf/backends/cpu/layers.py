@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 
+from rlhf import backends
 from rlhf.backends.cpu.buffers import recycled
 from rlhf.backends.cpu.native import library
 from rlhf.backends.modules import FunctionCtx, replace_module
@@ -15,7 +16,8 @@ class FastGELU(GELUActivation):
     """Our kernel shares one exponential between the curve and its slope."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _GELU.apply(inputs.contiguous()) if library.takes(inputs, bf16_too=True) else super().forward(inputs)
+        fast = library.takes(inputs, bf16_too=True) and backends.backend_for(inputs.device).uses("gelu")
+        return _GELU.apply(inputs.contiguous()) if fast else super().forward(inputs)
 
 
 class _GELU(torch.autograd.Function):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rlhf.backends.base import Backend
+from rlhf.backends.base import Backend, fast_path
 from rlhf.backends.cpu.buffers import recycled
 from rlhf.backends.cpu.native import library
 from rlhf.backends.cpu.native.library import cpu_capabilities as _cpu
@@ -35,6 +35,7 @@ class CpuProducts(Backend):
         rows = max(1, _CACHED_NUMBERS // matrix.shape[1])
         return (slice(start, min(start + rows, len(matrix))) for start in range(0, len(matrix), rows))
 
+    @fast_path("products")
     def product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if _prefers_own(left, int16):
             return own_product(left.new_empty(len(left), right.shape[1]), left, right, int16=int16)
@@ -44,6 +45,7 @@ class CpuProducts(Backend):
             return self.product(right.t(), left.t()).t()  # oneDNN would transpose `left`, and this transposes less
         return _onednn_linear(left, right.t())
 
+    @fast_path("products")
     def set_product(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if _prefers_own(left, int16):
             return own_product(result, left, right, int16=int16)
@@ -51,6 +53,7 @@ class CpuProducts(Backend):
             return result.copy_(self.product(left, right))
         return super().set_product(result, left, right)
 
+    @fast_path("products")
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if total is not None and _prefers_own(left, int16):
             return own_product(total, left, right, add=True, int16=int16)
@@ -58,12 +61,14 @@ class CpuProducts(Backend):
             return total.add_(self.product(left, right))
         return super().add_product(total, left, right, int16)
 
+    @fast_path("products")
     def wide_product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         result = self.empty((len(left), right.shape[1]), left.dtype)
         for columns in self.cache_blocks(right.t()) if _prefers_onednn(left) else [slice(None)]:
             self.set_product(result[:, columns], left, right[:, columns], int16)
         return result
 
+    @fast_path("products")
     def affine(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False
     ) -> Tensor:
@@ -71,6 +76,7 @@ class CpuProducts(Backend):
             return own_product(rows.new_empty(len(rows), len(weight)), rows, weight.t(), bias, int16=int16)
         return super().affine(rows, weight, bias, dtype, int16)
 
+    @fast_path("products")
     def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:
         # On Intel, MKL is as fast as our AVX-512 kernel for many rows, but up to three times slower for few.
         if _prefers_own(weight, int16) or (_cpu().get("avx512_vnni") and library.takes(weight)):

@@ -1,16 +1,48 @@
-"""NVIDIA's GPUs, with the plain operations."""
+"""NVIDIA's GPUs: PyTorch's fused operations, a few compiled functions, CUDA graphs and one Triton kernel."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional as F
 
-from rlhf.backends.base import Backend
+from rlhf.backends.attention import Attend, KVCache
+from rlhf.backends.base import Backend, fast_path
+from rlhf.backends.cuda import softmax
+from rlhf.backends.cuda.flash import HALF, FlashAttention
+from rlhf.backends.cuda.paged_cache import PagedCache
+from rlhf.backends.modules import rotated
+from rlhf.types import Ints
+
+_MOST_ROWS = 256
 
 
 class CudaBackend(Backend):
     is_gpu = True
-    steps_per_look = 8  # looking at the tokens stalls a GPU, so a finished row may run on for a few
+    steps_per_look = 16  # looking at the tokens stalls a GPU, so a finished row may run on for a few
+
+    @functools.cached_property
+    def paths(self) -> tuple[str, ...]:  # type: ignore[override]
+        ampere = torch.cuda.get_device_properties(self.device).major >= 8
+        triton = ampere and _has_triton()  # `torch.compile` needs it too
+        possible = {
+            "fp32_sums": ampere,
+            "flash_attention": ampere and torch.__version__ >= "2.13",
+            "rms_norm": True,
+            "rotary": triton,
+            "softmax": triton,
+            "paged_cache": True,
+            "paged_attention": triton,
+            "cuda_graphs": True,
+        }
+        return tuple(name for name, runs in possible.items() if runs)
+
+    def uses(self, name: str) -> bool:
+        return name in self.paths and super().uses(name)
 
     def total_memory(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
@@ -20,6 +52,79 @@ class CudaBackend(Backend):
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(np.asarray(values)).to(dtype).pin_memory().to(self.device, non_blocking=True)
+
+    def decode_rows(self, bytes_per_row: int | None) -> int:
+        """A power of two, which takes at most half the free memory even if every row grows to its full length."""
+        if not bytes_per_row or torch.are_deterministic_algorithms_enabled():  # the count changes the rounding
+            return super().decode_rows(bytes_per_row)
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        fitting = (torch.cuda.mem_get_info(self.device)[0] + unused) // (2 * bytes_per_row)
+        return min(_MOST_ROWS, 1 << max(0, fitting.bit_length() - 1))
+
+    def set_product(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        if self._sums_in_fp32(left, result.dtype):
+            return torch.mm(left, right, out_dtype=result.dtype, out=result)
+        return super().set_product(result, left, right)
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        if total is not None and self._sums_in_fp32(left, total.dtype):
+            return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        return super().add_product(total, left, right)
+
+    def affine(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False
+    ) -> Tensor:
+        if not self._sums_in_fp32(rows, dtype):
+            return super().affine(rows, weight, bias, dtype)
+        result = torch.mm(rows, weight.t(), out_dtype=dtype)
+        return result if bias is None else result.add_(bias)
+
+    def _sums_in_fp32(self, factor: Tensor, result: torch.dtype) -> bool:
+        """cuBLAS can write its fp32 sums as they are, which spares rounding them and casting them back."""
+        return factor.dtype in HALF and result == torch.float32 and self.uses("fp32_sums")
+
+    def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
+        return FlashAttention(rows, self)
+
+    @fast_path("paged_cache")
+    def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
+        return PagedCache(self.device, slots, max_tokens)
+
+    @fast_path("rms_norm")
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(hidden, weight.shape, weight.to(hidden.dtype), eps)
+
+    @fast_path("rotary")
+    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._rotated(heads.detach(), cos, sin, dtype)
+
+    @fast_path("rotary")
+    def copy_rotated(
+        self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
+    ) -> None:
+        sin = sin if direction > 0 else -sin
+        turned = (self.rotated(heads, cos, sin, heads.dtype) for heads in parts[:2])
+        for copy, part in zip(copies, (*turned, parts[2]), strict=True):
+            copy.copy_(part)
+
+    @fast_path("softmax")
+    def score_(
+        self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
+    ) -> tuple[Tensor, Tensor | float]:
+        scale = torch.full((), 1 / temperature, device=logits.device)  # a float would be compiled in
+        return self._score_(logits, targets, scale, leave_gradient), 1.0
+
+    @functools.cached_property
+    def _rotated(self) -> Callable[..., Tensor]:
+        return torch.compile(rotated, dynamic=True)
+
+    @functools.cached_property
+    def _score_(self) -> Callable[..., Tensor]:
+        return torch.compile(softmax.score_, dynamic=True)
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 BACKEND = CudaBackend

@@ -2,4 +2,4 @@
 
 from rlhf.models.families import Family, gemma3_text
 
-FAMILY = Family(packs=gemma3_text.FAMILY.packs)
+FAMILY = Family(packs=gemma3_text.FAMILY.packs, streamline=gemma3_text.FAMILY.streamline)

@@ -10,7 +10,7 @@ from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention
 from rlhf.backends import backend_for
 from rlhf.backends.modules import FunctionCtx, replace_module
 from rlhf.models.families import Family
-from rlhf.models.layout import Layout
+from rlhf.models.layout import Layout, attend
 
 
 class PackedNeoXAttention(GPTNeoXAttention):
@@ -24,7 +24,7 @@ class PackedNeoXAttention(GPTNeoXAttention):
         joined = self.query_key_value(hidden).view(hidden.shape[1], -1, 3, self.head_size)
         cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in options["position_embeddings"])
         query, key, value = _SplitAndRotate.apply(joined, cos, sin)
-        mixed = layout.attend(self.layer_idx, query, key, value, self.scaling, None)
+        mixed = attend(self, layout, query, key, value, self.scaling, None)
         return self.dense(mixed.flatten(1)[None]), None
 
 

@@ -1,5 +1,6 @@
 """Llama, which the defaults describe."""
 
 from rlhf.models.families import Family
+from rlhf.models.fused_layers import fuse_layers
 
-FAMILY = Family()
+FAMILY = Family(streamline=fuse_layers)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
 from rlhf.data.batching import across_ranks, by_token_budget
-from rlhf.models.linear import drop_compute_copies
+from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
 from rlhf.world import World
@@ -62,10 +62,13 @@ class Engine(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
         sums = self._accumulate(terms)
-        metrics = dict(zip(sums, self.world.sum_(torch.stack(list(sums.values()))).tolist(), strict=True))
+        metrics = dict(zip(sums, self._read(self.world.sum_(torch.stack(list(sums.values())))), strict=True))
         scale = self.loss_scale
         norm = self._update()
-        drop_compute_copies(self.model, frozen_too=False)
+        if self.world.backend.is_gpu:
+            refresh_compute_copies(self.model)
+        else:
+            drop_compute_copies(self.model, frozen_too=False)
         self.updates += norm is not None
         finite = all(map(math.isfinite, metrics.values()))
         fell = scale is not None and (self.loss_scale or 0) < scale
@@ -116,6 +119,10 @@ class Engine(ABC):
             for name, value in statistics.items():
                 sums[name] += value.float() * (real / term.count)
         return sums
+
+    def _read(self, statistics: Tensor) -> list[float]:
+        """Waits for the backward passes. An engine may fetch what its `_update` needs in the same wait."""
+        return statistics.tolist()
 
     def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
         """This rank's micro-batches. All ranks must run as many, so some run a stand-in that counts for nothing."""

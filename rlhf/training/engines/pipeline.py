@@ -130,9 +130,9 @@ class PipelineEngine(TorchEngine):
         total = sum(statistics.get("train/loss", 0) * weight for *_, weight, statistics in work)
         return {"train/loss": nothing[0] + total}
 
-    def _gradient_norm(self, gradients: list[Tensor]) -> float:
+    def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         own = [p.grad for p, holders in self._holders.items() if holders[0] == self.world.rank and p.grad is not None]
-        return float(self.world.sum_(total_norm(own).to(self.world.device).square()).sqrt())
+        return self.world.sum_(total_norm(own).to(self.world.device).square()).sqrt()
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
         return self._from_holder(parameter, super()._get(parameter, kind))

@@ -38,16 +38,23 @@ class TorchEngine(Engine):
             return module
         return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
-    def _gradient_norm(self, gradients: list[Tensor]) -> float:
-        return float(total_norm(gradients))
+    def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        return total_norm(gradients)
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+    def _read(self, statistics: Tensor) -> list[float]:
+        norm = self._gradient_norm(self._gradients()).to(statistics.device)
+        *values, self._scaled_norm = torch.cat([statistics, norm[None]]).tolist()
+        return values
 
     def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
         with nullcontext() if last or self.world.size == 1 else self.module.no_sync():
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = self._gradient_norm(gradients) / self.scale
+        norm = self._scaled_norm / self.scale
         finite = math.isfinite(norm)
         if finite:
             divisor = self.scale * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
@@ -55,7 +62,7 @@ class TorchEngine(Engine):
                 # The fused kernel divides as it reads, which spares a pass over the gradients.
                 self.optimizer.grad_scale = torch.full((), divisor, device=self.world.device)
             else:
-                torch._foreach_div_(gradients, divisor)
+                torch._foreach_div_(self._gradients(), divisor)
             self.optimizer.step()
         self.optimizer.zero_grad()
         if self.scales:

@@ -92,9 +92,7 @@ def test_a_new_token_joins_the_cache_and_reads_only_its_own_past(backend, seed):
         cache.keep(kept)
         pasts = [pasts[row] for row in kept]
         query, key, value = (matrix(random, len(kept), n * size).unflatten(1, (n, size)) for n in (6, 2, 2))
-        output = cache.step(
-            lambda _, new=(query, key, value): cache.attend(0, *new, 0.4, window), torch.zeros(len(kept))
-        )
+        (output,) = cache.step(lambda *new: (cache.attend(0, *new, 0.4, window),), query, key, value)
         for slot in range(len(kept)):
             pasts[slot] = torch.cat([pasts[slot], torch.stack([key[slot], value[slot]])[:, None]], 1)
             seen = pasts[slot][:, -(window or 0) :].transpose(1, 2).double()

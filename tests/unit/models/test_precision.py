@@ -18,8 +18,8 @@ from rlhf.models.precision import Precision
         ("cpu", "int16", True, ["int16 matmuls", "fp32"]),
         ("cpu", "int16 bf16", False, ["int16 matmuls", "bf16 matmuls", "fp32"]),
         ("cpu", "bf16 int16", False, ["bf16 matmuls", "int16 matmuls", "fp32"]),
-        ("cuda", "", False, ["fp16 matmuls", "fp32"]),
-        ("cuda", "bf16", True, ["bf16 weights", "fp16 weights", "bf16 matmuls", "fp32"]),
+        ("cuda", "", False, ["fp16 matmuls and attention", "fp16 matmuls", "fp32"]),
+        ("cuda", "bf16", True, ["bf16 weights", "fp16 weights", "bf16 matmuls and attention", "bf16 matmuls", "fp32"]),
     ],
 )
 def test_auto_tries_only_what_the_hardware_makes_fast(monkeypatch, device, fast, deepspeed, expected):

@@ -1,0 +1,46 @@
+"""Causal attention over packed sequences, in one call of PyTorch's variable-length flash kernel."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from rlhf.backends.attention import PaddedAttention
+from rlhf.backends.base import Backend
+from rlhf.types import Ints
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+class FlashAttention:
+    """A shared beginning is queried once. Later sequences bring only the rest, and read its keys too.
+
+    Where there are fewer queries than keys, the kernel takes them to be the last ones.
+    """
+
+    def __init__(self, rows: Sequence[Ints], backend: Backend) -> None:
+        self._rows, self._backend = rows, backend
+        # Each distinct sequence ends a run of rows that no earlier one has.
+        distinct = [own for _, own in sorted({own[-1]: own for own in rows}.items())]
+        ends = np.array([[0, *(own[-1] + 1 for own in distinct)], np.cumsum([0, *map(len, distinct)])])
+        self._bounds, self._longest = backend.upload(ends, torch.int32).unbind(), np.diff(ends).max(1).tolist()
+        self._keys = backend.upload(np.concatenate(distinct)) if ends[1, -1] > ends[0, -1] else None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
+        size = query.shape[2]
+        if value.dtype not in HALF or size % 8 or size > 256 or not self._backend.uses("flash_attention"):
+            return self._padded(query, key, value, scale, window)
+        if self._keys is not None:
+            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
+        tensors = (tensor.contiguous() for tensor in (query, key, value))
+        seen = (window - 1 if window else -1, 0)
+        output = varlen_attn(*tensors, *self._bounds, *self._longest, scale=scale, window_size=seen, enable_gqa=True)
+        assert isinstance(output, Tensor)
+        return output
+
+    @functools.cached_property
+    def _padded(self) -> PaddedAttention:
+        return PaddedAttention(self._rows, self._backend.device)

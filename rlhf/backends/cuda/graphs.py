@@ -1,0 +1,38 @@
+"""Replays a function of tensors as a CUDA graph, so that the host launches one thing and not hundreds."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Replay:
+    """Pads the inputs to `rows`. All else that the function reads must stay at its address, and may change there."""
+
+    def __init__(self, examples: Sequence[Tensor], rows: int) -> None:
+        self.inputs = [example.new_zeros(rows, *example.shape[1:]) for example in examples]
+        self.outputs: tuple[Tensor, ...] = ()
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def run(
+        self,
+        function: Callable[..., tuple[Tensor, ...]],
+        inputs: Sequence[Tensor],
+        others: Iterable["Replay"],
+        captures: bool,
+    ) -> tuple[Tensor, ...]:
+        """The graph shares its working memory with those of `others`, so the outputs are copied out at once."""
+        count = len(inputs[0])
+        for fixed, given in zip(self.inputs, inputs, strict=True):
+            fixed[:count] = given
+        if self.graph:
+            self.graph.replay()
+            return tuple(output[:count].clone() for output in self.outputs)
+        outputs = function(*self.inputs)  # this also compiles and allocates, which a capture may not
+        if captures:
+            graph, pool = torch.cuda.CUDAGraph(), next((other.graph.pool() for other in others if other.graph), None)
+            # Capturing runs nothing. Other threads, such as NCCL's watchdog, may use the GPU meanwhile.
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                self.outputs = function(*self.inputs)
+            self.graph = graph
+        return tuple(output[:count] for output in outputs)

@@ -1,0 +1,107 @@
+"""Stand-ins for kernels that only a GPU has. Each refuses what the real one refuses, and is one launch."""
+
+import functools
+import sys
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from rlhf.backends import cuda
+from rlhf.backends.cuda import paged_cache
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def _on_the_host(kernel):
+    @functools.wraps(kernel)
+    def run(*args, **kwargs):
+        with mock.patch.object(Tensor, "device", torch._C.TensorBase.device):
+            return kernel(*args, **kwargs)
+
+    return run
+
+
+def _sequences(query, key, value, for_queries, for_keys, most_queries, most_keys, scale, window):
+    """For each: its queries' rows, its keys' rows, and the weights [heads, queries, keys]."""
+    assert query.dtype == key.dtype == value.dtype and query.dtype in _HALF
+    assert query.shape[2] % 8 == 0 and query.shape[2] <= 256 and {t.stride(2) for t in (query, key, value)} == {1}
+    assert for_queries.dtype == for_keys.dtype == torch.int32 and for_queries.is_contiguous()
+    starts, firsts = (torch._C.TensorBase.tolist(bounds) for bounds in (for_queries, for_keys))
+    assert (starts[0], starts[-1], firsts[0], firsts[-1]) == (0, len(query), 0, len(key))
+    for own, seen in zip(map(slice, starts, starts[1:]), map(slice, firsts, firsts[1:]), strict=True):
+        scores = _by_head(query[own], query) @ _by_head(key[seen], query).mT * scale
+        count, length = scores.shape[1:]
+        assert 0 < count <= most_queries and length <= most_keys
+        behind = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        left, right = (length if side < 0 else side for side in window)
+        yield own, seen, scores.masked_fill((behind > left) | (-behind > right), -torch.inf).softmax(-1)
+
+
+def _by_head(tensor, query):
+    return tensor.float().repeat_interleave(query.shape[1] // tensor.shape[1], 1).transpose(0, 1)
+
+
+@varlen._varlen_attn.register_kernel("cpu")
+def _flash(query, key, value, starts, firsts, most_queries, most_keys, causal, scale, window, *_):
+    output = torch.empty_like(query)
+    for own, seen, weights in _sequences(query, key, value, starts, firsts, most_queries, most_keys, scale, window):
+        output[own] = (weights @ _by_head(value[seen], query)).transpose(0, 1)
+    return output, torch.zeros(query.shape[1], len(query)), torch.zeros(2, dtype=torch.uint64)
+
+
+@varlen._varlen_attn_backward.register_kernel("cpu")
+def _flash_backward(upstream, query, key, value, _, __, starts, firsts, most_queries, most_keys, *rest):
+    for_query, for_key, for_value = map(torch.empty_like, (query, key, value))
+    scale, window = rest[2:]
+    for own, seen, weights in _sequences(query, key, value, starts, firsts, most_queries, most_keys, scale, window):
+        for_output = _by_head(upstream[own], query)
+        for_weights = for_output @ _by_head(value[seen], query).mT
+        for_scores = weights * (for_weights - (for_weights * weights).sum(-1, keepdim=True)) * scale
+        for_query[own] = (for_scores @ _by_head(key[seen], query)).transpose(0, 1)
+        for target, each in (
+            (for_key, for_scores.mT @ _by_head(query[own], query)),
+            (for_value, weights.mT @ for_output),
+        ):
+            target[seen] = each.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
+    return for_query, for_key, for_value
+
+
+@torch.library.custom_op("simulated_cuda::paged_attention", mutates_args=["pool"])
+def _paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pool: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    return _on_the_host(paged_cache.attend_by_gathering)(
+        query, key, value, pool, table, positions, scale, window
+    ).clone()
+
+
+def _product(left, right, out_dtype):
+    assert left.dtype == right.dtype and left.dtype in _HALF and out_dtype == torch.float32
+    return left.float() @ right.float()
+
+
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("mm.dtype", _product, "CPU")
+_aten.impl("mm.dtype_out", lambda *factors, out: out.copy_(_product(*factors)), "CPU")
+_aten.impl("addmm.dtype_out", lambda total, *factors, out: out.copy_(total + _product(*factors)), "CPU")
+
+
+def _compile(function=None, real=torch.compile, **options):
+    """The compiler would see through the simulation, so our functions run as they are written."""
+    return function if sys._getframe(1).f_globals["__name__"].startswith("rlhf.") else real(function, **options)
+
+
+PATCHES = {
+    cuda: {"_has_triton": lambda: True},
+    paged_cache: {"attend_by_kernel": _paged_attention},
+    torch: {"compile": _compile},
+}

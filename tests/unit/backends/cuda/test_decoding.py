@@ -1,0 +1,139 @@
+"""Decoding on the simulated GPU: the paged cache, the graphs, and their budgets."""
+
+import kit
+import numpy as np
+import pytest
+import torch
+from simulated_cuda import DeviceFault, counting, simulated_gpu
+
+from rlhf.backends import backend_for
+from rlhf.backends.cuda import paged_cache
+from rlhf.config.schema import Sampling
+from rlhf.data.chat import ChatFormat
+from rlhf.models import packed_model
+from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
+from rlhf.models.precision import FP32, Precision
+from rlhf.rollout.local_sampler import LocalSampler
+
+CHAT = ChatFormat(kit.make_tokenizer())
+FAMILIES = ["gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gemma3"]
+LONG = list(range(5, 45))
+PROMPTS = [LONG, LONG, LONG[:17], LONG[:17], [7], [5, 6, 7], [5, 6, 7]]
+FAST = Precision("bf16", half_attention=True)
+
+
+def sample(model, prompts=PROMPTS, rows=8, end_ids=(), **settings):
+    sampler = LocalSampler(CHAT, end_ids, Sampling(**{"max_new_tokens": 4} | settings), rows)
+    return sampler.sample(model, prompts, [np.random.default_rng(index) for index in range(len(prompts))])
+
+
+def assert_same(responses, expected):
+    assert [r.ids for r in responses] == [r.ids for r in expected]
+    for ours, right in zip(responses, expected, strict=True):
+        assert ours.logprobs == pytest.approx(right.logprobs, abs=2e-4)
+        assert ours.cutoffs == pytest.approx(right.cutoffs, rel=2e-3)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_step_is_one_graph_that_draws_the_cpus_tokens(tiny, kind):
+    settings = {"temperature": 0.8, "top_p": 0.8, "min_new_tokens": 2, "end_ids": (0, 9)}
+    expected = sample(kit.load(tiny(kind)), **settings)
+    with simulated_gpu() as gpu:
+        model = kit.load(tiny(kind)).to(gpu)
+        with counting() as tally:
+            assert_same(sample(model, **settings), expected)
+    assert (tally.launches["capture"], tally.launches["graph"]) == (1, 3)
+
+
+def test_draws_are_the_same_as_rows_come_and_go_and_the_cache_grows(tiny, monkeypatch):
+    monkeypatch.setattr(paged_cache, "PAGE", 4)
+    prompts, settings = PROMPTS * 2, {"max_new_tokens": 21, "end_ids": tuple(range(0, 320, 19)), "top_k": 50}
+    expected = sample(kit.load(tiny("gpt2")), prompts, **settings)
+    assert {r.ending for r in expected} == {"eos", "length"}
+    with simulated_gpu() as gpu:
+        responses = sample(kit.load(tiny("gpt2")).to(gpu), prompts, 9, **settings)
+        assert_same(responses, expected)
+        for ours, right in zip(responses, expected, strict=True):
+            torch.testing.assert_close(ours.hidden.cpu(), right.hidden.clone().cpu(), atol=1e-4, rtol=0)
+
+
+def test_the_host_waits_once_in_16_steps_and_launches_little(tiny, gpu):
+    model = kit.load(tiny("llama"), FAST).to(gpu)
+    sample(model, [[5, 6]], max_new_tokens=32)
+    with counting() as tally:
+        sample(model, [[5, 6]], max_new_tokens=32)
+    assert tally.launches["graph"] == 32 and tally.syncs.total() == 2
+    with counting() as tally:
+        sample(model, [[5]], max_new_tokens=32)  # which has no prefill
+    assert tally.launches.total() < 12 * 32
+
+
+@pytest.mark.parametrize("change", ["update", "moved weights", "new copies", "switch"])
+def test_graphs_outlive_an_update_and_nothing_else(tiny, gpu, change):
+    model = kit.load(tiny("llama"), FAST).to(gpu)
+    before = sample(model)
+    for weight in model.parameters():
+        weight.data = weight.data * 1.5 if change == "moved weights" else weight.data.mul_(1.5)
+    (drop_compute_copies if change == "new copies" else refresh_compute_copies)(model)
+    if change == "switch":
+        backend_for().switch_off("rotary")
+    with counting() as tally:
+        after = sample(model)
+    assert tally.launches["capture"] == (change != "update")
+    drop_compute_copies(model)
+    backend_for().switch_off("cuda_graphs")
+    assert_same(after, sample(model))
+    assert [r.ids for r in after] != [r.ids for r in before]
+
+
+@torch.no_grad()
+def test_a_group_shares_its_prompt_in_16_bits_and_pages_come_back(tiny, gpu):
+    decoder = kit.load(tiny("llama"), FAST).to(gpu).decoder(8, 4096)
+    cache, prompt = decoder.cache, list(range(100))
+    decoder.add([prompt] * 8)
+    assert len(np.union1d(cache.table, [0])) - 1 == 99 // 16 + 8 and cache.layers[0].dtype == torch.bfloat16
+    capacity = cache.capacity
+    decoder.keep([])
+    decoder.add([prompt[::-1]] * 8)
+    assert cache.capacity == capacity < 24
+
+
+def test_a_large_cache_is_given_back(tiny, gpu, monkeypatch):
+    model = kit.load(tiny("llama"), FP32).to(gpu)
+    sample(model, max_new_tokens=1)
+    assert model in packed_model._finished
+    monkeypatch.setattr(paged_cache, "_KEPT_SHARE", 1e-9)
+    sample(model, max_new_tokens=1)
+    assert model not in packed_model._finished
+
+
+@pytest.mark.parametrize(("room", "rows"), [(0, 1), (9, 4), (10**6, 12)])
+def test_auto_decodes_as_many_rows_as_half_the_free_memory_holds(tiny, gpu, monkeypatch, room, rows):
+    model, asked = kit.load(tiny("llama")).to(gpu), []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (room * model.bytes_per_row(2), 0))
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    monkeypatch.setattr(model, "decoder", lambda *sizes, real=model.decoder: asked.append(sizes) or real(*sizes))
+    sample(model, [[5]] * 12, "auto", max_new_tokens=1)
+    assert asked == [(rows, 2)]
+
+
+@pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: backend_for().upload([1])])
+def test_the_stand_in_refuses_to_capture_a_wait_or_an_upload(gpu, fault):
+    ones = torch.ones(3, device=gpu)
+    with pytest.raises(DeviceFault, match="being captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fault(ones)
+
+
+def test_the_stand_in_replays_only_what_it_recorded_where_it_lay(gpu):
+    ones, graph, count = torch.ones(3, device=gpu), torch.cuda.CUDAGraph(), 2
+    with torch.cuda.graph(graph):
+        total = ones.add_(1)[:count].sum()
+    assert ones.tolist() == [1, 1, 1] and total.isnan()
+    count = 3
+    graph.replay()
+    graph.replay()
+    assert total.item() == 6
+    ones.data = ones.clone()
+    with pytest.raises(DeviceFault, match="freed or moved"):
+        graph.replay()

@@ -1,0 +1,161 @@
+"""Training and scoring on the simulated GPU: the fused paths against transformers, and the budgets of a step."""
+
+import logging
+
+import kit
+import numpy as np
+import pytest
+import torch
+from simulated_cuda import counting, simulated_gpu
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from reward_models.classifier import ClassifierScorer
+from rlhf.backends import backend_for
+from rlhf.backends.attention import PaddedAttention
+from rlhf.backends.base import Backend
+from rlhf.backends.cuda.softmax import score_
+from rlhf.backends.modules import rotated
+from rlhf.config.schema import Memory, Model, Reward
+from rlhf.jobs.inference import InferenceModel
+from rlhf.models import loading, precision
+from rlhf.models.layout import shared_rows
+from rlhf.models.precision import Precision
+from rlhf.models.prediction import Distribution
+from rlhf.training.engines.base import Engine
+from rlhf.types import Tokens
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+FAMILIES = {
+    "gpt_neox": {},
+    "gpt2": {},
+    "llama": {"sliding_window": 3},  # which it ignores
+    "mistral": {"sliding_window": 3},
+    "qwen2": WINDOWS,
+    "qwen3": WINDOWS,
+    "phi3": {"partial_rotary_factor": 0.5},
+    "gemma3_text": {},
+}
+BATCH = kit.random_batch(1, count=3)
+BATCH.append(Tokens.of(BATCH[0].ids[:-2], [7, 8, 9]))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_trains_as_transformers_does(tiny, kind):
+    folder, weights = tiny(kind, **FAMILIES[kind]), torch.randn(sum(len(t.targets) for t in BATCH))
+    theirs = kit.plain(folder)
+    expected = kit.plain_logprobs(theirs, BATCH, 0.7)
+    (weights * expected).sum().backward()
+    with simulated_gpu() as gpu:
+        slopes = weights.to(gpu)
+        ours = kit.load(folder, Precision("fp16", half_attention=True)).to(gpu)
+        with counting() as tally:
+            loss, logprobs = ours(BATCH).loss(Distribution(320, 0.7), lambda chunk, rows: chunk @ slopes[rows])
+            loss.backward()
+    assert tally.launches["_varlen_attn"] == tally.launches["_varlen_attn_backward"] == 2 and not tally.syncs
+    assert (logprobs - expected).abs().max() < 0.01 and kit.gradient_error(ours.model, theirs) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_flash_attention_reads_shared_beginnings_windows_and_grouped_heads(gpu, seed):
+    random, window = np.random.default_rng(seed), [None, 1, 5][seed % 3]
+    rows = shared_rows([random.choice(2, random.integers(1, 20), p=[0.8, 0.2]) for _ in range(1 + seed)])
+    count = max(own[-1] for own in rows) + 1
+    inputs = [backend_for().upload(random.normal(size=(count, heads, 8)), torch.float32) for heads in (4, 2, 2)]
+
+    def run(attend, dtype):
+        leaves = [tensor.half().to(dtype).requires_grad_() for tensor in inputs]
+        output = attend(*leaves, 0.4, window).float()
+        return [part.float().cpu() for part in (output, *torch.autograd.grad(output.sin().sum(), leaves))]
+
+    flash, plain = run(backend_for().attention(rows), torch.float16), run(PaddedAttention(rows, gpu), torch.float32)
+    assert all((ours - right).abs().max() < 0.02 for ours, right in zip(flash, plain, strict=True))
+
+
+def test_the_compiled_functions_trace_whole_and_equal_their_twins(cpu):
+    torch.manual_seed(0)
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    logits, targets = torch.randn(5, 40) * 3 + 100, torch.arange(5)[:, None]
+    logits[:, -2:] = -torch.inf
+    expected, _ = Backend(cpu).score_(twin := logits.clone(), targets, 0.5, True)
+    assert_close(torch.compile(score_, **options)(logits, targets, torch.tensor(2.0), True), expected)
+    assert_close(logits, twin)
+    heads, angles = torch.randn(3, 5, 2, 8), torch.randn(5, 1, 3)
+    Backend(cpu).copy_rotated(heads, copies := torch.empty_like(heads), angles.cos(), angles.sin(), 1.0)
+    assert_close(torch.compile(rotated, **options)(heads[0], angles.cos(), angles.sin(), torch.float32), copies[0])
+
+
+def sharpen(model):
+    """Like Pythia's: a large part that all keys share, which 16 bits round the rest away against."""
+    for layer in model.base_model.layers:
+        layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, 1, 2:] = 3e4
+    return model
+
+
+def test_the_precision_check_sees_what_16_bit_attention_loses(tiny, gpu):
+    def chosen(model):
+        def read(wrapped):
+            return wrapped(BATCH).logprobs(Distribution(320))
+
+        options = precision.candidates(Model(precision="bf16"), gpu, False)
+        return precision.choose(options, lambda o: precision.error_of(o, model, loading.as_language_model, read), "")
+
+    assert chosen(kit.plain(tiny()).to(gpu)) == Precision("bf16", half_attention=True)
+    assert chosen(sharpen(kit.plain(tiny())).to(gpu)) == Precision("bf16")
+
+
+@pytest.mark.parametrize(("fragile", "offload"), [(False, False), (False, True), (True, False)])
+def test_a_reward_model_runs_in_16_bits_only_where_that_is_measured_to_be_accurate(
+    tiny, gpu, monkeypatch, fragile, offload
+):
+    if fragile:
+        monkeypatch.setattr("reward_models.classifier.load_classifier", lambda *a: sharpen(loading.load_classifier(*a)))
+    scorer = ClassifierScorer(Reward(model=tiny(labels=1)))
+    scorer.load(gpu, Memory(offload_rewards=offload))
+    with counting() as tally:
+        scorer.score_tokens([tokens.ids for tokens in BATCH])
+    assert bool(tally.launches["_varlen_attn"]) == (scorer.frozen.model.model.dtype.itemsize == 2) == (not fragile)
+
+
+def test_chat_and_compare_measure_their_precision_too(recipe, tiny, gpu, caplog):
+    caplog.set_level(logging.INFO, "rlhf")
+    model = InferenceModel(tiny("llama"), recipe(model__precision="auto", memory__decode_rows="auto"), False)
+    model.load(gpu)
+    with counting() as tally:
+        model.respond([[5, 6, 7]], [np.random.default_rng(0)])
+    assert "bf16 weights are within" in caplog.text and tally.launches["graph"] and tally.launches["_varlen_attn"]
+
+
+class _WeightCopies(TorchDispatchMode):
+    def __init__(self, model):
+        super().__init__()
+        self.weights, self.count = {weight.data_ptr() for weight in model.parameters() if weight.ndim > 1}, 0
+
+    def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+        source = {"_to_copy": 0, "sub": 0, "copy_": 1}.get(func._opname)
+        with torch._C.DisableTorchFunction():
+            self.count += source is not None and args[source].data_ptr() in self.weights
+            return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("trainer", ["rl", "dpo"])
+def test_an_optimizer_step_waits_once_and_its_micro_batches_cast_no_weight(train, tiny, gpu, monkeypatch, trainer):
+    waits, casts, step, accumulate = [], [], Engine.step, Engine._accumulate
+
+    def counted_step(engine, *arguments):
+        with counting() as tally:
+            result = step(engine, *arguments)
+        waits.append(tally.syncs.total())
+        return result
+
+    def counted_loop(engine, terms):
+        with _WeightCopies(engine.model) as copies:
+            sums = accumulate(engine, terms)
+        casts.append(copies.count)
+        return sums
+
+    monkeypatch.setattr(Engine, "step", counted_step)
+    monkeypatch.setattr(Engine, "_accumulate", counted_loop)
+    length = {"rl__iterations": 1, "rl__epochs": 1} if trainer == "rl" else {"train__max_steps": 2}
+    train(trainer, model={"name": tiny("llama"), "precision": "bf16"}, memory__micro_batch_tokens=48, **length)
+    assert waits == [1, 1] and casts == [0, 0]
