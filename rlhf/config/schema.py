@@ -47,7 +47,14 @@ class Model(Section):
     trainable_layers: Natural | None = None
     frozen_layers: Natural | None = None
     lora: Lora | None = None
+    quantize: Literal["4bit"] | None = None
     random_init: Switch = False
+
+    @model_validator(mode="after")
+    def _quantized_weights_are_frozen(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("4-bit weights cannot be trained, so `quantize` needs `lora`; add --model.lora.r 8")
+        return self
 
     def top_layers(self, depth: int) -> int | None:
         """How many of a model's `depth` layers train; None if nothing is frozen."""
@@ -302,6 +309,7 @@ class Train(Section):
     keep_best: Switch = True
     export: Literal["last", "best"] = "last"
     resume: Annotated[bool | Text, BeforeValidator(read_switch)] = False
+    deterministic: Switch = False
     deepspeed: Text | None = None
     engine: Text | None = None
     timeout: Positive = 3600

@@ -43,7 +43,7 @@ class DistillJob(Job[Tokens]):
 
     def build(self, trainee: Trainee) -> Distillation:
         teacher = loading.load_language_model(self.teacher, trainee.precision.weight_dtype).requires_grad_(False)
-        wrapped = loading.as_language_model(teacher, trainee.precision)
+        wrapped = loading.as_language_model(trainee.store(teacher), trainee.precision)
         algorithm = Distillation(self.config, trainee.trainable(), self.train, self.held_out, self.world)
         algorithm.teacher = LocalReference(wrapped, self.world.device, self.config.memory.offload_reference)
         return algorithm

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections.abc import Callable
 
 import psutil
 from transformers import PreTrainedConfig
@@ -11,8 +12,11 @@ from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.inputs import check_inputs_survive
 from rlhf.models.checkpoint import Checkpoint
+from rlhf.models.descriptions import text_config
+from rlhf.models.families import family_of
 from rlhf.models.layout import can_pack
 from rlhf.models.precision import FP32, Precision, candidates
+from rlhf.models.quantization import can_quantize
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import check_trackers
@@ -63,6 +67,26 @@ def check_pipeline(
         raise InputError(f"`pipeline.stages: {stages}` needs {' and '.join(unmet)}.")
 
 
+def check_quantization(config: Config, model: PreTrainedConfig, deepspeed: DeepSpeedSettings | None) -> None:
+    if stored := getattr(model, "quantization_config", None) or getattr(text_config(model), "quantization_config", None):
+        raise InputError(
+            f"{config.model.name} is already quantized ({dict(stored).get('quant_method', 'bitsandbytes')}), and such a "
+            "checkpoint cannot be trained. Name the model that it was made from, and set `model.quantize: 4bit` with "
+            "`model.lora`."
+        )
+    needs = {
+        "bitsandbytes (pip install 'rlhf-toolkit[quantize]')": can_quantize(),
+        "one process or configs/ddp.yaml in place of DeepSpeed": not deepspeed,
+        f"a family on the fast path other than GPT-2, where this is {model.model_type}": is_quantizable(model),
+    }
+    if config.model.quantize and (unmet := [need for need, met in needs.items() if not met]):
+        raise InputError(f"`model.quantize: {config.model.quantize}` needs {' and '.join(unmet)}.")
+
+
+def is_quantizable(model: PreTrainedConfig) -> bool:
+    return can_pack(model) and not family_of(model).transposed_weights
+
+
 def allowed_precisions(
     config: Config, world: World, deepspeed: DeepSpeedSettings | None, checkpoint: Checkpoint | None
 ) -> list[Precision]:
@@ -102,25 +126,23 @@ def allowed_precisions(
     return [option for option in options if option.name != "fp16"] if config.pipeline.stages > 1 else options
 
 
-def report_memory(estimate: costs.Estimate, world: World) -> None:
+def report_memory(estimate: costs.Estimate, world: World, advice: Callable[[], str] = str) -> None:
+    log.info(estimate.describe(world.backend.is_gpu))
+    lacks = [
+        f"about {needed / costs.GIB:.0f} GiB of {place} memory and has {present / costs.GIB:.0f}"
+        for place, (needed, present) in memory_needs(estimate, world).items()
+        if needed > present
+    ]
+    if lacks:
+        log.warning("The run needs %s, so it will probably be killed. %s", ", and ".join(lacks), advice())
+
+
+def memory_needs(estimate: costs.Estimate, world: World) -> dict[str, tuple[float, float]]:
+    """For each kind of memory, the bytes that are needed and those that there are."""
     on_gpu = world.backend.is_gpu
-    log.info(estimate.describe(on_gpu))
-    needs = {
-        "host": (
-            world.local_size * (estimate.host_total + estimate.device_peak * (not on_gpu)),
-            psutil.virtual_memory().total,
-        )
-    }
-    if on_gpu:
-        needs["GPU"] = (estimate.device_peak, world.backend.total_memory())
-    for place, (needed, present) in needs.items():
-        if needed > present:
-            log.warning(
-                "The run needs about %.0f GiB of %s memory and has %.0f, so it will probably be killed. See the "
-                "`memory` "
-                "keys, `model.lora` and docs/scaling.md.",
-                *(needed / costs.GIB, place, present / costs.GIB),
-            )
+    host = world.local_size * (estimate.host_total + estimate.device_peak * (not on_gpu))
+    gpu = {"GPU": (estimate.device_peak, world.backend.total_memory())} if on_gpu else {}
+    return gpu | {"host": (host, psutil.virtual_memory().total)}
 
 
 def check_disk(config: Config, size: costs.Size, rounds: int) -> None:

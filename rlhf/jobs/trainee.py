@@ -11,10 +11,12 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.models import loading, tuning
+from rlhf.models import loading, quantization, storage, tuning
 from rlhf.models.descriptions import Description
+from rlhf.models.offload import move_all_but_blocks
 from rlhf.models.precision import Precision, choose, error_of
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
@@ -30,12 +32,24 @@ _PROBE_TOKENS, _PROBE_LENGTH = 512, 128
 class Trainee:
     precision: Precision
 
-    def __init__(self, config: Config, description: Description, scores: bool, options: Sequence[Precision]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        description: Description,
+        scores: bool,
+        options: Sequence[Precision],
+        may_narrow: bool = True,
+    ) -> None:
+        """`may_narrow` is off under DeepSpeed, which gives all weights one type."""
+        self.may_narrow = may_narrow and backend_for().is_gpu
         self.config, self.description, self.scores, self.options = config, description, scores, options
         self.lora: Any = None
         transformers.set_seed(config.seed % 2**32)  # new weights must be the same on every rank and at every resume
         # A model that may end in 16 bits loads as it is stored, so that no rank ever holds it in fp32.
-        dtype = "auto" if any(option.half_weights for option in options) else torch.float32
+        shrinks = config.model.quantize or (config.model.lora and any(map(self._narrows, options)))
+        is_edited = description.is_adapter or description.has_new_tokens
+        stays_small = any(option.half_weights for option in options) or (shrinks and not is_edited)
+        dtype = "auto" if stays_small else torch.float32
         if scores:
             self.model = loading.load_classifier(description, dtype, True, config.model.random_init)
         else:
@@ -43,7 +57,7 @@ class Trainee:
 
     def settle_precision(self, texts: Sequence[Ints], world: World, measure: bool = True) -> None:
         """Rank 0 measures the options on `texts`, and all ranks take its choice."""
-        self.model.to(world.device)
+        move_all_but_blocks(self.model, world.device)  # which may fit only once they have shrunk
         read = self._reader(texts)
 
         def decide() -> Precision:
@@ -51,12 +65,27 @@ class Trainee:
             return choose(self.options, lambda option: error_of(option, self.model, self._wrap, read), unit)
 
         self.precision = world.on_main(decide) if measure else self.options[0]
-        loading.cast_weights(self.model, self.precision.weight_dtype)
         tuning.freeze(self.model, self.config.model, self.description.has_new_tokens)
+        if self.config.model.quantize:
+            dtype = self.precision.dtype if self.precision.dtype.is_floating_point else torch.float32
+            quantization.quantize(tuning.layer_stacks(tuning.text_body(self.model))[-1], world.device, dtype)
+        self.store(self.model)
+        self.model.to(world.device)
+
+    def store(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Gives each weight of this model, its reference or its teacher the type that the run keeps it in."""
+        narrowed: set[nn.Parameter] = set()
+        if self._narrows(self.precision, model):
+            tables = storage.narrows_tables(model.config, self.config.model)
+            narrowed = storage.narrow_frozen(model, self.precision.dtype, tables)
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and parameter not in narrowed:
+                parameter.data = parameter.data.to(self.precision.weight_dtype)
+        return model
 
     def frozen_copy(self, share: bool, device: torch.device | None = None) -> Any:
         """Must come before `trainable`, so that the copy has no adapters."""
-        return self._wrap(tuning.frozen_copy(self.model, share, device), self.precision)
+        return self._wrap(self.store(tuning.frozen_copy(self.model, share, device)), self.precision)
 
     def trainable(self) -> Any:
         settings = self.config.model
@@ -65,12 +94,14 @@ class Trainee:
             self._wrap(self.model, self.precision)
             transformers.set_seed(self.config.seed % 2**32)
             self.lora = tuning.add_lora(self.model, settings.lora, settings, self.description.resumed_tensors)
+            for adapter in (parameter for parameter in self.model.parameters() if parameter.requires_grad):
+                adapter.data = adapter.data.to(self.precision.weight_dtype)  # peft gave it the frozen weight's type
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
         return self._wrap(self.model, self.precision)
 
     def reloaded(self) -> nn.Module:
-        again = Trainee(self.config, self.description, self.scores, [self.precision])
+        again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow)
         again.settle_precision([], World(torch.device("cpu")), measure=False)
         return again.trainable()
 
@@ -88,6 +119,9 @@ class Trainee:
             self.lora.active_peft_config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
             self.lora.save_pretrained(folder, save_embedding_layers=self.description.has_new_tokens)
         else:
+            # On the host, where there is room for fp32: in 16 bits an adapter's small changes would round away.
+            quantization.dequantize(model)
+            loading.cast_weights(model.cpu(), self.precision.weight_dtype)
             model = tuning.merge_adapters(self.lora) if lora else model
             if last_change:
                 last_change(model)
@@ -100,6 +134,10 @@ class Trainee:
             # `save_pretrained` would refuse what many checkpoints hold, such as a temperature without `do_sample`.
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
+
+    def _narrows(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
+        config = self.description.config if model is None else model.config
+        return self.may_narrow and storage.narrows(config, self.config.model, precision)
 
     def _wrap(self, model: PreTrainedModel, precision: Precision) -> Any:
         return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)

@@ -22,6 +22,7 @@ from rlhf.models.linear import use_kernels
 from rlhf.models.packed_model import PackedModel
 from rlhf.models.plain import PlainModel
 from rlhf.models.precision import Precision
+from rlhf.models.quantization import import_peft
 from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
 from rlhf.models.seq2seq import Seq2SeqModel
 from rlhf.models.trained import Trained
@@ -90,7 +91,8 @@ def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     """Unlike `model.to`, leaves buffers alone: rotary frequencies in 16 bits would shift every position."""
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
 
 def _load(
@@ -116,7 +118,7 @@ def _load(
             )
         try:
             model, report = load(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, ImportError) as error:  # a quantized one needs its library
             raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         fresh = {name for name in absent if not name.startswith(f"{model.base_model_prefix}.") or "pooler" in name}
@@ -170,8 +172,7 @@ def _loader_of(
 
 
 def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:
-    import peft
-
+    peft = import_peft()
     _grow_embeddings(model, description.known_tokens)  # to the size that the adapter was saved with
     settings = peft.PeftConfig.from_pretrained(description.name, revision=description.revision)
     if not description.adapter_head:

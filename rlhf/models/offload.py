@@ -1,4 +1,4 @@
-"""Lets a frozen model wait in host memory, and visit the device one block at a time."""
+"""Lets a frozen model wait in host memory, and visit the device when it is needed."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from rlhf.backends import backend_for
 from rlhf.models.linear import drop_compute_copies
 from rlhf.models.tuning import layer_stacks
 
@@ -35,37 +36,62 @@ def lending(modules: Iterable[nn.Module], convert: Callable[[Tensor], Tensor]) -
             hook.remove()
 
 
+def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:
+    in_blocks = {parameter for stack in layer_stacks(model) for parameter in stack.parameters()}
+    for tensor in (*(parameter for parameter in model.parameters() if parameter not in in_blocks), *model.buffers()):
+        tensor.data = tensor.data.to(device)
+
+
 class FrozenModel:
     """A frozen model, and where it stays between uses."""
 
     def __init__(self, model: nn.Module, device: torch.device, offload: bool) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self.backend = model, device, backend_for(device)
         self._blocks: list[nn.Module] = []
         self._rest: list[nn.Parameter] = []
         if not offload:
             model.to(device)
             return
-        self._blocks = [module for stack in layer_stacks(model) for module in stack.modules()]
-        in_blocks = {parameter for module in self._blocks for parameter in module.parameters(recurse=False)}
+        self._blocks = [block for stack in layer_stacks(model) for block in stack]
+        in_blocks = {parameter for block in self._blocks for parameter in block.parameters()}
         self._rest = [parameter for parameter in model.parameters() if parameter not in in_blocks]
-        model.cpu()
+        for parameter in model.parameters():
+            parameter.data = self.backend.parked(parameter.data)
         for buffer in model.buffers():
             buffer.data = buffer.data.to(device)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """The embeddings and the head stay on the device for the whole use; the blocks stream through."""
-        at_home = [parameter.data for parameter in self._rest]
-        for parameter in self._rest:
-            parameter.data = self._fetch(parameter.data)
+        """The weights cross once, and stay for the whole use. Blocks for which there is no room cross for each pass."""
+        at_home: dict[nn.Parameter, Tensor] = {}
+
+        def bring(parameters: Iterable[nn.Parameter]) -> None:
+            for parameter in parameters:
+                at_home.setdefault(parameter, parameter.data)
+                parameter.data = self._fetch(parameter.data)
+
         try:
-            with torch.no_grad(), lending(self._blocks, self._fetch):
+            bring(self._rest)
+            room = self.backend.spare_memory() if self._blocks else 0
+            streamed: list[nn.Module] = []
+            for block in self._blocks:
+                room -= sum(parameter.nbytes for parameter in block.parameters()) + _compute_copy_bytes(block)
+                if room >= 0:
+                    bring(block.parameters())
+                else:
+                    streamed += block.modules()
+            with torch.no_grad(), lending(streamed, self._fetch):
                 yield
         finally:
-            for parameter, original in zip(self._rest, at_home, strict=True):
+            for parameter, original in at_home.items():
                 parameter.data = original
-            if self._rest:
+            if at_home:
                 drop_compute_copies(self.model)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True)
+
+
+def _compute_copy_bytes(block: nn.Module) -> int:
+    """At most: fp32 weights may each get a 16-bit copy."""
+    return sum(2 * parameter.numel() for parameter in block.parameters() if parameter.dtype == torch.float32)

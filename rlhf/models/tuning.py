@@ -16,6 +16,7 @@ from rlhf.config.schema import Lora, Model
 from rlhf.errors import InputError, brief
 from rlhf.models.descriptions import text_config
 from rlhf.models.families import family_of
+from rlhf.models.quantization import import_peft
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -80,8 +81,7 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
 
     `resumed` names a checkpoint's tensors. An encoder-decoder's may have adapters in other layers, and they stay there.
     """
-    import peft
-
+    peft = import_peft()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     *encoders, stack = layer_stacks(text_body(model))
     top = settings.top_layers(len(stack))

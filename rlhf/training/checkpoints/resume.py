@@ -20,6 +20,7 @@ _ALWAYS = (
     "model.lora.r",
     "model.lora.alpha",
     "model.lora.target_modules",
+    "model.quantize",
 )
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
@@ -37,7 +38,7 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
-    problems, then = Problems(), {"model.template_options": {}} | checkpoint.state["identity"]
+    problems, then = Problems(), {"model.template_options": {}, "model.quantize": None} | checkpoint.state["identity"]
     for key in (key for key in now if key in then and then[key] != now[key]):
         problems.add(
             f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "
