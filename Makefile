@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A worker for each core. Threads that spin while they wait would take the other workers' time.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install demo lint test test-unit test-long bench
+.PHONY: install demo lint test test-unit test-long gpu-check bench
 
 install: .venv/installed
 
@@ -46,6 +46,9 @@ test-long: install .venv-trl/installed .venv-llama/installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge llama.cpp
 	$(PIP) --no-deps --target $(@D)/python gguf
 	touch $@
+
+gpu-check: install
+	$(BIN)/pytest tests/gpu -m long --capture=no
 
 # 1.12.0 is TRL's last release with PPO. The other trainers are timed against its newest.
 .venv-trl-ppo/installed: TRL = trl==1.12.0

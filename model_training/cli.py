@@ -106,6 +106,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("trainer", choices=TRAINERS)
     sub.add_argument("--weights", action="store_true", help="also load the models and measure the precision")
 
+    sub = command("selftest", "check this machine's fast paths against the plain ones", commands.selftest)
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+
     sub = command("init", "write trainer_rl.py and the launcher files", commands.init)
     sub.add_argument("folder", nargs="?", default=".", type=Path)
 

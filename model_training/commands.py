@@ -58,6 +58,12 @@ def _checked_job(options: Namespace, config: Config) -> "Job":
     return checked_job(options.trainer, config, data=data)
 
 
+def selftest(options: Namespace) -> None:
+    from rlhf.selftest.report import print_selftest
+
+    print_selftest(options.json)
+
+
 def init(options: Namespace) -> None:
     files = {Path(f"trainer_{name}.py"): SCRIPT.format(name) for name in ("rl", "sft", "rm")}
     launchers = [

@@ -52,6 +52,21 @@ def _chunks_of(size, tokens, vocabulary):
     return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
 
 
+def train_each_on_a_simulated_gpu(*jobs):
+    simulated = importlib.reload(importlib.import_module("simulated_cuda.device"))  # which reads this rank's number
+    zero = importlib.import_module("simulated_cuda.zero")
+    zero.load()
+    with simulated.simulated_gpu():
+        zero.install()
+        train_each(*jobs)
+
+
+def train_with_a_wrong_gelu_on_rank_1(*jobs):
+    if os.environ["RANK"] == "1":
+        importlib.import_module("rlhf.backends.cpu.layers")._run = lambda inputs, upstream: inputs.clone()
+    train_each(*jobs)
+
+
 def train_each(*jobs, callbacks=()):
     """Runs the jobs in turn, and writes how they ended to outcomes-RANK.json."""
     rank, forward, chunks, outcomes = os.environ["RANK"], LossModule.forward, head.chunks, []

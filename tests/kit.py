@@ -112,6 +112,13 @@ def make_model(folder, kind="gpt_neox", labels=None, tokens=320, spare_rows=3, s
     return str(folder)
 
 
+def stored_in(dtype, folder, copy):
+    """A copy of a tiny model in a folder of its own."""
+    plain(folder, dtype).save_pretrained(copy)
+    describe(folder).tokenizer.save_pretrained(copy)
+    return str(copy)
+
+
 def random_batch(seed, count=5, vocabulary=320):
     """Uneven prompts and responses, with the EOS and pad ids among their tokens."""
     random = np.random.default_rng(seed)

@@ -1,6 +1,7 @@
 """The interface, in plain PyTorch. A faster backend overrides some of it, and must give the same results."""
 
 import functools
+import platform
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ Method = TypeVar("Method", bound=Callable[..., object])
 class _Switches:
     off: set[str] = field(default_factory=set)
     only: tuple[str, ...] | None = None
+    asked: set[str] | None = None
 
 
 switches: dict[str, _Switches] = defaultdict(_Switches)  # by type of device, since `cuda` and `cuda:0` must agree
@@ -64,6 +66,8 @@ class Backend:
 
     def uses(self, name: str) -> bool:
         state = switches[self.name]
+        if not torch.compiler.is_compiling() and state.asked is not None:
+            state.asked.add(name)
         return name not in state.off if state.only is None else name in state.only
 
     def switch_off(self, name: str) -> None:
@@ -84,6 +88,15 @@ class Backend:
         """Changes whenever a path is switched."""
         return frozenset(switches[self.name].off), switches[self.name].only
 
+    @contextmanager
+    def noting(self, asked: set[str]) -> Iterator[None]:
+        """Adds to `asked` each path that the code comes to meanwhile."""
+        switches[self.name].asked = asked
+        try:
+            yield
+        finally:
+            switches[self.name].asked = None
+
     def _known(self, *names: str) -> tuple[str, ...]:
         if unknown := set(names) - set(self.paths):
             raise ValueError(f"{self.name} has no fast path {min(unknown)!r}. It has: {', '.join(self.paths)}.")
@@ -91,6 +104,17 @@ class Backend:
 
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
+
+    def spare_memory(self) -> int:
+        """The bytes that an offloaded model may take on its visit, with room left to compute."""
+        return 0
+
+    def parked(self, tensor: Tensor) -> Tensor:
+        """On the host, in the memory from which it reaches the device fastest."""
+        return tensor.cpu()
+
+    def product_name(self) -> str:
+        return f"{platform.machine()}, {torch.get_num_threads()} threads"
 
     def fast_precisions(self) -> list[str]:
         """Those whose products are faster than fp32's, the best first."""

@@ -38,7 +38,7 @@ class DistillJob(Job[Tokens]):
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         estimate = super().estimate(setup)
         place = estimate.host if self.config.memory.offload_reference else estimate.resident
-        place["teacher"] = costs.Size.of(self.teacher.config, Model()).total * setup.precision.weight_dtype.itemsize
+        place["teacher"] = costs.teacher_bytes(self.config, costs.Size.of(self.teacher.config, Model()), setup)
         return estimate
 
     def build(self, trainee: Trainee) -> Distillation:

@@ -18,6 +18,7 @@ from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
 from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
+from rlhf.jobs.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.checkpoint import Checkpoint
 from rlhf.models.descriptions import Description, describe, text_config
@@ -129,8 +130,8 @@ class Job(ABC, Generic[E]):
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
         zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
-        setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
-        machine.report_memory(self.estimate(setup), self.world)
+        self.setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
+        machine.report_memory(self.estimate(self.setup), self.world, lambda: advice(self, self.setup))
         self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
 
     @property
@@ -191,6 +192,7 @@ class Job(ABC, Generic[E]):
         tokens, rows = len(description.tokenizer), text.vocab_size
         with problems.collect():
             check_family(description, self.scores)
+            machine.check_quantization(self.config, description.config, self.deepspeed)
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
         if description.context and self.max_tokens > description.context:

@@ -1,10 +1,13 @@
 """Runs a training job from its checks to its exported model."""
 
 import logging
-from contextlib import ExitStack
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 
@@ -16,10 +19,15 @@ from rlhf.jobs.dpo import DPOJob
 from rlhf.jobs.early_checks import Given, RunData
 from rlhf.jobs.job import Job
 from rlhf.jobs.machine import check_nothing_is_lost
+from rlhf.jobs.memory_advice import advice
+from rlhf.jobs.path_check import PathCheck, Probe
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
 from rlhf.jobs.sft import SFTJob
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.precision import Precision
+from rlhf.models.scalar import ScalarModel
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
@@ -52,6 +60,8 @@ def run(job: Job) -> RunFolder:
         with explain_lost_ranks(), ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(folder.locked()))
             stack.callback(world.backend.release_buffers)
+            if config.train.deterministic:
+                stack.enter_context(_deterministic())
             trainee = load(job)
             loop = assemble(job, trainee)
             algorithm = loop.algorithm
@@ -63,9 +73,8 @@ def run(job: Job) -> RunFolder:
             _export(job, trainee, loop, folder)
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The GPU ran out of memory. Lower `memory.decode_rows` or `memory.micro_batch_tokens`, or turn on the "
-            "other "
-            f"`memory` keys; then continue with --train.resume true. ({brief(error)})"
+            f"The GPU ran out of memory. {advice(job, job.setup, ran_out=True)} Any checkpoints are whole: continue "
+            f"with --train.resume true. ({brief(error)})"
         ) from None
     except (OSError, SafetensorError) as error:
         raise RunError(
@@ -77,19 +86,48 @@ def run(job: Job) -> RunFolder:
     return folder
 
 
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """An operation that has no repeatable kernel then raises."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
+    before = torch.get_deterministic_debug_mode()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before > 0, warn_only=before == 1)
+
+
 def load(job: Job) -> Trainee:
-    job.world.each(job.load_helpers)
-    trainee = job.world.locally(lambda: Trainee(job.config, job.description, job.scores, job.precisions))
-    trainee.settle_precision(job.probe_texts(), job.world, measure=not job.checkpoint)
+    world = job.world
+    # A GPU's fast paths wait for their check. A CPU's are what `int16` means, so its precision is measured with them.
+    with world.backend.only() if world.backend.is_gpu else nullcontext():
+        world.each(job.load_helpers)
+        options = job.config, job.description, job.scores, job.precisions
+        trainee = world.locally(lambda: Trainee(*options, may_narrow=not job.deepspeed))
+        trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
     return trainee
+
+
+def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -> Probe:
+    config, text = job.config, max(job.probe_texts(), key=len)
+    samples = (job.name == "rl" and not config.sampling.sampler) or (job.name == "sft" and job.given.metric_fn)
+    compares = job.name == "distill" or (job.name == "rl" and config.sampling.truncates)
+    text = np.resize(text, max(len(text), 8))
+    return Probe(model, precision, text, job.chat, config.optimizer, config.sampling if samples else None, compares)
 
 
 def assemble(job: Job, trainee: Trainee) -> Loop:
     config, world, checkpoint = job.config, job.world, job.checkpoint
     identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
+    check = PathCheck(world, partial(_probe, job, trainee.precision))
+    trainee.before_use = check.run
     algorithm = world.locally(lambda: job.build(trainee))
+    paths = check.agree()
     if checkpoint:
         resume.check_identity(checkpoint, identity)
+        if config.train.deterministic and (before := checkpoint.state.get("fast_paths", paths)) != paths:
+            log.warning("The run began on other fast paths (%s), so it resumes only to rounding.", ", ".join(before))
         if checkpoint.round > algorithm.rounds:
             raise InputError(
                 f"Cannot resume: the run is at {algorithm.round_name} {checkpoint.round}, and the config ends at "
@@ -103,7 +141,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     )
 
     reporter = Reporter(config, world.is_main)
-    header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision)}
+    header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision), "fast_paths": paths}
     checkpoints = Checkpoints(reporter.folder.checkpoints, spared=checkpoint.path if checkpoint else None)
     snapshots = Snapshots(
         checkpoints,

@@ -44,6 +44,7 @@ class Trainee:
         self.may_narrow = may_narrow and backend_for().is_gpu
         self.config, self.description, self.scores, self.options = config, description, scores, options
         self.lora: Any = None
+        self.before_use: Callable[[Any], None] = lambda model: None  # is given what `trainable` returns
         transformers.set_seed(config.seed % 2**32)  # new weights must be the same on every rank and at every resume
         # A model that may end in 16 bits loads as it is stored, so that no rank ever holds it in fp32.
         shrinks = config.model.quantize or (config.model.lora and any(map(self._narrows, options)))
@@ -98,7 +99,8 @@ class Trainee:
                 adapter.data = adapter.data.to(self.precision.weight_dtype)  # peft gave it the frozen weight's type
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
-        return self._wrap(self.model, self.precision)
+        self.before_use(wrapped := self._wrap(self.model, self.precision))
+        return wrapped
 
     def reloaded(self) -> nn.Module:
         again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow)

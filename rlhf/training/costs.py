@@ -14,7 +14,10 @@ from rlhf.models.families import family_of
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.layout import can_pack
 from rlhf.models.linear import MOST_PREPACKED_BYTES
+from rlhf.models.packed_model import PREFILL_TOKENS
 from rlhf.models.precision import Precision
+from rlhf.models.quantization import BYTES_PER_WEIGHT
+from rlhf.models.storage import narrows_tables
 from rlhf.models.tuning import layer_stacks, text_body
 from rlhf.types import Metrics
 
@@ -39,6 +42,12 @@ class Size:
     packs: bool  # and fuses its head
     head: int
     active: int  # of `blocks`, those that one token uses: a mixture picks a few of its experts
+    pinned: int = 0  # `total` with each tensor rounded up to a power of two, as pinned host memory is
+    mlp_width: int = 0
+    gated: bool = False  # its MLP multiplies two such vectors
+    stored: torch.dtype = torch.float32  # in the checkpoint
+    shrinks: bool = False  # a GPU may keep its frozen blocks in 16 bits
+    tables_shrink: bool = False  # and its embeddings and head, if they are stored so
 
     @classmethod
     def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
@@ -56,15 +65,26 @@ class Size:
         untied = 0 if getattr(config, "tie_word_embeddings", False) else head
         total, trainable = (sum(p.numel() for p in part.parameters()) + untied for part in (whole, body))
         top = settings.top_layers(layers)
+        matrices = [p for _, p in weights if p.dim() > 1]
         if settings.lora:
-            trainable = 16 * settings.lora.r * width * (top or layers)
+            trainable = settings.lora.r * sum(p.numel() // min(p.shape[-2:]) + min(p.shape[-2:]) for p in matrices)
+            trainable = trainable * (top or layers) // layers
         elif top is not None:
             trainable = blocks * top // layers + head
         kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
             getattr(text, "head_dim", None) or width // heads
         )
         packs = can_pack(config) and not family_of(config).logit_cap(text)
-        return cls(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, packs, head, blocks - idle)
+        inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
+        return cls(
+            *(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, packs, head, blocks - idle),
+            pinned=sum(map(_power_of_two, [untied, *(p.numel() for p in whole.parameters())])),
+            mlp_width=inner if isinstance(inner, int) else 4 * width,
+            gated=any("gate" in name for name, _ in weights),
+            stored=config.dtype or torch.float32,
+            shrinks=can_pack(config),
+            tables_shrink=narrows_tables(config, settings) and type(body.get_input_embeddings()) is torch.nn.Embedding,
+        )
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
         """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes.
@@ -126,18 +146,26 @@ def estimate_memory(
 ) -> Estimate:
     """`tokens` is the longest sequence, `frozen` the bytes of each reward model, `critic` a separate one's size."""
     memory, ranks, stage = config.memory, setup.ranks, setup.zero_stage
-    number = 2 if setup.precision.half_weights else 4
-    trainable = size.trainable + critic
-    head = size.head
-    # 16-bit products read a cast copy of the blocks and a centred copy of the head.
-    copies = 0 if setup.precision.name in ("fp32", "int16") else 2 * (head + size.blocks * (number == 4))
-    resident = {"weights": number * (size.total + critic) / (ranks if stage == 3 else 1) + copies}
+    number, product = setup.precision.weight_dtype.itemsize, _product_bytes(setup)
+    trainable, head = size.trainable + critic, size.head
+    trained = _trained(config, size)
+    weights = _weight_bytes(config, size, setup, *trained) + number * (
+        critic + size.trainable * bool(config.model.lora)
+    )
+    # 16-bit products read a centred copy of the head, and a cast copy of each block that is kept in fp32.
+    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks
+    copies = 2 * (head + (wide_blocks + critic) * (number == 4)) * (product == 2)
+    resident = {"weights": weights / (ranks if stage == 3 else 1) + copies}
     host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
     if setup.on_gpu:
         resident["CUDA"] = _CUDA_BYTES
 
     if setup.offloads_optimizer:
-        host["optimizer"] = (16 + number) * trainable / ranks  # master weights, gradients, two moments, a buffer
+        # Two moments; master weights and gradients; and on a GPU, where these are pinned, two buffers for the way.
+        share = trainable // ranks
+        host["optimizer"] = (
+            8 * share + (8 + 2 * number) * _power_of_two(share) if setup.on_gpu else (16 + number) * share
+        )
         gradients = number * (head + size.blocks / size.layers + 2**26) if stage > 1 else number * trainable
     else:
         resident["optimizer"] = 12 * trainable / ranks if stage else 8 * trainable
@@ -145,25 +173,129 @@ def estimate_memory(
 
     rows = -(-config.train.batch_size // ranks)
     batch = max(tokens, min(memory.micro_batch_tokens, rows * tokens))
-    layer = batch * (number * _ACTIVATIONS * size.width + (0 if setup.on_gpu else 4 * size.heads * tokens))
-    kept = size.layers * (batch * number * size.width if memory.gradient_checkpointing else layer)
+    layer = batch * _layer_bytes(config, size, setup, tokens)
     targets = min(batch, rows * config.sampling.max_new_tokens) if samples else batch
+    depth = (config.model.top_layers(size.layers) if setup.on_gpu else None) or size.layers
+    if memory.gradient_checkpointing:
+        kept = depth * batch * number * size.width + layer
+    else:
+        # In the last layer a prompt's tokens skip the MLP, which is about half of it.
+        kept = (depth - (1 - targets / batch) / 2 if setup.on_gpu else depth + 1) * layer
     logits = 4 * min(targets * size.vocabulary, CHUNK_LOGITS) if size.packs else 16 * batch * size.vocabulary
-    phases = {"update": gradients + kept + layer + logits + 4 * head}
+    if setup.on_gpu:
+        logits += logits * (product == 2) // 2  # the product's own result
+        # The logits are gone before the backward pass reaches a block, whose gradients take its activations' room.
+        of_head = 4 * head * (not config.model.lora)
+        accumulates = rows * tokens > batch or stage
+        passing = kept + max(logits, layer / 2) + of_head
+        phases = {"update": gradients + passing if accumulates else max(gradients + layer, passing)}
+    else:
+        phases = {"update": gradients + kept + logits + 4 * head}
 
     if samples:
-        reference = number * (size.total if stage == 3 or memory.offload_reference else size.trainable)
-        (host if memory.offload_reference else resident)["reference"] = reference
-        (host if memory.offload_rewards else resident)["reward models"] = sum(frozen)
-        slots = min(64 if memory.decode_rows == "auto" else memory.decode_rows, -(-config.rl.rollouts // ranks))
+        (host if memory.offload_rewards else resident)["reward models"] = sum(frozen) * (
+            size.pinned / size.total if memory.offload_rewards and setup.on_gpu else 1
+        )
         whole = number * size.total * (stage == 3)
         prepacked = (
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
-        phases["sampling"] = whole + prepacked + 2 * number * size.layers * size.kv_width * slots * tokens + layer
-        visiting = number * (size.total - size.blocks + size.blocks / size.layers)
-        phases["reference pass"] = whole + visiting * memory.offload_reference + copies + layer + 2 * logits
+        states = number * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
+        decoding = layer
+        if setup.on_gpu:
+            slots, prompt = decode_slots(config, ranks), tokens - config.sampling.max_new_tokens
+            prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
+            decoding = max(layer * prefill / batch, 16 * slots * size.vocabulary)
+        phases["sampling"] = whole + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
+        if config.uses_reference and not config.rl.reference_triton:
+            apart = stage == 3 or memory.offload_reference
+            reference = frozen_bytes(config, size, setup, pinned=memory.offload_reference)
+            if not apart:  # it shares what is frozen
+                reference -= _weight_bytes(config, size, setup, *trained) - number * sum(trained)
+            (host if memory.offload_reference else resident)["reference"] = reference
+            visiting = _weight_bytes(config, size, setup, 0, 0) - _block_bytes(config, size, setup) * size.blocks
+            visiting += number * size.blocks / size.layers
+            own_copies = 2 * head * (product == 2) if _narrows(config, size, setup) else copies
+            passing = (
+                states + own_copies + layer + logits * (1 if setup.on_gpu and not config.sampling.truncates else 2)
+            )
+            phases["reference pass"] = whole + visiting * memory.offload_reference + passing
+    if setup.on_gpu:
+        # A model loads on the host, and is exported from it. The two never coincide with each other.
+        merges = not (config.model.lora and config.model.lora.export == "adapter")
+        small = config.model.lora or number == 2
+        passing = size.total * max(size.stored.itemsize if small else 4, number * merges / ranks)
+        host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))
     return Estimate(resident, phases, host)
+
+
+def frozen_bytes(config: Config, size: Size, setup: Setup, pinned: bool = False) -> float:
+    """Of a whole reference."""
+    return _weight_bytes(config, size, setup, 0, 0) * (size.pinned / size.total if pinned and setup.on_gpu else 1)
+
+
+def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
+    unquantized = config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
+    return frozen_bytes(unquantized, size, setup, pinned=config.memory.offload_reference)
+
+
+def decode_slots(config: Config, ranks: int) -> int:
+    """How many responses a rank decodes at once, at most."""
+    rows, rollouts = config.memory.decode_rows, -(-config.rl.rollouts // ranks)
+    return min(rows, rollouts) if isinstance(rows, int) else rollouts
+
+
+def _trained(config: Config, size: Size) -> tuple[int, int]:
+    """How many of the model's own weights train: in its blocks, and outside them."""
+    top = config.model.top_layers(size.layers)
+    blocks = size.blocks * (size.layers if top is None else top) // size.layers
+    return (0, 0) if config.model.lora else (blocks, size.trainable - blocks)
+
+
+def _product_bytes(setup: Setup) -> int:
+    return 2 if setup.precision.name in ("bf16", "fp16") else 4
+
+
+def _narrows(config: Config, size: Size, setup: Setup) -> bool:
+    allowed = setup.on_gpu and not setup.zero_stage and config.model.weights != "fp32"
+    return allowed and size.shrinks and _product_bytes(setup) == 2
+
+
+def _block_bytes(config: Config, size: Size, setup: Setup) -> float:
+    """Of a frozen weight in a block."""
+    unquantized = 2 if _narrows(config, size, setup) else setup.precision.weight_dtype.itemsize
+    return BYTES_PER_WEIGHT if config.model.quantize else unquantized
+
+
+def _weight_bytes(config: Config, size: Size, setup: Setup, trained_blocks: int, trained_rest: int) -> float:
+    number = setup.precision.weight_dtype.itemsize
+    table = (
+        2 if _narrows(config, size, setup) and size.tables_shrink and size.stored == setup.precision.dtype else number
+    )
+    frozen = _block_bytes(config, size, setup) * (size.blocks - trained_blocks)
+    return number * (trained_blocks + trained_rest) + frozen + table * (size.total - size.blocks - trained_rest)
+
+
+def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
+    """What a layer keeps of one token for the backward pass."""
+    number, product = setup.precision.weight_dtype.itemsize, _product_bytes(setup)
+    if not setup.on_gpu:
+        return number * _ACTIVATIONS * size.width + 4 * size.heads * tokens
+    attention, inside = number * 4 * size.width, 3 if size.gated else 1
+    if config.model.lora:  # the norms' inputs, and the adapters'
+        return attention + number * (5 * size.width + (inside + 1) * size.mlp_width)
+    norms = number * size.width * (4 if size.gated else 2)
+    inputs = product * size.width * (6 if size.gated and product < number else 3)  # each product casts its own
+    return attention + norms + inputs + product * (inside + 1) * size.mlp_width
+
+
+def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
+    slots, number = decode_slots(config, setup.ranks), setup.precision.weight_dtype.itemsize
+    return 2 * number * size.layers * size.kv_width * slots * tokens
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count else 0
 
 
 def disk_bytes(config: Config, size: Size, saves: int) -> float:

@@ -47,6 +47,16 @@ class CudaBackend(Backend):
     def total_memory(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
 
+    def spare_memory(self) -> int:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached - self.total_memory() // 5
+
+    def parked(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu().pin_memory()
+
+    def product_name(self) -> str:
+        return f"{torch.cuda.get_device_name(self.device)}, CUDA {torch.version.cuda}"
+
     def fast_precisions(self) -> list[str]:
         return ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
 

@@ -1,0 +1,90 @@
+"""Runs every check, and prints what a bug report needs."""
+
+import io
+import json
+import platform
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TypedDict
+
+from rlhf import __version__
+from rlhf.backends import backend_for
+from rlhf.backends.base import Backend
+from rlhf.errors import RunError, brief, printable
+from rlhf.reporting.console import hide_library_bars
+from rlhf.selftest import speed
+from rlhf.selftest.checks import Check, Checks
+from rlhf.types import Metrics
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "triton", "bitsandbytes", "deepspeed")
+
+
+class Outcome(TypedDict):
+    name: str
+    ok: bool
+    detail: str
+    seconds: float
+
+
+def print_selftest(as_json: bool) -> None:
+    """Raises `RunError` after printing, if a check failed."""
+    backend, checks, figures = backend_for(), [], Metrics()
+    machine = {"device": backend.name, "hardware": backend.product_name(), "versions": _versions()}
+    if not as_json:
+        print(
+            f"{backend.name} ({machine['hardware']}), {backend.total_memory() / 2**30:.0f} GiB, {platform.platform()}"
+        )
+        print(", ".join(f"{name} {version}" for name, version in _versions().items()))
+    for check in outcomes(backend, figures):
+        checks.append(check)
+        if not as_json:
+            print(printable(f"{'ok' if check['ok'] else 'FAILED':7}{check['name']:24}{check['detail']}"), flush=True)
+    failed = [check["name"] for check in checks if not check["ok"]]
+    if as_json:
+        print(json.dumps(machine | {"ok": not failed, "checks": checks, "speed": figures}))
+    if failed:
+        raise RunError(f"These checks failed: {', '.join(failed)}. Please paste this output into a bug report.")
+
+
+def outcomes(backend: Backend, figures: Metrics) -> Iterator[Outcome]:
+    """The benchmark comes last, and fills `figures`."""
+
+    def benchmark() -> str:
+        figures.update(speed.measure(backend, speed.workload_for(backend)))
+        return (
+            "a Llama of {parameters:,} weights decodes {decode_tokens_per_second:,.0f} tokens/s "
+            "({decode_times_transformers:.1f} times transformers, {decode_share_of_bandwidth:.0%} of "
+            "{memory_gb_per_second:,.0f} GB/s) and trains on {train_tokens_per_second:,.0f} "
+            "({train_times_transformers:.1f} times, {train_share_of_matmul_peak:.0%} of {matmul_tflops:.2f} TFLOP/s)"
+        ).format_map(figures)
+
+    hide_library_bars()
+    with tempfile.TemporaryDirectory() as folder:
+        checks = Checks(backend, Path(folder))
+        for name, check in [*checks.of_paths(), *checks.of_trainers(), ("speed", benchmark)]:
+            yield _outcome(name, check)
+
+
+def _outcome(name: str, check: Check) -> Outcome:
+    """A run's own messages are left out, but for the one that says that it lost a fast path."""
+    start, printed = time.perf_counter(), io.StringIO()
+    try:
+        with redirect_stdout(printed), redirect_stderr(printed):
+            ok, detail = True, check()
+    except Exception as error:  # whatever went wrong belongs in the report
+        ok, detail = False, str(error) if isinstance(error, RunError) else brief(error)
+    if lost := [line for line in printed.getvalue().splitlines() if "is switched off" in line]:
+        ok, detail = False, "; ".join([detail, *(line.partition(". The run")[0] for line in lost)])
+    return {"name": name, "ok": ok, "detail": detail, "seconds": round(time.perf_counter() - start, 1)}
+
+
+def _versions() -> dict[str, str]:
+    found = {"rlhf": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

@@ -1,0 +1,55 @@
+"""What only a real GPU can show. `make gpu-check` runs these."""
+
+import json
+import os
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+
+from model_training.cli import main
+from rlhf.jobs import run
+
+pytestmark = pytest.mark.long
+
+
+def test_selftest_passes(capsys):
+    status = main(["selftest", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    with capsys.disabled():
+        print(json.dumps(report, indent=1))
+    assert [check for check in report["checks"] if not check["ok"]] == []
+    assert (status, report["device"]) == (0, "cuda")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_ppo_learns_with_its_frozen_models_offloaded(train, tiny, caplog, precision):
+    result = train(
+        model={"name": tiny("llama", hidden_size=128, initializer_range=0.02), "precision": precision},
+        rewards=[kit.reward("letters"), {"model": tiny(labels=1), "precision": precision, "weight": 0.01}],
+        memory={"offload_reference": True, "offload_rewards": True},
+        rl={"iterations": 10, "rollouts": 32, "epochs": 2, "kl_coef": 0.001},
+        train={"batch_size": 16, "eval_size": 32},
+        guards__max_kl=None,
+    )
+    assert "switched off" not in caplog.text
+    assert result.metrics[-1]["rollout_scores/mean"] > result.metrics[1]["rollout_scores/mean"]
+
+
+@pytest.mark.parametrize("tuning", [{}, {"lora": {}}, {"lora": {}, "quantize": "4bit"}])
+def test_the_memory_estimate_is_within_a_quarter_of_the_peak(recipe, tiny, peak_bytes, tuning):
+    width = 128 if os.environ.get("RLHF_SIMULATE_GPU") else 1024  # enough to dwarf the libraries' own workspaces
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
+    name = tiny("llama", **sizes, num_hidden_layers=width // 128 + 2, initializer_range=0.02)
+    data = kit.write_lines(Path("data.jsonl"), [{"text": f"{chr(65 + row)}{'#@' * 60}"} for row in range(50)])
+    config = recipe(
+        "sft",
+        model={"name": kit.stored_in(torch.bfloat16, name, "model"), "precision": "bf16", **tuning},
+        datasets=[{"path": data}],
+        train={"batch_size": 16, "max_tokens": 128, "max_steps": 2},
+    )
+    job = run.checked_job("sft", config)
+    run.run(job)
+    estimate = job.estimate(job.setup)
+    assert estimate.device_peak - estimate.resident["CUDA"] == pytest.approx(peak_bytes(), rel=0.25)

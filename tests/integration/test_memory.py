@@ -1,0 +1,160 @@
+"""What a run keeps on a GPU, what it is estimated to, and what it is told when that is too much."""
+
+import re
+import shlex
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+import transformers
+from simulated_cuda import counting, simulated_gpu
+from simulated_cuda.memory import live_bytes
+
+import rlhf
+from rlhf.backends.cuda import CudaBackend
+from rlhf.config import load_config
+from rlhf.config.schema import Model
+from rlhf.jobs import run
+from rlhf.models.offload import FrozenModel
+from rlhf.models.precision import Precision
+from rlhf.models.prediction import Distribution
+from rlhf.training import costs
+from rlhf.training.engines.base import Engine
+
+SHAPE = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "dtype": "bfloat16"}
+SEVEN_B = {
+    "llama": transformers.LlamaConfig(**SHAPE, intermediate_size=11008, vocab_size=32000),
+    "mistral": transformers.MistralConfig(**SHAPE, intermediate_size=14336, num_key_value_heads=8),
+    "qwen2": transformers.Qwen2Config(
+        **SHAPE | {"num_hidden_layers": 28, "hidden_size": 3584, "num_attention_heads": 28},
+        intermediate_size=18944,
+        num_key_value_heads=4,
+        vocab_size=152064,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", SEVEN_B)
+@pytest.mark.parametrize(("quantize", "limit"), [(None, 24), ("4bit", 12)])
+def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
+    settings = {
+        "model": {"lora": {}, "quantize": quantize},
+        "rl": {"algorithm": "grpo", "rollouts": 8, "group_size": 8},
+        "sampling": {"max_prompt_tokens": 256, "max_new_tokens": 768},
+        "train": {"batch_size": 8},
+        "memory": {"gradient_checkpointing": True, "micro_batch_tokens": 1024},
+    }
+    config = load_config([settings])
+    size, setup = costs.Size.of(SEVEN_B[family], config.model), costs.Setup(1, True, Precision("bf16"))
+    estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
+    print(estimate.describe(True))
+    assert limit / 2 < estimate.device_peak / costs.GIB <= limit
+
+
+def test_pinned_blocks_are_counted_as_powers_of_two():
+    config = load_config([{"memory": {"offload_reference": True}}])
+    size, setup = costs.Size.of(SEVEN_B["llama"], Model()), costs.Setup(8, True, Precision("bf16", True), 2, True)
+    host = costs.estimate_memory(config, size, setup, 1024, samples=True).host
+    assert host["reference"] == 2 * (32 * (4 * 2**24 + 3 * 2**26 + 2 * 2**12) + 2 * 2**27 + 2**12)
+    assert host["optimizer"] == 8 * (size.total // 8) + 12 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings"),
+    [
+        ("sft", {}),
+        ("sft", {"model__lora": {}}),
+        ("rl", {"model__lora": {}, "model__quantize": "4bit", "memory__gradient_checkpointing": True}),
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, trainer, settings):
+    model = kit.stored_in(
+        torch.bfloat16, tiny("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=3), "m"
+    )
+    texts = [letter + "#@" * 24 for letter in "qzxjkv#@%&"]
+    data = kit.write_lines(Path("data.jsonl"), [{"text" if trainer == "sft" else "prompt": text} for text in texts])
+    config = recipe(
+        trainer,
+        **settings,
+        model__name=model,
+        model__precision="bf16",
+        datasets=[{"path": data, "val_split": 0.1}],
+        rl={"iterations": 1, "rollouts": 8, "epochs": 1},
+        sampling={"max_prompt_tokens": 50, "max_new_tokens": 2},
+        train={"batch_size": 4, "max_tokens": 50, "max_steps": 2, "eval_size": 1},
+    )
+    with simulated_gpu(), live_bytes() as live:
+        job = run.checked_job(trainer, config)
+        run.run(job)
+    estimate = job.estimate(job.setup)
+    print(estimate, live)
+    assert estimate.device_peak - estimate.resident["CUDA"] == pytest.approx(live.peak, rel=0.15)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("settings", [{"model__lora": {}}, {"model__trainable_layers": 1}])
+def test_frozen_weights_are_16_bit_and_no_number_changes(recipe, tiny, gpu, stored, settings):
+    settings |= {"model__name": kit.stored_in(stored, tiny("llama"), "m"), "model__precision": "bf16"}
+    logprobs, types = {}, {}
+    for weights in ("auto", "fp32"):
+        trainee = run.load(run.checked_job("rl", recipe(**settings, model__weights=weights)))
+        reference, policy = trainee.frozen_copy(share=True), trainee.trainable()
+        with torch.no_grad():
+            batch = kit.random_batch(0, count=2)
+            logprobs[weights] = torch.cat([model(batch).logprobs(Distribution(320)) for model in (reference, policy)])
+        types[weights] = {name: weight.dtype for name, weight in reference.model.named_parameters() if weight.ndim > 1}
+        assert {weight.dtype for weight in policy.parameters() if weight.requires_grad} == {torch.float32}
+    assert torch.equal(logprobs["auto"], logprobs["fp32"]) and set(types["fp32"].values()) == {torch.float32}
+    # The embeddings and the head shrink only if they lose nothing.
+    assert types["auto"] == {name: torch.bfloat16 if ".layers." in name else stored for name in types["auto"]}
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_offloaded_model_is_pinned_and_crosses_once_if_it_fits(tiny, gpu, monkeypatch, has_room):
+    if not has_room:
+        monkeypatch.setattr(CudaBackend, "spare_memory", lambda _: 0)
+    frozen, batch = FrozenModel(kit.load(tiny()), gpu, offload=True), kit.random_batch(0, count=1)
+    weights = list(frozen.model.parameters())
+    whole, blocks = (
+        sum(w.nbytes for w in part) for part in (weights, frozen.model.model.base_model.layers.parameters())
+    )
+    with counting() as tally, frozen.in_use():
+        for _ in range(3):
+            frozen.model(batch)
+    assert tally.moved["H2D pinned"] == pytest.approx(whole + 2 * blocks * (not has_room), rel=0.1)
+    assert not tally.moved["H2D pageable"] and all(weight.is_pinned() for weight in weights)
+
+
+@pytest.mark.parametrize(
+    ("gib", "needed"), [(200, None), (80, "--model.lora.r 8"), (14, "--model.quantize 4bit"), (3, "still too much")]
+)
+def test_a_run_that_does_not_fit_is_told_what_would(cli, config_file, monkeypatch, no_weights, gpu, gib, needed):
+    of = costs.Size.of
+    monkeypatch.setattr(costs.Size, "of", lambda _, *rest, **options: of(SEVEN_B["llama"], *rest, **options))
+    monkeypatch.setattr(CudaBackend, "total_memory", lambda _: gib << 30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"total": 1 << 40}))
+    monkeypatch.setattr("rlhf.jobs.machine.check_disk", lambda *_: None)
+    check = ["check", "rl", "--configs", config_file(model__precision="bf16")]
+    printed = cli(*check)
+    if not needed:
+        assert "probably be killed" not in printed
+        return
+    assert needed in printed and ("quantize" in printed) == (gib < 80)
+    flags = shlex.split(re.search(r"With (--.*) it would", printed)[1])
+    assert ("probably be killed" in cli(*check, *flags)) == (gib == 3)
+
+
+def test_running_out_of_memory_gives_advice_and_keeps_the_checkpoint(train, monkeypatch):
+    settings, step = {"train__max_steps": 2, "train__checkpoint_every": 1}, Engine.step
+
+    def fails_the_second(engine, *arguments):
+        if engine.updates:
+            raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+        return step(engine, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(rlhf.RunError, match=r"With --.* estimated .*--train.resume"):
+        patch.setattr(Engine, "step", fails_the_second)
+        train("sft", **settings)
+    train("sft", **settings, train__resume=True)
+    assert kit.largest_gap("run", train("sft", "unbroken", **settings).run_dir) == 0
