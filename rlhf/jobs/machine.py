@@ -68,12 +68,11 @@ def check_pipeline(
 
 
 def check_quantization(config: Config, model: PreTrainedConfig, deepspeed: DeepSpeedSettings | None) -> None:
-    if stored := getattr(model, "quantization_config", None) or getattr(
-        text_config(model), "quantization_config", None
-    ):
+    stored = getattr(model, "quantization_config", None) or getattr(text_config(model), "quantization_config", None)
+    if stored:
         raise InputError(
-            f"{config.model.name} is already quantized ({dict(stored).get('quant_method', 'bitsandbytes')}), and such a "
-            "checkpoint cannot be trained. Name the model that it was made from, and set `model.quantize: 4bit` with "
+            f"{config.model.name} is already quantized ({dict(stored).get('quant_method', 'bitsandbytes')}), and such "
+            "a checkpoint cannot be trained. Name the model that it was made from, and set `model.quantize: 4bit` with "
             "`model.lora`."
         )
     needs = {

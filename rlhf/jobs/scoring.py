@@ -68,7 +68,7 @@ class Scoring:
     @property
     def batch_size(self) -> int:
         """Enough responses to keep the sampler's rows full. Each holds its hidden states until its batch ends."""
-        return 4 * self.config.memory.decode_rows
+        return 4 * (256 if (rows := self.config.memory.decode_rows) == "auto" else rows)
 
     def sample(
         self, model: InferenceModel, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]

@@ -75,7 +75,7 @@ class Trainee:
 
     def store(self, model: PreTrainedModel) -> PreTrainedModel:
         """Gives each weight of this model, its reference or its teacher the type that the run keeps it in."""
-        narrowed: set[nn.Parameter] = set()
+        narrowed: set[Tensor] = set()
         if self._narrows(self.precision, model):
             tables = storage.narrows_tables(model.config, self.config.model)
             narrowed = storage.narrow_frozen(model, self.precision.dtype, tables)

@@ -79,5 +79,5 @@ def fuse_layers(
 
 
 @functools.cache
-def _mixed(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
+def _mixed(ours: type, theirs: type) -> type[nn.Module]:
     return type(f"Fused{theirs.__name__}", (ours, theirs), {})

@@ -108,6 +108,7 @@ def _load(
         model = kind.from_config(config, dtype=torch.float32)
         model.fingerprint = "random"
     else:
+        load: Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]]
         if description.in_memory:
             load = functools.partial(description.in_memory.load, kind, config)
         elif description.trained:

@@ -27,7 +27,7 @@ def narrows_tables(config: PreTrainedConfig, settings: Model) -> bool:
     return not (adapted or is_pattern or family_of(config).logit_cap(text_config(config)))
 
 
-def narrow_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[nn.Parameter]:
+def narrow_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[torch.Tensor]:
     """The blocks' products round their weights to `dtype` anyway. The embeddings and the head must lose nothing."""
     layers = [module for stack in layer_stacks(text_body(model)) for module in stack.modules()]
     weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]

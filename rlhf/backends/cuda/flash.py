@@ -35,9 +35,9 @@ class FlashAttention:
             return self._padded(query, key, value, scale, window)
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        tensors = (tensor.contiguous() for tensor in (query, key, value))
+        arguments = [query.contiguous(), key.contiguous(), value.contiguous(), *self._bounds, *self._longest]
         seen = (window - 1 if window else -1, 0)
-        output = varlen_attn(*tensors, *self._bounds, *self._longest, scale=scale, window_size=seen, enable_gqa=True)
+        output = varlen_attn(*arguments, scale=scale, window_size=seen, enable_gqa=True)
         assert isinstance(output, Tensor)
         return output
 

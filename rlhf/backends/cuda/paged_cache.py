@@ -172,7 +172,7 @@ def attend_by_kernel(
 
     output = torch.empty_like(query := query.contiguous())
     tensors = query, key.contiguous(), value.contiguous(), *pool.unbind(), table, positions, output
-    sizes = paged_attention.constants(query.shape[1], *key.shape[1:], pool.element_size(), PAGE)
+    sizes = paged_attention.constants(query.shape[1], key.shape[1], key.shape[2], pool.element_size(), PAGE)
     numbers = float(scale), table.shape[1], window or table.shape[1] * PAGE
     paged_attention.attend[len(query), key.shape[1]](*tensors, *numbers, **sizes, **paged_attention.OPTIONS)
     return output
