@@ -39,6 +39,7 @@ test-unit: install
 	$(PYTEST) tests/unit
 
 test-long: install .venv-trl/installed .venv-llama/installed
+	$(PIP) --editable '.[openenv,reasoning-gym]'
 	$(BIN)/pytest -m long
 
 # A real server for the judge, and the package that writes its model files.

@@ -60,7 +60,7 @@ class Renderer:
 
 def _conversation(sample: Sample) -> Record:
     """The record's template options are for the policy's template."""
-    return replace(sample.prompt.record.answered(sample.output), options={})
+    return replace(sample.prompt.record, messages=sample.messages, replies=[], options={})
 
 
 class ClassifierScorer:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import RunError, ToolkitError, brief, excerpt
-from rlhf.types import Floats, Message, Prompt
+from rlhf.types import Floats, Message, Prompt, as_line, as_reply
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,43 @@ class TrainerState:
         return int(os.environ.get("LOCAL_RANK", 0)) <= 0
 
 
+@dataclass
+class Turns:
+    """What happened in an episode with tools or an environment."""
+
+    messages: list[Message] = field(default_factory=list)  # all that follow the prompt
+    lengths: list[int] = field(default_factory=list)  # of the policy's turns, in tokens
+    rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by turn
+    events: Counter[str] = field(default_factory=Counter)  # the tools' calls and faults
+    ending: str = ""  # why it ended
+    environment: object = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"environment": None}  # it stays on its rank, and may hold a socket
+
+
 @dataclass(frozen=True)
 class Sample:
     prompt: Prompt
-    output: str
-    output_ids: list[int]
+    output: str  # of the policy's last turn
+    output_ids: list[int]  # of all its turns
     finished: bool
     trainer_state: TrainerState = field(default_factory=TrainerState)
+    turns: Turns | None = None
+
+    @property
+    def completion(self) -> list[Message]:
+        return copy.deepcopy(self.turns.messages) if self.turns else [as_reply(self.output)]
 
     @property
     def messages(self) -> list[Message]:
-        return copy.deepcopy(self.prompt.record.answered(self.output).messages)
+        first, *others = self.completion
+        return [*copy.deepcopy(self.prompt.record.answered(first).messages), *others]
+
+    @property
+    def shown(self) -> str:
+        """All that follows the prompt, for a person to read."""
+        return "\n".join(map(as_line, self.turns.messages)) if self.turns else self.output
 
     def __str__(self) -> str:
         return f"prompt {excerpt(self.prompt.text, 80)!r}, output {excerpt(self.output, 80)!r}"
@@ -135,14 +162,17 @@ class Reward:
     def _placed(self, row: Floats, sample: Sample, chat: ChatFormat, dense: bool) -> Floats:
         if not dense:
             return np.pad(row, (len(sample.output_ids) - 1, 0))
-        placed = align(row, sample.output_ids, sample.output, chat, getattr(self.scorer, "sees_ids", False))
+        ids, sees_ids = sample.output_ids, getattr(self.scorer, "sees_ids", False)
+        if sample.turns and not (sees_ids and len(row) == len(ids)):
+            ids = ids[-sample.turns.lengths[-1] :]  # those of the text that it scored
+        placed = align(row, ids, sample.output, chat, sees_ids)
         if placed is None:
             raise self._error(
                 f"returned {len(row)} per-token scores for {len(sample.output_ids)} tokens; take `output_ids` and "
                 "return one score for each. The sample",
                 sample,
             )
-        return placed
+        return np.pad(placed, (len(sample.output_ids) - len(ids), 0))
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> RunError:
         frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,4 +1,4 @@
-"""Where `async` rewards run.
+"""Where `async` rewards, tools and environments run.
 
 It is one loop for the whole process, since clients and locks that a user keeps between calls are tied to their loop.
 It has a thread of its own, since a notebook already runs a loop on ours.
@@ -23,7 +23,7 @@ def started(result: object, seconds: float | None = None) -> Iterator[Callable[[
     if not inspect.isawaitable(result):
         yield lambda: result
         return
-    future = asyncio.run_coroutine_threadsafe(_within(seconds, result), _loop())
+    future = asyncio.run_coroutine_threadsafe(_within(seconds, result), user_loop())
     try:
         yield future.result
     finally:
@@ -55,7 +55,7 @@ async def _within(seconds: float | None, work: Awaitable[object]) -> object:
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def user_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
 
     def serve() -> None:

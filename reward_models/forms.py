@@ -66,13 +66,13 @@ def _column(name: str) -> Reader:
 
 def _trl_prompt(sample: Sample) -> str | list[Message]:
     record = sample.prompt.record
-    if record.plain:
+    if record.plain and not sample.turns:
         return sample.prompt.text
     return copy.deepcopy((record.answered("") if record.prefill else record).messages)
 
 
 def _trl_completion(sample: Sample) -> str | list[Message]:
-    return sample.output if sample.prompt.record.plain else [Message(role="assistant", content=sample.output)]
+    return sample.output if sample.prompt.record.plain and not sample.turns else sample.completion
 
 
 def call_each(call: Callable[[Sample], Json], samples: Sequence[Sample]) -> Json:

@@ -37,7 +37,9 @@ class FunctionScorer:
         columns: Collection[str],
         args: Mapping[str, Json],
         append_eos: bool = False,
+        environments: bool = False,
     ) -> None:
+        """`environments` says whether each sample comes with its own."""
         self.function, self.fixed = function, {"tokenizer": tokenizer, **args}
         self.ending = (tokenizer.eos_token or "") if append_eos and tokenizer is not None else ""
         target = function.forward if hasattr(function, "named_parameters") else function  # type: ignore[attr-defined]
@@ -49,6 +51,7 @@ class FunctionScorer:
         takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self.form = forms.form_of(named, [*columns, *args])
         own = _PER_SAMPLE if self.form == "ours" else forms.readers(self.form, columns)
+        own = own | ({"environments": lambda sample: sample.turns and sample.turns.environment} if environments else {})
         lowered = {column.lower() for column in columns}
         required = {p.name for p in named if p.default is p.empty and p.name.lower() not in lowered}
         on_request = _ON_REQUEST | forms.verl_answers(columns)

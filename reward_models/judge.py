@@ -13,7 +13,7 @@ from reward_models.forms import cell, verl_answers
 from reward_models.totals import group_means
 from rlhf.config.schema import Reward
 from rlhf.errors import InputError, RunError, excerpt, suggest
-from rlhf.types import Json
+from rlhf.types import Json, as_line
 
 log = logging.getLogger("rlhf.rewards")
 
@@ -70,7 +70,7 @@ class JudgeScorer:
             if reference is None or reference != reference or not str(reference).strip():  # NaN is an empty cell
                 return None
             case["reference"] = reference
-        text = json.dumps(case | {"response": response["content"]}, ensure_ascii=False, default=str)
+        text = json.dumps(case | {"response": as_line(response)}, ensure_ascii=False, default=str)
         return _CONTROL_START.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
     def _request(self, case: str) -> dict[str, Json]:

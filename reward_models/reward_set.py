@@ -1,10 +1,11 @@
 """A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
-from reward_models.contract import Reward, Sample, Score, Scorer, run_together
+from reward_models.contract import Reward, Sample, Score, Scorer, Turns, run_together
 from reward_models.functions import FunctionScorer, import_function, reward_names
 from reward_models.judge import JudgeScorer
 from reward_models.totals import settle_unscored, summed
@@ -30,8 +31,9 @@ class RewardSet:
         columns: Collection[str],
         world: World,
         given: Mapping[str, Callable[..., Any]] = {},
+        has_environment: bool = False,
     ) -> None:
-        self.chat, self.world = chat, world
+        self.chat, self.world, self.has_environment = chat, world, has_environment
         self.rewards: list[Reward] = []
         problems = Problems()
         for spec, name in zip(specs, reward_names(specs), strict=True):
@@ -45,7 +47,7 @@ class RewardSet:
     def classifiers(self) -> list[ClassifierScorer]:
         return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
 
-    def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False) -> None:
+    def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = ()) -> None:
         """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
         if not prompts:
             return
@@ -53,6 +55,9 @@ class RewardSet:
         samples = [
             Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
         ]
+        for index, (sample, own) in enumerate(zip(samples, turns, strict=False)):
+            own = replace(own, messages=sample.completion, lengths=[len(sample.output_ids)])
+            samples[index] = replace(sample, turns=own)
         problems = Problems()
         for reward in self.rewards:
             if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
@@ -79,7 +84,10 @@ class RewardSet:
     def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
         if spec.function:
             function = import_function(spec.function, given)
-            return FunctionScorer(name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos)
+            environments = self.has_environment and spec.run_on == "each"
+            return FunctionScorer(
+                name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos, environments
+            )
         if spec.model:
             return ClassifierScorer(spec)
         if spec.judge:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from reward_models.answers import is_right
-from rlhf.types import Message
+from rlhf.data.reasoning_gym import gym_task
+from rlhf.types import Json, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -67,3 +68,12 @@ def final_answer(outputs: list[str], answer: Sequence[object]) -> list[float]:
     the whole text. Maths is compared by value with `math-verify`, so `$1,200.00` equals `1200`, and words as text.
     """
     return [float(is_right(output, reference)) for output, reference in zip(outputs, answer, strict=True)]
+
+
+def reasoning_gym(outputs: list[str], gym: list[dict[str, Json]]) -> list[float]:
+    """A `reasoning_gym:` task's own score of the last `<answer>` block, or else of all that follows any reasoning."""
+    answers = [
+        (re.findall("<answer>(.*?)</answer>", text, re.DOTALL) or text.split("</think>"))[-1] for text in outputs
+    ]
+    tasks = [gym_task(entry["task"], entry["args"]) for entry in gym]
+    return [task.score_answer(answer.strip(), entry) for task, answer, entry in zip(tasks, answers, gym, strict=True)]

@@ -70,6 +70,8 @@ def train(
     model: "nn.Module | None" = None,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     callbacks: Callback | Sequence[Callback] | None = None,
+    tools: Sequence[Callable[..., object]] | None = None,
+    environment: type | None = None,
 ) -> Result:
     """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
 
@@ -83,6 +85,7 @@ def train(
         model: a loaded transformers or peft model, in place of `model.name`. A copy trains; this one is not changed.
         tokenizer: a loaded tokenizer, in place of the model's own. It is not changed either.
         callbacks: functions that take an `Event` after each iteration or step, and may log metrics or stop the run.
+        tools, environment: functions that the policy may call, and a class that it acts in, in place of the config's.
     """
     set_up_logging()
     prompts, eval_prompts = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
@@ -93,6 +96,10 @@ def train(
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
         values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
+    if tools is not None:
+        values = {"tools": [_stand_in(tool, functions) for tool in tools]} | values
+    if environment is not None:
+        values = {"environment": _stand_in(environment, functions)} | values
     in_memory = None
     if model is not None or tokenizer is not None:
         from rlhf.models.in_memory import InMemory
@@ -136,10 +143,14 @@ def _rows(rows: Json, name: str) -> Iterable[Json] | None:
 
 
 def _reward_spec(reward: RewardSource, functions: dict[str, Callable[..., Json]]) -> dict[str, Json]:
-    """A function cannot stand in a config, so a name stands for it."""
     spec: dict[str, Json] = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
-    if callable(function := spec.get("function")):
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        spec["function"] = f"given_in_python_{len(functions)}:{name}"
-        functions[spec["function"]] = function
-    return spec
+    return spec | ({"function": _stand_in(spec["function"], functions)} if "function" in spec else {})
+
+
+def _stand_in(function: Json, functions: dict[str, Callable[..., Json]]) -> Json:
+    """A function cannot stand in a config, so a name stands for it."""
+    if not callable(function):
+        return function
+    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    functions[reference := f"given_in_python_{len(functions)}:{name}"] = function
+    return reference

@@ -1,5 +1,6 @@
 """The things that flow through a run: records, tokens, prompts and metrics."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypedDict
@@ -66,6 +67,14 @@ def as_reply(reply: str | Message) -> Message:
     return Message(role="assistant", content=reply) if isinstance(reply, str) else reply
 
 
+def as_line(message: Message) -> str:
+    """For a person to read."""
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    calls = [f"[call] {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+    label = "" if message["role"] == "assistant" else f"[{message['role']}] "
+    return "\n".join(filter(None, [label + message["content"], *calls]))
+
+
 @dataclass(frozen=True)
 class Tokens:
     """A token sequence, and the positions in it that the model is asked to predict."""
@@ -77,6 +86,12 @@ class Tokens:
     def of(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> Self:
         ids = np.array([*prompt, *response], dtype=np.int32)
         return cls(ids, np.arange(len(prompt), len(ids), dtype=np.int32))
+
+    @property
+    def steps(self) -> Ints:
+        """For each target, how many stand before it in its own turn."""
+        starts_turn = np.diff(self.targets, prepend=-2) > 1
+        return self.targets - np.maximum.accumulate(self.targets * starts_turn)
 
     def __len__(self) -> int:
         return len(self.ids)

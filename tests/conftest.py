@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.freeze()  # else each full collection walks all that the libraries imported, and stalls a test for a second
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # else Triton's bindings report every frozen object as a leak
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

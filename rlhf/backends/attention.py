@@ -60,6 +60,7 @@ class KVCache:
 
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         self.backend, self.slots, self.max_tokens = backends.backend_for(device), slots, max_tokens
+        self.width = max_tokens  # the tokens that each slot has room for now
         self.lengths: list[int] = []  # on the host, so that no step waits for the device
         self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
 
@@ -70,9 +71,21 @@ class KVCache:
         """For `take_over`."""
         return False
 
+    def make_room(self, tokens: int) -> None:
+        """For sequences this long. Until it is asked, a cache has room for `max_tokens`, which episodes seldom need."""
+        if self.layers and tokens <= self.width:
+            return
+        self.width = min(self.max_tokens, max(tokens, self.width * 3 // 2)) if self.layers else tokens
+        for layer, cache in self.layers.items():
+            self.layers[layer] = F.pad(cache, (0, 0, 0, self.width - cache.shape[3]))
+
+    def read(self, slot: int, length: int) -> dict[int, Tensor]:
+        """A copy of a slot's first tokens: for each layer, [key or value, token, head, head size]."""
+        return {layer: cache[:, slot, :, :length].transpose(1, 2).clone() for layer, cache in self.layers.items()}
+
     def cache_for(self, layer: int, value: Tensor) -> Tensor:
         if layer not in self.layers:
-            shape = (2, self.slots, value.shape[1], self.max_tokens, value.shape[2])
+            shape = (2, self.slots, value.shape[1], self.width, value.shape[2])
             self.layers[layer] = self.backend.empty(shape, value.dtype).zero_()
         return self.layers[layer]
 

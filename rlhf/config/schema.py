@@ -82,6 +82,7 @@ class Dataset(Section):
     lang: Names = ["en"]
     top_k: Count | None = None
     encoding: Encoding | None = None
+    args: dict[str, Json] = {}
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -165,6 +166,11 @@ class Sampling(Section):
     top_k: Natural = 0
     stop: Texts = []
     sampler: Text | None = None
+    max_turns: Count = 8
+    max_episode_tokens: Count | None = None
+    max_observation_tokens: Count = 1024
+    tool_timeout: Positive = 60
+    tool_concurrency: Count = 64
 
     @property
     def truncates(self) -> bool:
@@ -174,6 +180,11 @@ class Sampling(Section):
     def _ordered(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
+        if self.max_episode_tokens and self.max_episode_tokens <= self.max_prompt_tokens:
+            raise ValueError(
+                f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must be above "
+                f"max_prompt_tokens ({self.max_prompt_tokens})"
+            )
         return self
 
 
@@ -386,6 +397,9 @@ class Config(Section):
     model: Model = Model()
     datasets: Datasets = []
     rewards: list[Reward] = []
+    tools: Texts = []
+    environment: Text | None = None
+    environment_args: dict[str, Json] = {}
     sampling: Sampling = Sampling()
     evaluation: Evaluation = Evaluation()
     rl: RL = RL()
@@ -412,6 +426,10 @@ class Config(Section):
         if least > most:
             raise ValueError(f"`evaluation.min_new_tokens` ({least}) is above `evaluation.max_new_tokens` ({most})")
         return self
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.tools or self.environment)
 
     @property
     def uses_reference(self) -> bool:

@@ -12,7 +12,7 @@ from rlhf.data.chat import ChatFormat
 from rlhf.data.drafts import Draft, Encoded
 from rlhf.data.records import Tally
 from rlhf.data.truncation import Side
-from rlhf.types import Prompt, Purpose, Ranking, Record, Tokens, as_reply
+from rlhf.types import Json, Prompt, Purpose, Ranking, Record, Tokens, as_reply
 
 Example = Prompt | Tokens | Ranking  # for rl, sft and rm
 E = TypeVar("E", bound=Example)
@@ -33,6 +33,7 @@ class Encoder(Generic[E]):
     max_replies: int | None = None
     side: Side = "left"  # where a sequence that is too long is cut
     scores: bool = False  # a classifier reads the template's text as it is, with no stop token added
+    tools: Sequence[Json] = ()  # the schemas of those that a run can call, which replace a prompt's own
 
     def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[E]:
         return self.finish(record, self.chat.encode(self.drafts(record)), cut, Counter() if notes is None else notes)
@@ -75,7 +76,7 @@ class Encoder(Generic[E]):
 
     def drafts(self, record: Record) -> list[Draft]:
         if self.purpose == "rl":
-            return [self.chat.draft_prompt(record)]
+            return [self.chat.draft_prompt(self._with_tools(record))]
         if self.purpose == "sft":
             return [self.chat.draft_document(record.opening) if record.plain else self.chat.draft(record)]
         last_only = replace(record, context=len(record.messages))
@@ -95,7 +96,7 @@ class Encoder(Generic[E]):
         if self.purpose == "rl":
             if not len(pieces[0]):
                 raise LeftOut("no tokens")
-            examples = [Prompt(pieces[0].ids.tolist(), record)]
+            examples = [Prompt(pieces[0].ids.tolist(), self._with_tools(record))]
         elif self.purpose == "rm":
             if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
@@ -108,3 +109,6 @@ class Encoder(Generic[E]):
             cut[f"{'start' if self.side == 'left' else 'end'} removed to fit {self.max_tokens} tokens"] += 1
         notes.update({note for sequence in encoded for note in sequence.draft.notes})
         return cast(list[E], examples)
+
+    def _with_tools(self, record: Record) -> Record:
+        return replace(record, tools=list(self.tools)) if self.tools else record

@@ -84,6 +84,12 @@ class Rendering:
             spans = [(max(first, start), last) for first, last in spans if last > start]
         return Reply(spans, (start, stop))
 
+    def around(self, index: int) -> tuple[str, str, str]:
+        """A reply's text, the token that ends its turn, and all that follows."""
+        start, limit = self._region(index)
+        stop, end = self._stop(index, start, limit, close=False)
+        return self.text[start:stop], self.text[stop:end], self.text[end:]
+
     def contents(self) -> list[Content]:
         """The text of each user and tool message."""
         places = {code: position for position, code in self._marks}

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
 from rlhf.config.schema import Dataset
@@ -11,6 +12,7 @@ from rlhf.data.builtin import BUILTIN
 from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.folders import SUFFIXES, data_files, unpacked
 from rlhf.data.json_rows import json_rows
+from rlhf.data.reasoning_gym import PREFIX, gym_rows, gym_task
 from rlhf.data.rows import Row, Rows, bounded_lines, numbered
 from rlhf.data.table_rows import sheet_rows, table_rows
 from rlhf.errors import InputError, suggest
@@ -34,6 +36,10 @@ def find_rows(spec: Dataset, known_names: Collection[str]) -> Rows:
             raise InputError(f"There is no built-in data set `{name}`. {suggest(name, BUILTIN)}")
         _warn_of_options(spec, "a built-in set", used="")
         return Rows(numbered(BUILTIN[name](), spec.path), [])
+    if spec.path.startswith(PREFIX):
+        _warn_of_options(spec, "a generated set", used="args")
+        gym_task(name := spec.path.removeprefix(PREFIX), spec.args)
+        return Rows(numbered(gym_rows(name, spec.args), spec.path), [version("reasoning-gym")])
     if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
         _warn_of_options(spec, "this file", used)
@@ -55,7 +61,7 @@ def find_rows(spec: Dataset, known_names: Collection[str]) -> Rows:
 
 
 def _warn_of_options(spec: Dataset, source: str, used: str) -> None:
-    for option in ("subset", "split", "revision", "data_dir", "encoding"):
+    for option in ("subset", "split", "revision", "data_dir", "encoding", "args"):
         if getattr(spec, option) and option not in used.split():
             log.warning("%s: `%s` has no effect on %s.", spec.path, option, source)
 

@@ -68,6 +68,11 @@ class Template:
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\b{re.escape(variable)}\b", str(self._tokenizer.chat_template)))
 
+    @cached_property
+    def own_tokens(self) -> list[str]:
+        """The added tokens that it writes, special or not."""
+        return sorted(set(self._token.findall(str(self._tokenizer.chat_template))))
+
     def render(self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending = "closed") -> str:
         return self.render_with_marks(messages, options, ending, marks=False)[0]
 

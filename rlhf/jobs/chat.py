@@ -1,18 +1,24 @@
 """`rlhf chat`"""
 
 import sys
+from collections import Counter
 
 from rlhf.config.schema import Config
+from rlhf.data.cells import LeftOut
 from rlhf.data.order import Seeds
+from rlhf.errors import InputError
 from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import hide_library_bars, printable
-from rlhf.types import Message
+from rlhf.types import Message, Record
 from rlhf.world import World
 
 
 def converse(name: str, config: Config) -> None:
     hide_library_bars()
     model = InferenceModel(name, config, has_conversations=False)
+    system = [
+        Message(role="system", content=spec.system) for spec in config.datasets[:1] if spec.system and config.has_turns
+    ]
     model.load(World.join().device)
     interactive, random = sys.stdin.isatty(), Seeds(config.seed).generator("chat")
     if interactive:
@@ -31,6 +37,10 @@ def converse(name: str, config: Config) -> None:
         if line.strip() in ("", "/new"):
             continue
         history.append(Message(role="user", content=line))
-        (response,) = model.respond([model.chat.keep_end(model.chat.prompt(history), model.prompt_limit)], [random])
-        history.append(Message(role="assistant", content=response.text))
-        print(printable(response.text), flush=True)
+        try:
+            prompts = model.encoder(Record([*system, *history]), Counter())
+        except LeftOut as cause:
+            raise InputError(f"{name} cannot take this conversation, since {cause}.") from None
+        (transcript,) = model.roll_out(prompts, [random])
+        history = transcript.sample.messages[len(system) :]
+        print(printable(transcript.sample.shown), flush=True)

@@ -17,7 +17,8 @@ from rlhf.jobs.intervals import rate_with_interval
 from rlhf.jobs.scoring import Scoring
 from rlhf.reporting.console import console, print_table
 from rlhf.rollout.divergence import exact_kl
-from rlhf.rollout.sampling import Response, kept_states
+from rlhf.rollout.sampling import kept_states
+from rlhf.rollout.transcript import Transcript
 from rlhf.types import Floats
 
 log = logging.getLogger(__name__)
@@ -40,14 +41,12 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
     for model, prompts in zip(models, encoded, strict=True):
         log.info("Sampling %d responses from %s.", count, model.description.name)
         model.load(scoring.world.device)
-        responses = model.respond(
-            [p.ids for p in prompts], [Seeds(config.seed).generator("compare", i) for i in range(count)]
-        )
-        samples = [r.as_sample(p) for p, r in zip(prompts, responses, strict=True)]
+        transcripts = model.roll_out(prompts, [Seeds(config.seed).generator("compare", i) for i in range(count)])
+        samples = [transcript.sample for transcript in transcripts]
         columns = {name: [s.total for s in scoring.score(model, samples, name)] for name in reward_sets}
-        outputs = [sample.output for sample in samples]
+        outputs = [sample.shown for sample in samples]
         columns |= {
-            "length": [len(r.ids) for r in responses],
+            "length": [len(sample.output_ids) for sample in samples],
             "repetition": [abs(value) for value in repetition(outputs)],
         }
         sides.append((columns, outputs))
@@ -59,7 +58,7 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         "prompts": len(held_out),
         "means": {name: [float(np.mean(a[name])), float(np.mean(b[name]))] for name in a},
         "win_rates": {name: win_rate(np.array(a[name]), np.array(b[name]), trees) for name in reward_sets},
-        "kl": _kl(models[0], models[1], responses, config.memory.micro_batch_tokens),
+        "kl": _kl(models[0], models[1], transcripts, config.memory.micro_batch_tokens),
         "samples": [
             {
                 "prompt": prompt.text,
@@ -77,7 +76,7 @@ def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, 
 
 
 @torch.no_grad()
-def _kl(first: InferenceModel, second: InferenceModel, responses: list[Response], budget: int) -> float | None:
+def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcript], budget: int) -> float | None:
     """KL(second || first) along the second's responses. None if the two do not share a vocabulary."""
     if (
         first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab()
@@ -87,7 +86,7 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Response]
     total = 0.0
     for group in by_token_budget([len(response.tokens) for response in responses], budget):
         batch = [responses[index].tokens for index in group]
-        own = second.model(batch, kept_states([responses[index] for index in group]))
+        own = second.model(batch, kept_states([turn for index in group for turn in responses[index].turns]))
         total += float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
     return total / len(responses)
 

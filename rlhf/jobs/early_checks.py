@@ -15,6 +15,7 @@ from rlhf.data.sources import HUB_ID
 from rlhf.errors import InputError, Problems
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.environments import import_own_code
 from rlhf.training.callbacks import Callback
 from rlhf.types import Json, Purpose
 
@@ -47,7 +48,7 @@ class RunData:
 def check_early(trainer: str, config: Config, given: Given) -> RunData:
     """Each rank does this alone, before it joins the others."""
     problems, corpus, pretraining = Problems(), None, None
-    if trainer == "rl" and not config.rewards:
+    if trainer == "rl" and not (config.rewards or config.environment):
         problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
     if not config.model.name:
         problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
@@ -105,4 +106,10 @@ def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problem
             with problems.collect():
                 function = import_function(spec.function, given.functions)
                 if corpus:
-                    FunctionScorer(name, function, None, corpus.columns, spec.args)
+                    environments = bool(config.environment) and spec.run_on == "each"
+                    FunctionScorer(name, function, None, corpus.columns, spec.args, environments=environments)
+    if corpus:
+        with problems.collect():
+            _, environment = import_own_code(config, corpus.columns, given.functions)
+            if environment and not (environment.gives_rewards or config.rewards):
+                raise InputError(f"No reward is set. Give `{environment.name}` a `get_reward`, or list `rewards`.")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reward_models.contract import Score
+from reward_models.contract import Sample, Score
 from rlhf.algorithms.rl.on_policy import EVAL_PROMPTS
+from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, printable, suggest
@@ -20,9 +21,11 @@ from rlhf.models.checkpoint import checkpoint_at
 from rlhf.models.precision import Precision, candidates
 from rlhf.reporting.console import console, print_table
 from rlhf.training.checkpoints.store import Checkpoints
-from rlhf.types import Json
+from rlhf.types import Json, as_line
 
 log = logging.getLogger(__name__)
+
+_SHOWN = 3  # episodes
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         "eval/length": np.mean([len(sample.output_ids) for sample in samples]),
         "eval/finished": np.mean([sample.finished for sample in samples]),
         "eval/unscored": np.mean([not score.scored for score in scores]),
+        **{f"eval/{key}": value for key, value in turn_metrics(samples).items()},
     }
     return {
         "model": name,
@@ -74,7 +78,16 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         "greedy": config.eval_sampling.top_k == 1,
         **{key: float(value) for key, value in metrics.items()},
         **(pass_rates(scores, [prompt.record.opening for prompt in prompts], rule) if count else {}),
+        **(
+            {"episodes": [_episode(*pair) for pair in list(zip(samples, scores, strict=True))[:_SHOWN]]}
+            if config.has_turns
+            else {}
+        ),
     }
+
+
+def _episode(sample: Sample, score: Score) -> dict[str, Json]:
+    return {"messages": sample.messages, "reward": score.total, "ending": sample.turns and sample.turns.ending}
 
 
 def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
@@ -103,6 +116,9 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
 
 
 def print_evaluation(result: dict[str, Json]) -> None:
+    if episodes := result.get("episodes"):
+        rows = [["\n".join(map(as_line, each["messages"])), each["reward"], each["ending"]] for each in episodes]
+        print_table("The first episodes", ["", "reward", "ending"], rows)
     print_table(
         "Means", ["", ""], [[key, value] for key, value in result.items() if key.startswith(("reward", "eval"))]
     )

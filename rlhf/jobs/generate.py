@@ -46,11 +46,11 @@ class Selection:
             return "below --min-reward"
         if not self.keep_best:
             return None
-        if not sample.finished or not sample.output.strip():
+        if not sample.finished or not sample.shown.strip():
             return "empty" if sample.finished else "cut at `sampling.max_new_tokens`"
         if kept == self.keep_best:
             return "not among the best"
-        key = hashlib.blake2b(repr((sample.prompt.ids, sample.output.strip())).encode(), digest_size=16).digest()
+        key = hashlib.blake2b(repr((sample.prompt.ids, sample.shown.strip())).encode(), digest_size=16).digest()
         if key in self._seen:
             return "duplicate"
         self._seen.add(key)
@@ -118,7 +118,7 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
     extras = {"tools": record.tools, "chat_template_kwargs": template_options | record.options}
     return {
         "prompt": [*record.messages, *prefill],
-        "completion": [as_reply(sample.output)],
+        "completion": sample.completion,
         **{key: value for key, value in extras.items() if value},
         "reward": score.total if score.scored else None,
         "parts": score.parts,

@@ -1,12 +1,13 @@
 """A finished model, ready to sample from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
 
 from rlhf.backends import backend_for
 from rlhf.config.schema import Config
+from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
 from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
@@ -15,15 +16,17 @@ from rlhf.models.loading import as_language_model, cast_weights, check_family, l
 from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.prediction import Distribution
 from rlhf.plugins import import_callable
+from rlhf.rollout.interaction import Interaction, roll_out
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Response, Sampler
-from rlhf.types import Tokens
+from rlhf.rollout.transcript import Transcript
+from rlhf.types import Prompt, Tokens
 
 
 class InferenceModel:
     """Made from the config and tokenizer alone. `load` must come before `respond`."""
 
-    def __init__(self, name: str, config: Config, has_conversations: bool) -> None:
+    def __init__(self, name: str, config: Config, has_conversations: bool, columns: Collection[str] = ()) -> None:
         model = config.model
         # A run's config pins the model that the run started from, not the others that it is compared with.
         pinned = (model.tokenizer, model.revision) if model.name in (None, name) else ()
@@ -45,6 +48,11 @@ class InferenceModel:
             kind = import_callable(settings.sampler, "sampler", ["chat", "end_ids", "settings", "rows"])
         self.sampler = kind(self.chat, self.description.end_ids, settings, config.memory.decode_rows)
         self.precision = config.model.precision
+        self.encoder = Encoder[Prompt](self.chat, "rl", self.prompt_limit, side=config.train.truncation_side)
+        self.interaction = None
+        if config.has_turns:
+            self.interaction = Interaction(config, self.encoder, self.description.context, columns)
+            self.encoder = self.interaction.encoder
 
     def load(self, device: torch.device, precision: Precision | None = None) -> None:
         if precision:
@@ -65,3 +73,8 @@ class InferenceModel:
     def respond(self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator]) -> list[Response]:
         self.sampler.load_weights(self.model, 0)
         return self.sampler.generate(prompts, generators, lambda: None)
+
+    def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
+        """Like `respond`, with the config's tools and environment."""
+        self.sampler.load_weights(self.model, 0)
+        return roll_out(self.sampler, self.interaction, prompts, generators)[0]

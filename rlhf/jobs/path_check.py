@@ -29,7 +29,7 @@ from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
-_TOKENS, _NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
+_TOKENS, NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Probe:
         return {"optimizer steps": (weight.detach() - start).cpu(), "gradient norms": total_norm([start]).cpu()}
 
     def _sample(self, model: LanguageModel, sampling: Sampling, prompt: list[int]) -> list[Response]:
-        settings = sampling.model_copy(update={"max_new_tokens": _NEW_TOKENS, "min_new_tokens": 0, "stop": []})
+        settings = sampling.model_copy(update={"max_new_tokens": NEW_TOKENS, "min_new_tokens": 0, "stop": []})
         prompts = [prompt, prompt, prompt[:15], prompt[:3][::-1]]  # the third goes on into a new page of a cache
         generators = [np.random.default_rng(row) for row in range(_ROWS)]
         return LocalSampler(self.chat, (), settings, _ROWS).sample(model, prompts, generators)

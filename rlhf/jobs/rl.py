@@ -25,6 +25,7 @@ from rlhf.models.scalar import ScalarModel
 from rlhf.plugins import import_callable
 from rlhf.rollout.collector import Collector, LocalReference
 from rlhf.rollout.divergence import Reference
+from rlhf.rollout.interaction import Interaction
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Sampler
 from rlhf.training import costs
@@ -41,6 +42,7 @@ class RLJob(Job[Prompt]):
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
     pretraining = None
+    interaction: Interaction | None = None
     sampler_class: Callable[..., Sampler] = LocalSampler
 
     @property
@@ -62,10 +64,16 @@ class RLJob(Job[Prompt]):
 
     @property
     def longest_example(self) -> int:
-        return super().longest_example + self.longest_response
+        if not self.interaction:
+            return super().longest_example + self.longest_response
+        settings = self.config.sampling
+        turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
+        return min(settings.max_prompt_tokens + turns, self.interaction.max_tokens)
 
     @property
     def encoder(self) -> Encoder[Prompt]:
+        if self.interaction:
+            return self.interaction.encoder
         return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens, side=self.config.train.truncation_side)
 
     @property
@@ -88,12 +96,18 @@ class RLJob(Job[Prompt]):
 
     def check_method(self, problems: Problems) -> None:
         config = self.config
+        columns, functions = self.corpus.columns, self.given.functions
+        if config.has_turns:
+            self.interaction = Interaction(config, self.encoder, self.description.context, columns, functions)
         self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
         with problems.collect():
             self.reward_set = RewardSet(
-                config.rewards, self.chat, self.corpus.columns, self.world, self.given.functions
+                config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
             )
-            self.reward_set.try_out(self.trial_prompts)
+            self.reward_set.try_out(
+                self.trial_prompts, turns=self.interaction.try_out(self.trial_prompts) if self.interaction else ()
+            )
+            self.reward_set.rewards += self.interaction.rewards if self.interaction else []
         if self.given.metric_fn:
             with problems.collect():
                 self.metric_fn = MetricFunction(
@@ -152,6 +166,7 @@ class RLJob(Job[Prompt]):
             memory.micro_batch_tokens,
             self.stop.poll,
             keeps_reference_logprobs=config.rl.kl_in == "loss",
+            interaction=self.interaction,
         )
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
@@ -182,10 +197,9 @@ class RLJob(Job[Prompt]):
                 f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
                 "model that was trained from the same base, or unset it."
             )
-        if self.critic.config.num_labels != 1 or (self.critic.context or 2**31) < self.max_tokens:
-            raise InputError(
-                f"`rl.critic` {name} must be a reward model with one score and {self.max_tokens} positions."
-            )
+        tokens = self.interaction.max_tokens if self.interaction else self.max_tokens
+        if self.critic.config.num_labels != 1 or (self.critic.context or 2**31) < tokens:
+            raise InputError(f"`rl.critic` {name} must be a reward model with one score and {tokens} positions.")
 
     def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
         if self.config.rl.algorithm != "ppo":

@@ -20,7 +20,7 @@ from rlhf.jobs.early_checks import Given, RunData
 from rlhf.jobs.job import Job
 from rlhf.jobs.machine import check_nothing_is_lost
 from rlhf.jobs.memory_advice import advice
-from rlhf.jobs.path_check import PathCheck, Probe
+from rlhf.jobs.path_check import NEW_TOKENS, PathCheck, Probe
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
 from rlhf.jobs.sft import SFTJob
@@ -113,7 +113,7 @@ def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -
     config, text = job.config, max(job.probe_texts(), key=len)
     samples = (job.name == "rl" and not config.sampling.sampler) or (job.name == "sft" and job.given.metric_fn)
     compares = job.name == "distill" or (job.name == "rl" and config.sampling.truncates)
-    text = np.resize(text, max(len(text), 8))
+    text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
     return Probe(model, precision, text, job.chat, config.optimizer, config.sampling if samples else None, compares)
 
 

@@ -12,7 +12,6 @@ from reward_models.reward_set import RewardSet, score
 from rlhf.config.schema import Config, Reward
 from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Examples, Source
-from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, RunError
 from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import hide_library_bars
@@ -27,31 +26,33 @@ class Scoring:
         hide_library_bars()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("This command runs in one process. Start it without a launcher.")
-        if not config.datasets or not (config.rewards or judges):
+        if not config.datasets or not (config.rewards or config.environment or judges):
             raise InputError(
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
                 "Pass --configs, or name the folder of an RL run."
             )
         self.config, self.world = config, World(World.join().device)
         self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl")
-        self.models = [InferenceModel(name, config, self.corpus.has_conversations) for name in names]
-        self.reward_sets = {
-            name: RewardSet(specs, self.models[-1].chat, self.corpus.columns, self.world)
+        columns, has_environment = self.corpus.columns, bool(config.environment)
+        self.models = [InferenceModel(name, config, self.corpus.has_conversations, columns) for name in names]
+        chat, self.interaction = self.models[-1].chat, self.models[-1].interaction
+        sets = {
+            name: RewardSet(specs, chat, columns, self.world, has_environment=has_environment)
             for name, specs in {"reward": config.rewards, "judge": judges}.items()
-            if specs
         }
+        sets["reward"].rewards += self.interaction.rewards if self.interaction else []
+        self.reward_sets = {name: reward_set for name, reward_set in sets.items() if reward_set.rewards}
 
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
         """The training and the held-out prompts, as `rlhf rl` has them."""
-        prompts = self.corpus.split(self._encoder(self.models[-1]))
+        prompts = self.corpus.split(self.models[-1].encoder)
         for tally in self.corpus.tallies:
             tally.report()
         return prompts
 
     def encode(self, model: InferenceModel, records: Sequence[Record]) -> list[Prompt]:
-        encoder = self._encoder(model)
         try:
-            return [encoder(record, Counter())[0] for record in records]
+            return [model.encoder(record, Counter())[0] for record in records]
         except LeftOut as cause:
             raise InputError(f"{model.description.name} cannot take a held-out prompt, since {cause}.") from None
 
@@ -59,7 +60,7 @@ class Scoring:
         """Tries them all before any loads, and before the far larger model does."""
         trial = prompts[:2] if isinstance(prompts, list) else prompts.first(2)
         for reward_set in self.reward_sets.values():
-            reward_set.try_out(trial)
+            reward_set.try_out(trial, turns=self.interaction.try_out(trial) if self.interaction else ())
             reward_set.check_templates(prompts)
         for reward_set in self.reward_sets.values():
             reward_set.load(self.config.memory, trial)
@@ -76,14 +77,11 @@ class Scoring:
         samples = []
         for start in range(0, len(prompts), self.batch_size):
             batch = slice(start, start + self.batch_size)
-            responses = model.respond([prompt.ids for prompt in prompts[batch]], generators[batch])
-            if not all(np.isfinite(response.logprobs).all() for response in responses):
+            transcripts = model.roll_out(prompts[batch], generators[batch])
+            if not all(np.isfinite(transcript.logprobs).all() for transcript in transcripts):
                 raise RunError(f"{model.description.name} gave log-probs that are not finite. Try fp32 or bf16.")
-            samples += [response.as_sample(prompt) for prompt, response in zip(prompts[batch], responses, strict=True)]
+            samples += [transcript.sample for transcript in transcripts]
         return samples
 
     def score(self, model: InferenceModel, samples: Sequence[Sample], by: str = "reward") -> list[Score]:
         return score(self.reward_sets[by].rewards, samples, model.chat, self.world)
-
-    def _encoder(self, model: InferenceModel) -> Encoder[Prompt]:
-        return Encoder(model.chat, "rl", model.prompt_limit, side=self.config.train.truncation_side)

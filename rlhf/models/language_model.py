@@ -70,7 +70,7 @@ class LanguageModel(nn.Module, ABC):
 
 def prediction_of(batch: Sequence[Tokens], hidden: Tensor, features: Tensor, head: FusedHead | OwnLogits) -> Prediction:
     targets = to_device(np.concatenate([tokens.ids[tokens.targets] for tokens in batch]), hidden.device)
-    steps = to_device(np.concatenate([np.arange(len(tokens.targets)) for tokens in batch]), hidden.device)
+    steps = to_device(np.concatenate([tokens.steps for tokens in batch]), hidden.device)
     return Prediction(hidden, features, targets, steps, head)
 
 

@@ -27,6 +27,8 @@ from rlhf.types import Ints, Tokens
 PREFILL_TOKENS = 2048
 _BYTES_PER_LOGIT = 32  # that a draw under top-p needs at once
 
+Past = dict[int, Tensor]  # what `KVCache.read` gave
+
 # A model's last cache, with where the model's tensors lay. It is kept apart, so that a copy of the model has none.
 _finished: WeakKeyDictionary[nn.Module, tuple[KVCache, list[Hashable]]] = WeakKeyDictionary()
 
@@ -102,6 +104,15 @@ class CachedDecoder:
             run_body(self.model, prefill.ids, prefill)
         self.cache.fork(twins)
 
+    def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past]) -> None:
+        """Like `add`, for contexts whose first tokens were read before. Only the rest passes through the model."""
+        first = len(self.cache.lengths)
+        self.cache.lengths += [len(context) - 1 for context in contexts]
+        unread = [context[past[0].shape[1] : -1] for context, past in zip(contexts, pasts, strict=True)]
+        for group in by_token_budget([len(context) for context in contexts], 4 * PREFILL_TOKENS):
+            layout = _Resumption(self.cache, {first + index: (pasts[index], unread[index]) for index in group})
+            run_body(self.model, layout.ids, layout)
+
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         self._check(tokens, may_overrun=False)
         hidden, logits = self.cache.step(self._forward, tokens)
@@ -138,8 +149,8 @@ class CachedDecoder:
         # A kernel would notice neither.
         if len(tokens) != len(lengths) or min(lengths) < 0:
             raise ValueError(f"A step takes one token for each of the {len(lengths)} prompts, none of them empty.")
-        if len(lengths) > cache.slots or (max(lengths) >= cache.max_tokens and not may_overrun):
-            raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.max_tokens} tokens.")
+        if len(lengths) > cache.slots or (max(lengths) >= cache.width and not may_overrun):
+            raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.width} tokens.")
 
     def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         hidden = run_body(self.model, tokens, self.cache)
@@ -158,6 +169,28 @@ class _Prefill(Packed):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
         return super().attend(layer, query, key, value, scale, window)
+
+
+class _Resumption:
+    """New tokens, which attend to the keys of earlier turns too. Both go into the cache."""
+
+    def __init__(self, cache: KVCache, by_slot: dict[int, tuple[Past, Sequence[int]]]) -> None:
+        self.cache, self.pasts, upload = cache, [past for past, _ in by_slot.values()], cache.backend.upload
+        known, self.counts = [past[0].shape[1] for past in self.pasts], [len(ids) for _, ids in by_slot.values()]
+        lengths = np.add(known, self.counts)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        is_new = positions >= np.repeat(known, lengths)
+        self.ids = upload(np.concatenate([ids for _, ids in by_slot.values()]))
+        self.positions, self.new_rows = upload(positions[is_new]), upload(np.flatnonzero(is_new))
+        self.places = upload(np.repeat(list(by_slot), lengths)), upload(positions)
+        self._attend = cache.backend.attention(np.split(np.arange(len(positions)), lengths.cumsum()[:-1]), known)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        news = torch.stack([key.to(value.dtype), value]).split(self.counts, 1)
+        keys, values = torch.cat([t for past, new in zip(self.pasts, news, strict=True) for t in (past[layer], new)], 1)
+        self.cache.write(layer, *self.places, keys, values)
+        queries = values.new_zeros(len(values), *query.shape[1:]).index_copy_(0, self.new_rows, query.to(value.dtype))
+        return self._attend(queries, keys, values, scale, window)[self.new_rows]
 
 
 class _LongRopeDecoder(PlainDecoder):

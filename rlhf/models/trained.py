@@ -9,7 +9,6 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from rlhf.config.schema import Config
 from rlhf.data.chat import OPEN_ASSISTANT_TOKENS
-from rlhf.data.corpus import Corpus, Source
 from rlhf.errors import InputError
 from rlhf.models.checkpoint import Checkpoint, Damaged, state_checksum
 
@@ -93,6 +92,8 @@ def chat_format_of(trained: Trained) -> str:
     if (checkpoint.run / "model" / "tokenizer.json").is_file():
         exported = AutoTokenizer.from_pretrained(checkpoint.run / "model", trust_remote_code=False)
         return "open_assistant" if exported.chat_template else "plain"
+    from rlhf.data.corpus import Corpus, Source  # the Triton server's environment cannot import pyarrow
+
     specs = [spec.model_copy(update={"path": checkpoint.locate(spec.path, config)}) for spec in config.datasets]
     try:
         if not specs:

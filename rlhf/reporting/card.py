@@ -52,6 +52,7 @@ def model_card(
         settings.get("rl", {}).pop(key, None)
     settings.get("distill", {}).pop("teacher", None)
     rewards = [r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.rewards]
+    rewards += [config.environment] if config.environment else []
     return render(
         "card.md.jinja",
         metadata=dump_yaml({key: value for key, value in metadata.items() if value}),

@@ -20,6 +20,10 @@ _CHARTS = {
     "KL (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
     "Reward against KL": [("rollouts", "policy/kl", "rollout_scores/mean"), ("held out", "eval/kl", "reward/mean")],
     "Response length (tokens)": [("rollouts", "step", "rollout/length"), ("held out", "step", "eval/length")],
+    "Turns in an episode": [("rollouts", "step", "episodes/turns"), ("held out", "step", "eval/episodes/turns")],
+    "Tool calls in an episode": [
+        (event, "step", f"tools/{event}") for event in ("calls", "malformed", "unknown", "errors", "timeouts")
+    ],
     "Share of responses cut off": [("", "step", "rollout/cut")],
     "Share of groups with no variance": [("", "step", "rollout/uniform_groups")],
     "Share of scores at clip_reward": [("", "step", "rollout/saturated")],

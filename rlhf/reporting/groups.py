@@ -21,6 +21,7 @@ class Response:
     parts: dict[str, float]
     finished: bool
     passages: list[Passage]
+    ending: str = ""
 
 
 @dataclass
@@ -79,6 +80,7 @@ def _group(rows: list[dict[str, Json]]) -> Group:
             {name: float(value) for name, value in row["parts"].items() if value is not None},
             row["finished"],
             _passages(row["messages"][shared:]),
+            row.get("ending", ""),
         )
         for row in rows
     ]

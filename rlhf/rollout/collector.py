@@ -21,7 +21,9 @@ from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
 from rlhf.rollout.episode import Episode
-from rlhf.rollout.sampling import Response, Sampler, kept_states
+from rlhf.rollout.interaction import Interaction, roll_out
+from rlhf.rollout.sampling import Sampler, kept_states
+from rlhf.rollout.transcript import Transcript
 from rlhf.types import Floats, Metrics, Prompt, Tokens
 from rlhf.world import World
 
@@ -51,6 +53,7 @@ class Collector:
     keeps_reference_logprobs: bool = field(default=False, kw_only=True)
     trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
     kl_under: Distribution | None = field(default=None, kw_only=True)  # if not the sampler's
+    interaction: Interaction | None = field(default=None, kw_only=True)
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
@@ -59,39 +62,40 @@ class Collector:
         prompts, generators = self.world.share(prompts), self.world.share(generators)
         self.sampler.load_weights(policy.language_model, version)
         with self._timed("generate"):
-            responses = self.world.locally(lambda: self._sample(prompts, generators))
-        samples = [response.as_sample(prompt) for prompt, response in zip(prompts, responses, strict=True)]
-        samples = [replace(sample, trainer_state=self.trainer_state) for sample in samples]
+            transcripts = self.world.locally(lambda: self._sample(prompts, generators))
+        samples = [replace(transcript.sample, trainer_state=self.trainer_state) for transcript in transcripts]
         with self._timed("score"):
             scores = score(self.rewards, samples, self.chat, self.world)
         with self._timed("reference"):
-            assessed = self.world.locally(lambda: self._assess(policy, responses))
+            assessed = self.world.locally(lambda: self._assess(policy, transcripts))
         episodes = [
-            Episode(r.tokens, np.array(r.logprobs), np.full(len(r.ids), r.version), sample, earned, *arrays)
-            for r, sample, earned, arrays in zip(responses, samples, scores, assessed, strict=True)
+            Episode(each.tokens, each.logprobs, each.versions, sample, earned, *arrays)
+            for each, sample, earned, arrays in zip(transcripts, samples, scores, assessed, strict=True)
         ]
         return self.world.collect(episodes)
 
-    def _sample(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Response]:
-        responses = self.sampler.generate([prompt.ids for prompt in prompts], generators, self.poll) if prompts else []
-        if not all(np.isfinite(response.logprobs).all() for response in responses):
+    def _sample(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
+        transcripts, idle = roll_out(self.sampler, self.interaction, prompts, generators, self.poll)
+        if not all(np.isfinite(transcript.logprobs).all() for transcript in transcripts):
             raise Diverged("the policy's log-probs are not finite")
-        return responses
+        self.seconds |= {"tools": idle} if self.interaction else {}
+        return transcripts
 
-    def _assess(self, policy: Policy, responses: list[Response]) -> list[Floats]:
-        """For each response its values, KL penalty, KL and the reference's log-probs, as [4, tokens]."""
-        groups = by_token_budget([len(response.tokens) for response in responses], self.token_budget)
+    def _assess(self, policy: Policy, transcripts: list[Transcript]) -> list[Floats]:
+        """For each its values, KL penalty, KL and the reference's log-probs, as [4, tokens]."""
+        groups = by_token_budget([len(transcript.tokens) for transcript in transcripts], self.token_budget)
         with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
-            tables = [self._table(policy, [responses[index] for index in group]) for group in groups]
+            tables = [self._table(policy, [transcripts[index] for index in group]) for group in groups]
         found: dict[int, Floats] = {}
         for group, table in zip(groups, tables, strict=True):
-            parts = table.cpu().double().split([len(responses[index].ids) for index in group], 1)
+            parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in group], 1)
             found.update(zip(group, (part.numpy() for part in parts), strict=True))
-        return [found[index] for index in range(len(responses))]
+        return [found[index] for index in range(len(transcripts))]
 
-    def _table(self, policy: Policy, responses: list[Response]) -> torch.Tensor:
+    def _table(self, policy: Policy, transcripts: list[Transcript]) -> torch.Tensor:
         self.poll()
-        batch, hidden = [response.tokens for response in responses], kept_states(responses)
+        responses = [turn for transcript in transcripts for turn in transcript.turns]
+        batch, hidden = [transcript.tokens for transcript in transcripts], kept_states(responses)
         if hidden is None and (policy.critic is not None or (self.reference and self.sampler.settings.truncates)):
             hidden = policy.language_model(batch).hidden
         logprobs = [p for response in responses for p in response.logprobs]

@@ -1,7 +1,9 @@
 """The decode loop: prompt ids in; sampled ids, their log-probs and the reason each response ended out."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +14,15 @@ from rlhf.config.schema import DecodeRows, Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import Decoder, LanguageModel
 from rlhf.models.linear import prepacking
-from rlhf.models.packed_model import CachedDecoder
+from rlhf.models.packed_model import CachedDecoder, Past
 from rlhf.rollout.draws import Choice, noise_size
-from rlhf.rollout.sampling import Response, Sampler
+from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
+
+
+class _Row(NamedTuple):
+    turn: Response
+    dialogue: Dialogue | None = None
+    past: Past | None = None  # of its earlier turns
 
 
 class LocalSampler(Sampler):
@@ -27,7 +35,10 @@ class LocalSampler(Sampler):
     ) -> list[Response]:
         return self.sample(self.model, prompts, generators, poll)
 
-    @torch.no_grad()
+    def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
+        longest = max(len(dialogue.turn.prompt) + dialogue.turn.limit for dialogue in dialogues)
+        self._decode(self.model, [_Row(dialogue.turn, dialogue) for dialogue in dialogues], longest, waiting, poll)
+
     def sample(
         self,
         model: LanguageModel,
@@ -36,31 +47,56 @@ class LocalSampler(Sampler):
         poll: Callable[[], None] = lambda: None,
     ) -> list[Response]:
         """Each response depends only on its prompt and its generator. `poll` may raise to stop early."""
-        limit = self.settings.max_new_tokens
-        responses = [
-            Response(ids, random, version=self.version) for ids, random in zip(prompts, generators, strict=True)
-        ]
-        waiting = deque(sorted(responses, key=lambda response: (-len(response.prompt), response.prompt)))
-        max_tokens = len(waiting[0].prompt) + limit
-        slots = min(self._rows(model, max_tokens), len(responses))
+        responses = [Response(ids, random) for ids, random in zip(prompts, generators, strict=True)]
+        longest = max(map(len, prompts)) + self.settings.max_new_tokens
+        self._decode(model, [_Row(response) for response in responses], longest, Waiting(), poll)
+        return responses
+
+    @torch.no_grad()
+    def _decode(
+        self, model: LanguageModel, rows: list[_Row], max_tokens: int, waiting: Waiting, poll: Callable[[], None]
+    ) -> None:
+        queue = deque(sorted(rows, key=lambda row: (-len(row.turn.prompt), row.turn.prompt)))
+        slots = min(self._rows(model, max_tokens), len(rows))
         decoder = model.decoder(slots, max_tokens)
-        live: list[Response] = []
+        live: list[_Row] = []
+        pasts: dict[int, Past] = {}  # of the dialogues that wait
         with prepacking(model):
-            while waiting or live:
+            while queue or live or waiting:
                 poll()
+                # Each that waits holds its keys and values, so only so many may.
+                can_start = bool(queue) and (queue[0].past is not None or len(pasts) < slots)
+                for dialogue, goes_on in reversed(waiting.answered(is_idle=not live and not can_start)):
+                    past = pasts.pop(id(dialogue), None)
+                    queue.extendleft([_Row(dialogue.turn, dialogue, past)] * goes_on)
+                ready = [row for row in itertools.islice(queue, slots) if row.past or len(pasts) < slots]
                 # A prefill pass reads all the weights, so it waits until it is worth a few rows.
-                if waiting and decoder.room >= min(len(waiting), max(1, slots // 8)):
-                    joining = [waiting.popleft() for _ in range(min(len(waiting), decoder.room))]
-                    decoder.add([response.prompt for response in joining])
-                    live += joining
-                self._extend(decoder, live, model.device, noise_size(model.head.width))
-                if any(response.ending for response in live):
-                    rows = _compacted([response.ending is None for response in live])
-                    decoder.keep(rows)
-                    live = [live[row] for row in rows]
+                if ready and decoder.room >= min(len(ready), max(1, slots // 8)):
+                    live += self._admit(decoder, [queue.popleft() for _ in ready[: decoder.room]])
+                if not live:
+                    continue
+                self._extend(decoder, [row.turn for row in live], model.device, noise_size(model.head.width))
+                for slot, (turn, dialogue, _) in enumerate(live):
+                    if turn.ending and dialogue and waiting.add(dialogue) and isinstance(decoder, CachedDecoder):
+                        pasts[id(dialogue)] = decoder.cache.read(slot, len(turn.prompt) + len(turn.ids) - 1)
+                if any(row.turn.ending for row in live):
+                    kept = _compacted([row.turn.ending is None for row in live])
+                    decoder.keep(kept)
+                    live = [live[slot] for slot in kept]
         if isinstance(decoder, CachedDecoder):
             decoder.finish()
-        return responses
+
+    def _admit(self, decoder: Decoder, rows: list[_Row]) -> list[_Row]:
+        """Returns them in the order of their slots."""
+        for row in rows:
+            row.turn.version, row.turn.limit = self.version, min(row.turn.limit, self.settings.max_new_tokens)
+        resumed, new = [row for row in rows if row.past], [row for row in rows if not row.past]
+        if isinstance(decoder, CachedDecoder):
+            decoder.cache.make_room(max(len(row.turn.prompt) + row.turn.limit for row in rows))
+            decoder.resume([row.turn.prompt for row in resumed], [row.past for row in resumed if row.past])
+        if new:
+            decoder.add([row.turn.prompt for row in new])
+        return [row._replace(past=None) for row in (*resumed, *new)]
 
     def _rows(self, model: LanguageModel, max_tokens: int) -> int:
         if self.rows != "auto":
@@ -71,7 +107,8 @@ class LocalSampler(Sampler):
         """Takes some steps, and then waits for the device once."""
         settings, done = self.settings, [len(response.ids) for response in live]
         overruns = isinstance(decoder, CachedDecoder) and decoder.cache.overruns
-        count = min(self.steps_per_look, settings.max_new_tokens - (min(done) if overruns else max(done)))
+        left = [response.limit - len(response.ids) for response in live]
+        count = min(self.steps_per_look, max(left) if overruns else min(left))
         choose = Choice(self.distribution, (settings.top_k, settings.top_p) if settings.truncates else None)
         tokens = to_device([(response.ids or response.prompt)[-1] for response in live], device)
         steps = to_device(done, device)
@@ -94,14 +131,15 @@ class LocalSampler(Sampler):
         self, response: Response, hidden: Tensor, ids: list[int], logprobs: list[float], cutoffs: list[float]
     ) -> None:
         if response.hidden is None:
-            response.hidden = hidden.new_empty(self.settings.max_new_tokens, hidden.shape[1])
+            response.hidden = hidden.new_empty(response.limit, hidden.shape[1])
         room = response.hidden[len(response.ids) : len(response.ids) + len(ids)]
         room.copy_(hidden[: len(room)])
         for token, logprob, cutoff in zip(ids, logprobs, cutoffs, strict=True):
             response.ids.append(token)
             response.logprobs.append(logprob)
             response.cutoffs.append(cutoff)
-            if ending := self.stops.ending(response.prompt, response.ids):
+            ending = self.stops.ending(response.prompt, response.ids)
+            if ending := ending or ("length" if len(response.ids) == response.limit else None):
                 response.ending, response.text = ending, self.stops.text(response.prompt, response.ids, ending)
                 response.hidden = response.hidden[: len(response.ids)].clone()
                 return

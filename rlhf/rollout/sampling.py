@@ -1,6 +1,8 @@
 """What the trainer asks of whatever samples for it."""
 
+import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,13 +25,12 @@ class Response:
     generator: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
-    cutoffs: list[float] = field(
-        default_factory=list
-    )  # optional: the least probability that top-k and top-p let through
+    cutoffs: list[float] = field(default_factory=list)  # optional: the least probability that truncation let through
     ending: Ending | None = None
     text: str = ""
     hidden: Tensor | None = None  # optional: [tokens, size], which spares the trainer a pass
     version: int = 0  # of the weights
+    limit: int = 2**31  # the tokens that its episode has left
 
     @property
     def tokens(self) -> Tokens:
@@ -37,6 +38,50 @@ class Response:
 
     def as_sample(self, prompt: Prompt) -> Sample:
         return Sample(prompt, self.text, self.ids, self.ending != "length")
+
+
+class Dialogue(Protocol):
+    """An episode in progress, as a sampler sees it."""
+
+    @property
+    def turn(self) -> Response:
+        """The latest, which the sampler fills in. Its prompt starts with the prompt and the ids of the one before."""
+
+    def react(self) -> futures.Future[None] | None:
+        """Starts whatever answers the turn. None if the episode is over."""
+
+    def advance(self) -> bool:
+        """Once that is done: whether there is a new turn."""
+
+
+class Waiting:
+    """The dialogues whose tools are at work."""
+
+    def __init__(self, in_step: bool = False) -> None:
+        """`in_step` has them go on all together, so that no batch depends on the clock."""
+        self.in_step, self.idle_seconds = in_step, 0.0
+        self._work: dict[futures.Future[None], Dialogue] = {}
+
+    def __len__(self) -> int:
+        return len(self._work)
+
+    def add(self, dialogue: Dialogue) -> bool:
+        if work := dialogue.react():
+            self._work[work] = dialogue
+        return bool(work)
+
+    def answered(self, is_idle: bool) -> list[tuple[Dialogue, bool]]:
+        """Each with whether it goes on. A sampler that `is_idle` waits here, but only briefly, so that it can poll."""
+        if is_idle:
+            start, until = time.perf_counter(), futures.ALL_COMPLETED if self.in_step else futures.FIRST_COMPLETED
+            futures.wait(self._work, 0.1, until)
+            self.idle_seconds += time.perf_counter() - start
+        done = [work for work in self._work if work.done()]
+        if self.in_step and not (is_idle and len(done) == len(self._work)):
+            return []
+        for work in done:
+            work.result()
+        return [(dialogue, dialogue.advance()) for dialogue in map(self._work.pop, done)]
 
 
 class Sampler(Protocol):
@@ -62,6 +107,23 @@ class Sampler(Protocol):
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]
     ) -> list[Response]:
         """One response for each prompt. `poll` may raise to stop early."""
+
+    def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
+        """Samples every turn of each dialogue. This way, each turn is a prompt of its own to `generate`."""
+        ready = list(dialogues)
+        while ready or waiting:
+            poll()
+            turns = [dialogue.turn for dialogue in ready]
+            found = self.generate([turn.prompt for turn in turns], [t.generator for t in turns], poll) if turns else []
+            for dialogue, turn, response in zip(ready, turns, found, strict=True):
+                turn.ids, turn.logprobs = response.ids[: turn.limit], response.logprobs[: turn.limit]
+                turn.ending = response.ending if turn.ids == response.ids else "length"
+                turn.text, turn.version = (
+                    self.stops.text(turn.prompt, turn.ids, turn.ending or "length"),
+                    response.version,
+                )
+                waiting.add(dialogue)
+            ready = [dialogue for dialogue, goes_on in waiting.answered(is_idle=True) if goes_on]
 
 
 def kept_states(responses: Sequence[Response]) -> Tensor | None:

@@ -281,7 +281,7 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
     number, product = setup.precision.weight_dtype.itemsize, _product_bytes(setup)
     if not setup.on_gpu:
         return number * _ACTIVATIONS * size.width + 4 * size.heads * tokens
-    attention, inside = number * 4 * size.width, 3 if size.gated else 1
+    attention, inside = _attention_bytes(setup) * 4 * size.width, 3 if size.gated else 1
     if config.model.lora:  # the norms' inputs, and the adapters'
         return attention + number * (5 * size.width + (inside + 1) * size.mlp_width)
     norms = number * size.width * (4 if size.gated else 2)
@@ -290,8 +290,11 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
 
 
 def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
-    slots, number = decode_slots(config, setup.ranks), setup.precision.weight_dtype.itemsize
-    return 2 * number * size.layers * size.kv_width * slots * tokens
+    return 2 * _attention_bytes(setup) * size.layers * size.kv_width * decode_slots(config, setup.ranks) * tokens
+
+
+def _attention_bytes(setup: Setup) -> int:
+    return (setup.precision.attention_dtype or setup.precision.weight_dtype).itemsize
 
 
 def _power_of_two(count: int) -> int:

@@ -46,7 +46,7 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
         "memory": {"gradient_checkpointing": True, "micro_batch_tokens": 1024},
     }
     config = load_config([settings])
-    size, setup = costs.Size.of(SEVEN_B[family], config.model), costs.Setup(1, True, Precision("bf16"))
+    size, setup = costs.Size.of(SEVEN_B[family], config.model), costs.Setup(1, True, Precision("bf16", False, True))
     estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
     print(estimate.describe(True))
     assert limit / 2 < estimate.device_peak / costs.GIB <= limit

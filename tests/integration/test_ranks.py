@@ -24,6 +24,7 @@ TROUBLES = {
     "SIGTERM": "SIGTERM",
 }
 SPARSE = {"function": "reward_models.rules:regex", "args": {"pattern": "e"}}  # so that some groups score alike
+GAME = {"environment": f"{kit.ROOT}/tests/sample_environments.py:Uneven", "rewards": [], "sampling__max_turns": 4}
 VARIANTS = {
     "lora": ("rl", {"model__lora": {}, "memory__gradient_checkpointing": True}, ["zero2_offload", "zero3"]),
     "ptx": ("rl", {"rl__ptx__datasets": ["builtin:review_openers"]}, ["ddp", "zero2_offload"]),
@@ -38,6 +39,7 @@ VARIANTS = {
             ("reinforce_pp", {}, "ddp"),
         ]
     },
+    "episodes": ("rl", GAME, ["zero2_offload", "zero3"]),
     "sft": ("sft", {}, ["zero2_offload", "zero3", "pipeline"]),
     "checkpointing": ("sft", {"memory__gradient_checkpointing": True}, ["zero3"]),
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),

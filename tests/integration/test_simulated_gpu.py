@@ -14,7 +14,7 @@ FRUGAL = {"memory": {"offload_reference": True, "offload_rewards": True, "gradie
 
 @pytest.mark.parametrize("trainer", ["rl", "sft", "rm", "dpo", "distill"])
 def test_each_trainer_gives_the_cpus_update(train, tiny, trainer, caplog):
-    settings = SHORT | FRUGAL | {"rewards": [{"model": tiny(labels=1)}], "sampling__top_p": 0.8}
+    settings = SHORT | FRUGAL | {"rewards": [{"model": tiny(labels=1), "precision": "fp32"}], "sampling__top_p": 0.8}
     with simulated_gpu():
         train(trainer, "gpu", **settings)
     assert "on cuda" in caplog.text and "switched off" not in caplog.text

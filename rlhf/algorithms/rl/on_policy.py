@@ -58,9 +58,8 @@ class OnPolicy(Algorithm):
         self.total_steps = min(self.settings.iterations * self.steps_per_round, config.train.max_steps or 2**62)
         self.rounds = math.ceil(self.total_steps / self.steps_per_round)
         self.state, sampler = _State(self.settings.kl_coef), collector.sampler
-        self.update = Update(
-            policy, objective_of(config.rl), sampler.distribution, config.rl, config.sampling.max_new_tokens
-        )
+        longest = config.sampling.max_new_tokens * (config.sampling.max_turns if config.has_turns else 1)
+        self.update = Update(policy, objective_of(config.rl), sampler.distribution, config.rl, longest)
         self.health = Health(config.guards.max_kl)
         self.rollout_metrics: Metrics = {}
         if data.eval_prompts is not data.prompts:
@@ -113,10 +112,11 @@ class OnPolicy(Algorithm):
         metrics = {"reward/mean": summary["mean"], "reward/std": summary["std"]}
         metrics |= {f"reward/{key}": value for key, value in summary.items() if key.startswith("parts/")}
         metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished") if key in summary}
+        metrics |= {f"eval/{key}": summary[key] for key in ("episodes/turns", "tools/calls") if key in summary}
         if metric_fn := self.data.metric_fn:
             metrics |= self.collector.world.on_main(lambda: metric_fn([episode.sample for episode in episodes]))
         samples = [
-            {"prompt": e.sample.prompt.text, "output": e.sample.output, "reward": e.score.total} for e in episodes
+            {"prompt": e.sample.prompt.text, "output": e.sample.shown, "reward": e.score.total} for e in episodes
         ]
         return Evaluation(metrics, summary["mean"], samples)
 

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from reward_models.contract import Sample
 from rlhf.algorithms.rl.controls import Moments
+from rlhf.rollout.dialogue import ENDINGS
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.tools import FAULTS
 from rlhf.types import Json, Metrics
 
 
@@ -26,8 +29,21 @@ def describe(rollouts: Sequence[Episode]) -> Metrics:
         "unscored": np.mean([not episode.score.scored for episode in rollouts]),
         "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
         **{name: np.mean(values) for name, values in parts.items()},
+        **turn_metrics([episode.sample for episode in rollouts]),
     }
     return {key: float(value) for key, value in summary.items()}
+
+
+def turn_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Means over the episodes. None if they had no tools and no environment."""
+    if not (turns := [sample.turns for sample in samples if sample.turns]):
+        return {}
+    columns = {
+        "episodes/turns": [len(each.lengths) for each in turns],
+        **{f"episodes/ended/{ending}": [each.ending == ending for each in turns] for ending in ENDINGS},
+        **{f"tools/{event}": [each.events[event] for each in turns] for event in ("calls", *FAULTS, "cut")},
+    }
+    return {name: float(np.mean(values)) for name, values in columns.items()}
 
 
 def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
@@ -38,7 +54,12 @@ def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
 def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds: Metrics) -> Metrics:
     kl = summary.get("kl")
     return {
-        **{f"rollout_scores/{key}": value for key, value in summary.items() if key in ("mean", "std") or "/" in key},
+        **{
+            f"rollout_scores/{key}": value
+            for key, value in summary.items()
+            if key.startswith(("mean", "std", "parts/"))
+        },
+        **{key: value for key, value in summary.items() if key.startswith(("episodes/", "tools/"))},
         "rollout_scores/running_mean": moments.mean,
         "rollout_scores/running_std": moments.std,
         **({} if kl is None else {"policy/kl": kl, "policy/sqrt_kl": math.sqrt(max(kl, 0))}),
@@ -47,7 +68,7 @@ def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds:
         **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct", "unscored")},
         "rollout/cut": 1 - summary["finished"],
         **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
-        "time/rollout_time": sum(seconds.values()),
+        "time/rollout_time": sum(seconds[phase] for phase in ("generate", "score", "reference")),
     }
 
 
@@ -60,6 +81,7 @@ def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> li
             "reward": episode.score.total,
             "parts": episode.score.parts,
             "finished": episode.sample.finished,
+            **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
         }
         for index, episode in enumerate(episodes[: math.ceil(count / group_size) * group_size])

@@ -50,6 +50,13 @@ class PagedCache(KVCache):
     def is_worth_keeping(self) -> bool:
         return sum(pool.nbytes for pool in self.layers.values()) <= _KEPT_SHARE * self.backend.total_memory()
 
+    def make_room(self, tokens: int) -> None:
+        """Pages are taken as tokens come."""
+
+    def read(self, slot: int, length: int) -> dict[int, Tensor]:
+        places = self.backend.upload((self.table[slot, :, None] * PAGE + np.arange(PAGE)).ravel()[:length])
+        return {layer: pool[:, places] for layer, pool in self.layers.items()}
+
     def cache_for(self, layer: int, value: Tensor) -> Tensor:
         if layer not in self.layers:
             self.layers[layer] = value.new_zeros(2, self.capacity * PAGE, *value.shape[1:])

@@ -1,6 +1,14 @@
 """GPT-2, whose products are `Conv1D` modules."""
 
+from transformers import PreTrainedModel
+
 from rlhf.models.families import Family
+
+
+def _streamline(model: PreTrainedModel) -> None:
+    # It would look for padding, of which there is none, and so wait for a GPU at every step.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+
 
 FAMILY = Family(
     packs=lambda config: not (config.scale_attn_by_inverse_layer_idx or config.add_cross_attention),
@@ -10,4 +18,5 @@ FAMILY = Family(
     mlp_inputs=(),
     token_wise=lambda config: (),  # positions are added to the embeddings
     transposed_weights=True,
+    streamline=_streamline,
 )

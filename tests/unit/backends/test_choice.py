@@ -38,7 +38,8 @@ def test_a_new_device_is_one_new_file(tmp_path, monkeypatch, request):
     monkeypatch.setenv("LOCAL_RANK", "1")
     world = World.join()
     assert (world.device, claimed, world.backend.is_gpu) == (torch.device("xpu:1"), [1], True)
-    assert precision.candidates(Model(), world.device, False) == [Precision("fp16"), FP32]
+    expected = [Precision("fp16", half_attention=True), Precision("fp16"), FP32]
+    assert precision.candidates(Model(), world.device, False) == expected
     with pytest.raises(InputError, match="2 GPUs for more ranks"):
         backends.claim_device(2)
 

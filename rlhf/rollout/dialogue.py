@@ -1,0 +1,158 @@
+"""One episode in progress. It only ever appends tokens, so the ids that were sampled are the ids that train."""
+
+import asyncio
+from concurrent import futures
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from reward_models.contract import Sample, Turns
+from reward_models.event_loop import user_loop
+from rlhf.data.cells import LeftOut
+from rlhf.data.tool_calls import Malformed
+from rlhf.errors import RunError, excerpt
+from rlhf.rollout.calls import Caller
+from rlhf.rollout.environments import Environment
+from rlhf.rollout.sampling import Response
+from rlhf.rollout.tools import answer
+from rlhf.rollout.transcript import Transcript
+from rlhf.types import Function, Message, Prompt, Record, ToolCall, as_reply
+
+if TYPE_CHECKING:
+    from rlhf.rollout.interaction import Interaction
+
+ENDINGS = ("answered", "done", "max_turns", "max_new_tokens", "max_episode_tokens")
+
+
+class Dialogue:
+    """Its coroutines run on the users' event loop, and all tokenizing on the sampler's thread."""
+
+    def __init__(self, interaction: "Interaction", prompt: Prompt, generator: np.random.Generator) -> None:
+        self.interaction, self.settings, self.prompt = interaction, interaction.settings, prompt
+        self.caller, self.generator = Caller(self.settings.tool_timeout, interaction.slots), generator
+        self.environment = interaction.environment and Environment(interaction.environment, self.caller, prompt.record)
+        self.turns: list[Response] = []
+        self.record = Turns()
+        self._observations: list[Message] = []
+        self._work: futures.Future[None] | None = None
+
+    @property
+    def turn(self) -> Response:
+        return self.turns[-1]
+
+    async def reset(self) -> Record:
+        if not self.environment:
+            return self.prompt.record
+        record = await self.environment.reset()
+        self.record.environment = self.environment.instance
+        return record
+
+    def begin(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.turns.append(Response(prompt.ids, self.generator, limit=self.interaction.max_tokens - len(prompt)))
+
+    def react(self) -> futures.Future[None] | None:
+        turn, record = self.turn, self.record
+        record.messages.append(reply := as_reply(turn.text))
+        record.lengths.append(len(turn.ids))
+        calls, fault = self._calls_in(turn, reply)
+        if (calls or fault) and (self.environment or len(self.turns) < self.settings.max_turns):
+            work = self._call_tools(calls, fault)
+        elif self.environment and self.environment.kind.steps:
+            work = self._step(self.environment, self.prompt.record.prefill * (len(self.turns) == 1) + turn.text)
+        else:
+            record.ending = "max_turns" if calls or fault else self._cut_by() or "answered"
+            return None
+        self._work = asyncio.run_coroutine_threadsafe(work, user_loop())
+        return self._work
+
+    def advance(self) -> bool:
+        turn, record, between = self.turn, self.record, self.interaction.between
+        if record.ending or len(self.turns) == self.settings.max_turns:
+            record.ending = record.ending or "max_turns"
+            return False
+        for message in self._observations:
+            shortened = between.shortened(message["content"], self.settings.max_observation_tokens)
+            record.events["cut"] += shortened.endswith("were cut]") and shortened != message["content"]
+            message["content"] = shortened
+        try:
+            context = [*turn.prompt, *turn.ids, *between.ids(self.prompt.record, turn.ids[-1], self._observations)]
+        except LeftOut as cause:
+            raise RunError(f"The observation {excerpt(repr(self._observations))} cannot be used: {cause}.") from None
+        if (room := self.interaction.max_tokens - len(context)) < 1:
+            record.ending = "max_episode_tokens"
+            return False
+        record.messages += self._observations
+        # A generator for each turn, since how far one was read depends on the batch.
+        self.turns.append(Response(context, self.generator.spawn(1)[0], limit=room))
+        return True
+
+    async def close(self) -> None:
+        if self.environment:
+            if self.turns[0].ids and (reward := await self.environment.final_reward()) is not None:
+                self._earn(reward)
+            await self.environment.close()
+        self.caller.close()
+
+    def drop(self) -> None:
+        if self._work:
+            self._work.cancel()
+        self.caller.close()
+
+    def transcript(self) -> Transcript:
+        ids = [token for turn in self.turns for token in turn.ids]
+        finished = self.turn.ending != "length" and self.record.ending != "max_episode_tokens"
+        return Transcript(self.turns, Sample(self.prompt, self.turn.text, ids, finished, turns=self.record))
+
+    def _calls_in(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
+        """Or what is wrong with them. They move from the text of `reply` to its `tool_calls`."""
+        if not self.interaction.encoder.tools or turn.ending == "length":
+            return [], None
+        try:
+            parsed = self.interaction.parse(turn.prompt, turn.ids)
+        except Malformed as cause:
+            self.record.events.update(["calls", "malformed"])
+            return [], f"Error: the call could not be read: {cause}"
+        if parsed.calls:
+            first, reply["content"] = self.record.events["calls"], parsed.content
+            reply["tool_calls"] = [
+                ToolCall(type="function", id=_call_id(first + index), function=call)
+                for index, call in enumerate(parsed.calls)
+            ]
+            self.record.events["calls"] += len(parsed.calls)
+        return parsed.calls, None
+
+    async def _call_tools(self, calls: list[Function], fault: str | None) -> None:
+        """In turn, since a later call may count on what an earlier one did."""
+        tools, events = (
+            self.interaction.tools | (self.environment.tools if self.environment else {}),
+            self.record.events,
+        )
+        self._observations = [tool_result("error", events["calls"] - 1, fault)] if fault else []
+        for index, call in enumerate(calls, start=events["calls"] - len(calls)):
+            text, kind = await answer(call, tools, self.caller)
+            events.update([kind] if kind else [])
+            self._observations.append(tool_result(call["name"], index, text))
+
+    async def _step(self, environment: Environment, reply: str) -> None:
+        observation, reward, done = await environment.step(reply)
+        self._observations, self.record.ending = [Message(role="user", content=observation)], "done" * done
+        self._earn(reward or 0.0)
+
+    def _earn(self, reward: float) -> None:
+        turn = len(self.turns) - 1
+        self.record.rewards[turn] = self.record.rewards.get(turn, 0.0) + reward
+
+    def _cut_by(self) -> str | None:
+        if self.turn.ending != "length":
+            return None
+        is_full = len(self.turn.prompt) + len(self.turn.ids) >= self.interaction.max_tokens
+        return "max_episode_tokens" if is_full else "max_new_tokens"
+
+
+def _call_id(index: int) -> str:
+    return f"call{index:05d}"  # Mistral's templates want nine letters or digits
+
+
+def tool_result(name: str, index: int, text: str) -> Message:
+    return Message(role="tool", name=name, tool_call_id=_call_id(index), content=text)

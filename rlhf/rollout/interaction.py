@@ -1,0 +1,155 @@
+"""A run's tools and environment, which make episodes of many turns."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from concurrent import futures
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from reward_models.contract import Reward, Turns
+from reward_models.event_loop import gathered, user_loop
+from rlhf.config.schema import Config
+from rlhf.data.between_turns import BetweenTurns
+from rlhf.data.cells import LeftOut
+from rlhf.data.chat import Seq2SeqFormat
+from rlhf.data.encoding import Encoder
+from rlhf.data.tool_calls import call_parser
+from rlhf.errors import InputError, RunError, excerpt
+from rlhf.rollout.dialogue import Dialogue, tool_result
+from rlhf.rollout.environments import EnvironmentScorer, import_own_code
+from rlhf.rollout.sampling import Sampler, Waiting
+from rlhf.rollout.tools import schema_of
+from rlhf.rollout.transcript import Transcript
+from rlhf.types import Json, Message, Prompt, Record
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_USUAL_EPISODE_TOKENS = 4096
+
+
+class Interaction:
+    """Is checked against the chat format as it is made."""
+
+    def __init__(
+        self,
+        config: Config,
+        encoder: Encoder[Prompt],
+        context: int | None,
+        columns: Collection[str],
+        given: Mapping[str, Json] = {},
+    ) -> None:
+        self.settings, self.chat, self.in_step = config.sampling, encoder.chat, config.train.deterministic
+        self.tools, self.environment = import_own_code(config, columns, given)
+        described = self.tools | (self.environment.described_tools if self.environment else {})
+        self.encoder = replace(encoder, tools=[schema_of(tool) for tool in described.values()])
+        usual = max(_USUAL_EPISODE_TOKENS, 2 * (encoder.max_tokens + self.settings.max_new_tokens))
+        self.max_tokens = self.settings.max_episode_tokens or min(usual, context or usual)
+        if self.max_tokens > (context or self.max_tokens):
+            raise InputError(f"`sampling.max_episode_tokens` is above the model's {context} positions. Lower it.")
+        self.between, self.slots = BetweenTurns(self.chat), asyncio.Semaphore(self.settings.tool_concurrency)
+        self._check_format()
+        self._has_cut_prompts = False
+
+    @property
+    def rewards(self) -> list[Reward]:
+        return (
+            [Reward("environment", EnvironmentScorer())] if self.environment and self.environment.gives_rewards else []
+        )
+
+    def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
+        """Resets an environment for each prompt, so that its faults show before any weights load."""
+        dialogues = [Dialogue(self, prompt, np.random.default_rng(0)) for prompt in prompts]
+        try:
+            self._start(dialogues, lambda: None)
+            _finish(gathered([dialogue.close() for dialogue in dialogues]), lambda: None)
+        except RunError as error:
+            raise InputError(f"{error} This was a trial call, before training.") from None
+        return [dialogue.record for dialogue in dialogues]
+
+    def run(
+        self,
+        sampler: Sampler,
+        prompts: Sequence[Prompt],
+        generators: Sequence[np.random.Generator],
+        poll: Callable[[], None] = lambda: None,
+    ) -> tuple[list[Transcript], float]:
+        """Also returns the seconds in which the sampler had nothing to do but wait."""
+        dialogues = [Dialogue(self, *pair) for pair in zip(prompts, generators, strict=True)]
+        waiting = Waiting(self.in_step)
+        try:
+            self._start(dialogues, poll)
+            sampler.converse(dialogues, waiting, poll)
+            _finish(gathered([dialogue.close() for dialogue in dialogues]), poll)
+        finally:
+            for dialogue in dialogues:
+                dialogue.drop()
+        return [dialogue.transcript() for dialogue in dialogues], waiting.idle_seconds
+
+    def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
+        records, cut = _finish(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()
+        for dialogue, record in zip(dialogues, records, strict=True):
+            try:
+                dialogue.begin(dialogue.prompt if record is dialogue.prompt.record else self.encoder(record, cut)[0])
+            except LeftOut as cause:
+                raise RunError(
+                    f"With the environment's text, the prompt {excerpt(record.opening, 80)!r} is of no use: {cause}. "
+                    "Raise `sampling.max_prompt_tokens`."
+                ) from None
+        if cut and not self._has_cut_prompts:
+            self._has_cut_prompts = True
+            log.warning("With the environment's text, prompts are cut to fit. Raise `sampling.max_prompt_tokens`.")
+
+    def _check_format(self) -> None:
+        schemas, name = list(self.encoder.tools), self.chat.tokenizer.name_or_path
+        if isinstance(self.chat, Seq2SeqFormat):
+            raise InputError("An encoder-decoder model takes one turn. Remove `tools` and `environment`.")
+        try:
+            if self.environment and self.environment.steps:
+                self.between.check(Record([]), [Message(role="user", content="Observation")])
+        except LeftOut as cause:
+            raise InputError(f"{name} cannot take several turns: {cause}. Set `model.chat_format: plain`.") from None
+        try:
+            if schemas and not (self.chat.templated and self.chat.template.reads("tools")):
+                raise LeftOut(f"its {self.chat.name} format has no place for their schemas")
+            if schemas:
+                self.between.check(
+                    Record([], tools=schemas), [tool_result(schemas[0]["function"]["name"], 0, "Result")]
+                )
+                self.parse = call_parser(self.chat, schemas)
+        except LeftOut as cause:
+            raise InputError(
+                f"{name} cannot use tools: {cause}. Give `model.tokenizer` a chat template with tools, and if need be "
+                "a `response_template`; docs/episodes.md shows how."
+            ) from None
+
+
+def _finish(work: Coroutine[None, None, T], poll: Callable[[], None]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, user_loop())
+    try:
+        while not futures.wait([future], 0.1).done:
+            poll()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def roll_out(
+    sampler: Sampler,
+    interaction: Interaction | None,
+    prompts: Sequence[Prompt],
+    generators: Sequence[np.random.Generator],
+    poll: Callable[[], None] = lambda: None,
+) -> tuple[list[Transcript], float]:
+    """Like `Interaction.run`. With none, each episode is one turn."""
+    if not prompts:
+        return [], 0.0
+    if interaction:
+        return interaction.run(sampler, prompts, generators, poll)
+    responses = sampler.generate([prompt.ids for prompt in prompts], generators, poll)
+    return [Transcript([turn], turn.as_sample(prompt)) for prompt, turn in zip(prompts, responses, strict=True)], 0.0

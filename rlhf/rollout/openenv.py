@@ -1,0 +1,56 @@
+"""An OpenEnv server as an environment. Each episode is a session of its own."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from rlhf.errors import InputError, brief, suggest
+from rlhf.rollout.tools import as_text
+from rlhf.types import Json
+
+
+class OpenEnv:
+    """The reply is the action's field `action`; with None, it is the whole action in JSON.
+
+    The policy reads the observation's field `observation`, or all of it. The server's `reset` gets the `columns`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        action: str | None = "message",
+        observation: str | None = None,
+        columns: Sequence[str] = ("seed",),
+    ) -> None:
+        try:
+            from openenv.core.generic_client import GenericEnvClient
+        except ImportError:
+            raise InputError("This environment needs OpenEnv (pip install 'rlhf-toolkit[openenv]').") from None
+        self.client, self.action, self.observation, self.columns = GenericEnvClient(url), action, observation, columns
+
+    async def reset(self, **columns: Json) -> str:
+        result = await self.client.reset(**{name: columns[name] for name in self.columns if name in columns})
+        return self._text(result.observation)
+
+    async def step(self, reply: str) -> tuple[str, float | None, bool]:
+        action = {self.action: reply} if self.action else None
+        with suppress(ValueError):
+            action = action or json.loads(reply)
+        if not isinstance(action, dict):
+            return "Error: reply with one JSON object.", None, False
+        try:
+            result = await self.client.step(action)
+        except RuntimeError as error:
+            if self.action or "VALIDATION_ERROR" not in str(error):
+                raise
+            return f"Error: {brief(error)}", None, False  # the policy wrote that action
+        return self._text(result.observation), result.reward, result.done
+
+    async def close(self) -> None:
+        await self.client.close()
+
+    def _text(self, observation: dict[str, Json]) -> str:
+        if self.observation and self.observation not in observation:
+            hint = suggest(self.observation, observation)
+            raise InputError(f"`environment_args.observation`: the server sends no `{self.observation}`. {hint}")
+        return as_text(observation[self.observation] if self.observation else observation)

@@ -1,0 +1,66 @@
+"""The functions that a policy may call. Whatever goes wrong in a call is told to the policy, and counted."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from rlhf.errors import InputError, brief, redact
+from rlhf.plugins import import_named
+from rlhf.rollout.calls import Caller, TimedOut
+from rlhf.types import Function, Json
+
+Tools = dict[str, Callable[..., object]]
+
+FAULTS = ("malformed", "unknown", "errors", "timeouts")
+
+
+def import_tools(references: Sequence[str], given: Mapping[str, Callable[..., object]]) -> Tools:
+    tools: Tools = {}
+    for reference in references:
+        tool = given.get(reference) or import_named(reference, "tool")
+        if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
+            raise InputError(f"The tool `{reference}` should be a function. Wrap it in one.")
+        if tool.__name__ in tools:
+            raise InputError(f"Two tools are called `{tool.__name__}`, so no call could tell them apart. Rename one.")
+        tools[tool.__name__] = tool
+    return tools
+
+
+def schema_of(tool: Callable[..., object]) -> Json:
+    from transformers.utils import get_json_schema
+
+    try:
+        if any(
+            p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in inspect.signature(tool).parameters.values()
+        ):
+            raise TypeError("a call gives each argument by its name")
+        return get_json_schema(tool)
+    except Exception as error:  # transformers has exceptions of its own for hints and docstrings
+        raise InputError(
+            f"The tool `{tool.__name__}` cannot be described to the model ({brief(error)}). Give each argument a type "
+            "hint, and a line under `Args:` in the docstring."
+        ) from None
+
+
+async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[str, str | None]:
+    """What the policy reads, and which of `FAULTS` it tells of."""
+    name = call["name"]
+    if name not in tools:
+        return f"Error: there is no tool `{name}`. The tools are: {', '.join(tools)}.", "unknown"
+    try:
+        inspect.signature(tools[name]).bind(**call["arguments"])
+    except TypeError as error:
+        return f"Error: `{name}` cannot take these arguments: {error}.", "malformed"
+    try:
+        return as_text(await caller(partial(tools[name], **call["arguments"]))), None
+    except TimedOut:
+        return f"Error: `{name}` gave no answer in {caller.seconds:g} seconds.", "timeouts"
+    except Exception as error:
+        return f"Error: {redact(brief(error))}", "errors"
+
+
+def as_text(result: object) -> str:
+    if isinstance(result, dict | list | tuple):
+        return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
+    return str(result)

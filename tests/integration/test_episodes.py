@@ -1,0 +1,146 @@
+"""Episodes of many turns through the real sampler, trainer and commands."""
+
+import io
+import json
+import threading
+from pathlib import Path
+
+import kit
+import numpy as np
+import pytest
+import sample_environments as own
+import templates
+from simulated_cuda import simulated_gpu
+
+import rlhf
+from rlhf.models import packed_model
+
+GAME = {"environment": f"{own.__file__}:Uneven", "rewards": [], "sampling__max_turns": 3}
+ONCE = {"rl__iterations": 1, "rl__epochs": 1, "train__eval_size": 2}
+
+
+def drift(result):
+    assert result.metrics[1]["episodes/turns"] > 1.5
+    return result.metrics[1]["policy/sampler_drift"]
+
+
+@pytest.mark.parametrize("shape", templates.SHAPES)
+def test_the_sampler_and_the_trainer_agree_across_turns(train, tiny, shape):
+    templates.tokenizer(shape).save_pretrained("tokenizer")
+    model = {"name": tiny("llama", max_position_embeddings=512), "tokenizer": "tokenizer", "precision": "fp32"}
+    assert drift(train(**GAME, **ONCE, model=model, sampling__max_prompt_tokens=128)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "gemma3_text", "opt"])
+def test_they_agree_in_each_family_with_few_rows_and_a_least_length(train, tiny, kind, either_kernels):
+    settings = {"sampling__min_new_tokens": 3, "sampling__top_p": 0.9, "memory__decode_rows": 3}
+    assert drift(train(**GAME, **ONCE, model__name=tiny(kind), **settings)) < 1e-4
+
+
+def test_a_gpus_paged_cache_gives_the_same_episodes(train, tiny):
+    settings = GAME | ONCE | {"model__name": tiny("llama"), "rl__rollouts": 4, "sampling__max_new_tokens": 3}
+    with simulated_gpu():
+        assert drift(train(output="gpu", **settings)) < 1e-4
+    train(output="cpu", **settings)
+    ours, right = ([row["messages"] for row in kit.read_lines(f"{run}/rollouts.jsonl")] for run in ("gpu", "cpu"))
+    assert ours == right
+
+
+def test_no_token_passes_through_the_model_twice(train, monkeypatch):
+    read, run_body, roll_out = [], packed_model.run_body, rlhf.rollout.collector.roll_out
+
+    def counted(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(packed_model, "run_body", lambda *a: read.append(len(a[1])) or run_body(*a))
+            transcripts, idle = roll_out(*arguments)
+        assert 0 < sum(read) <= sum(len(transcript.tokens) - 1 for transcript in transcripts)
+        read.clear()
+        return transcripts, idle
+
+    monkeypatch.setattr("rlhf.rollout.collector.roll_out", counted)
+    assert drift(train(**GAME, **ONCE)) < 1e-4
+
+
+def test_the_others_go_on_while_one_episode_waits(recipe):
+    steps, others_are_done = [], threading.Event()
+
+    class Gate:
+        def reset(self, slow):
+            self.slow = slow
+
+        def step(self, reply):
+            if self.slow:
+                return "a", float(others_are_done.wait(30)), True
+            steps.append(reply)
+            if len(steps) % 9 == 0:
+                others_are_done.set()
+            return "a", 0, False
+
+    prompts = [{"prompt": f"Row {index}", "slow": not index} for index in range(4)]
+    config = recipe(rewards=[], sampling__max_turns=3, rl__rollouts=4, **ONCE | {"train__eval_size": 4})
+    result = rlhf.train(config, prompts=prompts, eval_prompts=prompts, environment=Gate)
+    assert result.metrics[0]["reward/mean"] == 1 / 4
+
+
+def test_gae_runs_over_the_policys_tokens_with_a_reward_at_each_turn(train):
+    Path("spy.py").write_text(
+        "from rlhf.algorithms.rl.advantages import from_critic\n"
+        "import numpy as np\n"
+        "def advantage(episodes, settings):\n"
+        "    for episode, found in zip(episodes, advantages := from_critic(episodes, settings)):\n"
+        "        ends = np.cumsum(episode.sample.turns.lengths) - 1\n"
+        "        assert set(np.flatnonzero(episode.rewards)) <= set(ends) and len(found) == ends[-1] + 1\n"
+        "        assert np.allclose(found, np.cumsum(episode.rewards[::-1])[::-1], atol=1e-4)\n"
+        "    return advantages\n"
+    )
+    result = train(**GAME, **ONCE, rl__advantage="spy.py:advantage", rl__lam=1, rl__whiten_advantages=False)
+    assert result.metrics[1]["rollout/length"] <= 8 * result.metrics[1]["episodes/turns"]
+
+
+@pytest.mark.parametrize("algorithm", ["rloo", "dapo", "dr_grpo", "gspo", "cispo", "reinforce_pp"])
+def test_every_algorithm_takes_episodes(train, algorithm):
+    result = train(**GAME, **ONCE, rl__algorithm=algorithm, rl__mask_truncated=False)
+    assert drift(result) < 1e-4 and result.metrics[1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_resume_is_exact_whenever_the_environment_answers(recipe, deterministic):
+    class Jittery(own.Uneven):
+        def step(self, reply):
+            threading.Event().wait(np.random.default_rng().uniform(0, 0.02))
+            return super().step(reply)
+
+    def run(output, **overrides):
+        config = recipe(output=output, **GAME, train__deterministic=deterministic, **overrides)
+        rlhf.train(config, environment=Jittery)
+
+    run("whole", rl__iterations=3)
+    run("resumed", rl__iterations=1)
+    run("resumed", rl__iterations=3, train__resume=True)
+    assert kit.largest_gap("whole", "resumed") == 0
+
+
+def test_the_log_the_report_and_the_commands_show_whole_episodes(train, cli, monkeypatch):
+    result = train(**GAME, **ONCE | {"train__eval_size": 6})
+    longest = max(kit.read_lines("run/rollouts.jsonl"), key=lambda row: len(row["messages"]))
+    assert [message["role"] for message in longest["messages"]] == ["user", "assistant"] * 3
+    assert f"ended:&nbsp;{longest['ending']}" in Path("run/report.html").read_text()
+    evaluated = json.loads(next(line for line in cli("eval", "run", "--json").splitlines() if line.startswith("{")))
+    assert evaluated["reward/mean"] == pytest.approx(result.metrics[-1]["reward/mean"])
+    assert evaluated["eval/episodes/turns"] == result.metrics[-1]["eval/episodes/turns"]
+    assert "[user] Again" in cli("eval", "run")
+    cli("generate", "run", "--prompts", 6, "--output", "samples.jsonl")
+    assert max(len(row["completion"]) for row in kit.read_lines("samples.jsonl")) == 5
+    assert "Win rate" in cli("compare", "run", "run", "--samples", 4)
+    Path("game.py").write_text(
+        "class Game:\n def reset(self): pass\n def step(self, reply): return 'Once more', 0, False"
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    flags = ["--environment", "game.py:Game", "--sampling.max_turns", 3, "--sampling.max_new_tokens", 4]
+    assert cli("chat", "run", *flags).count("[user] Once more") == 2
+
+
+def test_a_faulty_reset_is_refused_before_weights_load(train, no_weights):
+    Path("game.py").write_text("class Game:\n def reset(self): 1 / 0\n def step(self, reply): pass")
+    with pytest.raises(rlhf.InputError, match=r"`Game.reset` raised ZeroDivisionError.*trial call"):
+        train(environment="game.py:Game")
