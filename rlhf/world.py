@@ -1,10 +1,11 @@
 """The ranks of a run and what they say to each other. One process is a world of size 1."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,12 @@ class World:
             dist.init_process_group(dist.get_default_backend_for_device(device), timeout=limit)
         # Python objects travel over gloo, so that they never wait on a GPU's queue.
         return cls(device, dist.new_group(backend="gloo", timeout=limit))
+
+    def twin(self, timeout: float) -> Self:
+        """The same ranks, for another thread. All of them must call it together."""
+        return type(self)(
+            self.device, self._group and dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        )
 
     @property
     def is_main(self) -> bool:
@@ -73,6 +80,17 @@ class World:
         results: list[Any] = self.each(lambda: work() if self.is_main else None)
         return results[0]
 
+    def on_main_while(self, work: Callable[[], T], stream: Iterator[object]) -> T:
+        """Like `on_main`, for work that reads a `stream` which takes every rank to make, even after a failure."""
+
+        def both() -> T | None:
+            try:
+                return work() if self.is_main else None
+            finally:
+                deque(stream, maxlen=0)
+
+        return cast(T, self.each(both)[0])
+
     def share(self, items: Sequence[T]) -> list[T]:
         """This rank's part of a list that every rank has."""
         return list(items[self.rank :: self.size])
@@ -110,3 +128,7 @@ def explain_lost_ranks() -> Iterator[None]:
             "Lost contact with another rank: it was killed (often for lack of memory), the network failed, or it was "
             f"silent for longer than `train.timeout`. Continue with --train.resume true. ({brief(error)})"
         ) from error
+
+
+def whole(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach()

@@ -98,3 +98,6 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Undoes `state_dict`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever it runs in the background."""

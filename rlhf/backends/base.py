@@ -102,6 +102,11 @@ class Backend:
             raise ValueError(f"{self.name} has no fast path {min(unknown)!r}. It has: {', '.join(self.paths)}.")
         return names
 
+    def adopt_thread(self) -> None:
+        """A new thread starts on a host's first GPU, whichever is this rank's."""
+        if self.is_gpu and self.device.index is not None:
+            torch.accelerator.set_device_index(self.device.index)
+
     def total_memory(self) -> int:
         return psutil.virtual_memory().total
 

@@ -26,6 +26,7 @@ from rlhf.config.fields import (
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
 GIVEN = "given_in_python:"  # starts the name of a model or tokenizer that `rlhf.train` got as an object
+_ADDRESS = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?"
 
 
 class Lora(Section):
@@ -123,7 +124,7 @@ class Reward(Section):
     def _judge_is_usable(self) -> Self:
         if self.judge and self.model:
             raise ValueError("`model` is a reward of its own; name a judge's model with `judge_model`")
-        if self.judge and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", self.judge):
+        if self.judge and not re.fullmatch(_ADDRESS, self.judge):
             raise ValueError("`judge` should be an address like http://localhost:8080/v1, with no password or query")
         if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.api_key_env):
             raise ValueError(
@@ -171,10 +172,22 @@ class Sampling(Section):
     max_observation_tokens: Count = 1024
     tool_timeout: Positive = 60
     tool_concurrency: Count = 64
+    server: Texts = []
+    server_weights: Literal["auto", "folder", "lora", "nccl"] = "auto"
+    server_folder: Text | None = None
+    server_timeout: Positive = 600
 
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.top_k > 0
+
+    @model_validator(mode="after")
+    def _one_sampler(self) -> Self:
+        if self.server and self.sampler:
+            raise ValueError("give `server` or `sampler`, not both")
+        if not all(re.fullmatch(_ADDRESS, address) for address in self.server):
+            raise ValueError("`server` should be an address like http://gpu-host:8000, with no password or query")
+        return self
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -238,6 +251,8 @@ class RL(Section):
     entropy_coef: NonNegative = 0.0
     mask_truncated: Switch = False
     resample: Natural = 0
+    staleness: Natural = 0
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
     logged_rollouts: Natural = 16
     value_clip_range: Positive | None = 0.2
     value_coef: NonNegative = 1.0

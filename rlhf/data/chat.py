@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,7 @@ OPEN_ASSISTANT_TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _REASONING_TAGS = ("<think>", "</think>")  # data holds them and rewards read them, even where they are special
+_switching = threading.Lock()  # of a tokenizer's mode, since sampling and scoring may each have a thread
 
 
 class _PromptIds(list[int]):
@@ -141,11 +143,12 @@ class ChatFormat:
         return self._joined(Record([Message(role="assistant", content=text)]), apart=False)
 
     def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
-        self._backend.encode_special_tokens = False
         whole = [draft.text for draft in drafts if draft.escape and draft.escape not in draft.text]
-        rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
-        self._backend.encode_special_tokens = self.name != "raw"
-        plain = iter(self._backend.encode_batch([draft.text for draft in drafts if not draft.escape]))
+        with _switching:
+            self._backend.encode_special_tokens = False
+            rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
+            self._backend.encode_special_tokens = self.name != "raw"
+            plain = iter(self._backend.encode_batch([draft.text for draft in drafts if not draft.escape]))
         encoded = []
         for draft in drafts:
             if not draft.escape:
@@ -186,8 +189,9 @@ class ChatFormat:
 
     def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
         """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
-        self._backend.encode_special_tokens = self.name != "raw"
-        return self._backend.encode(text, pair, add_special_tokens=framed)
+        with _switching:
+            self._backend.encode_special_tokens = self.name != "raw"
+            return self._backend.encode(text, pair, add_special_tokens=framed)
 
     def keep_end(self, ids: Sequence[int], limit: int) -> list[int]:
         """Truncates on the left. A start-of-text token stays, and in what `prompt` gave, the frame does."""

@@ -37,7 +37,7 @@ class InferenceModel:
         self.chat = self.description.chat_format(
             model.chat_format, has_conversations, model.added_tokens, model.template_options
         )
-        settings = config.sampling
+        settings = config.sampling.model_copy(update={"server": [], "server_weights": "auto"})  # it samples here
         self.prompt_limit = min(
             settings.max_prompt_tokens, (self.description.context or 2**31) - settings.max_new_tokens
         )

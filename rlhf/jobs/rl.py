@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,7 @@ from rlhf.config.schema import Model
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
+from rlhf.jobs.servers import Servers
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading, tuning
 from rlhf.models.descriptions import describe, output_width
@@ -28,6 +30,8 @@ from rlhf.rollout.divergence import Reference
 from rlhf.rollout.interaction import Interaction
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Sampler
+from rlhf.rollout.served.sampler import ServedSampler
+from rlhf.rollout.stages import BackgroundStage, Stage
 from rlhf.training import costs
 from rlhf.types import Prompt, Tokens
 
@@ -42,6 +46,7 @@ class RLJob(Job[Prompt]):
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
     pretraining = None
+    servers: Servers | None = None
     interaction: Interaction | None = None
     sampler_class: Callable[..., Sampler] = LocalSampler
 
@@ -121,6 +126,11 @@ class RLJob(Job[Prompt]):
                 self.served_reference = TritonReference(
                     address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
                 )
+        if config.sampling.server:
+            tokens = self.interaction.max_tokens if self.interaction else self.max_tokens
+            self.servers = Servers(config, self.description, self.chat, self.world, tokens)
+            with problems.collect():
+                self.servers.check(problems)
         if config.rl.critic:
             with problems.collect():
                 self._check_critic(config.rl.critic)
@@ -154,8 +164,14 @@ class RLJob(Job[Prompt]):
         config, memory = self.config, self.config.memory
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
-        for reward in self.reward_set.rewards:
+        stages: dict[str, Stage] = {}
+        if config.rl.staleness:
+            names = ["generate"] * bool(self.servers) + ["score"]
+            stages = {name: BackgroundStage(name, self.world, config.train.timeout) for name in names}
+        for reward in [] if stages else self.reward_set.rewards:
             reward.interruptible = self.stop.at_once
+        if self.servers:
+            self.sampler_class = partial(ServedSampler, self.servers.pool())
         sampler = self.sampler_class(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
         collector = Collector(
             sampler,
@@ -167,6 +183,7 @@ class RLJob(Job[Prompt]):
             self.stop.poll,
             keeps_reference_logprobs=config.rl.kl_in == "loss",
             interaction=self.interaction,
+            stages=stages,
         )
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")

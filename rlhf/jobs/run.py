@@ -64,7 +64,7 @@ def run(job: Job) -> RunFolder:
                 stack.enter_context(_deterministic())
             trainee = load(job)
             loop = assemble(job, trainee)
-            algorithm = loop.algorithm
+            stack.callback((algorithm := loop.algorithm).close)
             with (
                 job.stop.listening(),
                 loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
@@ -111,7 +111,9 @@ def load(job: Job) -> Trainee:
 
 def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -> Probe:
     config, text = job.config, max(job.probe_texts(), key=len)
-    samples = (job.name == "rl" and not config.sampling.sampler) or (job.name == "sft" and job.given.metric_fn)
+    samples = (job.name == "rl" and not (config.sampling.sampler or config.sampling.server)) or (
+        job.name == "sft" and job.given.metric_fn
+    )
     compares = job.name == "distill" or (job.name == "rl" and config.sampling.truncates)
     text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
     return Probe(model, precision, text, job.chat, config.optimizer, config.sampling if samples else None, compares)

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from reward_models.contract import Reward, TrainerState
+from reward_models.contract import Reward, Score, TrainerState
 from reward_models.reward_set import score
 from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
@@ -23,8 +25,10 @@ from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_k
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.interaction import Interaction, roll_out
 from rlhf.rollout.sampling import Sampler, kept_states
+from rlhf.rollout.stages import Stage
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Floats, Metrics, Prompt, Tokens
+from rlhf.worker import result_of
 from rlhf.world import World
 
 
@@ -42,6 +46,15 @@ class LocalReference(FrozenModel):
 
 
 @dataclass
+class InFlight:
+    """This rank's share of a batch, whose sampling or scoring may still be under way."""
+
+    version: int
+    seconds: Metrics
+    scored: futures.Future[tuple[list[Transcript], list[Score]]]
+
+
+@dataclass
 class Collector:
     sampler: Sampler
     reference: Reference | None
@@ -54,71 +67,121 @@ class Collector:
     trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
     kl_under: Distribution | None = field(default=None, kw_only=True)  # if not the sampler's
     interaction: Interaction | None = field(default=None, kw_only=True)
+    stages: dict[str, Stage] = field(default_factory=dict, kw_only=True)  # `generate` and `score`, if in the background
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
         self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], version: int = 0
     ) -> list[Episode]:
-        prompts, generators = self.world.share(prompts), self.world.share(generators)
-        self.sampler.load_weights(policy.language_model, version)
-        with self._timed("generate"):
-            transcripts = self.world.locally(lambda: self._sample(prompts, generators))
-        samples = [replace(transcript.sample, trainer_state=self.trainer_state) for transcript in transcripts]
-        with self._timed("score"):
-            scores = score(self.rewards, samples, self.chat, self.world)
-        with self._timed("reference"):
-            assessed = self.world.locally(lambda: self._assess(policy, transcripts))
-        episodes = [
-            Episode(each.tokens, each.logprobs, each.versions, sample, earned, *arrays)
-            for each, sample, earned, arrays in zip(transcripts, samples, scores, assessed, strict=True)
-        ]
+        return self.finish(policy, self.start(policy, prompts, generators, version), version)
+
+    def start(
+        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], version: int
+    ) -> InFlight:
+        """The episodes are sampled by the weights that `policy` has now, whenever that happens."""
+        prompts, generators, state = self.world.share(prompts), self.world.share(generators), self.trainer_state
+        sampling, scoring = (self.stages.get(name, Stage(self.world, self.poll)) for name in ("generate", "score"))
+        seconds: Metrics = {}
+        if self.sampler.settings.server_weights == "nccl":  # they arrive at once, so nothing may be sampling
+            sampling.drain()
+        with _timed(seconds if self.sampler.is_remote else {}, "weights"):
+            self.sampler.load_weights(policy.language_model, version)
+        pinned = self.sampler.pinned()
+
+        def sample(world: World, poll: Callable[[], None]) -> list[Transcript]:
+            seconds.update({"sampler_waits": sampling.idle_seconds} if "generate" in self.stages else {})
+            with _timed(seconds if self.sampler.is_remote else {}, "weights"):
+                sampler = pinned(world, poll)
+            with _timed(seconds, "generate"):
+                transcripts, idle = world.locally(lambda: self._sample(sampler, prompts, generators, poll))
+            seconds.update({"tools": idle} if self.interaction else {})
+            return transcripts
+
+        def give_scores(world: World, poll: Callable[[], None]) -> tuple[list[Transcript], list[Score]]:
+            transcripts = world.locally(sampled.result)
+            for transcript in transcripts:
+                transcript.sample = replace(transcript.sample, trainer_state=state)
+            with _timed(seconds, "score"):
+                return transcripts, score(self.rewards, [each.sample for each in transcripts], self.chat, world)
+
+        sampled = sampling.submit(sample)
+        return InFlight(version, seconds, scoring.submit(give_scores))
+
+    def finish(self, policy: Policy, batch: InFlight, version: int) -> list[Episode]:
+        """`version` is that of `policy`, which may have been trained since the start."""
+        with _timed(batch.seconds if self.stages else {}, "trainer_waits"):
+            transcripts, scores = self.world.locally(lambda: result_of(batch.scored, self.poll))
+        is_own = batch.version == version and not self.sampler.is_remote
+        with _timed(batch.seconds, "reference"):
+            assessed = self.world.locally(lambda: self._assess(policy, transcripts, is_own))
+        episodes = []
+        for each, earned, (logprobs, *arrays) in zip(transcripts, scores, assessed, strict=True):
+            episode = Episode(each.tokens, each.logprobs, each.versions, each.sample, earned, *arrays)
+            episodes.append(episode if is_own else replace(episode, logprobs=logprobs, sampler_logprobs=each.logprobs))
+        self.seconds = batch.seconds
         return self.world.collect(episodes)
 
-    def _sample(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
-        transcripts, idle = roll_out(self.sampler, self.interaction, prompts, generators, self.poll)
+    def drop_work(self, seconds: float | None = None) -> None:
+        for stage in self.stages.values():
+            stage.drop_work(seconds)
+
+    def _sample(
+        self,
+        sampler: Sampler,
+        prompts: Sequence[Prompt],
+        generators: Sequence[np.random.Generator],
+        poll: Callable[[], None],
+    ) -> tuple[list[Transcript], float]:
+        transcripts, idle = roll_out(sampler, self.interaction, prompts, generators, poll)
         if not all(np.isfinite(transcript.logprobs).all() for transcript in transcripts):
             raise Diverged("the policy's log-probs are not finite")
-        self.seconds |= {"tools": idle} if self.interaction else {}
-        return transcripts
+        return transcripts, idle
 
-    def _assess(self, policy: Policy, transcripts: list[Transcript]) -> list[Floats]:
-        """For each its values, KL penalty, KL and the reference's log-probs, as [4, tokens]."""
+    def _assess(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> list[Floats]:
+        """For each the policy's log-probs, the values, KL penalty, KL and the reference's log-probs, as [5, tokens]."""
         groups = by_token_budget([len(transcript.tokens) for transcript in transcripts], self.token_budget)
         with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
-            tables = [self._table(policy, [transcripts[index] for index in group]) for group in groups]
+            tables = [self._table(policy, [transcripts[index] for index in group], is_own) for group in groups]
         found: dict[int, Floats] = {}
         for group, table in zip(groups, tables, strict=True):
             parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in group], 1)
             found.update(zip(group, (part.numpy() for part in parts), strict=True))
         return [found[index] for index in range(len(transcripts))]
 
-    def _table(self, policy: Policy, transcripts: list[Transcript]) -> torch.Tensor:
+    def _table(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> Tensor:
+        """`is_own`: these very weights sampled them in this process, so that what the sampler kept can be used."""
         self.poll()
-        responses = [turn for transcript in transcripts for turn in transcript.turns]
-        batch, hidden = [transcript.tokens for transcript in transcripts], kept_states(responses)
-        if hidden is None and (policy.critic is not None or (self.reference and self.sampler.settings.truncates)):
-            hidden = policy.language_model(batch).hidden
-        logprobs = [p for response in responses for p in response.logprobs]
-        values = to_device(np.zeros(len(logprobs)), self.world.device, torch.float32)
-        values = values if hidden is None else policy.values(batch, hidden)
-        if not self.reference:
-            return torch.stack([values, *[torch.zeros_like(values)] * 3])
-        reference, distribution = self.reference.predict(batch), self.sampler.distribution
-        if self.kl_under:
-            kl = exact_kl(policy.language_model(batch, hidden), reference, self.kl_under)
-            return torch.stack([values, kl, kl, torch.zeros_like(kl)])
-        if not self.sampler.settings.truncates:
-            penalty, kl = sampled_kl(reference, distribution, logprobs)
-            return torch.stack([values, penalty, kl, to_device(logprobs, kl.device, torch.float32) - kl])
-        if cutoffs := [cutoff for response in responses for cutoff in response.cutoffs]:
-            penalty, kl = truncated_kl(policy.language_model(batch, hidden), reference, distribution, cutoffs)
+        batch, model = [transcript.tokens for transcript in transcripts], policy.language_model
+        turns = [turn for transcript in transcripts for turn in transcript.turns] if is_own else []
+        distribution, truncates = self.sampler.distribution, self.sampler.settings.truncates
+        if is_own:
+            logprobs = to_device([p for turn in turns for p in turn.logprobs], self.world.device, torch.float32)
+            hidden = kept_states(turns)
+            if hidden is None and (policy.critic is not None or (self.reference and truncates)):
+                hidden = model(batch).hidden
         else:
-            penalty = kl = exact_kl(policy.language_model(batch, hidden), reference, distribution)
-        theirs = reference.logprobs(distribution) if self.keeps_reference_logprobs else torch.zeros_like(kl)
-        return torch.stack([values, penalty, kl, theirs])
+            hidden, logprobs = (own := model(batch)).hidden, own.logprobs(distribution)
+        zeros = torch.zeros_like(logprobs)
+        first = [logprobs, zeros if hidden is None else policy.values(batch, hidden)]
+        if not self.reference:
+            return torch.stack([*first, zeros, zeros, zeros])
+        reference = self.reference.predict(batch)
+        if self.kl_under:
+            kl = exact_kl(model(batch, hidden), reference, self.kl_under)
+            return torch.stack([*first, kl, kl, zeros])
+        if not truncates:
+            penalty, kl = sampled_kl(reference, distribution, logprobs)
+            return torch.stack([*first, penalty, kl, logprobs - kl])
+        if cutoffs := [cutoff for turn in turns for cutoff in turn.cutoffs]:
+            penalty, kl = truncated_kl(model(batch, hidden), reference, distribution, cutoffs)
+        else:
+            penalty = kl = exact_kl(model(batch, hidden), reference, distribution)
+        theirs = reference.logprobs(distribution) if self.keeps_reference_logprobs else zeros
+        return torch.stack([*first, penalty, kl, theirs])
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[phase] = time.perf_counter() - start
+
+@contextmanager
+def _timed(seconds: Metrics, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[phase] = seconds.get(phase, 0.0) + time.perf_counter() - start

@@ -23,9 +23,11 @@ class Reference(Protocol):
     def predict(self, batch: Sequence[Tokens]) -> Prediction: ...
 
 
-def sampled_kl(reference: Prediction, distribution: Distribution, logprobs: Sequence[float]) -> tuple[Tensor, Tensor]:
+def sampled_kl(
+    reference: Prediction, distribution: Distribution, logprobs: Sequence[float] | Tensor
+) -> tuple[Tensor, Tensor]:
     """The log-ratio of each sampled token: as the penalty, and as the estimate of the KL."""
-    ratios = to_device(logprobs, reference.targets.device, torch.float32) - reference.logprobs(distribution)
+    ratios = torch.as_tensor(logprobs, device=reference.targets.device) - reference.logprobs(distribution)
     return ratios, ratios
 
 

@@ -17,7 +17,7 @@ class Episode:
     """Each array has one entry for each token that the policy chose, which are `tokens.targets`."""
 
     tokens: Tokens
-    logprobs: Floats  # when they were sampled
+    logprobs: Floats  # under the policy, before this iteration's updates
     versions: Ints  # of the weights that sampled them
     sample: Sample  # the text, as rewards read it
     score: Score
@@ -28,10 +28,16 @@ class Episode:
     rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the penalty
     advantages: Floats = field(default_factory=_unset)
     returns: Floats = field(default_factory=_unset)  # what the critic learns to predict
+    sampler_logprobs: Floats | None = None  # if a server or older weights sampled them
 
     @property
     def messages(self) -> list[Message]:
         return self.sample.messages
+
+    def importance(self, cap: float) -> Floats:
+        """How much likelier the policy finds each token than its sampler did, up to `cap`."""
+        gaps = self.logprobs - (self.logprobs if self.sampler_logprobs is None else self.sampler_logprobs)
+        return np.exp(np.minimum(gaps, np.log(cap)))
 
     def __len__(self) -> int:
         return len(self.tokens)

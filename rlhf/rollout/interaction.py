@@ -3,15 +3,13 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from reward_models.contract import Reward, Turns
-from reward_models.event_loop import gathered, user_loop
+from reward_models.event_loop import gathered
 from rlhf.config.schema import Config
 from rlhf.data.between_turns import BetweenTurns
 from rlhf.data.cells import LeftOut
@@ -19,6 +17,7 @@ from rlhf.data.chat import Seq2SeqFormat
 from rlhf.data.encoding import Encoder
 from rlhf.data.tool_calls import call_parser
 from rlhf.errors import InputError, RunError, excerpt
+from rlhf.rollout.calls import run_to_end
 from rlhf.rollout.dialogue import Dialogue, tool_result
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
 from rlhf.rollout.sampling import Sampler, Waiting
@@ -28,7 +27,6 @@ from rlhf.types import Json, Message, Prompt, Record
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _USUAL_EPISODE_TOKENS = 4096
 
@@ -67,7 +65,7 @@ class Interaction:
         dialogues = [Dialogue(self, prompt, np.random.default_rng(0)) for prompt in prompts]
         try:
             self._start(dialogues, lambda: None)
-            _finish(gathered([dialogue.close() for dialogue in dialogues]), lambda: None)
+            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), lambda: None)
         except RunError as error:
             raise InputError(f"{error} This was a trial call, before training.") from None
         return [dialogue.record for dialogue in dialogues]
@@ -85,14 +83,14 @@ class Interaction:
         try:
             self._start(dialogues, poll)
             sampler.converse(dialogues, waiting, poll)
-            _finish(gathered([dialogue.close() for dialogue in dialogues]), poll)
+            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
         finally:
             for dialogue in dialogues:
                 dialogue.drop()
         return [dialogue.transcript() for dialogue in dialogues], waiting.idle_seconds
 
     def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
-        records, cut = _finish(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()
+        records, cut = run_to_end(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()
         for dialogue, record in zip(dialogues, records, strict=True):
             try:
                 dialogue.begin(dialogue.prompt if record is dialogue.prompt.record else self.encoder(record, cut)[0])
@@ -127,16 +125,6 @@ class Interaction:
                 f"{name} cannot use tools: {cause}. Give `model.tokenizer` a chat template with tools, and if need be "
                 "a `response_template`; docs/episodes.md shows how."
             ) from None
-
-
-def _finish(work: Coroutine[None, None, T], poll: Callable[[], None]) -> T:
-    future = asyncio.run_coroutine_threadsafe(work, user_loop())
-    try:
-        while not futures.wait([future], 0.1).done:
-            poll()
-        return future.result()
-    finally:
-        future.cancel()
 
 
 def roll_out(

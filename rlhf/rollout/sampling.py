@@ -17,6 +17,7 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.stops import Ending, StopRules
 from rlhf.types import Prompt, Tokens
+from rlhf.world import World
 
 
 @dataclass
@@ -93,6 +94,7 @@ class Sampler(Protocol):
     rows: DecodeRows  # how many responses to decode at once
     model: LanguageModel
     version: int = 0
+    is_remote = False  # it has weights of its own, so it can sample while the trainer's change
 
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
         self.settings, self.rows = settings, rows
@@ -102,6 +104,13 @@ class Sampler(Protocol):
     def load_weights(self, model: LanguageModel, version: int) -> None:
         """Comes before each `generate`, on every rank. `model` is unsharded until that returns."""
         self.model, self.version = model, version
+
+    def pinned(self) -> "Callable[[World, Callable[[], None]], Sampler]":
+        """Gives the sampler of the weights that were loaded last. All ranks call that when its turn has come."""
+        return lambda world, poll: self
+
+    def close(self) -> None:
+        """After a run, and before a rollback, whose versions are those of other weights."""
 
     def generate(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]

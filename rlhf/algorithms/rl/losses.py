@@ -19,7 +19,7 @@ class LossInputs(NamedTuple):
     """The chosen tokens of a micro-batch, episode after episode. Each tensor is [tokens]."""
 
     logprobs: Tensor  # under the weights that are being trained
-    old_logprobs: Tensor  # when they were sampled
+    old_logprobs: Tensor  # before this iteration's updates
     advantages: Tensor
     episode: Tensor  # which episode each belongs to, counted from 0
 

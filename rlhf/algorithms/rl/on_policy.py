@@ -14,17 +14,17 @@ from rlhf.algorithms.rl.advantages import critic_errors
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.objectives import objective_of
-from rlhf.algorithms.rl.summaries import describe, episode_rows, rollout_metrics, uniform_groups
+from rlhf.algorithms.rl.summaries import describe, episode_rows, off_policy_metrics, rollout_metrics, uniform_groups
 from rlhf.algorithms.rl.update import Update
 from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
-from rlhf.rollout.collector import Collector
+from rlhf.rollout.collector import Collector, InFlight
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampling import Sampler
-from rlhf.types import Evaluation, Metrics
+from rlhf.types import Evaluation, Metrics, Prompt
 
 EVAL_PROMPTS = 64
 
@@ -45,6 +45,7 @@ class _State:
     first_std: float | None = None
     moments: Moments = field(default_factory=Moments)
     first_variety: list[float] | None = None
+    ahead: tuple[int, ...] = ()  # where the prompts start of each batch that is drawn and not yet trained on
 
 
 class OnPolicy(Algorithm):
@@ -62,6 +63,7 @@ class OnPolicy(Algorithm):
         self.update = Update(policy, objective_of(config.rl), sampler.distribution, config.rl, longest)
         self.health = Health(config.guards.max_kl)
         self.rollout_metrics: Metrics = {}
+        self._in_flight: list[InFlight] = []
         if data.eval_prompts is not data.prompts:
             note_partial_evaluation(config.train.eval_size or EVAL_PROMPTS, len(data.eval_prompts))
 
@@ -69,7 +71,7 @@ class OnPolicy(Algorithm):
         settings, state = self.settings, replace(self.state, weights_version=round_index)
         self.collector.trainer_state = self._trainer_state(state)
         with unsharded() as policy:
-            episodes = self._sample_groups(policy, state, seeds, settings.rollouts, already=0)
+            episodes = self._next_batch(policy, state, seeds)
             summary, seconds = self._summary(episodes), dict(self.collector.seconds)
             state.moments = state.moments.including(np.array([episode.score.total for episode in episodes]))
             state.first_std = state.moments.std if state.first_std is None else state.first_std
@@ -81,6 +83,8 @@ class OnPolicy(Algorithm):
             **({"rollout/sampled": sampled} if settings.resample else {}),
             **({"rollout/saturated": saturated} if settings.clip_reward else {}),
         }
+        if settings.staleness or self.collector.sampler.is_remote:
+            self.rollout_metrics |= off_policy_metrics(episodes, round_index, settings.importance_cap)
         self.logged = episode_rows(episodes, settings.responses_per_prompt, settings.logged_rollouts)
         state.first_variety = self.health.warn_of_collapse(summary, state.first_variety)
         self.health.warn_of_cuts(summary, self.config)
@@ -96,7 +100,7 @@ class OnPolicy(Algorithm):
 
     def summarize(self, steps: list[Metrics]) -> Metrics:
         drift = {"policy/sampler_drift": steps[0]["policy/sampler_drift"]} if steps else {}
-        return self.rollout_metrics | super().summarize(steps) | drift
+        return super().summarize(steps) | drift | self.rollout_metrics
 
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation:
         prompts = self.data.eval_prompts.first(self.config.train.eval_size or EVAL_PROMPTS)
@@ -124,23 +128,45 @@ class OnPolicy(Algorithm):
         return asdict(self.state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = replace(_State(**state), moments=Moments(**state["moments"]))
+        self.close(seconds=None)
+        self.state = replace(_State(**state), moments=Moments(**state["moments"]), ahead=tuple(state.get("ahead", ())))
         if not self.settings.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.settings.kl_coef  # a fixed coefficient is a setting, not state
+
+    def close(self, seconds: float | None = 5) -> None:
+        self._in_flight = []
+        self.collector.drop_work(seconds)
+        self.collector.sampler.close()
 
     def _trainer_state(self, state: _State) -> TrainerState:
         step, size = min(state.weights_version * self.steps_per_round, self.total_steps), len(self.data.prompts)
         planned = self.rounds * self.settings.rollouts // self.settings.responses_per_prompt
         return TrainerState(step, self.total_steps, state.prompts_drawn / size, math.ceil(planned / size))
 
-    def _sample_groups(self, policy: Policy, state: _State, seeds: Seeds, count: int, already: int) -> list[Episode]:
-        """`count` episodes, after the `already` that this iteration has sampled."""
+    def _next_batch(self, policy: Policy, state: _State, seeds: Seeds) -> list[Episode]:
+        """Starts this iteration's batch and the `staleness` after it, as far as they are not under way already."""
+        settings, version = self.settings, state.weights_version
+        started, self._in_flight = self._in_flight, []
+        for offset in range(len(started), min(settings.staleness + 1, self.rounds - version)):
+            if offset == len(state.ahead):
+                state.ahead += (self._draw(state, settings.rollouts),)
+            generators = [seeds.generator("rollout", version + offset, index) for index in range(settings.rollouts)]
+            prompts = self._prompts(seeds, state.ahead[offset], settings.rollouts)
+            started.append(self.collector.start(policy, prompts, generators, version))
+        episodes = self.collector.finish(policy, started[0], version)
+        self._in_flight, state.ahead = started[1:], state.ahead[1:]
+        return episodes
+
+    def _draw(self, state: _State, rollouts: int) -> int:
+        """Sets prompts aside, and returns where they start."""
+        start = state.prompts_drawn
+        state.prompts_drawn += rollouts // self.settings.responses_per_prompt
+        return start
+
+    def _prompts(self, seeds: Seeds, start: int, rollouts: int) -> list[Prompt]:
         size, data = self.settings.responses_per_prompt, self.data.prompts
-        drawn = data.take(seeds.draw("prompts", len(data), state.prompts_drawn, count // size))
-        state.prompts_drawn += len(drawn)
-        generators = [seeds.generator("rollout", state.weights_version, already + index) for index in range(count)]
-        prompts = [prompt for prompt in drawn for _ in range(size)]
-        return self.collector.collect(policy, prompts, generators, state.weights_version)
+        drawn = data.take(seeds.draw("prompts", len(data), start, rollouts // size))
+        return [prompt for prompt in drawn for _ in range(size)]
 
     def _resample(self, episodes: list[Episode], policy: Policy, state: _State, seeds: Seeds, seconds: Metrics) -> int:
         """Replaces groups that score alike (DAPO, Yu et al. 2025). Returns how many episodes were sampled in all."""
@@ -148,7 +174,10 @@ class OnPolicy(Algorithm):
         for _ in range(self.settings.resample):
             if not len(starts := size * np.flatnonzero(uniform_groups(episodes, size))):
                 break
-            fresh = self._sample_groups(policy, state, seeds, size * len(starts), sampled)
+            count, version = size * len(starts), state.weights_version
+            generators = [seeds.generator("rollout", version, sampled + index) for index in range(count)]
+            prompts = self._prompts(seeds, self._draw(state, count), count)
+            fresh = self.collector.collect(policy, prompts, generators, version)
             for index, start in enumerate(starts):
                 episodes[start : start + size] = fresh[index * size : (index + 1) * size]
             sampled += len(fresh)

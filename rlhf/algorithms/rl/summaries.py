@@ -46,6 +46,19 @@ def turn_metrics(samples: Sequence[Sample]) -> Metrics:
     return {name: float(np.mean(values)) for name, values in columns.items()}
 
 
+def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) -> Metrics:
+    """How far the samples are from the policy that trains on them."""
+    weights = np.concatenate([episode.importance(cap) for episode in episodes])
+    metrics = {
+        "rollout/staleness": np.mean([version - episode.versions.min() for episode in episodes]),
+        "policy/importance": weights.mean(),
+        "policy/importance_capped": np.mean(weights >= cap - 1e-9),
+    }
+    if gaps := [e.logprobs - e.sampler_logprobs for e in episodes if e.sampler_logprobs is not None]:
+        metrics["policy/sampler_drift"] = np.abs(np.concatenate(gaps)).mean()
+    return {key: float(value) for key, value in metrics.items()}
+
+
 def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
     """Which groups have one score throughout, and so nothing to teach."""
     return np.ptp(np.reshape([episode.score.total for episode in episodes], (-1, size)), axis=1) < 1e-9

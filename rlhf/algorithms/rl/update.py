@@ -44,19 +44,26 @@ class Update:
         has_kl = settings.kl_in == "loss" and settings.kl_coef > 0
         columns = [
             np.broadcast_arrays(
-                e.logprobs, e.advantages, e.values, e.returns, e.reference_logprobs if has_kl else 0, i, *w
+                e.logprobs,
+                e.advantages,
+                e.values,
+                e.returns,
+                e.reference_logprobs if has_kl else 0,
+                i,
+                *w,
+                e.importance(settings.importance_cap),
             )
             for i, (e, w) in enumerate(zip(episodes, weights or np.ones((len(episodes), 2)), strict=True))
         ]
         table = to_device(np.concatenate(columns, 1), prediction.hidden.device, torch.float32)
-        old_logprobs, advantages, old_values, returns, reference, episode, weight, entropy_weight = table
+        old_logprobs, advantages, old_values, returns, reference, episode, weight, entropy_weight, importance = table
 
         def token_losses(logprobs: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
             inputs = losses.LossInputs(logprobs, old_logprobs[rows], advantages[rows], episode[rows].long())
             values, statistics = self.objective.token_losses(inputs, settings)
             if has_kl:
                 values = values + settings.kl_coef * losses.kl_loss(logprobs, old_logprobs[rows], reference[rows])
-            return values * weight[rows], statistics
+            return values * (weight * importance)[rows], statistics
 
         def entropy(logits: Tensor, rows: slice) -> Tensor:
             shaped = self.distribution.ban_(logits / self.distribution.temperature, prediction.steps[rows])

@@ -1,0 +1,174 @@
+"""Checks the servers that a run is to sample on, and sets up its pool."""
+
+import importlib.util
+import logging
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import torch
+
+from rlhf.config.schema import Config
+from rlhf.data.chat import ChatFormat
+from rlhf.errors import InputError, Problems, brief
+from rlhf.models.descriptions import Description, describe, text_config
+from rlhf.models.frozen_precision import probe_texts
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.calls import run_to_end
+from rlhf.rollout.served.client import Client, Fault
+from rlhf.rollout.served.pool import Pool
+from rlhf.rollout.served.weights import FolderTransfer, LoraTransfer, NcclTransfer, Transfer
+from rlhf.types import Json
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 30  # seconds, for each check
+_PROBE_TOKENS = 128
+_UNTYING = [
+    "--hf-overrides",
+    '{"tie_word_embeddings": false}',
+    "--model-loader-extra-config",
+    '{"enable_weights_track": false}',
+]
+_DTYPES = {"torch.bfloat16": torch.bfloat16, "torch.float16": torch.float16}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+@dataclass
+class Servers:
+    config: Config
+    description: Description
+    chat: ChatFormat
+    world: World
+    max_tokens: int
+    _dtype: torch.dtype = torch.float32  # the servers'
+
+    @property
+    def way(self) -> str:
+        """How the weights travel. An adapter serves only if the server's own files are the trainer's base."""
+        base = self.description
+        is_plain = not (base.is_adapter or base.has_new_tokens or base.trained or base.in_memory)
+        fits = self.config.model.lora and is_plain and not self.config.model.random_init
+        if (way := self.config.sampling.server_weights) == "lora" and not fits:
+            raise InputError("`sampling.server_weights: lora` needs `model.lora` on an unchanged model. Use folder.")
+        return ("lora" if fits else "folder") if way == "auto" else way
+
+    @property
+    def _needs_untying(self) -> bool:
+        """vLLM passes over a tied head when it reloads, and may keep a copy of the old one."""
+        return self.way != "lora" and getattr(self.description.config, "tie_word_embeddings", False)
+
+    def check(self, problems: Problems) -> None:
+        if self.description.config.is_encoder_decoder:
+            raise InputError("A server cannot sample for an encoder-decoder model. Remove `sampling.server`.")
+        if self.config.model.quantize and self.way != "lora":
+            raise InputError("With `model.quantize`, only an adapter can go to a server. Use `server_weights: lora`.")
+        if self.way == "nccl" and not (self.world.backend.is_gpu and importlib.util.find_spec("vllm")):
+            raise InputError("`sampling.server_weights: nccl` needs a GPU, and the server's vLLM installed here too.")
+        if (
+            (folder := self.config.sampling.server_folder)
+            and self.world.is_main
+            and not Path(folder).expanduser().is_dir()
+        ):
+            raise InputError(f"`sampling.server_folder` {folder} is not a folder. Name one that the servers see too.")
+        for client in self._clients(_PATIENCE):
+            try:
+                run_to_end(self._check(client))
+            except Fault as fault:
+                problems.add(
+                    f"The server {client.address} cannot be used: {fault}. Start it with: {self.command(client)}"
+                )
+            finally:
+                run_to_end(client.close())
+
+    def command(self, client: Client) -> str:
+        config, description, address = self.config, self.description, urlsplit(client.address)
+        variables, flags = ["VLLM_SERVER_DEV_MODE=1"], ["--host", address.hostname, "--port", address.port or 80]
+        flags += ["--max-model-len", self.max_tokens]
+        flags += ["--revision", description.base_revision] * bool(description.base_revision)
+        flags += ["--tokenizer", config.model.tokenizer] * bool(config.model.tokenizer)
+        flags += ["--logprobs-mode", "processed_logprobs"] * (config.sampling.temperature != 1)
+        flags += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.way == "nccl")
+        flags += _UNTYING * self._needs_untying
+        if self.way == "lora" and config.model.lora:
+            variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+            rank = next((rank for rank in _LORA_RANKS if rank >= config.model.lora.r), config.model.lora.r)
+            flags += ["--enable-lora", "--max-lora-rank", rank]
+        return " ".join([*variables, shlex.join(["vllm", "serve", description.base, *map(str, flags)])])
+
+    def pool(self) -> Pool:
+        settings, lora = self.config.sampling, self.config.model.lora
+        clients, dtype = self._clients(settings.server_timeout), self._dtype
+        transfer: Transfer = FolderTransfer(self._scratch, dtype, self.world)
+        if self.way == "lora" and lora:
+            transfer = LoraTransfer(lora, self._scratch, self.world)
+        elif self.way == "nccl":
+            transfer = NcclTransfer(clients, dtype, self.world)
+        probe = [token for text in probe_texts(self.chat) for token in text][: min(_PROBE_TOKENS, self.max_tokens - 1)]
+        return Pool(clients, transfer, probe, settings.server_timeout)
+
+    def _clients(self, timeout: float) -> list[Client]:
+        return [Client(address, timeout) for address in dict.fromkeys(self.config.sampling.server)]
+
+    async def _check(self, client: Client) -> None:
+        model, tokenizer = await client.base_model(), self.chat.tokenizer
+        if (model.get("max_model_len") or self.max_tokens) < self.max_tokens:
+            raise Fault(f"it takes {model['max_model_len']} tokens, and an episode may have {self.max_tokens}")
+        try:
+            await client.tag()
+        except Fault as fault:
+            raise Fault(f"it allows no weight updates ({fault})") from None
+        text = "The 12 naïve cafés' menus:\n\n\t(π ≈ 3.14) 你好" + "".join(list(self.chat.control_ids)[-8:])
+        ids = await client.ask("/tokenize", {"model": model["id"], "prompt": text, "add_special_tokens": False})
+        if ids["tokens"] != tokenizer.encode(text, add_special_tokens=False):
+            raise Fault(f"it serves {model.get('root')}, whose tokenizer is not this run's")
+        self._check_model(str(model.get("root")))
+        info = await client.ask("/server_info?config_format=json")
+        try:
+            self._check_settings(info["vllm_config"], info["vllm_env"])
+        except (LookupError, TypeError) as error:
+            raise Fault(f"/server_info is not that of vLLM 0.32 ({brief(error)})") from None
+
+    def _check_model(self, name: str) -> None:
+        """Its weights are checked once the trainer has its own."""
+        try:
+            theirs = self.description.config if name == self.description.base else describe(name).config
+        except InputError:
+            log.info("A server holds %s, which cannot be read from here. Its log-probs will tell.", name)
+            return
+        for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings"):
+            if len({getattr(text_config(config), key, None) for config in (theirs, self.description.config)}) > 1:
+                raise Fault(f"it serves {name}, whose `{key}` is not that of {self.description.base}")
+
+    def _check_settings(self, settings: Json, variables: Json) -> None:
+        mode, sampling, lora = settings["model_config"]["logprobs_mode"], self.config.sampling, self.config.model.lora
+        fitting = {
+            "raw_logprobs": sampling.temperature == 1,
+            "processed_logprobs": sampling.temperature != 1 or not sampling.truncates,
+        }
+        if not fitting.get(mode):
+            raise Fault(f"its `--logprobs-mode` is {mode}, which does not suit this temperature and truncation")
+        if self.way == "lora" and lora:
+            rank = (settings["lora_config"] or {}).get("max_lora_rank", 0)
+            if rank < lora.r or not variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
+                raise Fault(f"it takes no new adapter of rank {lora.r}")
+        if self._needs_untying and settings["model_config"]["hf_overrides"].get("tie_word_embeddings", True):
+            raise Fault("its output head is tied to the embedding, and would go stale")
+        if self.way == "nccl" and not settings["weight_transfer_config"]:
+            raise Fault("it has no transfer of weights set up")
+        self._dtype = _DTYPES.get(settings["model_config"]["dtype"], torch.float32)
+
+    @contextmanager
+    def _scratch(self, tag: str) -> Iterator[Path]:
+        if folder := self.config.sampling.server_folder:
+            with tempfile.TemporaryDirectory(prefix="rlhf-weights-", dir=Path(folder).expanduser()) as own:
+                yield Path(own)
+        else:
+            run = RunFolder(self.config.output_dir)
+            with run.ledger.scratch(run.path / f"server_weights_{tag}.partial") as path:
+                yield path

@@ -1,0 +1,164 @@
+"""Several servers as one. None is used until it has the right weights, and a request that fails goes to another."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from reward_models.event_loop import gathered
+from rlhf.errors import Diverged, RunError
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.prediction import Distribution
+from rlhf.models.streaming import Whole
+from rlhf.rollout.served.client import Client, Fault
+from rlhf.rollout.served.weights import Transfer
+from rlhf.types import Floats, Tokens
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_GAP = 0.1  # nats a token. Later gaps are held to the first, which is that of rounding alone.
+_GROWTH, _SLACK = 3, 0.02
+_FIRST_WAIT, _LONGEST_WAIT = 0.05, 10.0
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    tag: str
+    expected: Floats  # the trainer's log-probs of the probe
+
+
+@dataclass
+class _Server:
+    client: Client
+    model: str = ""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    requests: int = 0  # under way
+    faults: int = 0  # in a row
+    resting_until: float = 0.0
+    cause: str = ""
+    readings: list[tuple[Floats, Floats]] = field(
+        default_factory=list
+    )  # the first and last: its own, and the trainer's
+
+
+class Pool:
+    def __init__(self, clients: list[Client], transfer: Transfer, probe: list[int], patience: float) -> None:
+        self.servers, self.transfer, self.probe, self.patience = list(map(_Server, clients)), transfer, probe, patience
+        self._run, self._count = transfer.world.on_main(lambda: secrets.token_hex(4)), 0
+        self._latest: Weights | None = None
+        self._in_use: Weights | None = None
+
+    def publish(self, model: LanguageModel, version: int, whole: Whole) -> Weights:
+        """On every rank. Servers get the weights when their turn comes."""
+        if not self._latest or self._latest.version != version:
+            with torch.no_grad():
+                logprobs = model([Tokens.of(self.probe[:1], self.probe[1:])]).logprobs(Distribution(model.head.width))
+            if not np.isfinite(expected := logprobs.cpu().double().numpy()).all():
+                (error := Diverged("the policy's log-probs are not finite")).on_all_ranks = True
+                raise error
+            self._count += 1
+            tag = f"{self._run}-{self._count}"
+            self.transfer.publish(model.model, whole, tag, self._in_use.tag if self._in_use else None)
+            self._latest = Weights(version, tag, expected)
+        return self._latest
+
+    async def activate(self, weights: Weights) -> None:
+        """On rank 0, while no rank samples."""
+
+        async def prepare(server: _Server) -> None:
+            try:
+                await self._prepare(server, weights)
+            except Fault as fault:
+                self._note(server, fault)
+
+        await gathered([prepare(server) for server in self.servers if server.resting_until <= time.monotonic()])
+        self._in_use = weights
+
+    async def ask(self, weights: Weights, request: Callable[[Client, str], Awaitable[T]]) -> T:
+        """`request` takes a client and the model's name there."""
+        deadline, tried = None, set[int]()
+        while True:
+            now = time.monotonic()
+            server = min(self.servers, key=lambda each: (max(each.resting_until, now), each.faults > 0, each.requests))
+            if deadline and now > deadline and len(tried) == len(self.servers):
+                causes = "; ".join(f"{each.client.address}: {each.cause}" for each in self.servers)
+                raise RunError(f"No server has answered for `sampling.server_timeout` ({self.patience:g} s). {causes}.")
+            server.requests += 1
+            try:
+                await asyncio.sleep(server.resting_until - now)
+                await self._prepare(server, weights)
+                result = await request(server.client, self.transfer.adapter or server.model)
+                if await server.client.tag() != weights.tag:
+                    raise Fault("its weights changed while it sampled. Does another run use it too?")
+                server.faults = 0
+                return result
+            except Fault as fault:
+                self._note(server, fault)
+                deadline, tried = deadline or time.monotonic() + self.patience, tried | {id(server)}
+            finally:
+                server.requests -= 1
+
+    async def close(self) -> None:
+        self._latest = self._in_use = None
+        for server in self.servers:
+            server.readings = server.readings[:1]
+            await server.client.close()
+
+    async def _prepare(self, server: _Server, weights: Weights) -> None:
+        """A server gets its tag only once it has passed, so whoever finds the tag can trust it."""
+        client = server.client
+        if server.model and await client.tag() == weights.tag:
+            return
+        async with server.lock:
+            if server.resting_until > time.monotonic():  # it failed for whoever had the lock before
+                raise Fault(server.cause)
+            server.model = (await client.base_model())["id"]
+            if await client.tag() != weights.tag:
+                await self.transfer.deliver(client, weights.tag)
+                await client.reset_prefix_cache()
+                self._check(
+                    server, weights, np.array(await client.read(self.transfer.adapter or server.model, self.probe))
+                )
+                await client.set_tag(weights.tag)
+
+    def _check(self, server: _Server, weights: Weights, found: Floats) -> None:
+        gap, limit = _gap(found, weights.expected), _FIRST_GAP
+        start = (
+            f"After an update, the server {server.client.address} does not hold the trainer's weights: its log-probs"
+        )
+        if server.readings:
+            (first, first_expected), (last, last_expected) = server.readings[0], server.readings[-1]
+            limit = _GROWTH * _gap(first, first_expected) + _SLACK
+            moved = _gap(weights.expected, last_expected)
+            if moved > 1e-3 + _gap(first, first_expected) and _gap(found, last) < moved / 100:
+                raise RunError(
+                    f"{start} are as before, while the trainer's moved by {moved:.3f} nats a token. Restart it."
+                )
+        if not gap <= limit:
+            raise RunError(
+                f"{start} are off by {gap:.3f} nats a token, where {limit:.3f} is allowed. Start it afresh with this "
+                "run's model, unquantized, and with `--dtype float32` if the model is inaccurate in 16 bits."
+            )
+        server.readings[1:] = [(found, weights.expected)]
+
+    def _note(self, server: _Server, fault: Fault) -> None:
+        now = time.monotonic()
+        if server.resting_until > now:  # the other requests that were under way
+            return
+        if not server.faults:
+            log.warning("The server %s failed: %s. Its requests are sent again.", server.client.address, fault)
+        server.resting_until = now + min(_FIRST_WAIT * 2 ** min(server.faults, 16), _LONGEST_WAIT)
+        server.faults, server.cause = server.faults + 1, str(fault)
+
+
+def _gap(first: Floats, second: Floats) -> float:
+    return float(np.abs(first - second).mean())
