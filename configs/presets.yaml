@@ -102,7 +102,48 @@ seq2seq:
 pipeline:
   pipeline: {stages: 2, micro_batches: 4}
 
-# The recipe of docs/recipe.md. Each stage reads the folder of the one before.
+# The recipe of docs/recipe.md. A classifier stands in for people: it labels pairs, and it judges.
+reviews:
+  model: {chat_format: plain}
+  datasets: [{path: "builtin:review_openers", val_split: 0.25}]
+  rewards: [{model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: judge}]
+  sampling: {max_prompt_tokens: 16, max_new_tokens: 16, stop: [".", "!", "\n"]}
+
+reviews_sft:
+  output_dir: runs/reviews/sft
+  model: {name: EleutherAI/pythia-70m, chat_format: plain}
+  datasets: [{path: runs/reviews/texts.jsonl}]
+  train: {batch_size: 32, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 3e-5, schedule: linear, warmup_steps: 4}
+
+reviews_rm:
+  output_dir: runs/reviews/rm
+  model: {name: runs/reviews/sft, chat_format: plain}
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
+  rm: {score_l2: 0.01}
+  train: {batch_size: 16, epochs: 2, eval_every: 0, checkpoint_every: 0}
+  optimizer: {lr: 3e-5, head_lr: 1e-3, schedule: linear, warmup_steps: 8}
+
+reviews_dpo:
+  output_dir: runs/reviews/dpo
+  model: {name: runs/reviews/sft, chat_format: plain}
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
+  dpo: {beta: 0.2}
+  train: {batch_size: 16, eval_every: 0, checkpoint_every: 24, keep_checkpoints: 3}
+  optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 4}
+
+# After reviews.
+reviews_ppo:
+  output_dir: runs/reviews/ppo
+  model: {name: runs/reviews/sft}
+  rewards:
+    - {model: runs/reviews/rm, name: learnt}
+    - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: judge, use: eval}
+  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, lam: 1, scale_reward: running}
+  train: {batch_size: 16, eval_size: 192, eval_every: 8, checkpoint_every: 0, best_by: judge}
+  optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}
+
+# The same chain on real preference data. Each stage reads the folder of the one before.
 recipe_sft:
   output_dir: runs/recipe/sft
   model: {name: EleutherAI/pythia-70m}

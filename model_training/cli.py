@@ -58,7 +58,7 @@ def _dispatch(arguments: Sequence[str], ending: Exit) -> None:
 
 
 def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Config:
-    overrides = parse_flags(flags)
+    overrides = options.overrides = parse_flags(flags)
     if "output_dir" in overrides:
         ending.folder = Path(getattr(overrides["output_dir"], "text", "."))
     needs_secrets = options.run not in (commands.configs, commands.chat)
@@ -106,6 +106,11 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("trainer", choices=TRAINERS)
     sub.add_argument("--weights", action="store_true", help="also load the models and measure the precision")
 
+    sub = command("sweep", "search for the best values of some config keys", commands.sweep, configured=True)
+    sub.add_argument("trainer", choices=TRAINERS)
+    sub.add_argument("--space", type=Path, required=True, metavar="FILE", help="each key's range or choices, in YAML")
+    sub.add_argument("--trials", type=_count, default=20, metavar="N", help="in all (default: %(default)s)")
+
     sub = command("selftest", "check this machine's fast paths against the plain ones", commands.selftest)
     sub.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -152,6 +157,14 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--prompts", type=_count, metavar="N", help="a random N of the prompts (default: all)")
     sub.add_argument("--keep-best", type=_count, metavar="N", help="SFT data: each prompt's N best whole responses")
     sub.add_argument("--min-reward", type=_number, metavar="X", help="leave out responses that score less")
+    sub.add_argument(
+        "--pairs",
+        type=_number,
+        nargs="?",
+        const=0.0,
+        metavar="MARGIN",
+        help="preference data: pairs that the reward tells apart by over MARGIN",
+    )
 
     sub = command("export", "make a checkpoint a model that transformers loads", commands.export)
     sub.add_argument("source", metavar="RUN_OR_CHECKPOINT", type=Path)

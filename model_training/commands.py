@@ -58,6 +58,13 @@ def _checked_job(options: Namespace, config: Config) -> "Job":
     return checked_job(options.trainer, config, data=data)
 
 
+def sweep(options: Namespace, load: LoadConfig) -> None:
+    load()
+    from rlhf.sweep import Sweep
+
+    Sweep(options.trainer, options.configs, options.overrides, options.config_dir, options.space).run(options.trials)
+
+
 def selftest(options: Namespace) -> None:
     from rlhf.selftest.report import print_selftest
 
@@ -173,13 +180,17 @@ def generate(options: Namespace, load: LoadConfig) -> None:
     config, output = _config_for(options.model, options, load), options.output.expanduser()
     if (options.keep_best or 1) > options.samples:
         raise InputError(f"--keep-best {options.keep_best} needs at least as many --samples, not {options.samples}.")
+    if options.pairs is not None and (options.samples % 2 or options.keep_best or options.min_reward is not None):
+        raise InputError("--pairs needs an even number of --samples, and neither --keep-best nor --min-reward.")
+    if options.pairs is not None and config.has_turns:
+        raise InputError("--pairs compares single replies. Remove `tools` and `environment`.")
     if output.suffix != ".jsonl" or not os.access(output.absolute().parent, os.W_OK) or not output.parent.is_dir():
         raise InputError(f"--output {output}: give a .jsonl file in a folder that exists and can be written.")
     if os.path.lexists(output):
         raise InputError(f"{output} is there already. Move it, or give another --output.")
     from rlhf.jobs.generate import Selection, generate_samples
 
-    selection = Selection(options.keep_best, options.min_reward)
+    selection = Selection(options.keep_best, options.min_reward, options.pairs)
     generate_samples(options.model, config, output, options.samples, selection, options.prompts)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from reward_models import verdict
 from reward_models.contract import Sample
 from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
@@ -76,6 +77,10 @@ class ClassifierScorer:
                 "classifier, or train one with `rlhf rm`."
             )
         check_family(self.description, scores=True)
+        trained = self.description.trained
+        found = trained.checkpoint.state.get(verdict.KEY) if trained else getattr(config, verdict.KEY, None)
+        if doubt := verdict.doubt(f"`{spec.model}`", found):
+            log.warning(doubt)
         self.label = _label_index(spec, config)
         self.render = Renderer(self.description.tokenizer, spec, self.description.context)
 

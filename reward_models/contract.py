@@ -116,6 +116,7 @@ class Reward:
     timeout: float = 1800
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
     warned: bool = False  # of samples that no reward applies to
+    watched: bool = False  # it is scored in evaluations, and is no part of the total
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
         """One array per sample, as long as its ids. A single score lands on the last sampled token."""

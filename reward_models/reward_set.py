@@ -40,7 +40,9 @@ class RewardSet:
             on_main = spec.run_on == "main" or bool(spec.judge)  # so that its `concurrency` is global
             with problems.collect():
                 scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
-                self.rewards.append(Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout))
+                self.rewards.append(
+                    Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout, watched=spec.use == "eval")
+                )
         problems.raise_any()
 
     @property

@@ -15,8 +15,10 @@ def summed(rewards: Sequence[Reward], outcomes: Sequence[Outcome], sample: Sampl
     total = Score(np.zeros(len(sample.output_ids)), {}, scored=False)
     for reward, outcome in zip(rewards, outcomes, strict=True):
         if outcome.per_token is not None:
+            total.parts[reward.name] = float(outcome.per_token.sum())
+        if outcome.per_token is not None and not reward.watched:
             total.per_token += reward.weight * outcome.per_token
-            total.parts[reward.name], total.scored = float(outcome.per_token.sum()), True
+            total.scored = True
         total.parts |= {f"{reward.name}/{key}": value for key, value in outcome.parts.items()}
         total.notes |= {f"{reward.name}/{key}": text for key, text in outcome.notes.items()}
     return total

@@ -103,6 +103,7 @@ class Reward(Section):
     revision: Text | None = None
     name: Text | None = None
     weight: float = 1.0
+    use: Literal["train", "eval"] = "train"
     run_on: Literal["each", "main"] = "each"
     timeout: Positive = 1800
     args: dict[str, Json] = {}
@@ -333,6 +334,8 @@ class Train(Section):
     checkpoint_every: Natural = 10
     keep_checkpoints: Count = 2
     keep_best: Switch = True
+    best_by: Text | None = None
+    patience: Count | None = None
     export: Literal["last", "best"] = "last"
     resume: Annotated[bool | Text, BeforeValidator(read_switch)] = False
     deterministic: Switch = False
@@ -344,6 +347,8 @@ class Train(Section):
     def _best_is_kept(self) -> Self:
         if self.export == "best" and not self.keep_best:
             raise ValueError("`export: best` needs `keep_best: true`")
+        if self.patience and not self.eval_every:
+            raise ValueError("`patience` counts evaluations, so it needs `eval_every` above 0")
         return self
 
 
@@ -443,12 +448,18 @@ class Config(Section):
         return self
 
     @property
+    def trained_rewards(self) -> list[Reward]:
+        return [reward for reward in self.rewards if reward.use == "train"]
+
+    @property
     def has_turns(self) -> bool:
         return bool(self.tools or self.environment)
 
     @property
     def uses_reference(self) -> bool:
-        return bool(self.rl.kl_coef or self.rl.watch_kl or self.guards.max_kl not in ("auto", None))
+        """A watched reward is read against the KL."""
+        is_limited = self.guards.max_kl not in ("auto", None)
+        return bool(self.rl.kl_coef or self.rl.watch_kl or is_limited or self.rewards != self.trained_rewards)
 
     @property
     def model_name(self) -> str:

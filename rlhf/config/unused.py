@@ -24,7 +24,7 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
     is_ppo = is_rl and rl.algorithm == "ppo"
     # Keys or whole sections, and when they are used.
     used = {
-        "rewards tools environment rl guards.max_kl sampling.sampler": is_rl,
+        "rewards tools environment rl guards.max_kl sampling.sampler train.best_by": is_rl,
         "environment_args": is_rl and bool(config.environment),
         "sampling.max_turns sampling.max_episode_tokens sampling.max_observation_tokens": config.has_turns,
         "sampling.tool_timeout sampling.tool_concurrency": config.has_turns,

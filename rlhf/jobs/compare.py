@@ -12,8 +12,8 @@ from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError
+from rlhf.intervals import rate_with_interval
 from rlhf.jobs.inference import InferenceModel
-from rlhf.jobs.intervals import rate_with_interval
 from rlhf.jobs.scoring import Scoring
 from rlhf.reporting.console import console, print_table
 from rlhf.rollout.divergence import exact_kl
@@ -27,7 +27,8 @@ _SHOWN_SAMPLES = 5
 
 
 def compare_models(first: str, second: str, config: Config, judges: Sequence[Reward], count: int) -> dict[str, Any]:
-    scoring = Scoring([first, second], config, judges)
+    watched = [reward.model_copy(update={"use": "train"}) for reward in config.rewards if reward.use == "eval"]
+    scoring = Scoring([first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or watched)
     models, reward_sets = scoring.models, scoring.reward_sets
     held_out = scoring.split()[1].first(count)
     if not held_out:

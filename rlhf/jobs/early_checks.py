@@ -12,7 +12,7 @@ from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.sources import HUB_ID
-from rlhf.errors import InputError, Problems
+from rlhf.errors import InputError, Problems, suggest
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.rollout.environments import import_own_code
@@ -48,8 +48,8 @@ class RunData:
 def check_early(trainer: str, config: Config, given: Given) -> RunData:
     """Each rank does this alone, before it joins the others."""
     problems, corpus, pretraining = Problems(), None, None
-    if trainer == "rl" and not (config.rewards or config.environment):
-        problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+    if trainer == "rl":
+        _check_reward_uses(config, problems)
     if not config.model.name:
         problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
     _check_model_folders(trainer, config, given, problems)
@@ -82,6 +82,18 @@ def data_sources(trainer: str, config: Config, given: Given) -> list[Source]:
     return sources
 
 
+def _check_reward_uses(config: Config, problems: Problems) -> None:
+    if not config.rewards and not config.environment:
+        problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+    elif not config.trained_rewards and not config.environment:
+        problems.add("Every reward has `use: eval`, so none is left to train on. Add one, or remove that key.")
+    names = reward_names(config.rewards) + ["environment"] * bool(config.environment)
+    if config.train.best_by and config.train.best_by not in names:
+        problems.add(
+            f"`train.best_by`: there is no reward `{config.train.best_by}`. {suggest(config.train.best_by, names)}"
+        )
+
+
 def _check_model_folders(trainer: str, config: Config, given: Given, problems: Problems) -> None:
     names = [config.model.name, config.model.tokenizer, config.distill.teacher if trainer == "distill" else None]
     if trainer == "rl":
@@ -111,5 +123,5 @@ def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problem
     if corpus:
         with problems.collect():
             _, environment = import_own_code(config, corpus.columns, given.functions)
-            if environment and not (environment.gives_rewards or config.rewards):
+            if environment and not (environment.gives_rewards or config.trained_rewards):
                 raise InputError(f"No reward is set. Give `{environment.name}` a `get_reward`, or list `rewards`.")

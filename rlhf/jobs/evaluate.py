@@ -14,8 +14,8 @@ from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, printable, suggest
+from rlhf.intervals import rate_with_interval
 from rlhf.jobs.inference import InferenceModel
-from rlhf.jobs.intervals import rate_with_interval
 from rlhf.jobs.scoring import Scoring
 from rlhf.models.checkpoint import checkpoint_at
 from rlhf.models.precision import Precision, candidates
@@ -42,8 +42,9 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     (model,), names = scoring.models, [reward.name for reward in scoring.reward_sets["reward"].rewards]
     if rule.reward and not any(f"{rule.reward}/".startswith(f"{known}/") for known in names):
         raise InputError(f"--pass-reward: there is no reward `{rule.reward}`. {suggest(rule.reward, names)}")
-    if rule == PassRule() and len(names) == 1:
-        rule = PassRule(names[0])
+    trained = [reward.name for reward in scoring.reward_sets["reward"].rewards if not reward.watched]
+    if rule == PassRule() and len(trained) == 1:
+        rule = PassRule(trained[0])
     train, held_out = scoring.split()
     if not (prompts := (held_out or train).first(config.train.eval_size or EVAL_PROMPTS)):
         raise InputError(f"No prompts are left: {'; '.join(map(str, scoring.corpus.tallies))}.")

@@ -26,6 +26,7 @@ Scored = tuple[Sample, Score]
 class Selection:
     keep_best: int | None = None
     min_reward: float | None = None
+    margin: float | None = None  # for pairs: how far apart two scores must be
     left_out: Counter[str] = field(default_factory=Counter)
     _seen: set[bytes] = field(default_factory=set)
 
@@ -38,6 +39,21 @@ class Selection:
             else:
                 kept.append((sample, score))
         return kept
+
+    def rows(self, group: Sequence[Scored], options: dict[str, Json]) -> list[dict[str, Json]]:
+        """Pairs are neighbours, and so as close or as far apart as any two responses."""
+        if self.margin is None:
+            return [_row(*each, options) for each in self.choose(group)]
+        rows = []
+        for pair in zip(group[::2], group[1::2], strict=True):
+            worse, better = sorted(pair, key=lambda each: each[1].total)
+            if not (worse[1].scored and better[1].scored):
+                self.left_out["pairs with a response that was not scored"] += 1
+            elif better[1].total - worse[1].total <= self.margin or better[0].output == worse[0].output:
+                self.left_out["pairs too close to call"] += 1
+            else:
+                rows.append(_pair_row(better, worse, options))
+        return rows
 
     def _objection(self, sample: Sample, score: Score, kept: int) -> str | None:
         if not score.scored and (self.keep_best or self.min_reward is not None):
@@ -61,7 +77,7 @@ def generate_samples(
     name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None = None
 ) -> None:
     """`count` responses to each of `limit` prompts. `output` must not exist."""
-    scoring = Scoring([name], config)
+    scoring = Scoring([name], config.model_copy(update={"rewards": config.trained_rewards}))
     (model,), (train, _) = scoring.models, scoring.split()
     if not train:
         raise InputError("No training prompts are left: all are held out or left out. Check `use` and `val_split`.")
@@ -73,7 +89,7 @@ def generate_samples(
         with output.open("x", encoding="utf-8", newline="\n") as file:
             try:
                 for index, group in _groups(scoring, train, chosen, count):
-                    rows = [{"group": index} | _row(*pair, options) for pair in selection.choose(group)]
+                    rows = [{"group": index} | row for row in selection.rows(group, options)]
                     file.write("".join(json.dumps(row, default=str) + "\n" for row in rows))
                     file.flush()
                     lines += len(rows)
@@ -89,7 +105,8 @@ def generate_samples(
     notes = "".join(f"; {number:,} left out ({reason})" for reason, number in selection.left_out.items())
     if not lines:
         raise RunError(f"No response was kept, so {output} was not written{notes}.")
-    log.info("Wrote %s: %s responses to %s prompts%s.", output, f"{lines:,}", f"{len(chosen):,}", notes)
+    kind = "responses" if selection.margin is None else "model-labelled pairs of responses"
+    log.info("Wrote %s: %s %s to %s prompts%s.", output, f"{lines:,}", kind, f"{len(chosen):,}", notes)
     if selection.keep_best:
         # On prompts with replies, `auto` would give a model that has no template another format than it sampled in.
         flags = ["--model.name", name, "--model.chat_format", model.chat.name, "--datasets.0.path", str(output)]
@@ -123,4 +140,16 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         "reward": score.total if score.scored else None,
         "parts": score.parts,
         "finished": sample.finished,
+    }
+
+
+def _pair_row(better: Scored, worse: Scored, template_options: dict[str, Json]) -> dict[str, Json]:
+    """In the layout that `rlhf rm` and `rlhf dpo` read. A prompt that came as a string stays one."""
+    row, record = _row(*better, template_options), better[0].prompt.record
+    sides = {"chosen": better[0], "rejected": worse[0]}
+    return {
+        "prompt": record.opening if record.plain else row["prompt"],
+        **{side: sample.output if record.plain else sample.completion for side, sample in sides.items()},
+        **{key: row[key] for key in ("tools", "chat_template_kwargs") if key in row},
+        "rewards": [better[1].total, worse[1].total],
     }

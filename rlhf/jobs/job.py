@@ -233,6 +233,8 @@ class Job(ABC, Generic[E]):
             tally.report()
         if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
+        if self.config.train.patience and not self.held_out and self.purpose != "rl":
+            raise InputError("`train.patience` is set, but no data is held out to judge by. Set `val_split`.")
         if not self.train:
             raise InputError(
                 "No data is left to train on: all of it is held out or left out. Check `use` and `val_split`, and the "

@@ -176,7 +176,7 @@ class RLJob(Job[Prompt]):
         collector = Collector(
             sampler,
             reference,
-            self.reward_set.rewards,
+            [reward for reward in self.reward_set.rewards if not reward.watched],
             self.chat,
             self.world,
             memory.micro_batch_tokens,
@@ -189,6 +189,7 @@ class RLJob(Job[Prompt]):
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
         data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
         algorithm = OnPolicy(config, policy, collector, data)
+        algorithm.watched = [reward for reward in self.reward_set.rewards if reward.watched]
         if (settings := config.eval_sampling) != config.sampling:
             algorithm.eval_sampler = self.sampler_class(
                 self.chat, self.description.end_ids, settings, memory.decode_rows

@@ -1,8 +1,10 @@
 """`rlhf rm`"""
 
+import logging
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from reward_models import verdict
 from rlhf.algorithms.supervised.reward_modeling import RewardModeling
 from rlhf.errors import Problems
 from rlhf.jobs.job import Job
@@ -10,6 +12,8 @@ from rlhf.jobs.trainee import Trainee
 from rlhf.models.scalar import shift_scores
 from rlhf.training.engines.base import Engine
 from rlhf.types import Json, Ranking
+
+log = logging.getLogger(__name__)
 
 
 class RewardModelJob(Job[Ranking]):
@@ -26,11 +30,21 @@ class RewardModelJob(Job[Ranking]):
 
     def export_state(self, algorithm: Any, engine: Engine) -> dict[str, Json]:
         with engine.unsharded() as model:
-            return super().export_state(algorithm, engine) | {"mean_score": algorithm.mean_score(model)}
+            found = {"mean_score": algorithm.mean_score(model), verdict.KEY: algorithm.verdict(model)}
+        return super().export_state(algorithm, engine) | found
 
     def finish(self, algorithm: Any, engine: Engine) -> Callable[[Any], None]:
         """The loss fixes only differences, so the scores are centred. The tokenizer keeps the trained length."""
+        if self.config.train.export == "best":
+            algorithm.evaluated = None  # that was of the last weights
         with engine.unsharded() as model:
-            mean = algorithm.mean_score(model)
+            mean, found = algorithm.mean_score(model), algorithm.verdict(model)
         self.chat.tokenizer.model_max_length, self.chat.tokenizer.truncation_side = self.max_tokens, "left"
-        return lambda model: shift_scores(model, -mean)
+        if doubt := verdict.doubt("of this run", found):
+            log.warning(doubt)
+
+        def change(model: Any) -> None:
+            shift_scores(model, -mean)
+            setattr(model.config, verdict.KEY, found)
+
+        return change

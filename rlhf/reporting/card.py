@@ -51,7 +51,9 @@ def model_card(
     for key in ("ptx", "critic", "reference_triton"):
         settings.get("rl", {}).pop(key, None)
     settings.get("distill", {}).pop("teacher", None)
-    rewards = [r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.rewards]
+    rewards = [
+        r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.trained_rewards
+    ]
     rewards += [config.environment] if config.environment else []
     return render(
         "card.md.jinja",

@@ -30,6 +30,7 @@ _CHARTS = {
     "Entropy (nats a token)": [("", "step", "policy/entropy")],
     "Share of tokens clipped": [("", "step", "policy/clipfrac")],
     "Policy loss": [("", "step", "losses/policy_loss")],
+    "Variance that the critic explains": [("", "step", "critic/explained_variance")],
     "Value loss": [("", "step", "losses/value_loss")],
     "Loss": [("training", "step", "train/loss"), ("held out", "step", "eval/loss")],
     "Held-out accuracy": [("model", "step", "eval/accuracy"), ("pick the longer", "step", "eval/longer_accuracy")],
@@ -37,6 +38,7 @@ _CHARTS = {
 }
 _PHASES = {
     "sampling": "time/rollout_generate",
+    "sending weights": "time/rollout_weights",
     "reward": "time/rollout_score",
     "reference": "time/rollout_reference",
     "updates": "time/update",
@@ -62,6 +64,14 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
                     top = max(axes.dataLim.ymax, 0.01)
                     axes.set_ylim(-0.03 * top, 1.05 * top)
                 yield title, _svg(axes)
+        prefix = "over_optimised/"
+        for key in dict.fromkeys(
+            key for rows in runs.values() for row in rows for key in row if key.startswith(prefix)
+        ):
+            yield (
+                f"Trained reward and {key.removeprefix(prefix)}, against KL",
+                _svg(_watched(runs, key.removeprefix(prefix))),
+            )
         yield "Where the time went (seconds)", _svg(_time(runs))
 
 
@@ -107,6 +117,24 @@ def _lines(runs: Runs, curves: Curves) -> Axes:
     if axes.get_legend_handles_labels()[0]:
         axes.legend()
     return axes
+
+
+def _watched(runs: Runs, name: str) -> Axes:
+    """Each has a scale of its own. A red cross marks an evaluation that raised the alarm."""
+    left, key = _axes(), f"reward/parts/{name}"
+    left.set_position((0.14, 0.16, 0.72, 0.8))
+    right = left.twinx()
+    for number, rows in enumerate(runs.values()):
+        rows = [row for row in rows if key in row and "eval/kl" in row]
+        kl, colours = [row["eval/kl"] for row in rows], ["C0", "C1"] if len(runs) == 1 else [f"C{number}"] * 2
+        left.plot(kl, [row["reward/mean"] for row in rows], "--", color=colours[0], linewidth=1.3)
+        right.plot(kl, [row[key] for row in rows], "o-", color=colours[1], linewidth=1.3, markersize=3.5)
+        alarms = [row for row in rows if row.get(f"over_optimised/{name}")]
+        right.plot([row["eval/kl"] for row in alarms], [row[key] for row in alarms], "x", color="red", markersize=8)
+    left.set(xlabel="KL (nats a response)", ylabel="trained (dashed)")
+    right.set_ylabel(f"{name} (solid)")
+    right.spines.right.set_visible(True)
+    return left
 
 
 def _time(runs: Runs) -> Axes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import SupportsFloat
 
 from rlhf.errors import InputError, RunError, brief
-from rlhf.types import Json, Metrics
+from rlhf.types import Evaluation, Json, Metrics
 
 
 @dataclass
@@ -19,6 +19,8 @@ class Event:
     iteration: int | None  # None outside RL
     metrics: Metrics  # this line of metrics.jsonl
     samples: list[dict[str, Json]]  # the evaluation's, if there was one
+    score: float | None = None  # the evaluation's, by which the best checkpoint is picked; higher is better
+    is_last: bool = False
     logged: Metrics = field(default_factory=dict, init=False)
     stopping: bool = field(default=False, init=False)
 
@@ -56,10 +58,15 @@ def checked_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[C
 
 
 def notify(
-    callbacks: Sequence[Callback], position: dict[str, int], metrics: Metrics, samples: list[dict[str, Json]]
+    callbacks: Sequence[Callback],
+    position: dict[str, int],
+    metrics: Metrics,
+    evaluation: Evaluation | None,
+    is_last: bool,
 ) -> tuple[Metrics, bool]:
     """What the callbacks logged, and whether one of them stops the run."""
-    event = Event(position["step"], position.get("iteration"), dict(metrics), copy.deepcopy(samples))
+    samples, score = (evaluation.samples, evaluation.eval_score) if evaluation else ([], None)
+    event = Event(position["step"], position.get("iteration"), dict(metrics), copy.deepcopy(samples), score, is_last)
     for callback in callbacks:
         try:
             callback(event)

@@ -96,9 +96,12 @@ class Loop:
         last = progress.round == self.algorithm.rounds
         due = last or not progress.round or _due(progress.round, settings.eval_every)
         evaluation = self._evaluate(metrics) if due else None
-        stopping = self._call_back(position, metrics, evaluation) and not last
-        if stopping:
-            log.info("A callback stops the run at %s %d.", self.algorithm.round_name, progress.round)
+        asked, is_stale = self._call_back(position, metrics, evaluation), self._has_stopped_improving(evaluation)
+        if stopping := (asked or is_stale) and not last:
+            cause = (
+                "A callback" if asked else f"`train.patience`, after {settings.patience} evaluations with no new best,"
+            )
+            log.info("%s stops the run at %s %d.", cause, self.algorithm.round_name, progress.round)
             evaluation = evaluation if due else self._evaluate(metrics)
             metrics["stopped"] = 1
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
@@ -108,12 +111,21 @@ class Loop:
             self.snapshots.save(progress)
         self._stopped = stopping
 
+    def _has_stopped_improving(self, evaluation: Evaluation | None) -> bool:
+        progress = self.progress
+        if evaluation is None or evaluation.eval_score is None or not progress.round:
+            return False
+        progress.evaluations_since_best += 1
+        if progress.best_score is None or evaluation.eval_score > progress.best_score:
+            progress.best_score, progress.evaluations_since_best = evaluation.eval_score, 0
+        return progress.evaluations_since_best >= (self.config.train.patience or math.inf)
+
     def _call_back(self, position: dict[str, int], metrics: Metrics, evaluation: Evaluation | None) -> bool:
         """Adds what rank 0's callbacks log to `metrics`, and tells every rank whether to stop."""
         if not self.callbacks:
             return False
-        samples = evaluation.samples if evaluation else []
-        logged, stopping = self.world.on_main(lambda: notify(self.callbacks, position, metrics, samples))
+        is_last = self.progress.round == self.algorithm.rounds
+        logged, stopping = self.world.on_main(lambda: notify(self.callbacks, position, metrics, evaluation, is_last))
         metrics |= logged
         return stopping
 

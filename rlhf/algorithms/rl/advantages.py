@@ -43,6 +43,13 @@ def critic_errors(episode: Episode, settings: RL) -> Floats:
     return generalized_advantages(rewards, episode.values, settings.gamma, settings.lam)
 
 
+def explained_variance(episodes: Sequence[Episode], settings: RL) -> float:
+    """Of what was really earned from each token on: 1 for a perfect critic, and 0 for a constant one."""
+    errors = np.concatenate([critic_errors(episode, settings.model_copy(update={"lam": 1.0})) for episode in episodes])
+    variance = np.var(errors + np.concatenate([episode.values for episode in episodes]))
+    return float(1 - errors.var() / variance) if variance > 1e-12 else 0.0
+
+
 def _by_group(episodes: Sequence[Episode], settings: RL) -> Floats:
     """The total rewards and the total penalties, [2, groups, size]."""
     totals = [(episode.rewards.sum(), settings.kl_coef * episode.penalty.sum()) for episode in episodes]

@@ -3,6 +3,7 @@
 import logging
 from typing import Literal
 
+from rlhf.algorithms.rl.over_optimisation import Reading
 from rlhf.config.schema import Config
 from rlhf.errors import Diverged
 from rlhf.types import Metrics
@@ -56,6 +57,16 @@ class Health:
             f"{1 - summary['finished']:.0%} of the responses were cut at `sampling.max_new_tokens` ({limit})"
             + ", and `rl.mask_truncated` keeps those from being trained on" * config.rl.mask_truncated
             + ". Raise it, unless they are meant to be unfinished.",
+        )
+
+    def warn_of_over_optimisation(self, holds: bool, name: str, peak: Reading, now: Reading) -> None:
+        self._warn(
+            f"over-optimised {name}",
+            holds,
+            f"Over-optimisation: since iteration {peak.iteration} the trained reward rose by "
+            f"{now.means[0] - peak.means[0]:.3g} and `{name}` got worse by {peak.means[1] - now.means[1]:.3g}, both "
+            "beyond their noise. The policy may be exploiting its reward: read its samples. Raise `rl.kl_coef`, or set "
+            f"`train.best_by: {name}` with `train.export: best`.",
         )
 
     def _warn(self, kind: str, holds: bool, message: str) -> None:

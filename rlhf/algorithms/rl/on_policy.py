@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from reward_models.contract import Sample, TrainerState
+from reward_models.contract import Reward, Sample, TrainerState
 from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
-from rlhf.algorithms.rl.advantages import critic_errors
+from rlhf.algorithms.rl.advantages import critic_errors, explained_variance
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
 from rlhf.algorithms.rl.summaries import describe, episode_rows, off_policy_metrics, rollout_metrics, uniform_groups
 from rlhf.algorithms.rl.update import Update
 from rlhf.algorithms.supervised.sft import language_model_term
-from rlhf.config.schema import Config
+from rlhf.config.schema import RL, Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
@@ -46,12 +47,14 @@ class _State:
     moments: Moments = field(default_factory=Moments)
     first_variety: list[float] | None = None
     ahead: tuple[int, ...] = ()  # where the prompts start of each batch that is drawn and not yet trained on
+    peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
 
 
 class OnPolicy(Algorithm):
     model: Policy
     round_name = "iteration"
     eval_sampler: Sampler | None = None  # if evaluation has settings of its own
+    watched: Sequence[Reward] = ()  # rewards that only evaluation scores
 
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: RLData) -> None:
         self.config, self.settings, self.model, self.collector, self.data = config, config.rl, policy, collector, data
@@ -83,6 +86,8 @@ class OnPolicy(Algorithm):
             **({"rollout/sampled": sampled} if settings.resample else {}),
             **({"rollout/saturated": saturated} if settings.clip_reward else {}),
         }
+        if self.model.critic is not None:
+            self.rollout_metrics["critic/explained_variance"] = explained_variance(episodes, self._in_force(state))
         if settings.staleness or self.collector.sampler.is_remote:
             self.rollout_metrics |= off_policy_metrics(episodes, round_index, settings.importance_cap)
         self.logged = episode_rows(episodes, settings.responses_per_prompt, settings.logged_rollouts)
@@ -107,7 +112,7 @@ class OnPolicy(Algorithm):
         self.collector.trainer_state = self._trainer_state(self.state)
         # The same draws every time, so that a change in the reward comes from the model.
         generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
-        collector = self.collector
+        collector = replace(self.collector, rewards=[*self.collector.rewards, *self.watched])
         if self.eval_sampler:  # a low temperature would magnify the KL, so that is measured at the training's
             collector = replace(collector, sampler=self.eval_sampler, kl_under=collector.sampler.distribution)
         with unsharded() as policy:
@@ -122,7 +127,8 @@ class OnPolicy(Algorithm):
         samples = [
             {"prompt": e.sample.prompt.text, "output": e.sample.shown, "reward": e.score.total} for e in episodes
         ]
-        return Evaluation(metrics, summary["mean"], samples)
+        metrics |= self._watch(episodes)
+        return Evaluation(metrics, self._eval_score(summary, collector.rewards), samples)
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.state)
@@ -137,6 +143,25 @@ class OnPolicy(Algorithm):
         self._in_flight = []
         self.collector.drop_work(seconds)
         self.collector.sampler.close()
+
+    def _watch(self, episodes: list[Episode]) -> Metrics:
+        metrics, peaks = {}, dict(self.state.peaks)
+        for reward in self.watched:
+            scores = [episode.score.parts.get(reward.name) for episode in episodes]
+            signed = [score and score * math.copysign(1, reward.weight) for score in scores]
+            now = Reading(self.state.weights_version, [episode.score.total for episode in episodes], signed)
+            peak = Reading(*peaks[reward.name]) if reward.name in peaks else now
+            fooled = is_over_optimised(peak, now)
+            self.health.warn_of_over_optimisation(fooled, reward.name, peak, now)
+            peaks[reward.name], metrics[f"over_optimised/{reward.name}"] = higher_of(peak, now), float(fooled)
+        self.state.peaks = peaks
+        return metrics
+
+    def _eval_score(self, summary: Metrics, rewards: Sequence[Reward]) -> float | None:
+        if not (name := self.config.train.best_by):
+            return summary["mean"]
+        sign = math.copysign(1, next(reward.weight for reward in rewards if reward.name == name))
+        return sign * summary[f"parts/{name}"] if f"parts/{name}" in summary else None
 
     def _trainer_state(self, state: _State) -> TrainerState:
         step, size = min(state.weights_version * self.steps_per_round, self.total_steps), len(self.data.prompts)
@@ -192,9 +217,13 @@ class OnPolicy(Algorithm):
             del summary["kl"]
         return summary
 
+    def _in_force(self, state: _State) -> RL:
+        """With the penalty that rewards bear now."""
+        return self.settings.model_copy(update={"kl_coef": state.kl_coef * (self.settings.kl_in == "reward")})
+
     def _find_advantages(self, episodes: list[Episode], state: _State) -> float:
         """Returns the share of episodes whose score was clipped."""
-        settings = self.settings.model_copy(update={"kl_coef": state.kl_coef * (self.settings.kl_in == "reward")})
+        settings = self._in_force(state)
         std = {"none": 1.0, "running": state.moments.std, "fixed": settings.reward_std or state.first_std or 0.0}
         divisor, limit = reward_divisor(std[settings.scale_reward], state.moments.mean), settings.clip_reward or np.inf
         for episode in episodes:

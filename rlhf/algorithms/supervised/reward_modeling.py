@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reward_models.verdict import summary
 from rlhf.algorithms.base import Term
 from rlhf.algorithms.supervised.base import EVAL_EXAMPLES, Supervised
 from rlhf.algorithms.supervised.losses import margins, pairs_right, ranking_loss
+from rlhf.intervals import rate_with_interval
 from rlhf.models.scalar import ScalarModel
-from rlhf.types import Evaluation, Ranking
+from rlhf.types import Evaluation, Json, Metrics, Ranking
 
 
 def evaluation_of(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Evaluation:
@@ -21,6 +23,10 @@ def evaluation_of(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Eval
         signs = [margins(row).sign() for row in rows]
         metrics[f"{prefix}accuracy"] = float(torch.cat(signs).mean() + 1) / 2
         metrics[f"{prefix}kendall_tau"] = float(np.mean([float(row.mean()) for row in signs]))
+    wins = [(margins(row).sign().numpy() + 1) / 2 for row in scores]
+    lists = [str(index) for index, row in enumerate(wins) for _ in row]  # a list's pairs are not independent
+    interval = rate_with_interval(np.concatenate(wins, dtype=np.float64), lists)
+    metrics |= {"eval/accuracy_low": interval["low"], "eval/accuracy_high": interval["high"]}
     return Evaluation(metrics, metrics["eval/accuracy"])
 
 
@@ -31,8 +37,10 @@ def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
 
 class RewardModeling(Supervised):
     model: ScalarModel
+    evaluated: Evaluation | None = None  # if the weights have not changed since
 
     def term(self, batch: list[Ranking]) -> Term:
+        self.evaluated = None
         return Term(batch, self.loss, len(batch), targets=0)
 
     def loss(self, micro_batch: list[Ranking]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -41,7 +49,16 @@ class RewardModeling(Supervised):
         return total, {"train/loss": total, "train/accuracy": pairs_right(scores)}
 
     def assess(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
-        return evaluation_of(examples, self._all_scores(model, examples))
+        self.evaluated = evaluation_of(examples, self._all_scores(model, examples))
+        return self.evaluated
+
+    def verdict(self, model: ScalarModel) -> Metrics | None:
+        if not self.held_out:
+            return None
+        return summary((self.evaluated or self.assess(model, self.held_out.first(self.eval_size))).metrics)
+
+    def load_state_dict(self, state: dict[str, Json]) -> None:
+        self.evaluated = None
 
     def mean_score(self, model: ScalarModel) -> float:
         """Over an even sample of the training data."""

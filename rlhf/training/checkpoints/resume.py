@@ -23,7 +23,7 @@ _ALWAYS = (
     "model.quantize",
 )
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
-_RL = ("rl.algorithm", "rl.critic", "sampling.temperature")
+_RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
 
 
@@ -33,12 +33,17 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     flat = flatten(values) | {"model.template_options": values["model"]["template_options"]}
     settings = {key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if trainer == "rl" else _SUPERVISED))}
     # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
-    weights = {"rewards (their weights)": [reward.weight for reward in config.rewards]} if trainer == "rl" else {}
+    weights = (
+        {"rewards (their weights)": [reward.weight for reward in config.trained_rewards]} if trainer == "rl" else {}
+    )
     return {"trainer": trainer, **settings, **weights}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
-    problems, then = Problems(), {"model.template_options": {}, "model.quantize": None} | checkpoint.state["identity"]
+    problems, then = (
+        Problems(),
+        {"model.template_options": {}, "model.quantize": None, "train.best_by": None} | checkpoint.state["identity"],
+    )
     for key in (key for key in now if key in then and then[key] != now[key]):
         problems.add(
             f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "

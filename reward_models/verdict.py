@@ -1,0 +1,25 @@
+"""Whether a reward model that `rlhf rm` trained is better than going by length alone."""
+
+from collections.abc import Mapping
+
+from rlhf.types import Metrics
+
+KEY = "held_out_accuracy"  # in the model's config.json
+
+
+def summary(metrics: Metrics) -> Metrics:
+    """Of an evaluation. Where people prefer short replies, picking the shorter is the rule to beat."""
+    longer = metrics["eval/longer_accuracy"]
+    ours = {key: metrics[f"eval/{key}"] for key in ("accuracy", "accuracy_low", "accuracy_high")}
+    return ours | {"by_length": max(longer, 1 - longer)}
+
+
+def doubt(name: str, found: Mapping[str, float] | None) -> str | None:
+    if not found or found["accuracy_low"] > found["by_length"]:
+        return None
+    return (
+        f"The reward model {name} is not shown to be better than going by length: its held-out accuracy is "
+        f"{found['accuracy']:.2f} (95% interval {found['accuracy_low']:.2f} to {found['accuracy_high']:.2f}), and length "
+        f"alone gets {found['by_length']:.2f}. A policy that is trained on it may learn nothing of use. Train it on more "
+        "data, or from a larger model; if the interval is wide, hold out more."
+    )
