@@ -40,6 +40,13 @@ oasst_export:
 oasst_df_x1000:
   datasets: [{path: toanbku/oa-df-x1000, val_split: 0.1}]
 
+# After pythia_rlhf, in place of oasst_df_x1000: that job as its user ran it, with one sequence on each of six ranks.
+pythia_df:
+  output_dir: runs/pythia_df
+  model: {name: toanbku/oa-pythia-12b-sft-df}
+  datasets: [{path: toanbku/oa-df-x1000, val_split: 0.1, keep_repeats: true}]
+  train: {batch_size: 6}
+
 # Goes last: models and sizes for a laptop.
 small:
   output_dir: runs/small

@@ -19,7 +19,7 @@ def doubt(name: str, found: Mapping[str, float] | None) -> str | None:
         return None
     return (
         f"The reward model {name} is not shown to be better than going by length: its held-out accuracy is "
-        f"{found['accuracy']:.2f} (95% interval {found['accuracy_low']:.2f} to {found['accuracy_high']:.2f}), and length "
-        f"alone gets {found['by_length']:.2f}. A policy that is trained on it may learn nothing of use. Train it on more "
-        "data, or from a larger model; if the interval is wide, hold out more."
+        f"{found['accuracy']:.2f} (95% interval {found['accuracy_low']:.2f} to {found['accuracy_high']:.2f}), and "
+        f"length alone gets {found['by_length']:.2f}. A policy that is trained on it may learn nothing of use. Train "
+        "it on more data, or from a larger model; if the interval is wide, hold out more."
     )

@@ -100,10 +100,26 @@ class World:
         shares = self.gather(share)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
+    def lacking(self, count: int) -> int:
+        """How far this rank's `count` is below the highest."""
+        return max(self.gather(count)) - count
+
+    def subgroup(self, partition: Sequence[Sequence[int]], timeout: float) -> dist.ProcessGroup:
+        """Of the ranks that are listed with this one, for tensors on the device. All ranks must call it together."""
+        groups = [dist.new_group(list(ranks), timedelta(seconds=timeout)) for ranks in partition]
+        return next((group for group, ranks in zip(groups, partition, strict=True) if self.rank in ranks), groups[0])
+
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def send_to_main(self, data: bytes) -> None:
+        dist.send_object_list([data], 0, group=self._group)
+
+    def receive_from(self, rank: int) -> bytes:
+        dist.recv_object_list(received := [b""], rank, group=self._group)
+        return received[0]
 
     def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Fills a host tensor with rank 0's."""
@@ -131,4 +147,17 @@ def explain_lost_ranks() -> Iterator[None]:
 
 
 def whole(weight: torch.Tensor) -> torch.Tensor:
-    return weight.detach()
+    """Of a `GatheredCopy`'s weight that is not there, this takes every rank."""
+    return weight.fetch() if hasattr(weight, "fetch") and not weight.numel() else weight.detach()
+
+
+def runs_in_step(model: torch.nn.Module) -> bool:
+    """Whether each pass gathers weights, so that all ranks must make as many."""
+    return any(hasattr(weight, "fetch") and not weight.numel() for weight in model.parameters())
+
+
+def joined(part: torch.Tensor, group: dist.ProcessGroup | None = None) -> list[torch.Tensor]:
+    """Every rank's `part`, all of one shape."""
+    parts = [part.new_empty(part.shape) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, part.contiguous(), group=group)
+    return parts

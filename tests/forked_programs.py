@@ -5,7 +5,9 @@ import gc
 import importlib
 import json
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import cpuinfo
@@ -15,9 +17,12 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 import rlhf
 from model_training.cli import main
 from reward_models.functions import import_function
-from rlhf.models import head
+from rlhf.models import gathered, head
+from rlhf.models.tuning import layer_stacks
 from rlhf.reporting import charts
+from rlhf.training.checkpoints import writer
 from rlhf.training.engines.base import LossModule
+from rlhf.training.loop import Loop
 
 # What a run imports only once it is under way. DeepSpeed's check of any optimizer imports Muon, and that the compiler.
 for module in (
@@ -59,6 +64,46 @@ def train_each_on_a_simulated_gpu(*jobs):
     with simulated.simulated_gpu():
         zero.install()
         train_each(*jobs)
+
+
+def train_saving_in_the_background(*jobs):
+    """A job whose folder is called `killed` dies in the middle of its second save, once training has gone on."""
+    write_file, step, steps = writer.write_file, Loop._train_round, []
+
+    def write_or_die(path, pieces):
+        checksum = write_file(path, pieces)
+        if "killed" in path.parts and list(path.parent.parent.glob("0*")) and os.environ["RANK"] == "1":
+            while len(steps) < 5:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return checksum
+
+    writer.WORTH_A_THREAD, writer.write_file = 0, write_or_die
+    Loop._train_round = lambda loop: steps.append(step(loop))
+    train_each(*jobs)
+
+
+def train_with_no_shared_disk(*jobs):
+    if os.environ["RANK"] == "1":
+        writer._holds, writer.write_file = lambda *_: False, None
+    writer.WORTH_A_THREAD = 0
+    train_each(*jobs)
+
+
+def train_and_note_the_most_that_is_whole(*jobs):
+    """Writes to whole-RANK.txt the most blocks that any gathered copy held at once."""
+    fill, most = gathered._fill, [0]
+    copies, start = [], gathered.GatheredCopy.__init__
+    gathered.GatheredCopy.__init__ = lambda self, *arguments: start(self, *arguments) or copies.append(self.model)
+
+    def counted(weights):
+        fill(weights)
+        for model in copies:
+            most.append(sum(bool(next(block.parameters()).numel()) for block in layer_stacks(model)[0]))
+
+    gathered._fill = counted
+    train_each(*jobs)
+    Path(f"whole-{os.environ['RANK']}.txt").write_text(str(max(most)))
 
 
 def train_with_a_wrong_gelu_on_rank_1(*jobs):

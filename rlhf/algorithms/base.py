@@ -77,6 +77,11 @@ class Algorithm(ABC):
     round_name = "step"
     logged: Sequence[dict[str, Json]] = ()  # the latest round's lines for rollouts.jsonl
 
+    @property
+    def samples_here(self) -> bool:
+        """If not, all ranks make their passes in step, and none needs the whole model at once."""
+        return True
+
     @abstractmethod
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         """Does the round's preparation at once, and returns its optimizer steps.

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -106,6 +107,13 @@ class Backend:
         """A new thread starts on a host's first GPU, whichever is this rank's."""
         if self.is_gpu and self.device.index is not None:
             torch.accelerator.set_device_index(self.device.index)
+
+    def now(self) -> Any:
+        """The moment at which the device has done all that it was given so far."""
+        return time.perf_counter()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return end - start
 
     def total_memory(self) -> int:
         return psutil.virtual_memory().total

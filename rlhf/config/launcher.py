@@ -20,6 +20,18 @@ def ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def asks_for_fsdp() -> bool:
+    if setting("USE_FSDP") != "true":
+        return False
+    if os.environ.get("FSDP_VERSION") != "2" or os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true":
+        raise InputError(
+            "The launcher asks for FSDP of version 1, or with offloading, which are not supported. Use "
+            "configs/fsdp2.yaml, or to offload configs/zero3_offload.yaml."
+        )
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # else transformers gives the other ranks empty weights
+    return True
+
+
 def accumulation() -> int:
     """The batches per update that the launcher asks for. DeepSpeed's file wins, as it does in Accelerate."""
     file = setting("DEEPSPEED_CONFIG_FILE")

@@ -82,6 +82,7 @@ class Dataset(Section):
     columns: dict[str, Text] = {}
     lang: Names = ["en"]
     top_k: Count | None = None
+    keep_repeats: Switch = False
     encoding: Encoding | None = None
     args: dict[str, Json] = {}
 
@@ -381,12 +382,20 @@ class Memory(Section):
 class Pipeline(Section):
     stages: Count = 1
     micro_batches: Count = 4
+    schedule: Literal["1f1b", "zero_bubble", "2bw"] = "1f1b"
 
     @model_validator(mode="after")
     def _fills(self) -> Self:
         if self.micro_batches < self.stages:
             raise ValueError(f"micro_batches ({self.micro_batches}) must be at least stages ({self.stages})")
+        if self.schedule == "2bw" and self.micro_batches < (least := 2 * (self.stages - 1)):
+            raise ValueError(f"2bw needs at least {least} micro_batches, or a batch would outlast its weights")
         return self
+
+
+class Parallel(Section):
+    fsdp: Switch = False
+    tensor: Count = 1
 
 
 class Guards(Section):
@@ -430,6 +439,7 @@ class Config(Section):
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     memory: Memory = Memory()
+    parallel: Parallel = Parallel()
     pipeline: Pipeline = Pipeline()
     guards: Guards = Guards()
     tracking: Tracking = Tracking()

@@ -58,7 +58,7 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
         "memory.offload_reference": trainer == "distill"
         or (is_rl and config.uses_reference and not rl.reference_triton),
         "memory.offload_rewards": is_rl and any(reward.model for reward in config.rewards),
-        "pipeline.micro_batches": config.pipeline.stages > 1,
+        "pipeline.micro_batches pipeline.schedule": config.pipeline.stages > 1,
         "tracking.project tracking.entity tracking.name tracking.group tracking.tags": config.tracking.wandb,
     }
     idle = tuple(f"{key}." for keys, is_used in used.items() if not is_used for key in keys.split())

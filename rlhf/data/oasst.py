@@ -1,6 +1,7 @@
 """Open-Assistant's conversation trees: as trees, as nested root messages, or as the Hub's flat table."""
 
 import itertools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from rlhf.data.cells import Fields, as_list, as_role, as_switch, as_text, lower_
 from rlhf.data.rows import MAX_NESTING, Row
 from rlhf.data.store import DiskList
 from rlhf.types import Json, Message, Purpose, Record
+
+log = logging.getLogger(__name__)
 
 _READY = "ready_for_export"
 
@@ -37,7 +40,11 @@ def detect(fields: Fields) -> str | None:
 def records(
     layout: str, rows: Iterable[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, dropped: Counter[str]
 ) -> Iterator[Record]:
-    roots = _assemble(rows, dropped) if layout == "oasst_flat" else (_tree(fields, row) for fields, row in rows)
+    roots = (
+        _assemble(rows, dropped, spec.keep_repeats)
+        if layout == "oasst_flat"
+        else (_tree(fields, row) for fields, row in rows)
+    )
     for root in roots:
         tree_flaw = root.tree_flaw or ("another language" if root.lang and root.lang not in spec.lang else None)
         for thread in _threads([root]):
@@ -84,20 +91,20 @@ def _tree(fields: Fields, row: Row) -> Node:
     return node
 
 
-def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str]) -> Iterator[Node]:
+def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str], keep_repeats: bool) -> Iterator[Node]:
     """Rows come in any order, so they wait on disk and only their ids are held."""
     stored: DiskList[tuple[Node, str]] = DiskList()
     children: dict[str, list[int]] = defaultdict(list)
-    seen = set()
+    seen = Counter[str]()
     for fields, row in rows:
         node = _node(fields, row, fields.get("tree_state"))
         if not node.id:
             raise row.error("`message_id` is empty.")
-        if node.id in seen:
+        seen[node.id] += 1
+        if seen[node.id] == 1:
+            children[node.parent_id].append(stored.append((node, row.where)))
+        elif not keep_repeats:
             dropped["repeated message id"] += 1
-            continue
-        seen.add(node.id)
-        children[node.parent_id].append(stored.append((node, row.where)))
 
     def grow(index: int, depth: int) -> Node:
         node, where = stored[index]
@@ -106,7 +113,10 @@ def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str]) -> Iter
         node.replies = [grow(child, depth + 1) for child in children.pop(node.id, [])]
         return node
 
-    yield from (grow(index, 1) for index in children.pop("", []))
+    for tree in (grow(index, 1) for index in children.pop("", [])):
+        yield from [tree] * (seen[tree.id] if keep_repeats else 1)
+    if "repeated message id" in dropped:
+        log.warning("Messages whose id repeats are read once. If the trees repeat on purpose, set `keep_repeats`.")
     if children:
         dropped["orphan message"] += sum(map(len, children.values()))
 

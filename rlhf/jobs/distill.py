@@ -9,7 +9,7 @@ from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading
 from rlhf.models.descriptions import describe
-from rlhf.rollout.collector import LocalReference
+from rlhf.rollout.collector import LocalReference, SharedOutReference
 from rlhf.training import costs
 from rlhf.types import Tokens
 
@@ -42,8 +42,19 @@ class DistillJob(Job[Tokens]):
         return estimate
 
     def build(self, trainee: Trainee) -> Distillation:
-        teacher = loading.load_language_model(self.teacher, trainee.precision.weight_dtype).requires_grad_(False)
-        wrapped = loading.as_language_model(trainee.store(teacher), trainee.precision)
         algorithm = Distillation(self.config, trainee.trainable(), self.train, self.held_out, self.world)
-        algorithm.teacher = LocalReference(wrapped, self.world.device, self.config.memory.offload_reference)
+        precision, offload, lazy = (
+            trainee.precision,
+            self.config.memory.offload_reference,
+            self.stays_on_disk(self.teacher),
+        )
+        teacher = loading.load_language_model(self.teacher, "auto" if lazy else precision.weight_dtype).requires_grad_(
+            False
+        )
+        wrapped = loading.as_language_model(teacher if lazy else trainee.store(teacher), precision)
+        algorithm.teacher = (
+            SharedOutReference(wrapped, precision.weight_dtype, self.world, offload)
+            if lazy
+            else LocalReference(wrapped, self.world.device, offload)
+        )
         return algorithm

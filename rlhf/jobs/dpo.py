@@ -1,11 +1,13 @@
 """`rlhf dpo`"""
 
 import logging
+from contextlib import nullcontext
 from typing import ClassVar
 
 from rlhf.algorithms.supervised.dpo import DPO
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.offload import visiting
 from rlhf.types import Ranking
 
 log = logging.getLogger(__name__)
@@ -17,4 +19,6 @@ class DPOJob(Job[Ranking]):
 
     def build(self, trainee: Trainee) -> DPO:
         log.info("Computing the reference's log-probs.")
-        return DPO(self.config, trainee.trainable(), self.train, self.held_out, self.world)
+        model, place = trainee.trainable(), (self.world.device, trainee.precision.weight_dtype)
+        with visiting(model, *place) if trainee.lazy else nullcontext():
+            return DPO(self.config, model, self.train, self.held_out, self.world)

@@ -4,6 +4,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar, Generic
 
 import numpy as np
@@ -23,11 +24,13 @@ from rlhf.jobs.trainee import Trainee
 from rlhf.models.checkpoint import Checkpoint
 from rlhf.models.descriptions import Description, describe, text_config
 from rlhf.models.experts import balancing_coef
+from rlhf.models.layout import can_pack
 from rlhf.models.loading import check_family
 from rlhf.models.precision import Precision
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
+from rlhf.training.engines.choice import shares_weights, uses_fsdp
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.signals import StopRequest
 from rlhf.types import Ints, Json, Purpose
@@ -81,6 +84,10 @@ class Job(ABC, Generic[E]):
     def identity(self) -> dict[str, Json]:
         return resume.identity(self.config, self.name) | {"datasets (content and split)": self.corpus.fingerprint}
 
+    def stays_on_disk(self, description: Description) -> bool:
+        """Whether a model's weights are left in their files until the ranks share them out."""
+        return shares_weights(self.config, self.deepspeed) and can_pack(description.config)
+
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
         """Loads whatever else the method needs."""
@@ -131,6 +138,7 @@ class Job(ABC, Generic[E]):
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
         zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
         self.setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
+        self.setup = replace(self.setup, zero_stage=3, fsdp=True) if uses_fsdp(self.config) else self.setup
         machine.report_memory(self.estimate(self.setup), self.world, lambda: advice(self, self.setup))
         self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
 
@@ -156,6 +164,7 @@ class Job(ABC, Generic[E]):
             else:
                 self.description = describe(config.model_name, config.model.tokenizer, config.model.revision)
             self._check_model(problems)
+            machine.check_parallel(config, self.description.config, self.world, self.deepspeed)
             machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
         if hasattr(self, "description"):
             with problems.collect():

@@ -23,6 +23,7 @@ from rlhf.reporting.trackers import check_trackers
 from rlhf.training import costs
 from rlhf.training.checkpoints.resume import continues_in_place
 from rlhf.training.checkpoints.store import Checkpoints
+from rlhf.training.engines.choice import uses_fsdp
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.world import World
 
@@ -56,15 +57,44 @@ def check_pipeline(
         return
     needs = {
         "`rlhf sft`": trainer == "sft",
-        f"{stages} ranks, from configs/ddp.yaml": world.size == stages and not deepspeed,
+        f"{stages} ranks or a multiple, from configs/ddp.yaml": not (
+            world.size % stages or deepspeed or uses_fsdp(config)
+        ),
         f"a text-only model on the fast path, of {stages} layers or more": can_pack(model)
         and not model.sub_configs
         and model.num_hidden_layers >= stages,
         "all layers to train": not config.model.lora and config.model.top_layers(1) is None,
-        "a precision other than fp16": config.model.precision != "fp16",
     }
     if unmet := [need for need, met in needs.items() if not met]:
         raise InputError(f"`pipeline.stages: {stages}` needs {' and '.join(unmet)}.")
+
+
+def check_parallel(config: Config, model: PreTrainedConfig, world: World, deepspeed: DeepSpeedSettings | None) -> None:
+    if uses_fsdp(config) and deepspeed:
+        raise InputError("FSDP2 and `parallel.tensor` take the place of DeepSpeed. Launch with configs/fsdp2.yaml.")
+    if config.parallel.fsdp and world.size == 1:
+        log.warning("`parallel.fsdp` has no effect in one process.")
+    if (width := config.parallel.tensor) == 1:
+        return
+    text = text_config(model)
+    sizes = [
+        getattr(text, key, None) or 0 for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size")
+    ]
+    needs = {
+        f"{width} ranks or a multiple": not world.size % width,
+        "a model on the fast path": can_pack(model),
+        f"heads, key heads and an MLP whose sizes it divides, where these are {sizes}": not any(
+            n % width for n in sizes
+        ),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"`parallel.tensor: {width}` needs {' and '.join(unmet)}.")
+
+
+def _has_fp32_masters(config: Config, world: World) -> bool:
+    """FSDP2 can gather 16-bit weights from fp32 shards, as DeepSpeed does. A CPU gains nothing by it."""
+    shards = uses_fsdp(config) and world.size > config.parallel.tensor
+    return shards and (world.backend.is_gpu or config.model.weights == "half")
 
 
 def check_quantization(config: Config, model: PreTrainedConfig, deepspeed: DeepSpeedSettings | None) -> None:
@@ -77,7 +107,7 @@ def check_quantization(config: Config, model: PreTrainedConfig, deepspeed: DeepS
         )
     needs = {
         "bitsandbytes (pip install 'rlhf-toolkit[quantize]')": can_quantize(),
-        "one process or configs/ddp.yaml in place of DeepSpeed": not deepspeed,
+        "one process or configs/ddp.yaml in place of DeepSpeed or FSDP2": not (deepspeed or uses_fsdp(config)),
         f"a family on the fast path other than GPT-2, where this is {model.model_type}": is_quantizable(model),
     }
     if config.model.quantize and (unmet := [need for need, met in needs.items() if not met]):
@@ -116,7 +146,7 @@ def allowed_precisions(
         # The checkpoint holds fp32 weights, so whether they are cast may follow the engine.
         weights = "fp32" if not saved.half_weights and saved.name != "fp16" else "auto"
         settings = settings.model_copy(update={"precision": saved.name, "weights": weights})
-    options = candidates(settings, world.device, deepspeed is not None)
+    options = candidates(settings, world.device, deepspeed is not None or _has_fp32_masters(config, world))
     if checkpoint and not (saved.half_attention or saved.half_weights):
         options = [option for option in options if not option.half_attention]
     if deepspeed and not (options := [option for option in options if deepspeed.allows(option)]):
@@ -124,7 +154,7 @@ def allowed_precisions(
             f"{deepspeed.origin}: its `bf16` and `fp16` switches conflict with `model.precision` {settings.precision} "
             f'and `model.weights` {settings.weights}. Write "auto" for `enabled`.'
         )
-    return [option for option in options if option.name != "fp16"] if config.pipeline.stages > 1 else options
+    return options
 
 
 def report_memory(estimate: costs.Estimate, world: World, advice: Callable[[], str] = str) -> None:
@@ -147,15 +177,24 @@ def memory_needs(estimate: costs.Estimate, world: World) -> dict[str, tuple[floa
 
 
 def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
-    folder, settings = RunFolder(config.output_dir), config.train
-    intervals = [settings.checkpoint_every, settings.eval_every * settings.keep_best]
-    needed = costs.disk_bytes(config, size, saves=1 + sum((rounds - 1) // every for every in intervals if every))
+    def needed(**changes: object) -> float:
+        settings = config.train.model_copy(update=changes)
+        intervals = [settings.checkpoint_every, settings.eval_every * settings.keep_best]
+        saves = 1 + sum((rounds - 1) // every for every in intervals if every)
+        return costs.disk_bytes(config.model_copy(update={"train": settings}), size, saves)
+
+    folder = RunFolder(config.output_dir)
     spared = Checkpoints(folder.checkpoints).paths()[:1] if continues_in_place(config) else []
     reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in spared)
-    free = shutil.disk_usage(folder.nearest_existing).free + reused
-    if needed > free:
-        raise InputError(
-            f"The checkpoints and the model need {needed / costs.GIB:.2f} GiB, and {folder.path} has "
-            f"{free / costs.GIB:.2f} GiB free. Free some space, lower `train.keep_checkpoints`, or choose another "
-            "--output_dir."
-        )
+    if needed() <= (free := shutil.disk_usage(folder.nearest_existing).free + reused):
+        return
+    smaller = {
+        "--train.keep_checkpoints 1 --train.keep_best false": needed(keep_checkpoints=1, keep_best=False),
+        "--train.checkpoint_every 0 --train.keep_best false": needed(checkpoint_every=0, keep_best=False),
+    }
+    ways = "".join(f"With {flags} it is {b / costs.GIB:.2f} GiB. " for flags, b in smaller.items() if b < needed())
+    raise InputError(
+        f"The checkpoints and the model need {needed() / costs.GIB:.2f} GiB, and {folder.path} has "
+        f"{free / costs.GIB:.2f} GiB free. {ways}With `model.lora`, checkpoints are small. Or free some space, or "
+        "choose another --output_dir."
+    )

@@ -38,7 +38,7 @@ def advice(job: "Job", setup: costs.Setup, ran_out: bool = False) -> str:
         rest = {other: value for other, value in changes.items() if other != key}
         if ("model.quantize" not in rest or key != "model.lora.r") and excess(rest) * _WORTH_NAMING <= least:
             changes = rest
-    more = "more ranks with configs/zero3.yaml, shorter sequences or a smaller model; see docs/scaling.md."
+    more = "more ranks with configs/fsdp2.yaml, shorter sequences or a smaller model; see docs/scaling.md."
     if not changes:
         return f"No `memory` key would help. It takes {more}"
     flags = " ".join(f"--{key} {json.dumps(value).strip(chr(34))}" for key, value in changes.items())
@@ -66,7 +66,7 @@ def _remedies(job: "Job") -> Iterator[tuple[str, object]]:
     if config.pipeline.stages == 1:
         if not config.model.lora:
             yield "model.lora.r", Lora().r
-        if not job.deepspeed and is_quantizable(job.description.config):
+        if not (job.deepspeed or job.setup.fsdp) and is_quantizable(job.description.config):
             yield "model.quantize", "4bit"
 
 

@@ -25,7 +25,7 @@ from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
 from rlhf.plugins import import_callable
-from rlhf.rollout.collector import Collector, LocalReference
+from rlhf.rollout.collector import Collector, LocalReference, SharedOutReference
 from rlhf.rollout.divergence import Reference
 from rlhf.rollout.interaction import Interaction
 from rlhf.rollout.local_sampler import LocalSampler
@@ -33,6 +33,7 @@ from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.served.sampler import ServedSampler
 from rlhf.rollout.stages import BackgroundStage, Stage
 from rlhf.training import costs
+from rlhf.training.engines.choice import shares_weights
 from rlhf.types import Prompt, Tokens
 
 log = logging.getLogger(__name__)
@@ -163,7 +164,8 @@ class RLJob(Job[Prompt]):
     def build(self, trainee: Trainee) -> OnPolicy:
         config, memory = self.config, self.config.memory
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
-        policy = Policy(trainee.trainable(), self._critic(trainee.precision)).to(self.world.device)
+        policy = Policy(trainee.trainable(), self._critic(trainee.precision))
+        policy = policy if trainee.lazy else policy.to(self.world.device)
         stages: dict[str, Stage] = {}
         if config.rl.staleness:
             names = ["generate"] * bool(self.servers) + ["score"]
@@ -201,8 +203,10 @@ class RLJob(Job[Prompt]):
 
     def _reference(self, trainee: Trainee) -> Reference:
         offload = self.config.memory.offload_reference
-        # Frozen weights are shared, unless the reference moves or ZeRO-3 is about to cut them up.
-        share = not offload and not (self.deepspeed and self.deepspeed.stage == 3)
+        if trainee.lazy:
+            return SharedOutReference(trainee.stored_copy(), trainee.precision.weight_dtype, self.world, offload)
+        # Frozen weights are shared, unless the reference moves or the engine is about to cut them up.
+        share = not offload and not shares_weights(self.config, self.deepspeed)
         return LocalReference(
             trainee.frozen_copy(share, torch.device("cpu") if offload else None), self.world.device, offload
         )

@@ -29,7 +29,7 @@ class RewardModelJob(Job[Ranking]):
         return RewardModeling(self.config, trainee.trainable(), self.train, self.held_out, self.world)
 
     def export_state(self, algorithm: Any, engine: Engine) -> dict[str, Json]:
-        with engine.unsharded() as model:
+        with engine.layerwise() as model:
             found = {"mean_score": algorithm.mean_score(model), verdict.KEY: algorithm.verdict(model)}
         return super().export_state(algorithm, engine) | found
 
@@ -37,7 +37,7 @@ class RewardModelJob(Job[Ranking]):
         """The loss fixes only differences, so the scores are centred. The tokenizer keeps the trained length."""
         if self.config.train.export == "best":
             algorithm.evaluated = None  # that was of the last weights
-        with engine.unsharded() as model:
+        with engine.layerwise() as model:
             mean, found = algorithm.mean_score(model), algorithm.verdict(model)
         self.chat.tokenizer.model_max_length, self.chat.tokenizer.truncation_side = self.max_tokens, "left"
         if doubt := verdict.doubt("of this run", found):

@@ -36,7 +36,7 @@ from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints import resume
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.checkpoints.store import Checkpoints, publish
-from rlhf.training.engines.choice import engine_class
+from rlhf.training.engines.choice import engine_class, shares_weights
 from rlhf.training.loop import Loop
 from rlhf.world import World, explain_lost_ranks
 
@@ -104,7 +104,8 @@ def load(job: Job) -> Trainee:
     with world.backend.only() if world.backend.is_gpu else nullcontext():
         world.each(job.load_helpers)
         options = job.config, job.description, job.scores, job.precisions
-        trainee = world.locally(lambda: Trainee(*options, may_narrow=not job.deepspeed))
+        one_type, lazy = job.deepspeed or shares_weights(job.config, None), job.stays_on_disk(job.description)
+        trainee = world.locally(lambda: Trainee(*options, may_narrow=not one_type, lazy=lazy))
         trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
     return trainee
 
@@ -123,7 +124,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     config, world, checkpoint = job.config, job.world, job.checkpoint
     identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
     check = PathCheck(world, partial(_probe, job, trainee.precision))
-    trainee.before_use = check.run
+    trainee.before_use = lambda model: check.run(trainee.sample(world.device) if trainee.lazy else model)
     algorithm = world.locally(lambda: job.build(trainee))
     paths = check.agree()
     if checkpoint:
@@ -178,17 +179,22 @@ def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
 def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     if job.config.train.export == "best":
         loop.snapshots.load_best_weights()
-    last_change = job.finish(loop.algorithm, loop.engine)
+    engine, stream = loop.engine, None
+    last_change = job.finish(loop.algorithm, engine)
+    if engine.shares_weights:
+        (trainee := trainee.again()).trainable()
+        prefix = "language_model.model." if job.name == "rl" else "model."
+        stream = trainee.with_trained(lambda name: engine.weight(prefix + name))
 
     def write() -> None:
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
-            trainee.export(partial_model, last_change)
+            trainee.export(partial_model, last_change, stream)
             card = model_card(
                 job.config, job.method, job.description.loader(job.scores), job.card_sections, partial_model, datasets
             )
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             publish(partial_model, folder.model, folder.ledger)
 
-    with loop.engine.gathered():
-        job.world.on_main(write)
+    with nullcontext() if engine.shares_weights else engine.gathered():
+        job.world.on_main_while(write, stream or iter(()))

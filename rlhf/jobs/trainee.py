@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from rlhf.backends import backend_for
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
 from rlhf.models import loading, quantization, storage, tuning
-from rlhf.models.descriptions import Description
+from rlhf.models.descriptions import Description, text_config
 from rlhf.models.offload import move_all_but_blocks
-from rlhf.models.precision import Precision, choose, error_of
+from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
+from rlhf.models.streaming import Named, merged_weights, write_weights
 from rlhf.training.checkpoints.store import is_finite
 from rlhf.types import Ints, Tokens
 from rlhf.world import World
@@ -27,6 +29,7 @@ from rlhf.world import World
 log = logging.getLogger(__name__)
 
 _PROBE_TOKENS, _PROBE_LENGTH = 512, 128
+_SAMPLE_LAYERS = 2
 
 
 class Trainee:
@@ -39,26 +42,35 @@ class Trainee:
         scores: bool,
         options: Sequence[Precision],
         may_narrow: bool = True,
+        lazy: bool = False,
     ) -> None:
-        """`may_narrow` is off under DeepSpeed, which gives all weights one type."""
+        """`may_narrow` is off where an engine gives all weights one type.
+
+        If `lazy`, the weights stay as they are stored, mapped from their files, until an engine takes its share.
+        """
+        self.lazy = lazy
         self.may_narrow = may_narrow and backend_for().is_gpu
         self.config, self.description, self.scores, self.options = config, description, scores, options
         self.lora: Any = None
         self.before_use: Callable[[Any], None] = lambda model: None  # is given what `trainable` returns
+        self.model = self._load()
+
+    def _load(self) -> PreTrainedModel:
+        config, description, options = self.config, self.description, self.options
         transformers.set_seed(config.seed % 2**32)  # new weights must be the same on every rank and at every resume
         # A model that may end in 16 bits loads as it is stored, so that no rank ever holds it in fp32.
         shrinks = config.model.quantize or (config.model.lora and any(map(self._narrows, options)))
         is_edited = description.is_adapter or description.has_new_tokens
         stays_small = any(option.half_weights for option in options) or (shrinks and not is_edited)
-        dtype = "auto" if stays_small else torch.float32
-        if scores:
-            self.model = loading.load_classifier(description, dtype, True, config.model.random_init)
-        else:
-            self.model = loading.load_language_model(description, dtype, config.model.random_init)
+        dtype = "auto" if stays_small or (self.lazy and not description.is_adapter) else torch.float32
+        if self.scores:
+            return loading.load_classifier(description, dtype, True, config.model.random_init)
+        return loading.load_language_model(description, dtype, config.model.random_init)
 
     def settle_precision(self, texts: Sequence[Ints], world: World, measure: bool = True) -> None:
         """Rank 0 measures the options on `texts`, and all ranks take its choice."""
-        move_all_but_blocks(self.model, world.device)  # which may fit only once they have shrunk
+        if measure or not self.lazy:
+            move_all_but_blocks(self.model, world.device)  # which may fit only once they have shrunk
         read = self._reader(texts)
 
         def decide() -> Precision:
@@ -66,7 +78,12 @@ class Trainee:
             return choose(self.options, lambda option: error_of(option, self.model, self._wrap, read), unit)
 
         self.precision = world.on_main(decide) if measure else self.options[0]
+        if self.lazy and measure and list(self.options) != [FP32]:
+            del self.model  # with the pages of its files that measuring has read
+            self.model = self._load()
         tuning.freeze(self.model, self.config.model, self.description.has_new_tokens)
+        if self.lazy:
+            return
         if self.config.model.quantize:
             dtype = self.precision.dtype if self.precision.dtype.is_floating_point else torch.float32
             quantization.quantize(tuning.layer_stacks(tuning.text_body(self.model))[-1], world.device, dtype)
@@ -88,6 +105,20 @@ class Trainee:
         """Must come before `trainable`, so that the copy has no adapters."""
         return self._wrap(self.store(tuning.frozen_copy(self.model, share, device)), self.precision)
 
+    def stored_copy(self) -> Any:
+        """The starting model, still in its files."""
+        return self._wrap(self._load().requires_grad_(False), self.precision)
+
+    def sample(self, device: torch.device) -> Any:
+        """The first layers alone, on which to try the fast paths where the whole would not fit."""
+        model = self._load()
+        stack = tuning.layer_stacks(tuning.text_body(model))[-1]
+        del stack[_SAMPLE_LAYERS:]
+        text_config(model.config).num_hidden_layers = len(stack)
+        loading.cast_weights(model.requires_grad_(False), self.precision.weight_dtype)
+        stack.requires_grad_(True)
+        return self._wrap(model.to(device), self.precision)
+
     def trainable(self) -> Any:
         settings = self.config.model
         if settings.lora:
@@ -103,14 +134,39 @@ class Trainee:
         return wrapped
 
     def reloaded(self) -> nn.Module:
-        again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow)
-        again.settle_precision([], World(torch.device("cpu")), measure=False)
-        return again.trainable()
+        return self.again().trainable()
 
-    def export(self, folder: Path, last_change: Callable[[PreTrainedModel], None] | None) -> None:
+    def again(self) -> "Trainee":
+        """As it was at the start, on the host."""
+        again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow, self.lazy)
+        again.settle_precision([], World(torch.device("cpu")), measure=False)
+        return again
+
+    def with_trained(self, weight: Callable[[str], Tensor]) -> Iterator[Named] | None:
+        """Takes in the trained weights, by their names in the model, on all ranks.
+
+        If the blocks' weights need never be whole at once, they are left out, and the result streams the whole model.
+        """
+        model, lora = self.model, self.config.model.lora
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        in_blocks = {p for stack in tuning.layer_stacks(model) for p in stack.parameters() if p.requires_grad}
+        adapts_a_table = any("lora_" in name and p not in in_blocks for p, name in names.items())
+        streams = self.lazy and not adapts_a_table and not (lora and lora.export == "adapter")
+        later = in_blocks if streams else set()
+        for parameter in (parameter for parameter in names if parameter.requires_grad and parameter not in later):
+            parameter.data = weight(names[parameter]).to("cpu", self.precision.weight_dtype, copy=True)
+        return (
+            merged_weights(model, lambda p: weight(names[p]).cpu() if p in later else p.detach()) if streams else None
+        )
+
+    def export(
+        self,
+        folder: Path,
+        last_change: Callable[[PreTrainedModel], None] | None,
+        stream: Iterator[Named] | None = None,
+    ) -> None:
         model, tokenizer = self.model, self.description.tokenizer
-        if broken := next((name for name, weight in model.named_parameters() if not is_finite(weight)), None):
-            raise RunError(f"`{broken}` is not finite, so the model was not exported. Resume from a checkpoint.")
+        deque(_finite(model.named_parameters()) if stream is None else (), maxlen=0)
         lora = self.config.model.lora
         if lora and lora.export == "adapter":
             base = Path(self.description.base)
@@ -120,6 +176,12 @@ class Trainee:
             self.lora.active_peft_config.revision = self.description.base_revision
             self.lora.active_peft_config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
             self.lora.save_pretrained(folder, save_embedding_layers=self.description.has_new_tokens)
+        elif stream is not None:
+            if last_change:
+                last_change(model)
+            model.config.dtype, model.config.architectures = self.precision.weight_dtype, [type(model).__name__]
+            write_weights(_finite(stream), folder, self.precision.weight_dtype)
+            model.config.save_pretrained(folder)
         else:
             # On the host, where there is room for fp32: in 16 bits an adapter's small changes would round away.
             quantization.dequantize(model)
@@ -161,3 +223,10 @@ class Trainee:
             return (scores - scores.mean()) / scores.std()
 
         return read
+
+
+def _finite(weights: Iterable[Named]) -> Iterator[Named]:
+    for name, weight in weights:
+        if not is_finite(weight):
+            raise RunError(f"`{name}` is not finite, so the model was not exported. Resume from a checkpoint.")
+        yield name, weight

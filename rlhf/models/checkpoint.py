@@ -18,7 +18,7 @@ from rlhf.errors import InputError, brief
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
 STATE = "state.json"
 SCORE = "merit"  # the format's name for the score of an evaluation
 
@@ -61,12 +61,21 @@ class Checkpoint:
     def tensor(self, name: str) -> "Tensor":
         if name not in self.state["tensors"]:
             raise InputError(f"{self.path} has no `{name}`, so it comes from another model or another set-up of it.")
-        with safe_open(self.path / self.state["tensors"][name], "pt") as file:
-            return file.get_tensor(name)
+        if isinstance(place := self.state["tensors"][name], str):
+            return self._read(place, name)
+        import torch
+
+        return torch.cat([self._read(file, name) for file in place["files"]]).view(place["shape"])
 
     def shape(self, name: str) -> list[int]:
-        with safe_open(self.path / self.state["tensors"][name], "pt") as file:
+        if not isinstance(place := self.state["tensors"][name], str):
+            return place["shape"]
+        with safe_open(self.path / place, "pt") as file:
             return file.get_slice(name).get_shape()
+
+    def _read(self, file: str, name: str) -> "Tensor":
+        with safe_open(self.path / file, "pt") as opened:
+            return opened.get_tensor(name)
 
     @property
     def run(self) -> Path:

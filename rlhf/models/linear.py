@@ -4,7 +4,7 @@ In mixed precision only the products and the inside of an MLP are 16-bit. The re
 attention, which Pythia needs: under autocast its log-probs move by whole nats.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,7 @@ class ComputeCopy:
         self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
         self.dtype = torch.float32 if self.int16 else dtype
         self.tensor: Tensor | None = None
+        self.keeps = True  # not of a weight that is whole only for a moment
         self.stale = False  # the weight has changed, and the tensor is to be written over
         self.prepacked: PackedWeight | None = None  # only while sampling
 
@@ -47,28 +48,28 @@ class ComputeCopy:
         else:
             copy = backend.converted(source, self.dtype) if self.tensor is None else self.tensor.copy_(source)
         # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
-        if copy is not source and not is_sharded(weight):
+        if copy is not source and self.keeps and not is_sharded(weight):
             self.tensor = copy
         return copy
 
 
-def _copy_holders(model: nn.Module) -> list[Any]:
+def copy_holders(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(getattr(module, "compute_copy", None), ComputeCopy)]
 
 
 def compute_copies(model: nn.Module) -> list[Tensor]:
-    return [layer.compute_copy.tensor for layer in _copy_holders(model) if layer.compute_copy.tensor is not None]
+    return [layer.compute_copy.tensor for layer in copy_holders(model) if layer.compute_copy.tensor is not None]
 
 
 def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
-    for layer in _copy_holders(model):
+    for layer in copy_holders(model):
         if frozen_too or layer.weight.requires_grad:
             layer.compute_copy.tensor = None
 
 
 def refresh_compute_copies(model: nn.Module) -> None:
     """After an update. They stay at their addresses, which a CUDA graph holds."""
-    for layer in _copy_holders(model):
+    for layer in copy_holders(model):
         if layer.weight.requires_grad and layer.compute_copy.tensor is not None:
             layer.compute_copy.stale = True
             layer.matrix()
@@ -108,12 +109,18 @@ class _Product(torch.autograd.Function):
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), backend = ctx.saved_tensors, backend_for(gradient.device)
         cast, int16 = gradient.to(ctx.layer.compute_copy.dtype), ctx.layer.compute_copy.int16
-        for_inputs = for_weight = None
+        layer, for_inputs, for_weight = ctx.layer, None, None
         if ctx.needs_input_grad[0]:
             for_inputs = backend.product(cast, ctx.layer.matrix(), int16)
-        if ctx.needs_input_grad[1]:
-            left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
-            for_weight = backend.converted(backend.product(left.t(), right, int16), ctx.layer.weight.dtype)
+        left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
+
+        def weight_gradient() -> Tensor:
+            return backend.converted(backend.product(left.t(), right, int16), layer.weight.dtype)
+
+        if ctx.needs_input_grad[1] and layer.postpone:
+            layer.postpone(layer.weight, weight_gradient)
+        elif ctx.needs_input_grad[1]:
+            for_weight = weight_gradient()
         return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -123,6 +130,7 @@ class _MixedLayer:
     compute_copy: ComputeCopy
     uses_compute_copy = True
     output_dtype: torch.dtype | None = None  # by default, that of the input
+    postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # takes over making a weight's gradient
 
     def matrix(self) -> Tensor:
         """[out, in]"""

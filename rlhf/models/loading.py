@@ -134,7 +134,7 @@ def _load(
         model.fingerprint = source.fingerprint if source else _fingerprint(model, absent)
     if description.is_adapter:
         model = _with_adapter(model, description)
-    _fit_vocabulary(model, description)
+    _fit_vocabulary(model, description, widen=dtype == "auto")  # so that 16 bits do not round the new rows
     if pad_id is not None and pad_id < text_config(model.config).vocab_size:
         text_config(model.config).pad_token_id = pad_id
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
@@ -217,7 +217,7 @@ def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: PreTrainedModel, description: Description) -> None:
+def _fit_vocabulary(model: PreTrainedModel, description: Description, widen: bool) -> None:
     """New tokens start at the mean of the older ones, which leaves the model's predictions almost as they were."""
     first, end = description.known_tokens, len(description.tokenizer)
     model.token_count = end
@@ -226,6 +226,9 @@ def _fit_vocabulary(model: PreTrainedModel, description: Description) -> None:
         return
     log.info("%d tokens are new to %s.", end - first, description.base)
     inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if widen:
+        for weight in (inputs, *([] if outputs is None else outputs.parameters())):
+            weight.data = weight.data.float()
     for weight in [] if outputs is None else outputs.parameters():
         weight[first:end] = weight[:first].float().mean(0)
     # A little noise tells the new tokens apart as inputs.

@@ -42,6 +42,14 @@ def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:
         tensor.data = tensor.data.to(device)
 
 
+@contextmanager
+def visiting(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """For a model that still lies in its files: only its blocks go back there after each use."""
+    move_all_but_blocks(model, device)
+    with lending(model.modules(), lambda weight: weight.to(device, dtype)):
+        yield
+
+
 class FrozenModel:
     """A frozen model, and where it stays between uses."""
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,9 @@ NAME = "rlhf_files.json"
 
 # By relative path: a checksum for the files of a model, which people edit. A path that ends in / is being filled.
 Entries = dict[str, int | None]
+
+# A checkpoint is completed on another thread, and an entry is dropped if it is saved before its file exists.
+_lock = threading.RLock()
 
 
 class Ledger:
@@ -50,6 +54,10 @@ class Ledger:
         self._save({self._key(file): None})
         return file
 
+    def create(self, file: Path) -> None:
+        with _lock:
+            self.claim(file).touch()
+
     def add(self, file: Path) -> None:
         """For a file that a library has just made under a name of its own choice."""
         self._save({self._key(file): None})
@@ -67,9 +75,10 @@ class Ledger:
         if f"{self._key(wanted)}/" in self._entries():
             self.remove(wanted)
         folder = free_name(wanted)
-        self._save({f"{self._key(folder)}/": None})
         try:
-            folder.mkdir(parents=True)
+            with _lock:
+                self._save({f"{self._key(folder)}/": None})
+                folder.mkdir(parents=True)
             yield folder
         finally:
             self.remove(folder)
@@ -83,8 +92,9 @@ class Ledger:
         """Renames a folder to `wanted`, or to a name like it if that is taken."""
         self.require(folder)
         target, listed = free_name(wanted), self._listed()
-        self._save({self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)})
-        folder.rename(target)
+        with _lock:
+            self._save({self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)})
+            folder.rename(target)
         self._save({})
         return target
 
@@ -126,12 +136,13 @@ class Ledger:
         return listed
 
     def _save(self, coming: Entries, without: str = "") -> None:
-        self.require(self.path)
-        present = {key: value for key, value in self._entries().items() if (self.root / key).exists()}
-        present.pop(without, None)
-        self.root.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
-        _replace(self.path, text, free_name(self.path.with_suffix(".partial")))
+        with _lock:
+            self.require(self.path)
+            present = {key: value for key, value in self._entries().items() if (self.root / key).exists()}
+            present.pop(without, None)
+            self.root.mkdir(parents=True, exist_ok=True)
+            text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
+            _replace(self.path, text, free_name(self.path.with_suffix(".partial")))
 
 
 def free_name(path: Path) -> Path:

@@ -34,7 +34,7 @@ class RolloutLog:
             self._warned = True
             return
         if not self.path.exists():
-            self.ledger.claim(self.path)
+            self.ledger.create(self.path)
         append_lines(self.path, ({"iteration": iteration} | _storable(row) for row in rows))
         self.last_iteration = iteration
 

@@ -28,7 +28,7 @@ OPENINGS = {
     "state.json": r'\{\n "format": \d+,\n "version": .*\n "identity": ',
     "README.md": r"(?s).*^Trained with rlhf-toolkit ",
 }
-_CHECKPOINT_FILE = r"state\.json|tensors-\d{4}\.safetensors"
+_CHECKPOINT_FILE = r"state\.json|tensors-\d{4,}\.safetensors"
 _MODEL_FILE = (
     r"README\.md|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
     r"|(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|additional_chat_templates/.*\.jinja"

@@ -16,6 +16,7 @@ from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import Diverged
+from rlhf.models.gathered import SharedOutModel
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.linear import drop_compute_copies
 from rlhf.models.offload import FrozenModel
@@ -24,12 +25,12 @@ from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.interaction import Interaction, roll_out
-from rlhf.rollout.sampling import Sampler, kept_states
+from rlhf.rollout.sampling import Response, Sampler, kept_states
 from rlhf.rollout.stages import Stage
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Floats, Metrics, Prompt, Tokens
 from rlhf.worker import result_of
-from rlhf.world import World
+from rlhf.world import World, runs_in_step
 
 
 class LocalReference(FrozenModel):
@@ -41,6 +42,11 @@ class LocalReference(FrozenModel):
             yield
         drop_compute_copies(self.model)  # they are made once an iteration, and the update needs their room
 
+    def predict(self, batch: Sequence[Tokens]) -> Prediction:
+        return self.model(batch)
+
+
+class SharedOutReference(SharedOutModel):
     def predict(self, batch: Sequence[Tokens]) -> Prediction:
         return self.model(batch)
 
@@ -140,21 +146,29 @@ class Collector:
     def _assess(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> list[Floats]:
         """For each the policy's log-probs, the values, KL penalty, KL and the reference's log-probs, as [5, tokens]."""
         groups = by_token_budget([len(transcript.tokens) for transcript in transcripts], self.token_budget)
+        in_step, tables = runs_in_step(policy) or isinstance(self.reference, SharedOutReference), []
         with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
-            tables = [self._table(policy, [transcripts[index] for index in group], is_own) for group in groups]
+            for _ in range(self.world.lacking(len(groups)) if in_step else 0):
+                self._table(policy, [Tokens.of([0], [0])], [])
+            for group in ([transcripts[index] for index in indices] for indices in groups):
+                if not in_step:  # where a rank that stopped would leave the others waiting
+                    self.poll()
+                turns = [turn for transcript in group for turn in transcript.turns if is_own]
+                tables.append(self._table(policy, [transcript.tokens for transcript in group], turns))
         found: dict[int, Floats] = {}
         for group, table in zip(groups, tables, strict=True):
             parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in group], 1)
             found.update(zip(group, (part.numpy() for part in parts), strict=True))
         return [found[index] for index in range(len(transcripts))]
 
-    def _table(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> Tensor:
-        """`is_own`: these very weights sampled them in this process, so that what the sampler kept can be used."""
-        self.poll()
-        batch, model = [transcript.tokens for transcript in transcripts], policy.language_model
-        turns = [turn for transcript in transcripts for turn in transcript.turns] if is_own else []
-        distribution, truncates = self.sampler.distribution, self.sampler.settings.truncates
-        if is_own:
+    def _table(self, policy: Policy, batch: list[Tokens], turns: list[Response]) -> Tensor:
+        """`turns` are given if these very weights sampled them in this process, so that what they hold can be used."""
+        model, distribution, truncates = (
+            policy.language_model,
+            self.sampler.distribution,
+            self.sampler.settings.truncates,
+        )
+        if turns:
             logprobs = to_device([p for turn in turns for p in turn.logprobs], self.world.device, torch.float32)
             hidden = kept_states(turns)
             if hidden is None and (policy.critic is not None or (self.reference and truncates)):

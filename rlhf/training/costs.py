@@ -108,6 +108,7 @@ class Setup:
     precision: Precision
     zero_stage: int = 0
     offloads_optimizer: bool = False
+    fsdp: bool = False  # which shares out what ZeRO-3 does, but keeps no 16-bit weights beside the fp32 ones
 
 
 @dataclass
@@ -153,8 +154,13 @@ def estimate_memory(
         critic + size.trainable * bool(config.model.lora)
     )
     # 16-bit products read a centred copy of the head, and a cast copy of each block that is kept in fp32.
-    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks
+    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks * (stage < 3)
     copies = 2 * (head + (wide_blocks + critic) * (number == 4)) * (product == 2)
+    width, stages = config.parallel.tensor, config.pipeline.stages
+    outside, block = size.total - size.blocks, size.blocks / size.layers
+    if setup.fsdp:  # tensor parallelism leaves whole what is outside the blocks
+        weights += (4 - number) * trainable + 4 * outside * (width - 1)
+        trainable += outside * (width - 1) * (not config.model.lora)
     resident = {"weights": weights / (ranks if stage == 3 else 1) + copies}
     host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
     if setup.on_gpu:
@@ -167,13 +173,26 @@ def estimate_memory(
             8 * share + (8 + 2 * number) * _power_of_two(share) if setup.on_gpu else (16 + number) * share
         )
         gradients = number * (head + size.blocks / size.layers + 2**26) if stage > 1 else number * trainable
+    elif setup.fsdp:
+        resident["optimizer"], gradients = 8 * trainable / ranks, 4 * trainable / ranks
     else:
         resident["optimizer"] = 12 * trainable / ranks if stage else 8 * trainable
         gradients = (number * trainable / (ranks if stage > 1 else 1)) + (4 * trainable / ranks if stage else 0)
+    if stage == 3:  # what is gathered for the moment, with its gradients
+        gradients += number * (outside + 2 * block / width) * (1 if config.model.lora else 2)
+    if stages > 1:
+        share, versions = (
+            (size.blocks / stages + max(head, outside / 2)) / size.total,
+            1 + (config.pipeline.schedule == "2bw"),
+        )
+        resident["weights"], gradients = (amount * share * versions for amount in (resident["weights"], gradients))
+        resident["optimizer"] *= share
 
-    rows = -(-config.train.batch_size // ranks)
+    rows = -(-config.train.batch_size // max(1, ranks // width // stages))
     batch = max(tokens, min(memory.micro_batch_tokens, rows * tokens))
-    layer = batch * _layer_bytes(config, size, setup, tokens)
+    if stages > 1:  # the first stage has as many micro-batches under way as there are stages, or twice that
+        batch = -(-rows // config.pipeline.micro_batches) * tokens * versions
+    layer = batch * _layer_bytes(config, size, setup, tokens) * (1 + 3 / width) / 4
     targets = min(batch, rows * config.sampling.max_new_tokens) if samples else batch
     depth = (config.model.top_layers(size.layers) if setup.on_gpu else None) or size.layers
     if memory.gradient_checkpointing:
@@ -196,7 +215,8 @@ def estimate_memory(
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen) * (
             size.pinned / size.total if memory.offload_rewards and setup.on_gpu else 1
         )
-        whole = number * size.total * (stage == 3)
+        a_layer, is_served = number * (outside + block) * (stage == 3), bool(config.sampling.server)
+        whole = a_layer if is_served else number * size.total * (stage == 3)
         prepacked = (
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
@@ -207,11 +227,16 @@ def estimate_memory(
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
             decoding = max(layer * prefill / batch, 16 * slots * size.vocabulary)
         phases["sampling"] = whole + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
+        if is_served:
+            states, phases["sampling"] = 0, whole + layer + logits
         if config.uses_reference and not config.rl.reference_triton:
             apart = stage == 3 or memory.offload_reference
             reference = frozen_bytes(config, size, setup, pinned=memory.offload_reference)
             if not apart:  # it shares what is frozen
                 reference -= _weight_bytes(config, size, setup, *trained) - number * sum(trained)
+            if stage == 3 and size.shrinks:  # the ranks share it out, as it is stored
+                reference = reference / number * size.stored.itemsize / ranks
+                whole += a_layer * (not memory.offload_reference)
             (host if memory.offload_reference else resident)["reference"] = reference
             visiting = _weight_bytes(config, size, setup, 0, 0) - _block_bytes(config, size, setup) * size.blocks
             visiting += number * size.blocks / size.layers
@@ -225,6 +250,8 @@ def estimate_memory(
         merges = not (config.model.lora and config.model.lora.export == "adapter")
         small = config.model.lora or number == 2
         passing = size.total * max(size.stored.itemsize if small else 4, number * merges / ranks)
+        if (stage == 3 or stages > 1) and size.shrinks:  # it stays in its files, which are the system's to cache
+            passing = 4 * outside + 2 * GIB
         host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))
     return Estimate(resident, phases, host)
 
@@ -304,7 +331,7 @@ def _power_of_two(count: int) -> int:
 def disk_bytes(config: Config, size: Size, saves: int) -> float:
     """The most that the checkpoints and the model take at once, for a run that saves `saves` times."""
     held = min(saves, config.train.keep_checkpoints + config.train.keep_best + 1)
-    return 12 * size.trainable * held + 4 * size.total
+    return (12 + 4 * (config.pipeline.schedule == "2bw")) * size.trainable * held + 4 * size.total
 
 
 def _listed(parts: dict[str, float]) -> str:

@@ -4,7 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import transformers
 
@@ -52,6 +54,8 @@ class Loop:
             except Diverged as cause:
                 self._roll_back(cause)
             except RunError as error:
+                if error.on_all_ranks or self.world.size == 1:
+                    self.snapshots.wait()
                 self._save_before(error)
                 raise
 
@@ -59,11 +63,15 @@ class Loop:
     def seeds(self) -> Seeds:
         return Seeds(self.config.seed, self.progress.rollbacks)
 
+    def _lend(self) -> AbstractContextManager[Any]:
+        self.engine.settle()
+        return self.engine.unsharded() if self.algorithm.samples_here else self.engine.layerwise()
+
     def _train_round(self) -> None:
         progress, start = self.progress, time.perf_counter()
         self.world.each(self.stop.poll)
         self._seed("round")
-        steps = self.algorithm.plan(progress.round, self.seeds, self.engine.unsharded)
+        steps = self.algorithm.plan(progress.round, self.seeds, self._lend)
         self._state_is_whole, planned = False, time.perf_counter()
         results, terms = [], []
         for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
@@ -84,6 +92,7 @@ class Loop:
             "guards/rollbacks": progress.rollbacks,
             "time/update": end - planned,
             "time/iteration": end - start,
+            "time/saving": self.snapshots.paused,
         }
         # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
         self.reporter.record_rollouts(progress.round, self.algorithm.logged)
@@ -108,7 +117,7 @@ class Loop:
         progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if last or stopping or (progress.round and wanted and not progress.skips_in_a_row):
-            self.snapshots.save(progress)
+            self.snapshots.save(progress, wait=last or stopping)
         self._stopped = stopping
 
     def _has_stopped_improving(self, evaluation: Evaluation | None) -> bool:
@@ -133,7 +142,7 @@ class Loop:
         """Adds its results to `metrics`."""
         start = time.perf_counter()
         self._seed("evaluation")
-        evaluation = self.algorithm.evaluate(self.seeds, self.engine.unsharded)
+        evaluation = self.algorithm.evaluate(self.seeds, self._lend)
         if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
         if evaluation:
@@ -147,7 +156,7 @@ class Loop:
     def _guard(self, result: StepResult) -> None:
         progress = self.progress
         if not result.skipped:
-            progress.skips_in_a_row, progress.sound_round = 0, progress.round
+            progress.skips_in_a_row, progress.sound_round = 0, max(0, progress.round - self.engine.lag)
             return
         progress.skipped_steps += 1
         never_updated = progress.step >= self.algorithm.total_steps and not self.engine.updates

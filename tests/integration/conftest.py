@@ -5,6 +5,7 @@ from pathlib import Path
 import kit
 import pytest
 from forks import Fork
+from ranks import alone, job, on_two_ranks  # noqa: F401
 
 import rlhf
 from reward_models.functions import import_function
@@ -28,9 +29,14 @@ def fork():
 def fork_ranks(fork):
     """Starts two of them, with the variables that a launcher would set."""
 
-    def start(program, *arguments):
-        group = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": kit.free_port()}
-        return [fork(program, *arguments, RANK=rank, LOCAL_RANK=rank, **group) for rank in (0, 1)]
+    def start(program, *arguments, ranks=2):
+        group = {
+            "WORLD_SIZE": ranks,
+            "LOCAL_WORLD_SIZE": ranks,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": kit.free_port(),
+        }
+        return [fork(program, *arguments, RANK=rank, LOCAL_RANK=rank, **group) for rank in range(ranks)]
 
     return start
 

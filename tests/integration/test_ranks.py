@@ -1,21 +1,14 @@
 """Two real ranks, under DeepSpeed and DDP, against one process. Each test forks its own pair."""
 
-import json
 from pathlib import Path
 
 import kit
 import pytest
 import transformers
+from ranks import settings
 
 ENGINES = ["ddp", "zero1", "zero1_offload", "zero2", "zero2_offload", "zero3", "zero3_offload"]
 # Odd sizes, uneven micro-batches, and a last batch that leaves one rank with nothing.
-ODD = {
-    "rl": {"rollouts": 11, "kl_target": 0.01, "kl_horizon": 16, "scale_reward": "running"},
-    "train": {"batch_size": 5, "eval_size": 5, "eval_every": 3},
-    "memory__micro_batch_tokens": 48,
-    "optimizer": {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5, "head_lr": 0.01},
-    "rewards": [kit.reward("checks_columns"), kit.reward("only_on_main", run_on="main")],
-}
 TROUBLES = {
     "raise": "raised KeyError",
     "nan": "returned nan",
@@ -46,51 +39,6 @@ VARIANTS = {
     "dpo": ("dpo", {}, ["zero2_offload", "zero3"]),
     "distill": ("distill", {}, ["zero2_offload", "zero3"]),
 }
-
-
-def settings(trainer="rl", length=1, **overrides):
-    return ODD | {"rl__iterations" if trainer == "rl" else "train__max_steps": length} | overrides
-
-
-@pytest.fixture
-def alone(trained):
-    return lambda output, trainer="rl", **overrides: trained(trainer, output, **settings(trainer, **overrides))
-
-
-@pytest.fixture
-def job(recipe):
-    def describe(output, engine="zero2_offload", trainer="rl", nan=False, chunk_tokens=None, **overrides):
-        if engine == "pipeline":
-            overrides["pipeline__stages"] = 2
-        elif engine != "ddp":
-            zero = {
-                "stage": int(engine[4]),
-                "cpu_offload": engine.endswith("offload"),
-                "stage3_param_persistence_threshold": 40,
-            }
-            Path(f"{engine}.json").write_text(json.dumps({"zero_optimization": zero}))
-            overrides["train__deepspeed"] = f"{engine}.json"
-        config = recipe(trainer, output, **settings(trainer, **overrides)).model_dump(exclude_unset=True)
-        return trainer, config, nan, chunk_tokens
-
-    return describe
-
-
-@pytest.fixture
-def on_two_ranks(fork_ranks):
-    """Runs jobs in turn, checks that each ends alike on both ranks and as it should, and returns what they printed."""
-
-    def run(*jobs, first_fails_with=(), program="train_each"):
-        printed = "".join(rank.finish() for rank in fork_ranks(program, *jobs))
-        outcomes, on_rank_1 = (json.loads(Path(f"outcomes-{rank}.json").read_text()) for rank in (0, 1))
-        assert outcomes == on_rank_1
-        if first_fails_with:
-            message = outcomes.pop(0)
-            assert all(words in message for words in first_fails_with), message
-        assert outcomes == ["done"] * len(outcomes)
-        return printed
-
-    return run
 
 
 def texts(run):

@@ -368,6 +368,6 @@ def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
 def test_a_newer_format_is_refused(train, trained):
     trained()
     path = Path("run/checkpoints/000002/state.json")
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         train(train__resume=True)

@@ -70,6 +70,10 @@ class OnPolicy(Algorithm):
         if data.eval_prompts is not data.prompts:
             note_partial_evaluation(config.train.eval_size or EVAL_PROMPTS, len(data.eval_prompts))
 
+    @property
+    def samples_here(self) -> bool:
+        return not self.collector.sampler.is_remote
+
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         settings, state = self.settings, replace(self.state, weights_version=round_index)
         self.collector.trainer_state = self._trainer_state(state)

@@ -32,6 +32,10 @@ class Supervised(Algorithm):
         steps = math.ceil(config.train.epochs * self.steps_per_epoch)
         self.rounds = self.total_steps = min(steps, config.train.max_steps or steps)
 
+    @property
+    def samples_here(self) -> bool:
+        return self.more_metrics is not None
+
     @abstractmethod
     def term(self, batch: list[Any]) -> Term: ...
 
@@ -59,6 +63,10 @@ class Supervised(Algorithm):
         """`read`'s result for every example, with the work shared among the ranks and cut into micro-batches."""
         mine = self.world.share(examples)
         found: dict[int, T] = {}
-        for group in by_token_budget([len(example) for example in mine], self.config.memory.micro_batch_tokens):
+        groups = by_token_budget([len(example) for example in mine], self.config.memory.micro_batch_tokens)
+        # A pass may gather weights, so all ranks make as many.
+        for _ in range(self.world.lacking(len(groups))):
+            read([min(examples, key=len)])
+        for group in groups:
             found.update(zip(group, read([mine[index] for index in group]), strict=True))
         return self.world.collect([found[index] for index in range(len(mine))])

@@ -9,14 +9,13 @@ from rlhf.algorithms.supervised.base import Supervised
 from rlhf.algorithms.supervised.losses import distillation_losses
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.rollout.collector import LocalReference
-from rlhf.rollout.divergence import exact_kl
+from rlhf.rollout.divergence import Reference, exact_kl
 from rlhf.types import Evaluation, Tokens
 
 
 class Distillation(Supervised):
     model: LanguageModel
-    teacher: LocalReference
+    teacher: Reference
 
     def term(self, batch: list[Tokens]) -> Term:
         return Term(batch, self.loss, sum(len(tokens.targets) for tokens in batch))

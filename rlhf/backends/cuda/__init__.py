@@ -44,6 +44,14 @@ class CudaBackend(Backend):
     def uses(self, name: str) -> bool:
         return name in self.paths and super().uses(name)
 
+    def now(self) -> torch.cuda.Event:
+        (event := torch.cuda.Event(enable_timing=True)).record()
+        return event
+
+    def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
     def total_memory(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
 

@@ -17,6 +17,9 @@ FAMILY = Family(
     attention_output="attn.c_proj",
     mlp_inputs=(),
     token_wise=lambda config: (),  # positions are added to the embeddings
+    mlp_output="mlp.c_proj",
+    joined_products=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
+    share_heads=lambda attention, ranks: setattr(attention, "split_size", attention.split_size // ranks),
     transposed_weights=True,
     streamline=_streamline,
 )

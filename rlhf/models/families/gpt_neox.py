@@ -56,6 +56,7 @@ FAMILY = Family(
     attention="attention",
     attention_output="attention.dense",
     mlp_inputs=("mlp.dense_h_to_4h",),
+    mlp_output="mlp.dense_4h_to_h",
     token_wise=lambda config: ("attention.query_key_value", *["mlp"] * config.use_parallel_residual),
     # Pythia's last attention scores are so large that rounding here is most of the error in the whole gradient.
     exact_products=lambda config: (f"layers.{config.num_hidden_layers - 1}.attention.query_key_value",),

@@ -1,5 +1,8 @@
 """Phi-3 and Phi-4: Llama with joined projections."""
 
+import copy
+from typing import Any
+
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -15,7 +18,21 @@ class _JoinedAttention(FusedAttention):
         return self.get_submodule("qkv_proj")(hidden).split([count * self.head_dim for count in heads], -1)
 
 
+def _joined_products(config: PreTrainedConfig) -> dict[str, list[int]]:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+    return {"self_attn.qkv_proj": [count * size for count in heads], "mlp.gate_up_proj": [config.intermediate_size] * 2}
+
+
+def _share_heads(attention: Any, ranks: int) -> None:
+    attention.config = config = copy.copy(attention.config)
+    config.num_attention_heads //= ranks
+    attention.num_key_value_heads = config.num_key_value_heads = config.num_key_value_heads // ranks
+
+
 FAMILY = Family(
+    joined_products=_joined_products,
+    share_heads=_share_heads,
     mlp_inputs=("mlp.gate_up_proj",),
     token_wise=lambda config: ("self_attn.qkv_proj",),
     streamline=lambda model: fuse_layers(model, lambda _: model.config.sliding_window, _JoinedAttention),

@@ -1,7 +1,7 @@
 """Moves a run's whole state between the ranks and the checkpoints of rank 0."""
 
 import logging
-from collections import deque
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -15,6 +15,7 @@ from rlhf.errors import InputError, RunError
 from rlhf.models.checkpoint import SCORE, Checkpoint, Damaged
 from rlhf.reporting.reporter import Reporter
 from rlhf.training.checkpoints.store import Checkpoints
+from rlhf.training.checkpoints.writer import Writer
 from rlhf.training.engines.base import Engine
 from rlhf.types import Json, Metrics
 
@@ -62,37 +63,42 @@ class Snapshots:
         )
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
         self.export_state, self.failed = export_state, False
+        self.paused = 0.0  # the seconds for which saving has held training up
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
+        self._writer = Writer(checkpoints, settings, self.world)
 
     def is_best(self, progress: Progress) -> bool:
         if progress.eval_score is None or not self.settings.keep_best:
             return False
+        self.wait()
         best = self.world.on_main(self.checkpoints.best)
         return best is None or progress.eval_score > best.state[SCORE]
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, wait: bool = True) -> None:
+        """Without `wait`, the files may be written while training goes on."""
+        self.wait()
         if progress == self._on_disk:
             return
-        for_export, tensors = self.export_state(), self.engine.tensors()
-
-        def write() -> None:
-            try:
-                if self.world.is_main:
-                    parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
-                    state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-                    state |= {"progress": progress.stored(), SCORE: progress.eval_score}
-                    self.checkpoints.write(self.header | state | for_export, tensors)
-                    self.checkpoints.prune(self.settings.keep_checkpoints, self.settings.keep_best)
-            finally:
-                deque(tensors, maxlen=0)  # gathering takes every rank, even after the disk has failed
-
+        self.engine.settle()
+        start, state = time.perf_counter(), self.header | self.export_state()
+        if self.world.is_main:
+            parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
+            state |= {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
         self.failed = True
-        self.world.each(write)
+        self._writer.write(state | {"progress": progress.stored(), SCORE: progress.eval_score}, self.engine, wait)
         self.failed, self._on_disk = False, replace(progress)
+        self.paused += time.perf_counter() - start
+
+    def wait(self) -> None:
+        """For a save that is under way, whose failure is raised here."""
+        start, failed, self.failed = time.perf_counter(), self.failed, True
+        self._writer.wait()
+        self.failed, self.paused = failed, self.paused + time.perf_counter() - start
 
     def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
         """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
+        self.wait()
         logs: dict[str, Any] = {}
         if checkpoint is None:
             weights = dict(self.starting_model().named_parameters()) if self.world.is_main else {}
@@ -122,6 +128,7 @@ class Snapshots:
                 self.checkpoints.newest(rounds[-1] + 1) if far_along else None
             )
 
+        self.wait()
         return self.world.on_main(choose)
 
     def set_aside_after(self, checkpoint: Checkpoint | None) -> None:

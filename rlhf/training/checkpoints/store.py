@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,27 @@ from rlhf.errors import Diverged, RunError, brief, redact
 from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, state_checksum
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import CHECKPOINT_NAME
+from rlhf.training.engines.base import Piece
 
 log = logging.getLogger(__name__)
 
 _SHARD_BYTES = 1 << 28
 
 
+@dataclass
+class Listing:
+    """What one rank has written."""
+
+    files: dict[str, int] = field(default_factory=dict)  # their checksums
+    pieces: list[tuple[str, list[int], int, int, str]] = field(default_factory=list)  # name, shape, start, size, file
+
+    def add(self, name: str, pieces: Sequence[Piece], checksum: int) -> None:
+        self.files[name] = checksum
+        self.pieces += [(piece.name, list(piece.shape), piece.start, piece.values.numel(), name) for piece in pieces]
+
+
 class Checkpoints:
-    """A run's `checkpoints` folder. Only rank 0 uses it, so hosts need not share a disk."""
+    """A run's `checkpoints` folder. Only rank 0 reads and tidies it, so hosts need not share a disk."""
 
     def __init__(self, folder: Path, spared: Path | None = None) -> None:
         """`spared` is the checkpoint that the run starts from."""
@@ -53,25 +68,45 @@ class Checkpoints:
         return max(rated, key=lambda checkpoint: checkpoint.state[SCORE], default=None)
 
     def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:
-        final = self.folder / f"{state['progress']['round']:06d}"
+        """From whole tensors, in one process."""
+        listing, pieces = Listing(), (Piece(name, tensor.shape, 0, tensor) for name, tensor in tensors)
+        with self.explaining(state), self.ledger.scratch(self.folder / "partial") as partial:
+            for number, file in enumerate(in_files(checked(pieces))):
+                listing.add(name := f"tensors-{number:04d}.safetensors", file, write_file(partial / name, file))
+            return self.complete(state, partial, [listing])
+
+    def complete(self, state: dict[str, Any], partial: Path, listings: Sequence[Listing]) -> Path:
+        """Lists what the ranks have written in `partial`, and makes it a checkpoint."""
+        files = {name: checksum for listing in listings for name, checksum in listing.files.items()}
+        tensors: dict[str, Any] = {}
+        for name, shape, _, size, file in sorted(piece for listing in listings for piece in listing.pieces):
+            if size == math.prod(shape):
+                tensors[name] = file
+            else:
+                tensors.setdefault(name, {"shape": shape, "files": []})["files"].append(file)
+        state = {"format": FORMAT, **self.storable(state), "files": files, "tensors": tensors}
+        with self.explaining(state):
+            text = json.dumps(state | {"checksum": state_checksum(state)}, indent=1)
+            (partial / STATE).write_text(text, encoding="utf-8")
+            publish(partial, self._place(state), self.ledger)
+        return self._place(state)
+
+    @staticmethod
+    def storable(state: dict[str, Any]) -> dict[str, Any]:
+        return json.loads(redact(json.dumps(state)))
+
+    @contextmanager
+    def explaining(self, state: dict[str, Any]) -> Iterator[None]:
         try:
-            with self.ledger.scratch(self.folder / "partial") as partial:
-                state = {"format": FORMAT, **json.loads(redact(json.dumps(state))), "files": {}, "tensors": {}}
-                for number, shard in enumerate(_shards(tensors)):
-                    name = f"tensors-{number:04d}.safetensors"
-                    save_file(shard, partial / name)
-                    state["files"][name] = file_checksum(partial / name)
-                    state["tensors"] |= dict.fromkeys(shard, name)
-                    shard.clear()
-                text = json.dumps(state | {"checksum": state_checksum(state)}, indent=1)
-                (partial / STATE).write_text(text, encoding="utf-8")
-                publish(partial, final, self.ledger)
+            yield
         except (OSError, SafetensorError) as error:
             raise RunError(
-                f"The checkpoint {final} could not be written ({brief(error)}). Earlier ones are whole. Free some "
-                "disk space, then continue with --train.resume true."
+                f"The checkpoint {self._place(state)} could not be written ({brief(error)}). Earlier ones are whole. "
+                "Free some disk space, then continue with --train.resume true."
             ) from None
-        return final
+
+    def _place(self, state: dict[str, Any]) -> Path:
+        return self.folder / f"{state['progress']['round']:06d}"
 
     def prune(self, keep: int, keep_best: bool) -> None:
         best = self.best() if keep_best else None
@@ -116,17 +151,35 @@ def publish(partial: Path, final: Path, ledger: Ledger | None = None) -> None:
         ledger.remove(previous)
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if not is_finite(tensor):
-            raise Diverged(f"`{name}` is not finite, so it was not saved")
-        shard[name] = tensor.cpu().contiguous()
-        if sum(held.nbytes for held in shard.values()) >= _SHARD_BYTES:
-            yield shard
-            shard = {}
-    if shard:
-        yield shard
+def checked(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        if not is_finite(piece.values):
+            raise Diverged(f"`{piece.name}` is not finite, so it was not saved")
+        if piece.values.numel():
+            yield piece
+
+
+def in_files(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    file: list[Piece] = []
+    for piece in pieces:
+        file.append(piece._replace(values=piece.values.cpu().contiguous()))
+        if sum(held.values.nbytes for held in file) >= _SHARD_BYTES:
+            yield file
+            file.clear()
+    if file:
+        yield file
+
+
+def tensors_of(file: Sequence[Piece]) -> dict[str, Tensor]:
+    """A whole tensor has its shape, and a part is flat."""
+    return {name: values.view(shape if values.numel() == shape.numel() else -1) for name, shape, _, values in file}
+
+
+def write_file(path: Path, file: Sequence[Piece]) -> int:
+    """Returns its checksum."""
+    save_file(tensors_of(file), path)
+    _sync(path)
+    return file_checksum(path)
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
 from rlhf.data.batching import across_ranks, by_token_budget
+from rlhf.models.gathered import GatheredCopy
 from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
@@ -34,6 +35,15 @@ class StepResult:
     scale_fell: bool
 
 
+class Piece(NamedTuple):
+    """Of a weight or a moment: a run of its flattened values, or all of them."""
+
+    name: str
+    shape: torch.Size
+    start: int
+    values: Tensor
+
+
 class LossModule(nn.Module):
     """DDP and DeepSpeed hook into one forward call, so the whole loss is computed inside one."""
 
@@ -50,6 +60,8 @@ class LossModule(nn.Module):
 
 class Engine(ABC):
     optimizer: Any
+    lag = 0  # how many steps it takes for the fault in some weights to show
+    _copy: GatheredCopy | None = None  # of a model whose weights the ranks share out
 
     def __init__(self, model: nn.Module, config: Config, world: World) -> None:
         self.model, self.world, self.settings = model, world, config.optimizer
@@ -57,34 +69,37 @@ class Engine(ABC):
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self.updates = 0  # the steps that were not skipped, which Adam's bias correction counts
+        self.replica, self.replicas = world.rank, world.size  # the ranks of a replica work on the same examples
 
     def step(self, terms: list[Term], lr_factor: float) -> StepResult:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor
-        sums = self._accumulate(terms)
-        metrics = dict(zip(sums, self._read(self.world.sum_(torch.stack(list(sums.values())))), strict=True))
-        scale = self.loss_scale
-        norm = self._update()
-        if self.world.backend.is_gpu:
-            refresh_compute_copies(self.model)
-        else:
-            drop_compute_copies(self.model, frozen_too=False)
-        self.updates += norm is not None
-        finite = all(map(math.isfinite, metrics.values()))
-        fell = scale is not None and (self.loss_scale or 0) < scale
-        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
+        return self._conclude(self._accumulate(terms), lr_factor)
+
+    def settle(self) -> None:  # noqa: B027
+        """Finishes any step that is still under way. It comes before the weights are read, on all ranks."""
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Unsharded fp32 weights and moments, one at a time. Every rank must run through all of them."""
-        for kind in [WEIGHT, *(moment_names(self.settings) if self.updates else [])]:
+        for kind in self._kinds():
             for name, parameter in self.parameters.items():
                 yield f"{kind}/{name}", self._get(parameter, kind)
+
+    def pieces(self) -> Iterator[Piece]:
+        """This rank's share of those. Every rank must run through its own."""
+        loads = [0] * self.world.size
+        for name, tensor in self.tensors():
+            loads[owner := loads.index(min(loads))] += tensor.numel()
+            if owner == self.world.rank:
+                yield Piece(name, tensor.shape, 0, tensor)
+
+    def weight(self, name: str) -> Tensor:
+        """A trained one, whole and in fp32. It takes every rank."""
+        return self._get(self.parameters[name], WEIGHT)
 
     def load(self, read: TensorReader, state: dict[str, Any]) -> None:
         """`state` is what `state_dict` gave; an empty one starts the optimizer afresh."""
         self.updates = state.get("updates", 0)
         self._reset_moments()
-        for kind in [WEIGHT, *(moment_names(self.settings) if self.updates else [])]:
+        for kind in self._kinds(state):
             for name, parameter in self.parameters.items():
                 self._set(parameter, kind, read(kind, name, self.shapes[name]))
         self._load_scaler(state.get("scaler"))
@@ -95,7 +110,15 @@ class Engine(ABC):
 
     def unsharded(self) -> AbstractContextManager[Any]:
         """The model with its parameters whole on this rank, for use without gradients."""
-        return nullcontext(self.model)
+        return self._copy.filled(layerwise=False) if self._copy else nullcontext(self.model)
+
+    def layerwise(self) -> AbstractContextManager[Any]:
+        """Like `unsharded`, for passes that all ranks make in step. No rank then holds more than a layer."""
+        return self._copy.filled(layerwise=True) if self._copy else self.unsharded()
+
+    @property
+    def shares_weights(self) -> bool:
+        return self._copy is not None
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -107,6 +130,28 @@ class Engine(ABC):
         state = self._scaler_state()
         return state["scale"] if state else None
 
+    def _kinds(self, state: dict[str, Any] | None = None) -> list[str]:
+        """Of the tensors that are saved, or that are loaded with `state`."""
+        return [WEIGHT, *(moment_names(self.settings) if self.updates else [])]
+
+    def _conclude(self, sums: dict[str, Tensor], lr_factor: float) -> StepResult:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_factor
+        metrics = dict(zip(sums, self._read(self.world.sum_(torch.stack(list(sums.values())))), strict=True))
+        scale = self.loss_scale
+        norm = self._update()
+        self._renew_compute_copies()
+        self.updates += norm is not None
+        finite = all(map(math.isfinite, metrics.values()))
+        fell = scale is not None and (self.loss_scale or 0) < scale
+        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
+
+    def _renew_compute_copies(self) -> None:
+        if self.world.backend.is_gpu and not self.shares_weights:
+            refresh_compute_copies(self.model)
+        else:
+            drop_compute_copies(self.model, frozen_too=False)
+
     def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
         """Runs the backward passes. Returns this rank's part of each statistic, still on the device."""
         work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
@@ -114,10 +159,10 @@ class Engine(ABC):
         for index, (term, micro_batch, real) in enumerate(work):
             statistics: dict[str, Tensor] = {}
             # Gradients are averaged over the ranks, and the loss is wanted per token of the whole batch.
-            weight = real * self.world.size / term.count
+            weight = real * self.replicas / term.count
             self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
             for name, value in statistics.items():
-                sums[name] += value.float() * (real / term.count)
+                sums[name] += value.float() * (real / term.count / (self.world.size // self.replicas))
         return sums
 
     def _read(self, statistics: Tensor) -> list[float]:
@@ -129,9 +174,9 @@ class Engine(ABC):
         lengths = [len(example) for example in term.examples]
         plans = [
             [[share[i] for i in group] for group in by_token_budget([lengths[i] for i in share], self.token_budget)]
-            for share in across_ranks(lengths, self.world.size)
+            for share in across_ranks(lengths, self.replicas)
         ]
-        mine = [([term.examples[index] for index in group], True) for group in plans[self.world.rank]]
+        mine = [([term.examples[index] for index in group], True) for group in plans[self.replica]]
         return mine + [([min(term.examples, key=len)], False)] * (max(map(len, plans)) - len(mine))
 
     @abstractmethod

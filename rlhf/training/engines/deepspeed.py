@@ -18,13 +18,13 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError, brief
-from rlhf.models.linear import drop_compute_copies
+from rlhf.models.gathered import GatheredCopy
 from rlhf.models.precision import Precision
-from rlhf.models.tuning import frozen_copy
-from rlhf.training.engines.base import WEIGHT, Engine, LossModule, TensorReader
+from rlhf.models.tuning import layer_stacks
+from rlhf.training.engines.base import WEIGHT, Engine, LossModule, Piece, TensorReader
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.optimizers import parameter_groups, torch_optimizer
-from rlhf.world import World
+from rlhf.world import World, is_sharded
 
 
 def _accelerator(values: dict[str, Any], precision: Precision) -> Any:
@@ -44,12 +44,15 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         super().__init__(model, config, world)
         self.stage, self.offloads = settings.stage, settings.offloads_optimizer
-        # Under ZeRO-3 the ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
-        self._copy = frozen_copy(model, share=False, device=torch.device("cpu")) if self.stage == 3 else None
         accelerator = _accelerator(settings.resolved(config, precision, world.size), precision)
         # DeepSpeed's own copy of the group would time out after ten minutes, which one large save can take.
         groups._WORLD_GROUP = torch.distributed.new_group(timeout=timedelta(seconds=config.train.timeout))
         self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
+        if self.stage == 3:
+            # The ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
+            self._copy = GatheredCopy(model, self._fetch, precision.weight_dtype, world.device)
+            self._all = dict(model.named_parameters())
+            self._share_out(accelerator.state.deepspeed_plugin.deepspeed_config, precision.weight_dtype)
         self.engine, _ = accelerator.prepare(LossModule(model), self.optimizer)
         unset_hf_deepspeed_config()  # else, after ZeRO-3, every later from_pretrained would load empty weights
         model.eval()
@@ -79,20 +82,14 @@ class DeepSpeedEngine(Engine):
         else:
             self.zero.update_lp_params()
 
-    @contextmanager
-    def unsharded(self) -> Iterator[Any]:
-        if self._copy is None:
-            yield self.model
+    def pieces(self) -> Iterator[Piece]:
+        if not self.stage:
+            yield from super().pieces()
             return
-        for shard, copy in zip(self.model.parameters(), self._copy.parameters(), strict=True):
-            with deepspeed.zero.GatheredParameters(shard):
-                copy.data = shard.data.clone()
-        try:
-            yield self._copy.to(self.world.device)
-        finally:
-            drop_compute_copies(self._copy)
-            for copy in self._copy.parameters():
-                copy.data = copy.data.new_empty(0)
+        for kind in self._kinds():
+            for name, parameter in self.parameters.items():
+                if run := self._own_run(parameter, kind):
+                    yield Piece(f"{kind}/{name}", self.shapes[name], *run)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -106,6 +103,31 @@ class DeepSpeedEngine(Engine):
             for parameter, values in whole.items():
                 parameter.data = values
         yield
+
+    def _share_out(self, values: dict[str, Any], dtype: torch.dtype) -> None:
+        """A block at a time, where DeepSpeed would first put the whole model on the device."""
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self.world.device)
+        for module in (*(block for stack in layer_stacks(self.model) for block in stack), self.model):
+            for weight in (weight for weight in module.parameters() if not is_sharded(weight)):
+                weight.data = weight.data.to(self.world.device, dtype, copy=True)
+            deepspeed.zero.Init(
+                module, config_dict_or_path=values, dtype=dtype, data_parallel_group=groups._WORLD_GROUP
+            )
+
+    def _fetch(self, name: str) -> Tensor:
+        with deepspeed.zero.GatheredParameters(shard := self._all[name]):
+            return shard.data.clone()
+
+    def _own_run(self, parameter: Any, kind: str) -> tuple[int, Tensor] | None:
+        """Where this rank's values start in the flattened tensor, and those values."""
+        key = None if kind == WEIGHT else kind
+        if self.stage == 3:
+            shard, _ = self.zero._get_fp32_opt_state_partition(parameter, False, key)
+            start = self.world.rank * len(shard)
+            return start, shard.data[: max(0, parameter.ds_numel - start)]
+        mapping = parameter._hp_mapping
+        return mapping and (mapping.lp_fragment_address.start, mapping.get_hp_fragment(key).detach())
 
     def _make_optimizer(self, parameters: list[dict[str, Any]]) -> Any:
         settings = self.settings
@@ -148,11 +170,9 @@ class DeepSpeedEngine(Engine):
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
     def _set(self, parameter: Any, kind: str, value: Tensor) -> None:
-        if self.stage == 3:
+        if self.stage == 3 and (run := self._own_run(parameter, kind)):
             # DeepSpeed's own setter fails on a parameter whose size the rank count does not divide.
-            shard, _ = self.zero._get_fp32_opt_state_partition(parameter, False, None if kind == WEIGHT else kind)
-            mine = value.flatten()[self.world.rank * len(shard) :][: len(shard)]
-            shard.data[: len(mine)] = mine
+            run[1].copy_(value.flatten()[run[0] :][: len(run[1])])
         elif kind == WEIGHT:
             zero.safe_set_full_fp32_param(parameter, value)
         else:

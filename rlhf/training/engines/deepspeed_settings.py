@@ -34,8 +34,8 @@ class DeepSpeedSettings:
     @classmethod
     def find(cls, config: Config) -> Self | None:
         """None if neither the launcher nor the config asks for DeepSpeed."""
-        if other := next((name for name in ("FSDP", "MEGATRON_LM") if launcher.setting(f"USE_{name}") == "true"), None):
-            raise InputError(f"The launcher asks for {other}, which is not supported. Use a DeepSpeed or DDP file.")
+        if launcher.setting("USE_MEGATRON_LM") == "true":
+            raise InputError("The launcher asks for MEGATRON_LM, which is not supported. Use a file of `rlhf init`.")
         launched, file = launcher.setting("USE_DEEPSPEED") == "true", launcher.setting("DEEPSPEED_CONFIG_FILE")
         if not launched and not config.train.deepspeed:
             return None

@@ -1,151 +1,171 @@
-"""Pipeline parallelism for SFT: each rank holds a run of layers, and micro-batches flow through them (1F1B)."""
+"""Pipeline parallelism for SFT: each rank holds a run of layers, and micro-batches flow through them.
 
-from collections.abc import Callable, Iterator
+The schedules are our own. PyTorch's pad every micro-batch to one shape, and its zero-bubble ones run a backward pass
+twice, which the fused head cannot.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.nn import functional as F
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
-from rlhf.models.language_model import inputs_of
-from rlhf.models.layout import Packed, run_body
-from rlhf.models.linear import drop_compute_copies
+from rlhf.models.gathered import GatheredCopy
 from rlhf.models.precision import Precision
-from rlhf.models.tuning import frozen_copy, layer_stacks
-from rlhf.training.engines.base import LossModule
+from rlhf.training.engines.base import WEIGHT, LossModule, Piece, StepResult
 from rlhf.training.engines.pytorch import TorchEngine
+from rlhf.training.engines.stage import MicroBatch, Stage
 from rlhf.training.optimizers import total_norm
 from rlhf.world import World
 
-
-class _Stage(nn.Module):
-    """Runs the whole Hugging Face body, in which other stages' modules only hand their input on.
-
-    Every rank knows the batch, so only hidden states travel, padded to the one shape that the schedule needs.
-    """
-
-    def __init__(self, model: Any, tokens: int, world: World) -> None:
-        super().__init__()
-        self.loss_module, self.tokens = LossModule(model), tokens
-        self.is_last = world.rank == world.size - 1
-        self.pending: list[tuple[Any, ...]] = []
-        self.received: Tensor
-
-    def forward(self, received: Tensor) -> Tensor:
-        self.received, arguments = received, self.pending.pop(0)
-        if self.is_last:
-            return self.loss_module(*arguments)[None]
-        model: Any = self.loss_module.model
-        layout = Packed([inputs_of(tokens) for tokens in arguments[1]], received.device)
-        hidden = run_body(model.model, layout.ids, layout)
-        return F.pad(hidden, (0, 0, 0, self.tokens - len(hidden)))[None]
+Transfers = list[tuple[Tensor | None, int]]  # each with the stage that it goes to or comes from, as +1 or -1
 
 
 class PipelineEngine(TorchEngine):
+    """1F1B, or ZB-H1 (Qi et al. 2024), where the weights' gradients wait until they fill a bubble."""
+
     def __init__(self, model: Any, config: Config, world: World, precision: Precision) -> None:
-        self._copy = frozen_copy(model, share=False, device=torch.device("meta"))
-        self._count = config.pipeline.micro_batches
-        tokens = -(-config.train.batch_size // self._count) * config.train.max_tokens
-        self._stage = _Stage(model, tokens, world)
-        self._holders: dict[nn.Parameter, list[int]] = {}
-        self._all_shapes = {parameter: parameter.shape for parameter in model.parameters()}
+        self.pipeline, self.index = config.pipeline, world.rank % config.pipeline.stages
+        self._copy = GatheredCopy(model, lambda name: self.weight(name), torch.float32, world.device)
+        self._whole_shapes = {parameter: parameter.shape for parameter in model.parameters()}
+        self.stage = Stage(model, self.index, self.pipeline.stages, world.device)
         super().__init__(model, config, world, precision)
-        self._split(model.model)
-
-        def example(*shape: int, grad: bool = True) -> Tensor:
-            return torch.zeros(shape, device=world.device, requires_grad=grad)
-
-        hidden = (1, tokens, model.model.config.hidden_size)
-        inputs = example(1, grad=False) if world.is_main else example(*hidden)
-        outputs = example(1) if self._stage.is_last else example(*hidden)
-        stage = PipelineStage(self._stage, world.rank, world.size, world.device, input_args=inputs, output_args=outputs)
-        self._schedule = Schedule1F1B(stage, self._count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        self.shapes = {name: self._whole_shapes[parameter] for name, parameter in self.parameters.items()}
+        grid, timeout = torch.arange(world.size).view(-1, self.pipeline.stages), config.train.timeout
+        self.replica, self.replicas = world.rank // self.pipeline.stages, len(grid)
+        self._stages = world.subgroup(grid.tolist(), timeout)
+        # By how many stages hold a weight: all the ranks that do.
+        self._holding = {
+            1: world.subgroup(grid.t().tolist(), timeout),
+            2: world.subgroup([grid[:, [0, -1]].flatten().tolist()], timeout),
+        }
+        dist.barrier(self._stages)  # NCCL wants every rank in a group's first call
+        self._marks: list[Any] = []
+        if self.pipeline.schedule == "zero_bubble":
+            self.stage.postpone_weight_gradients()
 
     def describe(self) -> str:
-        return f"a 1F1B pipeline of {self.world.size} stages and {self._count} micro-batches"
+        name = {"1f1b": "1F1B", "zero_bubble": "zero-bubble", "2bw": "2BW"}[self.pipeline.schedule]
+        copies = f", in {self.replicas} replicas" * (self.replicas > 1)
+        sizes = f"{self.pipeline.stages} stages and {self.pipeline.micro_batches} micro-batches"
+        return f"a {name} pipeline of {sizes}{copies}"
 
-    @contextmanager
-    def unsharded(self) -> Iterator[Any]:
-        empty = dict(self._copy.named_parameters(remove_duplicate=False))
-        values = {parameter: self._from_holder(parameter, parameter.data) for parameter in self.model.parameters()}
-        named = self.model.named_parameters(remove_duplicate=False)
-        self._copy.load_state_dict({name: values[parameter] for name, parameter in named}, strict=False, assign=True)
-        try:
-            yield self._copy
-        finally:
-            drop_compute_copies(self._copy)
-            self._copy.load_state_dict(empty, strict=False, assign=True)
+    def step(self, terms: list[Term], lr_factor: float) -> StepResult:
+        start, self._marks = self.world.backend.now(), []
+        result = self._step(terms, lr_factor)
+        backend = self.world.backend
+        busy = sum(backend.seconds_between(*pair) for pair in zip(self._marks[::2], self._marks[1::2], strict=True))
+        shares = self.world.gather(1 - busy / backend.seconds_between(start, backend.now()))
+        result.metrics["time/bubble_share"] = sum(shares) / len(shares)
+        return result
+
+    def pieces(self) -> Iterator[Piece]:
+        for kind in self._kinds():
+            for number, (name, parameter) in enumerate(self.parameters.items()):
+                if self.stage.holders[parameter][0] == self.index and number % self.replicas == self.replica:
+                    yield Piece(f"{kind}/{name}", self.shapes[name], 0, self._local(parameter, kind))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         for parameter in self.model.parameters():
-            parameter.data = self._from_holder(parameter, parameter.data).cpu()
+            parameter.data = self._get(parameter, WEIGHT).cpu()
         yield
 
-    def _split(self, model: Any) -> None:
-        layers, rank, last = layer_stacks(model)[0], self.world.rank, self.world.size - 1
-        places = {layer: index * self.world.size // len(layers) for index, layer in enumerate(layers)}
-        for child in model.base_model.children():
-            if child is not layers and next(child.parameters(), None) is not None:
-                places[child] = 0 if isinstance(child, nn.Embedding) else last
-        places[model.get_output_embeddings()] = last
-        for module, place in places.items():
-            for parameter in module.parameters():
-                self._holders[parameter] = sorted({*self._holders.get(parameter, []), place})
-            if place != rank:
-                module.forward = self._stand_in(module, module is model.get_input_embeddings())
-        for parameter, holders in self._holders.items():
-            if rank not in holders:
-                parameter.data = parameter.data.new_empty(0)
+    def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
+        work, stage = self._deal(terms, self.scale), self.stage
+        ahead = self.pipeline.stages - 1 - self.index  # forward passes before the first backward one
+        for micro_batch in work[:ahead]:
+            self._exchange([], [(self._room_for_input(micro_batch), -1)])
+            self._forward(micro_batch)
+            self._exchange([(micro_batch.output, +1)], [])
+        self._exchange([], [(self._room_for_input(work[ahead]), -1)])
+        for number, micro_batch in enumerate(work):
+            coming, next_one = (work[at] if at < len(work) else None for at in (number + ahead, number + ahead + 1))
+            if coming:
+                self._forward(coming)
+            self._exchange([(coming and coming.output, +1)], [(self._room_for_upstream(micro_batch), +1)])
+            gradient = self._backward_pass(micro_batch)
+            under_way = self._start_exchange([(gradient, -1)], [(next_one and self._room_for_input(next_one), -1)])
+            with self._busy():
+                stage.catch_up(leaving=self.index if number + 1 < len(work) else 0)
+            for request in under_way:
+                request.wait()
+        return self._conclude(self._sum_up(work), lr_factor)
 
-    def _stand_in(self, module: nn.Module, reads_tokens: bool) -> Callable[..., Tensor]:
-        if reads_tokens:
-            return lambda ids: self._stage.received[:, : ids.shape[1]]
-        if isinstance(module, nn.Embedding):  # GPT-2's positions, which the first stage has already added
-            return lambda ids: ids.new_zeros((), dtype=torch.float32)
-        return lambda hidden, *_, **__: hidden
+    def _deal(self, terms: list[Term], scale: float) -> list[MicroBatch]:
+        """A short last batch leaves some empty. They run a stand-in that counts for nothing."""
+        (term,), count = terms, self.pipeline.micro_batches
+        ordered = sorted(term.examples, key=len)
+        parts = [ordered[self.replica :: self.replicas][index::count] for index in range(count)]
+        return [MicroBatch(term.loss, part or ordered[:1], bool(part) / term.count, scale) for part in parts]
+
+    def _room_for_input(self, micro_batch: MicroBatch) -> Tensor | None:
+        micro_batch.received = None if self.stage.is_first else self.stage.empty_states(micro_batch)
+        return micro_batch.received
+
+    def _room_for_upstream(self, micro_batch: MicroBatch) -> Tensor | None:
+        micro_batch.upstream = None if self.stage.is_last else self.stage.empty_states(micro_batch)
+        return micro_batch.upstream
+
+    def _start_exchange(self, sends: Transfers, receives: Transfers) -> list[dist.Work]:
+        """At once, so that two neighbours never wait for each other."""
+        operations = [
+            dist.P2POp(operation, tensor.detach().contiguous(), self.world.rank + side, self._stages)
+            for operation, transfers in ((dist.isend, sends), (dist.irecv, receives))
+            for tensor, side in transfers
+            if tensor is not None and 0 <= self.index + side < self.pipeline.stages
+        ]
+        return dist.batch_isend_irecv(operations) if operations else []
+
+    def _exchange(self, sends: Transfers, receives: Transfers) -> None:
+        for request in self._start_exchange(sends, receives):
+            request.wait()
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._marks.append(self.world.backend.now())
+        yield
+        self._marks.append(self.world.backend.now())
+
+    def _forward(self, micro_batch: MicroBatch) -> None:
+        with self._busy():
+            self.stage.forward(micro_batch)
+
+    def _backward_pass(self, micro_batch: MicroBatch) -> Tensor | None:
+        with self._busy():
+            return self.stage.backward(micro_batch)
+
+    def _sum_up(self, work: list[MicroBatch]) -> dict[str, Tensor]:
+        """Adds up each gradient over the ranks that hold its weight. Returns this rank's part of the loss."""
+        for parameter, handle in self.handles.items():
+            if self.index in (holders := self.stage.holders[parameter]) and len(holders) * self.replicas > 1:
+                handle.grad = torch.zeros_like(handle) if handle.grad is None else handle.grad
+                dist.all_reduce(handle.grad, group=self._holding[len(holders)])
+        total = sum(each.statistics.get("train/loss", 0) * each.weight for each in work)
+        return {"train/loss": torch.zeros((), device=self.world.device) + total}
 
     def _wrapped(self, module: LossModule) -> nn.Module:
         return module
 
-    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
-        (term,) = terms
-        ordered = sorted(term.examples, key=len)
-        parts = [ordered[index :: self._count] for index in range(self._count)]
-        # A short last batch leaves some micro-batches empty. They run a stand-in that counts for nothing.
-        work: list[Any] = [(term.loss, part or ordered[:1], bool(part) / term.count, {}) for part in parts]
-        self._stage.pending = list(work)
-        nothing = torch.zeros(self._count, device=self.world.device)
-        self._schedule.step(*[nothing] * self.world.is_main, target=nothing if self._stage.is_last else None)
-        for parameter, holders in self._holders.items():
-            if (
-                len(holders) > 1 and parameter.requires_grad
-            ):  # tied embeddings, which the first and last stage both hold
-                self.world.sum_(parameter.grad if parameter.grad is not None else self._zeros(parameter))
-        total = sum(statistics.get("train/loss", 0) * weight for *_, weight, statistics in work)
-        return {"train/loss": nothing[0] + total}
-
     def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
-        own = [p.grad for p, holders in self._holders.items() if holders[0] == self.world.rank and p.grad is not None]
-        return self.world.sum_(total_norm(own).to(self.world.device).square()).sqrt()
+        own = (handle for p, handle in self.handles.items() if self.stage.holders[p][0] == self.index)
+        square = total_norm([handle.grad for handle in own if handle.grad is not None]).to(self.world.device).square()
+        return self.world.sum_(square / self.replicas).sqrt()
+
+    def _update(self) -> float | None:
+        with self._busy():
+            return super()._update()
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        return self._from_holder(parameter, super()._get(parameter, kind))
-
-    def _set(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        if self.world.rank in self._holders[parameter]:
-            super()._get(parameter, kind).copy_(value)
-
-    def _from_holder(self, parameter: nn.Parameter, local: Tensor) -> Tensor:
-        source = self._holders[parameter][0]
-        tensor = local.to(self.world.device) if self.world.rank == source else self._zeros(parameter)
-        dist.broadcast(tensor, source)
+        source, shape = self.stage.holders[parameter][0], self._whole_shapes[parameter]
+        tensor = self._local(parameter, kind) if self.index == source else torch.empty(shape, device=self.world.device)
+        dist.broadcast(tensor, group=self._stages, group_src=source)
         return tensor
 
-    def _zeros(self, parameter: nn.Parameter) -> Tensor:
-        return torch.zeros(self._all_shapes[parameter], device=self.world.device)
+    def _set(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        if self.index in self.stage.holders[parameter]:
+            super()._set(parameter, kind, value)

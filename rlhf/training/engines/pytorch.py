@@ -25,7 +25,12 @@ class TorchEngine(Engine):
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
         self.module: Any = self._wrapped(LossModule(model))
-        self.optimizer = fastest_optimizer(parameter_groups(model, self.settings), self.settings)
+        # What the optimizer steps in place of each parameter.
+        self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
+        groups = [
+            g | {"params": [self.handles[p] for p in g["params"]]} for g in parameter_groups(model, self.settings)
+        ]
+        self.optimizer = fastest_optimizer(groups, self.settings)
         world.backend.allow_sparse_gradients(model, self.optimizer, world.size == 1)  # ranks add up whole ones
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
@@ -38,11 +43,14 @@ class TorchEngine(Engine):
             return module
         return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
+    def _handle(self, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter
+
     def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         return total_norm(gradients)
 
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        return [handle.grad for handle in self.handles.values() if handle.grad is not None]
 
     def _read(self, statistics: Tensor) -> list[float]:
         norm = self._gradient_norm(self._gradients()).to(statistics.device)
@@ -54,10 +62,10 @@ class TorchEngine(Engine):
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
-        norm = self._scaled_norm / self.scale
+        norm = self._scaled_norm / (used := self._used_scale())
         finite = math.isfinite(norm)
         if finite:
-            divisor = self.scale * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
+            divisor = used * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
             if self.optimizer.defaults.get("fused"):
                 # The fused kernel divides as it reads, which spares a pass over the gradients.
                 self.optimizer.grad_scale = torch.full((), divisor, device=self.world.device)
@@ -71,18 +79,26 @@ class TorchEngine(Engine):
             self.scale = max(self.scale * growth, _LEAST_SCALE)
         return norm if finite else None
 
+    def _used_scale(self) -> float:
+        """By which the present gradients are too large."""
+        return self.scale
+
     def _reset_moments(self) -> None:
         super()._reset_moments()
         self.optimizer.load_state_dict(self.optimizer.state_dict())  # so that it drops what it knew of the moments
 
-    def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
+    def _local(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        """As much of it as this rank holds."""
         if kind == WEIGHT:
-            return parameter.detach()
-        state = self.optimizer.state[parameter]
-        return state[kind] if kind in state else torch.zeros_like(parameter)  # it has never had a gradient
+            return self.handles[parameter].detach()
+        state = self.optimizer.state[handle := self.handles[parameter]]
+        return state[kind] if kind in state else torch.zeros_like(handle)  # it has never had a gradient
+
+    def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        return self._local(parameter, kind)
 
     def _set(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        self._get(parameter, kind).copy_(value)
+        self._local(parameter, kind).copy_(value)
 
     def _scaler_state(self) -> dict[str, Any] | None:
         return {"scale": self.scale, "clean_steps": self.clean_steps} if self.scales else None

@@ -1,0 +1,125 @@
+"""Writes a checkpoint: each rank its own share, from a snapshot, while training goes on.
+
+`torch.distributed.checkpoint` would put a pickle in it.
+"""
+
+import logging
+import secrets
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+from safetensors.torch import save
+
+from rlhf.config.schema import Train
+from rlhf.models.checkpoint import STATE
+from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, tensors_of, write_file
+from rlhf.training.engines.base import Engine, Piece
+from rlhf.types import Json
+from rlhf.worker import Worker
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+WORTH_A_THREAD = 1 << 26  # bytes in all
+
+
+class Writer:
+    def __init__(self, checkpoints: Checkpoints, settings: Train, world: World) -> None:
+        self.checkpoints, self.settings, self.world = checkpoints, settings, world
+        self._beside = world.twin(settings.timeout)
+        self._under_way: futures.Future[None] | None = None
+
+    def write(self, state: dict[str, Json], engine: Engine, wait: bool) -> None:
+        size, world, pieces = 16 * sum(shape.numel() for shape in engine.shapes.values()), self.world, engine.pieces()
+        has_room = world.gather(2 * size * world.local_size / world.size < psutil.virtual_memory().available)
+        if wait or size < WORTH_A_THREAD or not all(has_room):
+            if not wait and not all(has_room):
+                log.info("The host has no room for a snapshot, so training waits for the checkpoint.")
+            self._write(state, pieces, world)
+            return
+        snapshot = deque(world.locally(lambda: _snapshot(pieces)))
+        state = self.checkpoints.storable(state)  # which is a copy too
+        worker = Worker("checkpoint")
+        self._under_way = worker.submit(lambda: self._write(state, _emptying(snapshot), self._beside))
+        worker.close()
+
+    def wait(self) -> None:
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            under_way.result()
+
+    def _write(self, state: dict[str, Json], pieces: Iterator[Piece], world: World) -> None:
+        checkpoints = self.checkpoints
+        with ExitStack() as stack:
+            folder, mark = world.on_main(lambda: self._begin(state, stack))
+            sees_it = world.gather(_holds(folder / STATE, mark))
+
+            def write_share() -> Listing:
+                with checkpoints.explaining(state):
+                    return self._write_share(folder, pieces, world, sees_it)
+
+            listings = world.each(write_share)
+            world.on_main(lambda: checkpoints.complete(state, folder, listings))
+        world.on_main(lambda: checkpoints.prune(self.settings.keep_checkpoints, self.settings.keep_best))
+
+    def _begin(self, state: dict[str, Json], stack: ExitStack) -> tuple[Path, str]:
+        """A rank that finds the mark there shares rank 0's disk."""
+        with self.checkpoints.explaining(state):
+            folder = stack.enter_context(self.checkpoints.ledger.scratch(self.checkpoints.folder / "partial"))
+            (folder / STATE).write_text(mark := secrets.token_hex(8), encoding="utf-8")
+        return folder, mark
+
+    def _write_share(self, folder: Path, pieces: Iterator[Piece], world: World, sees_it: list[bool]) -> Listing:
+        """Making the pieces may take every rank, so each runs through all its own, whatever fails, and sends last."""
+        listing, kept = Listing(), []
+        try:
+            for number, file in enumerate(in_files(checked(pieces))):
+                name = f"tensors-{number * world.size + world.rank:04d}.safetensors"
+                if sees_it[world.rank]:
+                    listing.add(name, file, write_file(folder / name, file))
+                else:
+                    kept.append(data := save(tensors_of(file)))
+                    listing.add(name, file, zlib.crc32(data))
+        finally:
+            deque(pieces, maxlen=0)
+            self._forward(folder, dict(zip(listing.files, kept, strict=False)), world, sees_it)
+        return listing
+
+    def _forward(self, folder: Path, files: dict[str, bytes], world: World, sees_it: list[bool]) -> None:
+        """The files of hosts with a disk of their own go through rank 0."""
+        if all(sees_it):
+            return
+        names, failure = world.gather(list(files)), None
+        for data in files.values():
+            world.send_to_main(data)
+        for rank, name in ((rank, name) for rank, own in enumerate(names) for name in own if world.is_main):
+            data = world.receive_from(rank)
+            try:
+                (folder / name).write_bytes(data)
+            except OSError as error:  # the senders are still waiting
+                failure = error
+        if failure:
+            raise failure
+
+
+def _snapshot(pieces: Iterator[Piece]) -> list[Piece]:
+    try:
+        return [piece._replace(values=piece.values.to("cpu", copy=True)) for piece in checked(pieces)]
+    finally:
+        deque(pieces, maxlen=0)
+
+
+def _emptying(snapshot: deque[Piece]) -> Iterator[Piece]:
+    while snapshot:
+        yield snapshot.popleft()
+
+
+def _holds(path: Path, text: str) -> bool:
+    with suppress(OSError):
+        return path.read_text(encoding="utf-8") == text
+    return False

@@ -1,0 +1,203 @@
+"""FSDP2, tensor parallelism and the pipeline schedules on CPU ranks, and checkpoints written by every rank."""
+
+import copy
+import itertools
+import signal
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from ranks import settings
+from vllm_servers import StandIn
+
+from rlhf.config import load_config
+from rlhf.data.order import Seeds
+from rlhf.errors import InputError
+from rlhf.jobs.run import checked_job
+from rlhf.models.checkpoint import Checkpoint
+
+long = pytest.mark.long
+LORA = {"model__lora": {}, "memory__gradient_checkpointing": True}
+
+
+def assert_equal_one_process(alone, runs, trainer, **overrides):
+    alone("one", trainer, **overrides)
+    for run in runs:
+        assert kit.largest_gap("one", run) < 1e-5, run
+        assert kit.untimed(run)[-1] == pytest.approx(kit.untimed("one")[-1], abs=1e-3), run
+
+
+@pytest.mark.parametrize(
+    ("trainer", "overrides"),
+    [
+        ("rl", {"length": 2}),
+        ("rl", LORA),
+        ("rm", {"length": 4}),
+        ("dpo", LORA | {"length": 4}),
+        ("distill", {"length": 4}),
+    ],
+)
+def test_fsdp2_and_tensor_parallelism_give_one_processs_weights(on_two_ranks, job, alone, trainer, overrides):
+    printed = on_two_ranks(*(job(engine, engine, trainer, **overrides) for engine in ("fsdp2", "tensor")))
+    assert "FSDP2 over 2 ranks" in printed and "tensor parallelism over 2 ranks" in printed
+    assert_equal_one_process(alone, ["fsdp2", "tensor"], trainer, **overrides)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gpt2",
+        "qwen3",
+        "phi3",
+        *(pytest.param(kind, marks=long) for kind in ("llama", "mistral", "qwen2", "gemma3_text")),
+    ],
+)
+def test_each_family_splits(on_two_ranks, job, alone, tiny, kind):
+    options = {"length": 3, "model__name": kit.stored_in(torch.float16, tiny(kind), Path(kind).absolute())}
+    engines = ["tensor", "zero_bubble", "fsdp2"]
+    on_two_ranks(*(job(engine, engine, "sft", **options) for engine in engines))
+    assert_equal_one_process(alone, engines, "sft", **options)
+    assert 0 < kit.read_lines("zero_bubble/metrics.jsonl")[-1]["time/bubble_share"] < 1
+
+
+def test_a_family_off_the_fast_path_and_an_adapter_export_under_fsdp2(on_two_ranks, job, alone, tiny):
+    plain, adapter = {"model__name": tiny("opt")}, {"model__lora": {"export": "adapter"}}
+    on_two_ranks(job("plain", "fsdp2", **plain), job("adapter", "fsdp2", **adapter))
+    assert_equal_one_process(alone, ["plain"], "rl", **plain)
+    files = (Path(run, "model/adapter_model.safetensors") for run in ("adapter", alone("own", **adapter)))
+    torch.testing.assert_close(*map(kit.load_file, files), atol=1e-5, rtol=0)
+
+
+@long
+def test_four_ranks_as_two_by_two(on_two_ranks, job, alone, tiny):
+    options, engines = (
+        {"length": 4, "model__name": tiny("gpt2"), "model__chat_format": "plain"},
+        ["tensor", "pipeline", "zero_bubble", "fsdp2"],
+    )
+    jobs = [job(engine, engine, "sft", **options) for engine in [*engines, "2bw"]]
+    printed = on_two_ranks(*jobs, job("ppo", "tensor", **LORA), ranks=4)
+    assert "FSDP2 over 2 ranks and tensor parallelism over 2" in printed and "in 2 replicas" in printed
+    assert_equal_one_process(alone, engines, "sft", **options)
+    assert kit.largest_gap("ppo", alone("ppo_alone", **LORA)) < 1e-5
+    assert_equal_a_delayed_loop("2bw", jobs[-1][1])
+
+
+@long
+def test_three_stages(on_two_ranks, job, alone, tiny):
+    options, engines = (
+        {"length": 4, "model__name": tiny("llama", num_hidden_layers=4), "model__chat_format": "plain"},
+        ["pipeline", "zero_bubble", "2bw"],
+    )
+    jobs = [job(engine, engine, "sft", **options, pipeline__stages=3) for engine in engines]
+    on_two_ranks(*jobs, ranks=3)
+    assert_equal_one_process(alone, engines[:2], "sft", **options)
+    assert_equal_a_delayed_loop("2bw", jobs[-1][1])
+
+
+def assert_equal_a_delayed_loop(run, values, skipping=()):
+    config = load_config([values], {"pipeline.stages": 1, "output_dir": "unused"})
+    job, settings, size = checked_job("sft", config), config.optimizer, config.train.batch_size
+    model = kit.plain(config.model_name)
+    groups = [
+        {
+            "params": [p for p in model.parameters() if (p.ndim > 1) == decays],
+            "weight_decay": settings.weight_decay * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimizer, older = torch.optim.AdamW(groups, settings.lr, tuple(settings.betas), settings.eps), copy.deepcopy(model)
+    for step in range(config.train.max_steps):
+        batch = job.train.take(Seeds(config.seed).draw("examples", len(job.train), step * size, size))
+        (-kit.plain_logprobs(older, batch).mean()).backward()
+        for parameter, used in zip(model.parameters(), older.parameters(), strict=True):
+            parameter.grad, used.grad = used.grad, None
+        older.load_state_dict(model.state_dict())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
+        optimizer.step() if step not in skipping else None
+    torch.testing.assert_close(kit.plain(f"{run}/model").state_dict(), model.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_2bw_is_a_delayed_update_that_resumes_exactly_and_skips_a_nan(on_two_ranks, job):
+    def two_bw(output, length=6, **overrides):
+        return job(output, "2bw", "sft", length=length, model__chat_format="plain", **overrides)
+
+    half = {"model__precision": "fp16"}
+    on_two_ranks(
+        whole := two_bw("whole"),
+        *[two_bw("parts", 2), two_bw("parts", train__resume=True), two_bw("nan", nan=True)],
+        *[two_bw("half", **half), two_bw("half_parts", 2, **half), two_bw("half_parts", train__resume=True, **half)],
+        two_bw("rollback", nan=True, guards__max_skipped_steps=1),
+    )
+    assert_equal_a_delayed_loop("whole", whole[1])
+    assert_equal_a_delayed_loop("nan", whole[1], skipping=[0])
+    assert kit.largest_gap("whole", "parts") == kit.largest_gap("half", "half_parts") == 0
+    assert kit.untimed("nan")[-1]["guards/skipped_steps"] == kit.untimed("rollback")[-1]["guards/rollbacks"] == 1
+    assert kit.untimed("half")[-1]["loss_scale"] > 1 and kit.untimed("half")[-1]["grad_norm"] > 0
+    assert any(
+        name.startswith("previous/") for name in Checkpoint.open(Path("whole/checkpoints/000006")).state["tensors"]
+    )
+
+
+ENGINES = ["zero2_offload", "zero3", "fsdp2", "tensor", "zero_bubble"]
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        list(itertools.pairwise([*ENGINES, ENGINES[0]])),
+        pytest.param(list(itertools.permutations(ENGINES, 2)), marks=long),
+    ],
+)
+def test_a_checkpoint_of_each_engine_resumes_on_the_others(on_two_ranks, job, alone, train, moves):
+    firsts = [job(engine, engine, "sft", length=2) for engine in ENGINES]
+    seconds = [job(f"{a}-{b}", b, "sft", length=4, train__resume=a) for a, b in moves]
+    on_two_ranks(*firsts, *seconds, program="train_saving_in_the_background")
+    train("sft", "on_one", **settings("sft", 4, train__resume="fsdp2"))
+    assert_equal_one_process(alone, ["on_one", *(f"{a}-{b}" for a, b in moves)], "sft", length=4)
+    for engine in ENGINES:
+        files = {path.name for path in Path(engine, "checkpoints/000002").iterdir()}
+        assert files == {"state.json", "tensors-0000.safetensors", "tensors-0001.safetensors"}
+
+
+@pytest.mark.parametrize(
+    "engine", ["fsdp2", *(pytest.param(name, marks=long) for name in ("tensor", "zero_bubble", "2bw", "zero3"))]
+)
+def test_sigkill_in_a_background_save_loses_nothing(fork_ranks, on_two_ranks, job, engine):
+    options = {"length": 6, "train__checkpoint_every": 2, "train__eval_every": 0}
+    survivor, victim = fork_ranks("train_saving_in_the_background", job("killed", engine, "sft", **options))
+    victim.finish(-signal.SIGKILL)
+    survivor.close()
+    assert [path.name for path in Path("killed/checkpoints").glob("0*")] == ["000002"]
+    on_two_ranks(job("killed", engine, "sft", **options, train__resume=True), job("whole", engine, "sft", **options))
+    assert kit.largest_gap("killed", "whole") == 0 and kit.untimed("killed") == kit.untimed("whole")
+    assert not list(Path("killed/checkpoints").glob("partial*"))
+
+
+def test_a_rank_with_a_disk_of_its_own_sends_its_share(on_two_ranks, job, alone):
+    options = {"length": 3, "train__checkpoint_every": 1}
+    on_two_ranks(job("two", "fsdp2", "sft", **options), program="train_with_no_shared_disk")
+    ours, right = (Checkpoint.open(Path(run, "checkpoints/000003")) for run in ("two", alone("one", "sft", **options)))
+    ours.verify()
+    for name in right.state["tensors"]:
+        torch.testing.assert_close(ours.tensor(name), right.tensor(name), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("zero3", marks=long)])
+def test_with_a_server_no_rank_holds_more_than_a_block(on_two_ranks, job, alone, tiny, request, engine):
+    request.addfinalizer((server := StandIn(tiny("llama"))).close)
+    options = {"model__name": tiny("llama"), "sampling__server": server.url, "rl__staleness": 1, "length": 2}
+    on_two_ranks(job("two", engine, **options), program="train_and_note_the_most_that_is_whole")
+    assert Path("whole-0.txt").read_text() == Path("whole-1.txt").read_text() == "1"
+    assert_equal_one_process(alone, ["two"], "rl", **options)
+
+
+def test_the_launcher_file(launch, config_file):
+    assert "FSDP2 over 2 ranks" in launch(
+        kit.ROOT / "configs/fsdp2.yaml", kit.ROOT / "trainer_rl.py", "--configs", config_file()
+    )
+
+
+def test_what_cannot_be_split_is_refused(train, no_weights):
+    with pytest.raises(InputError, match=r"`parallel.tensor: 3` needs 3 ranks or a multiple and heads"):
+        train(parallel__tensor=3)
