@@ -30,6 +30,8 @@ _JOURNAL_START = '{"op_code":'
 
 
 class Sweep:
+    _score: float | None = None  # of the trial under way
+
     def __init__(
         self,
         trainer: str,
@@ -68,6 +70,7 @@ class Sweep:
     def _open(self, stack: ExitStack) -> None:
         try:
             import optuna
+            from optuna.storages.journal import JournalFileBackend
         except ImportError:
             raise InputError("`rlhf sweep` needs Optuna (pip install 'rlhf-toolkit[sweep]').") from None
         self.optuna, journal, report = optuna, self.journal, self.folder.report
@@ -80,7 +83,7 @@ class Sweep:
                 f"{self.folder.path} holds a run, or files that no sweep wrote. Choose another --output_dir."
             )
         stack.enter_context(self.folder.locked())
-        backend = optuna.storages.journal.JournalFileBackend(str(journal), _NoLock())
+        backend = JournalFileBackend(str(journal), _NoLock())
         self.study = optuna.create_study(
             storage=optuna.storages.JournalStorage(backend),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
@@ -114,10 +117,10 @@ class Sweep:
         self.study.sampler = self.optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, max(3, trials // 3)))
         self.trial = trial = self.study.ask()
         for key, values in self.space.items():
-            if isinstance(values, Range):
-                (trial.suggest_int if values.whole else trial.suggest_float)(
-                    key, values.low, values.high, log=values.log
-                )
+            if isinstance(values, Range) and values.whole:
+                trial.suggest_int(key, int(values.low), int(values.high), log=values.log)
+            elif isinstance(values, Range):
+                trial.suggest_float(key, values.low, values.high, log=values.log)
             else:
                 trial.suggest_categorical(key, range(len(values)))  # Optuna takes no lists or mappings as choices
         trial.set_user_attr("folder", trial.user_attrs.get("folder", f"trial_{done + 1:03d}"))

@@ -209,7 +209,7 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def reward(name, **options):
+def reward(name, /, **options):
     return {"function": f"{REWARDS}:{name}", **options}
 
 

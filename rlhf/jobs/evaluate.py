@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     scores = scoring.score(model, samples)
     totals = [score.total for score in scores]
     parts = dict.fromkeys(part for score in scores for part in score.parts)
-    metrics = {
+    metrics: dict[str, SupportsFloat] = {
         "reward/mean": np.mean(totals),
         "reward/std": np.std(totals),
         **{f"reward/parts/{part}": np.mean([s.parts[part] for s in scores if part in s.parts]) for part in parts},

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
+from reward_models import verdict
 from rlhf.config.schema import Dataset
 from rlhf.errors import InputError, RunError, ToolkitError, brief
 from rlhf.jobs.run import JOBS
@@ -52,8 +54,14 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = N
         trainee.settle_precision([], _CPU, measure=False)
         trainee.trainable()
         trained.load_into(trainee.model)
-        trainee.export(folder, partial(shift_scores, shift=trained.centring_shift()) if trained.scores else None)
+        trainee.export(folder, partial(_finish_reward_model, trained) if trained.scores else None)
         (folder / "README.md").write_text(_card(trained, folder), encoding="utf-8")
+
+
+def _finish_reward_model(trained: Trained, model: PreTrainedModel) -> None:
+    shift_scores(model, trained.centring_shift())
+    if verdict.KEY in trained.checkpoint.state:
+        setattr(model.config, verdict.KEY, trained.checkpoint.state[verdict.KEY])
 
 
 def push_checkpoint(checkpoint: Checkpoint, repo: str, private: bool) -> None:

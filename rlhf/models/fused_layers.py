@@ -58,6 +58,9 @@ class _Rotation(torch.autograd.Function):
         return backend_for(cos.device).rotated(gradient, cos, -sin, ctx.dtype), None, None, None
 
 
+_MIXED: dict[tuple[type, type], type[nn.Module]] = {}  # one class for all layers, so that they compile once
+
+
 def fuse_layers(
     model: PreTrainedModel,
     window: Callable[[nn.Module], int | None] = lambda attention: getattr(attention, "sliding_window", None),
@@ -78,6 +81,5 @@ def fuse_layers(
             layer.self_attn.window = window(old)
 
 
-@functools.cache
 def _mixed(ours: type, theirs: type) -> type[nn.Module]:
-    return type(f"Fused{theirs.__name__}", (ours, theirs), {})
+    return _MIXED.setdefault((ours, theirs), type(f"Fused{theirs.__name__}", (ours, theirs), {}))

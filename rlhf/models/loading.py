@@ -121,7 +121,7 @@ def _load(
             model, report = load(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
         except (OSError, ValueError, RuntimeError, ImportError) as error:  # a quantized one needs its library
             raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
-        absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        absent = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
         fresh = {name for name in absent if not name.startswith(f"{model.base_model_prefix}.") or "pooler" in name}
         if missing := sorted(absent - (fresh if new_head else set(description.adapter_head))):
             raise InputError(

@@ -156,9 +156,9 @@ class Collector:
                 turns = [turn for transcript in group for turn in transcript.turns if is_own]
                 tables.append(self._table(policy, [transcript.tokens for transcript in group], turns))
         found: dict[int, Floats] = {}
-        for group, table in zip(groups, tables, strict=True):
-            parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in group], 1)
-            found.update(zip(group, (part.numpy() for part in parts), strict=True))
+        for indices, table in zip(groups, tables, strict=True):
+            parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in indices], 1)
+            found.update(zip(indices, (part.numpy() for part in parts), strict=True))
         return [found[index] for index in range(len(transcripts))]
 
     def _table(self, policy: Policy, batch: list[Tokens], turns: list[Response]) -> Tensor:

@@ -76,9 +76,9 @@ class LocalSampler(Sampler):
                 if not live:
                     continue
                 self._extend(decoder, [row.turn for row in live], model.device, noise_size(model.head.width))
-                for slot, (turn, dialogue, _) in enumerate(live):
-                    if turn.ending and dialogue and waiting.add(dialogue) and isinstance(decoder, CachedDecoder):
-                        pasts[id(dialogue)] = decoder.cache.read(slot, len(turn.prompt) + len(turn.ids) - 1)
+                for slot, (turn, owner, _) in enumerate(live):
+                    if turn.ending and owner and waiting.add(owner) and isinstance(decoder, CachedDecoder):
+                        pasts[id(owner)] = decoder.cache.read(slot, len(turn.prompt) + len(turn.ids) - 1)
                 if any(row.turn.ending for row in live):
                     kept = _compacted([row.turn.ending is None for row in live])
                     decoder.keep(kept)

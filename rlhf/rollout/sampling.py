@@ -94,7 +94,7 @@ class Sampler(Protocol):
     rows: DecodeRows  # how many responses to decode at once
     model: LanguageModel
     version: int = 0
-    is_remote = False  # it has weights of its own, so it can sample while the trainer's change
+    is_remote: bool = False  # it has weights of its own, so it can sample while the trainer's change
 
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
         self.settings, self.rows = settings, rows
@@ -111,6 +111,7 @@ class Sampler(Protocol):
 
     def close(self) -> None:
         """After a run, and before a rollback, whose versions are those of other weights."""
+        return
 
     def generate(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]

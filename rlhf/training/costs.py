@@ -181,12 +181,10 @@ def estimate_memory(
     if stage == 3:  # what is gathered for the moment, with its gradients
         gradients += number * (outside + 2 * block / width) * (1 if config.model.lora else 2)
     if stages > 1:
-        share, versions = (
-            (size.blocks / stages + max(head, outside / 2)) / size.total,
-            1 + (config.pipeline.schedule == "2bw"),
-        )
-        resident["weights"], gradients = (amount * share * versions for amount in (resident["weights"], gradients))
-        resident["optimizer"] *= share
+        part = (size.blocks / stages + max(head, outside / 2)) / size.total
+        versions = 2 if config.pipeline.schedule == "2bw" else 1
+        resident["weights"], gradients = (amount * part * versions for amount in (resident["weights"], gradients))
+        resident["optimizer"] *= part
 
     rows = -(-config.train.batch_size // max(1, ranks // width // stages))
     batch = max(tokens, min(memory.micro_batch_tokens, rows * tokens))

@@ -9,7 +9,7 @@ import pytest
 import rlhf
 
 LEARNS = {"rl": {"iterations": 6, "rollouts": 16, "epochs": 2, "kl_coef": 0}, "guards__max_kl": None}
-LEARNS |= {"train": {"batch_size": 16, "eval_every": 1, "eval_size": 8}, "optimizer__lr": 1e-2}
+LEARNS |= {"train": {"batch_size": 16, "eval_every": 1, "eval_size": 32}, "optimizer__lr": 1e-2}
 WATCHED = [kit.reward("letters"), kit.reward("letters", name="opposite", weight=-1, use="eval")]
 
 
@@ -24,7 +24,8 @@ def test_a_watched_reward_is_scored_only_in_evaluations_and_changes_no_weight(re
 
 def test_the_alarm_the_best_export_and_early_stopping_follow_a_watched_reward(train, cli, caplog, charts):
     settings = {"train__best_by": "opposite", "train__export": "best", "train__patience": 4}
-    metrics = train(**LEARNS, **settings, rewards=WATCHED).metrics
+    data = [{"path": kit.write_lines(Path("prompts.jsonl"), [{"prompt": p} for p in kit.PROMPTS]), "val_split": 0.8}]
+    metrics = train(**LEARNS, **settings, datasets=data, rewards=WATCHED).metrics
     assert caplog.text.count("Over-optimisation") == 1 and metrics[-1]["over_optimised/opposite"] == 1
     best = min(metrics[1:], key=lambda row: row["reward/mean"])
     assert (metrics[-1]["stopped"], metrics[-1]["iteration"]) == (1, best["iteration"] + 4)

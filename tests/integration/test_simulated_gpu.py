@@ -43,3 +43,14 @@ def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
     assert printed.count("world size 2 on cuda") == len(jobs) and "switched off" not in printed
     for engine, (_, config, _) in jobs.items():
         assert engine in printed and kit.untimed(config["output_dir"])[-1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", "tensor", "zero_bubble", "2bw"])
+def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, engine):
+    trainer, length = ("rl", 1) if engine in ("fsdp2", "tensor") else ("sft", 3)
+    cpu, gpu = (job(name, engine, trainer, length=length, model__precision="fp32") for name in ("cpu", "gpu"))
+    half = job("half", engine, trainer, length=length, model__precision="bf16")
+    on_two_ranks(cpu)
+    printed = on_two_ranks(gpu, half, program="train_each_on_a_simulated_gpu")
+    assert printed.count("world size 2 on cuda") == 2 and "switched off" not in printed
+    assert kit.largest_gap("cpu", "gpu") < 1e-4 and kit.untimed("half")[-1]["grad_norm"] > 0

@@ -6,16 +6,7 @@ import os
 import torch
 
 from simulated_cuda.device import GPU
-
-
-class _Event:
-    def __init__(self, *_, **__):
-        pass
-
-    def query(self):
-        return True
-
-    record = synchronize = wait = __init__
+from simulated_cuda.streams import Event
 
 
 def load():
@@ -24,7 +15,7 @@ def load():
     comm = importlib.import_module("deepspeed.comm.torch")
     comm.build_shm_op = lambda: None  # its shared-memory all-reduce would go round the dispatcher
     comm._needs_cpu_staging = lambda *_: False  # gloo stands for NCCL here
-    _accelerator().Event = _Event
+    _accelerator().Event = Event
 
 
 def install():

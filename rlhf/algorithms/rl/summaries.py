@@ -38,7 +38,7 @@ def turn_metrics(samples: Sequence[Sample]) -> Metrics:
     """Means over the episodes. None if they had no tools and no environment."""
     if not (turns := [sample.turns for sample in samples if sample.turns]):
         return {}
-    columns = {
+    columns: dict[str, Sequence[int]] = {
         "episodes/turns": [len(each.lengths) for each in turns],
         **{f"episodes/ended/{ending}": [each.ending == ending for each in turns] for ending in ENDINGS},
         **{f"tools/{event}": [each.events[event] for each in turns] for event in ("calls", *FAULTS, "cut")},

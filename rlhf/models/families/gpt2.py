@@ -1,5 +1,7 @@
 """GPT-2, whose products are `Conv1D` modules."""
 
+from typing import Any
+
 from transformers import PreTrainedModel
 
 from rlhf.models.families import Family
@@ -8,6 +10,10 @@ from rlhf.models.families import Family
 def _streamline(model: PreTrainedModel) -> None:
     # It would look for padding, of which there is none, and so wait for a GPU at every step.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+
+
+def _share_heads(attention: Any, ranks: int) -> None:
+    attention.split_size //= ranks
 
 
 FAMILY = Family(
@@ -19,7 +25,7 @@ FAMILY = Family(
     token_wise=lambda config: (),  # positions are added to the embeddings
     mlp_output="mlp.c_proj",
     joined_products=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
-    share_heads=lambda attention, ranks: setattr(attention, "split_size", attention.split_size // ranks),
+    share_heads=_share_heads,
     transposed_weights=True,
     streamline=_streamline,
 )

@@ -87,17 +87,15 @@ class DoubleBufferedEngine(PipelineEngine):
             if going:
                 self._use(going.version)
                 self._forward(going)
-            output = going and going.output
+            output = going.output if going else None
             if coming:
                 self._use(coming.version)
                 gradient = self._backward_pass(coming)
                 self.stage.catch_up()
             next_going = None if self.stage.is_first else line[tick + 1 - forward_lag]
             next_coming = None if self.stage.is_last else line[tick + 1 - backward_lag]
-            receives = [(next_going and self._room_for_input(next_going), -1)]
-            self._exchange(
-                [(output, +1), (gradient, -1)], [*receives, (next_coming and self._room_for_upstream(next_coming), +1)]
-            )
+            receives = [(self._room_for_input(next_going), -1), (self._room_for_upstream(next_coming), +1)]
+            self._exchange([(output, +1), (gradient, -1)], receives)
 
     def _apply(self, batch: _Batch) -> StepResult:
         """The batch ran on the older version, which is now free to become the newest."""

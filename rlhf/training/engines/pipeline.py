@@ -87,9 +87,9 @@ class PipelineEngine(TorchEngine):
             coming, next_one = (work[at] if at < len(work) else None for at in (number + ahead, number + ahead + 1))
             if coming:
                 self._forward(coming)
-            self._exchange([(coming and coming.output, +1)], [(self._room_for_upstream(micro_batch), +1)])
+            self._exchange([(coming.output if coming else None, +1)], [(self._room_for_upstream(micro_batch), +1)])
             gradient = self._backward_pass(micro_batch)
-            under_way = self._start_exchange([(gradient, -1)], [(next_one and self._room_for_input(next_one), -1)])
+            under_way = self._start_exchange([(gradient, -1)], [(self._room_for_input(next_one), -1)])
             with self._busy():
                 stage.catch_up(leaving=self.index if number + 1 < len(work) else 0)
             for request in under_way:
@@ -103,12 +103,16 @@ class PipelineEngine(TorchEngine):
         parts = [ordered[self.replica :: self.replicas][index::count] for index in range(count)]
         return [MicroBatch(term.loss, part or ordered[:1], bool(part) / term.count, scale) for part in parts]
 
-    def _room_for_input(self, micro_batch: MicroBatch) -> Tensor | None:
-        micro_batch.received = None if self.stage.is_first else self.stage.empty_states(micro_batch)
+    def _room_for_input(self, micro_batch: MicroBatch | None) -> Tensor | None:
+        if micro_batch is None or self.stage.is_first:
+            return None
+        micro_batch.received = self.stage.empty_states(micro_batch)
         return micro_batch.received
 
-    def _room_for_upstream(self, micro_batch: MicroBatch) -> Tensor | None:
-        micro_batch.upstream = None if self.stage.is_last else self.stage.empty_states(micro_batch)
+    def _room_for_upstream(self, micro_batch: MicroBatch | None) -> Tensor | None:
+        if micro_batch is None or self.stage.is_last:
+            return None
+        micro_batch.upstream = self.stage.empty_states(micro_batch)
         return micro_batch.upstream
 
     def _start_exchange(self, sends: Transfers, receives: Transfers) -> list[dist.Work]:

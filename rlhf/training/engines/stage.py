@@ -78,12 +78,8 @@ class Stage:
         assert micro_batch.output is not None
         self.postponed.append([])
         micro_batch.output.backward(micro_batch.upstream)
-        received, micro_batch.received, micro_batch.output, micro_batch.upstream = (
-            micro_batch.received,
-            None,
-            None,
-            None,
-        )
+        received = micro_batch.received
+        micro_batch.received = micro_batch.output = micro_batch.upstream = None
         return None if received is None else received.grad
 
     @torch.no_grad()
