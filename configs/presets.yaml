@@ -119,14 +119,14 @@ reviews:
 reviews_sft:
   output_dir: runs/reviews/sft
   model: {name: EleutherAI/pythia-70m, chat_format: plain}
-  datasets: [{path: runs/reviews/texts.jsonl}]
+  datasets: [{path: runs/reviews/texts.jsonl, split_seed: 1}]
   train: {batch_size: 32, eval_every: 0, checkpoint_every: 0}
   optimizer: {lr: 3e-5, schedule: linear, warmup_steps: 4}
 
 reviews_rm:
   output_dir: runs/reviews/rm
   model: {name: runs/reviews/sft, chat_format: plain}
-  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15, split_seed: 1}]
   rm: {score_l2: 0.01}
   train: {batch_size: 16, epochs: 2, eval_every: 0, checkpoint_every: 0}
   optimizer: {lr: 3e-5, head_lr: 1e-3, schedule: linear, warmup_steps: 8}
@@ -134,7 +134,7 @@ reviews_rm:
 reviews_dpo:
   output_dir: runs/reviews/dpo
   model: {name: runs/reviews/sft, chat_format: plain}
-  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15, split_seed: 1}]
   dpo: {beta: 0.2}
   train: {batch_size: 16, eval_every: 0, checkpoint_every: 24, keep_checkpoints: 3}
   optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 4}

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +22,8 @@ from rlhf.data.rows import Rows
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
 from rlhf.types import Ints, Json, Purpose, Record, as_reply
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -78,6 +81,8 @@ class Corpus:
         entry = cached(lambda: [purpose, *inputs], partial(_read, found, purpose))
         self._records, self._key = entry.items, entry.key
         self._parts, self.has_conversations, self.fingerprint = entry.summary
+        for part in self._parts:
+            _warn_of_an_earlier_split(part)
 
     @property
     def tallies(self) -> list[Tally]:
@@ -169,6 +174,16 @@ def _held_out_openings(part: _Part) -> Ints:
     places = openings * np.uint64((1 + 2 * part.spec.split_seed * 0x9E3779B97F4A7C15) % 2**64) / 2.0**64
     count = int((places < part.spec.val_split).sum())
     return openings[np.argsort(places)[: min(max(count, 1), len(openings) - 1)]]
+
+
+def _warn_of_an_earlier_split(part: _Part) -> None:
+    """Data that was made from a run's training prompts has none of the trees that the hash would hold out."""
+    spec, trees, held = part.spec, len(np.unique(part.openings)), len(_held_out_openings(part))
+    if spec.use == "both" and spec.val_split * trees > max(10, 4 * held):
+        log.warning(
+            f"{spec.path}: only {held} of {trees:,} prompts are held out, far fewer than `val_split`. It seems to be "
+            f"made from the training part of an earlier split. Set its `split_seed` to {spec.split_seed + 1}."
+        )
 
 
 def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:

@@ -107,10 +107,12 @@ def generate_samples(
         raise RunError(f"No response was kept, so {output} was not written{notes}.")
     kind = "responses" if selection.margin is None else "model-labelled pairs of responses"
     log.info("Wrote %s: %s %s to %s prompts%s.", output, f"{lines:,}", kind, f"{len(chosen):,}", notes)
-    if selection.keep_best:
+    if selection.keep_best or selection.margin is not None:
         # On prompts with replies, `auto` would give a model that has no template another format than it sampled in.
         flags = ["--model.name", name, "--model.chat_format", model.chat.name, "--datasets.0.path", str(output)]
-        log.info("Train on it with: rlhf sft %s", shlex.join(flags))
+        # The old seed would hold out only prompts that are not in the file.
+        flags += ["--datasets.0.split_seed", str(max(spec.split_seed for spec in config.datasets) + 1)]
+        log.info("Train on it with: rlhf %s %s", "sft" if selection.keep_best else "rm", shlex.join(flags))
 
 
 def _groups(
