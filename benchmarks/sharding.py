@@ -70,7 +70,9 @@ def main():
             if len(ranks := [json.loads(path.read_text()) for path in Path(folder).glob("rank*.json")]) < 2:
                 sys.exit(f"{engine} failed:\n{done.stderr[-3000:]}")
         memory, pause = (max(each[key] for each in ranks) for key in ("GiB", "pause"))
-        print(f"{engine}: {memory:.2f} GiB at most while loading; a save holds training up for {pause:.1f} s", flush=True)
+        print(
+            f"{engine}: {memory:.2f} GiB at most while loading; a save holds training up for {pause:.1f} s", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,12 @@ from rlhf.models.precision import Precision
 from rlhf.training import costs
 
 # Layers, width, heads and the MLP's width. All have eight key heads and 128k tokens.
-SHAPES = {"1B": (16, 2048, 32, 8192), "8B": (32, 4096, 32, 14336), "32B": (64, 5120, 40, 27648), "70B": (80, 8192, 64, 28672)}
+SHAPES = {
+    "1B": (16, 2048, 32, 8192),
+    "8B": (32, 4096, 32, 14336),
+    "32B": (64, 5120, 40, 27648),
+    "70B": (80, 8192, 64, 28672),
+}
 WORK = {
     "sampling": {"max_prompt_tokens": 1024, "max_new_tokens": 1024},
     "rl": {"rollouts": 128},
@@ -18,7 +23,7 @@ WORK = {
 LAUNCHERS = {
     "none": {},
     "accelerate_config.yaml": {"zero_stage": 2, "offloads_optimizer": True},
-    "fsdp2.yaml": {"fsdp": True},
+    "fsdp2.yaml": {"zero_stage": 3, "fsdp": True},
     "zero3_offload.yaml": {"zero_stage": 3, "offloads_optimizer": True},
 }
 SETTINGS = {"model.lora": {}, "model.quantize": "4bit", "sampling.server": "http://gpu-host:8000"}
@@ -38,7 +43,12 @@ ROWS = [
 
 def estimate(name, gpus, launcher, keys):
     layers, width, heads, inner = SHAPES[name]
-    shape = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
+    shape = {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "intermediate_size": inner,
+    }
     model = LlamaConfig(
         **shape, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=name == "1B", dtype=torch.bfloat16
     )

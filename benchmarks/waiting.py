@@ -59,10 +59,10 @@ def episodes():
         }
         with mock.patch.object(collector, "roll_out", counted):
             rows = iterations(settings, environment=Slow)
-        print(
-            f"{EPISODES} episodes of {median(rows, 'episodes/turns'):g} turns, {seconds} s a step: sampling takes "
-            f"{median(rows, 'time/rollout_generate'):.2f} s, of which it waits {median(rows, 'time/rollout_tools'):.2f}."
+        turns, total, idle = (
+            median(rows, k) for k in ("episodes/turns", "time/rollout_generate", "time/rollout_tools")
         )
+        print(f"{EPISODES} episodes of {turns:g} turns, {seconds} s a step: sampled in {total:.2f} s, {idle:.2f} idle.")
     print("The model read {:,} tokens of the {:,} in the episodes.".format(*map(sum, zip(*counts, strict=True))))
 
 

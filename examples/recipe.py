@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import transformers
 from matplotlib.figure import Figure
 
 from model_training.cli import main
@@ -45,6 +46,7 @@ def best_of_n(prompts=96, most=16):
         yield math.log(n) - (n - 1) / n, picked.mean()
 
 
+transformers.logging.set_verbosity_error()
 RUNS.mkdir(parents=True, exist_ok=True)
 rlhf(
     f"generate EleutherAI/pythia-160m --configs reviews --sampling.top_k 40 --output {RUNS}/texts.jsonl", "texts.jsonl"

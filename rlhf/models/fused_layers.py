@@ -1,6 +1,5 @@
 """The attention and the norms of Llama and its kin, in few enough operations for a GPU."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 

@@ -1,6 +1,7 @@
 """What a run keeps on a GPU, what it is estimated to, and what it is told when that is too much."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -50,6 +51,12 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
     estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
     print(estimate.describe(True))
     assert limit / 2 < estimate.device_peak / costs.GIB <= limit
+
+
+def test_ppo_on_70b_is_estimated_to_fit_16_gpus_only_with_a_server():
+    sizes = runpy.run_path(kit.ROOT / "benchmarks/sizes.py")
+    served, local = (sizes["estimate"]("70B", 16, "zero3_offload.yaml", keys) for keys in (["sampling.server"], []))
+    assert served.device_peak < 80e9 < local.device_peak
 
 
 def test_pinned_blocks_are_counted_as_powers_of_two():

@@ -188,7 +188,10 @@ def test_checkpoints_behind_a_link_resume_and_are_not_overwritten(run, train):
 def test_what_a_run_reads_is_never_replaced(run, train, tiny, no_weights, trainer, reads):
     if "run/model/sft" in reads.values():
         shutil.copytree(tiny(), "run/model/sft")
-    Path("adapter").mkdir(), Path("linked").mkdir(), Path("run/rollouts.jsonl").unlink()
+    if ["run"] in reads.values():  # wrong data is refused even earlier, so only what reads as prompts may stay
+        for file in {*Path("run").rglob("*.json*")} - {Path("run/samples.jsonl")}:
+            file.unlink()
+    Path("adapter").mkdir(), Path("linked").mkdir()
     Path("adapter/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "run/model"}))
     for file in Path("run/model").iterdir():
         Path("linked", file.name).symlink_to(file.absolute())

@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 import shutil
 import sys
 from collections import namedtuple
@@ -13,11 +14,13 @@ import transformers
 
 import rlhf
 from rlhf.config import load_config
+from rlhf.config.overrides import parse_flags
 from rlhf.config.schema import Model
 from rlhf.config.unused import unused_keys
 from rlhf.data import corpus
 from rlhf.errors import InputError
 from rlhf.jobs.early_checks import Given, check_early
+from rlhf.jobs.machine import check_disk
 from rlhf.jobs.run import checked_job
 from rlhf.models.precision import Precision
 from rlhf.reporting.run_folder import RunFolder
@@ -140,8 +143,19 @@ def test_check_trains_nothing(cli, config_file, no_weights):
 
 def test_too_little_disk(train, no_weights, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    with pytest.raises(InputError, match="Free some space"):
+    with pytest.raises(InputError, match="free some space"):
         train()
+
+
+def test_the_settings_that_the_disk_check_names_do_need_less(monkeypatch):
+    config = load_config(["defaults_rlhf", "pythia_rlhf", "pythia_df"])
+    shape = {"hidden_size": 5120, "intermediate_size": 20480, "num_hidden_layers": 36, "num_attention_heads": 40}
+    size = costs.Size.of(transformers.GPTNeoXConfig(**shape, vocab_size=50288), config.model)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(200 << 30))
+    with pytest.raises(InputError, match=r"need 573\.\d+ GiB") as refusal:
+        check_disk(config, size, config.rl.iterations)
+    flags = re.findall(r"With (--.*?) it is", str(refusal.value))[-1].split()
+    check_disk(load_config(["defaults_rlhf", "pythia_rlhf", "pythia_df"], parse_flags(flags)), size, 100)
 
 
 def test_overwrite_replaces_only_the_runs_own_files_and_never_its_input(train, trained):

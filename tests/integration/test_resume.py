@@ -369,5 +369,5 @@ def test_a_newer_format_is_refused(train, trained):
     trained()
     path = Path("run/checkpoints/000002/state.json")
     path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         train(train__resume=True)

@@ -36,7 +36,15 @@ class FlashAttention:
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         (query_ends, key_ends), (most_queries, most_keys) = self._bounds, self._longest
-        arguments = query.contiguous(), key.contiguous(), value.contiguous(), query_ends, key_ends, most_queries, most_keys
+        arguments = (
+            query.contiguous(),
+            key.contiguous(),
+            value.contiguous(),
+            query_ends,
+            key_ends,
+            most_queries,
+            most_keys,
+        )
         seen = (window - 1 if window else -1, 0)
         output = varlen_attn(*arguments, scale=scale, window_size=seen, enable_gqa=True)
         assert isinstance(output, Tensor)

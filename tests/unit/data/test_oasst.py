@@ -36,3 +36,10 @@ def test_open_assistants_rules(layout):
     assert ends("rl", lang="de")[0] == [("frage",)]
     assert ends("rm")[0] == [("q", "best", "second")]
     assert ends("sft") == ([("best",)], {"deleted message": 1})
+
+
+def test_trees_that_repeat_are_read_once_unless_they_are_meant_to(caplog):
+    rows = flattened(oasst("q", "prompter", oasst("a", "assistant"))) * 3 + flattened(oasst("other", "prompter"))
+    assert sorted(record.opening for record in read(rows, "rl", keep_repeats=True)[0]) == ["other", "q", "q", "q"]
+    assert "keep_repeats" not in caplog.text
+    assert sorted(record.opening for record in read(rows, "rl")[0]) == ["other", "q"] and "keep_repeats" in caplog.text
