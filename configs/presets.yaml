@@ -136,7 +136,7 @@ reviews_dpo:
   model: {name: runs/reviews/sft, chat_format: plain}
   datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15, split_seed: 1}]
   dpo: {beta: 0.2}
-  train: {batch_size: 16, eval_every: 0, checkpoint_every: 24, keep_checkpoints: 3}
+  train: {batch_size: 32, eval_every: 0, checkpoint_every: 11, keep_checkpoints: 4}
   optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 4}
 
 # After reviews.
