@@ -1,7 +1,10 @@
 """A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
@@ -16,6 +19,7 @@ from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
 from rlhf.types import Prompt
+from rlhf.worker import Worker
 from rlhf.world import World
 
 _TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
@@ -49,7 +53,9 @@ class RewardSet:
     def classifiers(self) -> list[ClassifierScorer]:
         return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
 
-    def try_out(self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = ()) -> None:
+    def try_out(
+        self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = (), threaded: bool = False
+    ) -> None:
         """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
         if not prompts:
             return
@@ -64,7 +70,10 @@ class RewardSet:
         for reward in self.rewards:
             if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
                 try:
-                    reward.per_token(samples, self.chat)
+                    if threaded and not reward.watched:
+                        _try_on_a_thread(reward, samples, self.chat)
+                    else:
+                        reward.per_token(samples, self.chat)
                 except RunError as error:
                     problems.add(f"{error} This was a trial call, before training.")
         problems.raise_any()
@@ -106,6 +115,30 @@ def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat
     scores = [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
     settle_unscored(rewards, scores, samples, world)
     return scores
+
+
+def _try_on_a_thread(reward: Reward, samples: Sequence[Sample], chat: ChatFormat) -> None:
+    """Only the main thread may use signals, and a function that catches every exception would then score all 0."""
+    failures = []
+
+    def watch(_: FrameType, event: str, function: object) -> None:
+        if event == "c_exception" and getattr(function, "__module__", None) == "_signal":
+            failures.append(function)
+
+    def call() -> None:
+        sys.setprofile(watch)
+        reward.per_token(samples, chat)
+
+    with closing(Worker("trial")) as worker:
+        error = worker.submit(call).exception()
+    if failures:
+        raise RunError(
+            f"The reward `{reward.name}` uses signals, which fail on the thread that `rl.staleness` scores on. Switch "
+            "its own time limit off (in math-verify, pass `parsing_timeout=None` and `timeout_seconds=None`), or "
+            "set `rl.staleness: 0`."
+        )
+    if error:
+        raise error
 
 
 def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key: str | None) -> None:

@@ -207,7 +207,7 @@ def _literal(text: str) -> Json:
     """Templates write a value as JSON or as Python does."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return read(text.strip())
+            return json.loads(json.dumps(read(text.strip())))  # Python also has sets, bytes and the like
     return text
 
 

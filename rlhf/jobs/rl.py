@@ -110,9 +110,8 @@ class RLJob(Job[Prompt]):
             self.reward_set = RewardSet(
                 config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
             )
-            self.reward_set.try_out(
-                self.trial_prompts, turns=self.interaction.try_out(self.trial_prompts) if self.interaction else ()
-            )
+            turns = self.interaction.try_out(self.trial_prompts) if self.interaction else ()
+            self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
         if self.given.metric_fn:
             with problems.collect():

@@ -42,6 +42,8 @@ class Scoring:
         }
         sets["reward"].rewards += self.interaction.rewards if self.interaction else []
         self.reward_sets = {name: reward_set for name, reward_set in sets.items() if reward_set.rewards}
+        if not self.reward_sets:
+            raise InputError("No reward is set. Give the environment a `get_reward`, or list `rewards`.")
 
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
         """The training and the held-out prompts, as `rlhf rl` has them."""

@@ -63,9 +63,19 @@ class Servers:
         """vLLM passes over a tied head when it reloads, and may keep a copy of the old one."""
         return self.way != "lora" and getattr(self.description.config, "tie_word_embeddings", False)
 
+    @property
+    def _shapes_logits(self) -> bool:
+        """vLLM's raw log-probs leave out the temperature and the ban on ending early."""
+        return self.config.sampling.temperature != 1 or self.config.sampling.min_new_tokens > 0
+
     def check(self, problems: Problems) -> None:
         if self.description.config.is_encoder_decoder:
             raise InputError("A server cannot sample for an encoder-decoder model. Remove `sampling.server`.")
+        if self.description.has_new_tokens:
+            raise InputError(
+                f"This run adds tokens to {self.description.base}, which a server would lack. Start from a model that "
+                "has them, such as the result of `rlhf sft`, or set `model.chat_format: plain`."
+            )
         if self.config.model.quantize and self.way != "lora":
             raise InputError("With `model.quantize`, only an adapter can go to a server. Use `server_weights: lora`.")
         if self.way == "nccl" and not (self.world.backend.is_gpu and importlib.util.find_spec("vllm")):
@@ -92,7 +102,7 @@ class Servers:
         flags += ["--max-model-len", self.max_tokens]
         flags += ["--revision", description.base_revision] * bool(description.base_revision)
         flags += ["--tokenizer", config.model.tokenizer] * bool(config.model.tokenizer)
-        flags += ["--logprobs-mode", "processed_logprobs"] * (config.sampling.temperature != 1)
+        flags += ["--logprobs-mode", "processed_logprobs"] * self._shapes_logits
         flags += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.way == "nccl")
         flags += _UNTYING * self._needs_untying
         if self.way == "lora" and config.model.lora:
@@ -148,11 +158,13 @@ class Servers:
     def _check_settings(self, settings: Json, variables: Json) -> None:
         mode, sampling, lora = settings["model_config"]["logprobs_mode"], self.config.sampling, self.config.model.lora
         fitting = {
-            "raw_logprobs": sampling.temperature == 1,
-            "processed_logprobs": sampling.temperature != 1 or not sampling.truncates,
+            "raw_logprobs": not self._shapes_logits,
+            "processed_logprobs": self._shapes_logits or not sampling.truncates,
         }
         if not fitting.get(mode):
-            raise Fault(f"its `--logprobs-mode` is {mode}, which does not suit this temperature and truncation")
+            raise Fault(f"its `--logprobs-mode` is {mode}, which does not suit these `sampling` keys")
+        if mode == "processed_logprobs" and sampling.truncates:
+            log.warning("The server's log-probs are renormalised by top-p or top-k, so importance weights are below 1.")
         if self.way == "lora" and lora:
             rank = (settings["lora_config"] or {}).get("max_lora_rank", 0)
             if rank < lora.r or not variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:

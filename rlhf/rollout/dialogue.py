@@ -94,10 +94,16 @@ class Dialogue:
             await self.environment.close()
         self.caller.close()
 
-    def drop(self) -> None:
+    async def drop(self) -> None:
+        """However the episode ended, its environment may hold a session or a container."""
         if self._work:
             self._work.cancel()
-        self.caller.close()
+        self.caller.close()  # its thread may be stuck in a call
+        try:
+            if self.environment:
+                await self.environment.close()
+        finally:
+            self.caller.close()
 
     def transcript(self) -> Transcript:
         ids = [token for turn in self.turns for token in turn.ids]

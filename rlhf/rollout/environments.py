@@ -79,6 +79,7 @@ class Environment:
     """One episode's instance. A fault in it is the user's to mend, and so ends the run."""
 
     instance: Json = None
+    _is_closed = False
 
     def __init__(self, kind: EnvironmentClass, caller: Caller, record: Record) -> None:
         self.kind, self.caller, self.record = kind, caller, record
@@ -118,7 +119,8 @@ class Environment:
 
     async def close(self) -> None:
         """In TRL's form, a method of this name is a tool like any other."""
-        if self.kind.steps and hasattr(self.instance, "close"):
+        if self.kind.steps and hasattr(self.instance, "close") and not self._is_closed:
+            self._is_closed = True
             await self._call("close", self.instance.close)
 
     async def _call(self, method: str, work: Callable[[], object]) -> object:

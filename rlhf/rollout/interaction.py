@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 _USUAL_EPISODE_TOKENS = 4096
+_CLOSING_SECONDS = 5
 
 
 class Interaction:
@@ -68,6 +70,8 @@ class Interaction:
             run_to_end(gathered([dialogue.close() for dialogue in dialogues]), lambda: None)
         except RunError as error:
             raise InputError(f"{error} This was a trial call, before training.") from None
+        finally:
+            run_to_end(_drop(dialogues))
         return [dialogue.record for dialogue in dialogues]
 
     def run(
@@ -85,8 +89,7 @@ class Interaction:
             sampler.converse(dialogues, waiting, poll)
             run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
         finally:
-            for dialogue in dialogues:
-                dialogue.drop()
+            run_to_end(_drop(dialogues))
         return [dialogue.transcript() for dialogue in dialogues], waiting.idle_seconds
 
     def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
@@ -125,6 +128,13 @@ class Interaction:
                 f"{name} cannot use tools: {cause}. Give `model.tokenizer` a chat template with tools, and if need be "
                 "a `response_template`; docs/episodes.md shows how."
             ) from None
+
+
+async def _drop(dialogues: Sequence[Dialogue]) -> None:
+    """A fault here must not hide the one that ended them, nor hold up the save that follows."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            await asyncio.gather(*(dialogue.drop() for dialogue in dialogues), return_exceptions=True)
 
 
 def roll_out(

@@ -138,6 +138,26 @@ def test_the_log_the_report_and_the_commands_show_whole_episodes(train, cli, mon
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     flags = ["--environment", "game.py:Game", "--sampling.max_turns", 3, "--sampling.max_new_tokens", 4]
     assert cli("chat", "run", *flags).count("[user] Once more") == 2
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/new\nHi\n"))
+    assert "[user] Again" in cli("chat", "run", "--configs", "run/config.yaml")  # whose `reset` needs a column
+
+
+def test_every_environment_is_closed_once_when_one_fails(recipe):
+    opened, closed = [], []
+
+    class Session:
+        def reset(self):
+            opened.append(self)
+
+        def step(self, reply):
+            return "On.", 1 / (self is not opened[-1]), False
+
+        def close(self):
+            closed.append(self)
+
+    with pytest.raises(rlhf.RunError, match="ZeroDivisionError"):
+        rlhf.train(recipe(), environment=Session)
+    assert len(opened) > 4 and sorted(map(id, closed)) == sorted(map(id, opened))
 
 
 def test_a_faulty_reset_is_refused_before_weights_load(train, no_weights):

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import kit
+import math_verify
 import numpy as np
 import pytest
 import sample_environments
@@ -102,6 +103,8 @@ def test_preflight_names_what_is_wrong_and_the_command(served, lora_server, tiny
             "sampling__max_prompt_tokens": 128,
         },
         "raw_logprobs.*--logprobs-mode processed_logprobs": {"sampling__temperature": 0.5},
+        "does not suit.*processed_logprobs": {"sampling__min_new_tokens": 2},
+        "adds tokens": {"model__added_tokens": ["<new>"]},
         "no new adapter of rank 20.*UPDATING=1 vllm serve .* --max-lora-rank 32": {"model__lora": {"r": 20}},
     }
     for message, overrides in wrong.items():
@@ -227,3 +230,33 @@ def test_a_rollback_drops_what_was_in_flight(served, stand_in, monkeypatch):
     monkeypatch.setattr("rlhf.algorithms.rl.health.Health.check_kl", check_kl)
     metrics = served(stand_in(), rl__staleness=1, rl__iterations=4).metrics
     assert metrics[-1]["guards/rollbacks"] == 1 and metrics[1]["policy/sampler_drift"] < 1e-4
+
+
+def test_a_server_that_has_recovered_gets_requests_again(served, stand_in):
+    once = iter([500])
+    (faulty := stand_in()).before = lambda path, count: next(once, None) if path == "/collective_rpc" else None
+    served(faulty, stand_in(), callbacks=lambda event: faulty.paths.clear() if event.iteration == 2 else None)
+    assert next(once, None) is None and faulty.paths.count("/v1/completions") > 2
+
+
+def test_a_frozen_server_holds_up_only_one_iteration(served, stand_in):
+    frozen = stand_in()
+
+    def freeze(event):
+        if event.iteration == 0:
+            frozen.paths.clear()
+            frozen.before = lambda path, count: time.sleep(5)
+
+    served(frozen, stand_in(), sampling__server_timeout=3, callbacks=freeze)
+    assert frozen.paths == ["/weight_info"]
+
+
+def test_a_reward_that_would_hide_a_failed_signal_is_refused(recipe, no_weights):
+    def forgiving(outputs):
+        try:
+            return [float(bool(math_verify.parse(text))) for text in outputs]
+        except ValueError:
+            return [0.0] * len(outputs)
+
+    with pytest.raises(rlhf.InputError, match=r"uses signals.*rl.staleness: 0"):
+        rlhf.train(recipe(rl__staleness=1), rewards=forgiving)

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _FIRST_GAP = 0.1  # nats a token. Later gaps are held to the first, which is that of rounding alone.
 _GROWTH, _SLACK = 3, 0.02
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 10.0
+_AVOIDANCE = 10  # times as long as a fault took, so that a hung server wastes a tenth of the time at most
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,14 @@ class _Server:
     requests: int = 0  # under way
     faults: int = 0  # in a row
     resting_until: float = 0.0
+    avoided_until: float = 0.0  # for as long as there is another
     cause: str = ""
-    readings: list[tuple[Floats, Floats]] = field(
-        default_factory=list
-    )  # the first and last: its own, and the trainer's
+    # The first and the last probe: its own log-probs, and the trainer's.
+    readings: list[tuple[Floats, Floats]] = field(default_factory=list)
+
+    def rank(self, now: float, has_failed_it: bool) -> tuple[float, ...]:
+        """For a request, the lowest is best."""
+        return max(self.resting_until, now), self.avoided_until > now, has_failed_it, self.requests
 
 
 class Pool:
@@ -78,9 +83,10 @@ class Pool:
             try:
                 await self._prepare(server, weights)
             except Fault as fault:
-                self._note(server, fault)
+                self._note(server, fault, now)
 
-        await gathered([prepare(server) for server in self.servers if server.resting_until <= time.monotonic()])
+        now = time.monotonic()
+        await gathered([prepare(server) for server in self.servers if server.avoided_until <= now])
         self._in_use = weights
 
     async def ask(self, weights: Weights, request: Callable[[Client, str], Awaitable[T]]) -> T:
@@ -88,7 +94,7 @@ class Pool:
         deadline, tried = None, set[int]()
         while True:
             now = time.monotonic()
-            server = min(self.servers, key=lambda each: (max(each.resting_until, now), each.faults > 0, each.requests))
+            server = min(self.servers, key=lambda each: each.rank(now, id(each) in tried))
             if deadline and now > deadline and len(tried) == len(self.servers):
                 causes = "; ".join(f"{each.client.address}: {each.cause}" for each in self.servers)
                 raise RunError(f"No server has answered for `sampling.server_timeout` ({self.patience:g} s). {causes}.")
@@ -102,7 +108,7 @@ class Pool:
                 server.faults = 0
                 return result
             except Fault as fault:
-                self._note(server, fault)
+                self._note(server, fault, max(now, server.resting_until))
                 deadline, tried = deadline or time.monotonic() + self.patience, tried | {id(server)}
             finally:
                 server.requests -= 1
@@ -150,13 +156,14 @@ class Pool:
             )
         server.readings[1:] = [(found, weights.expected)]
 
-    def _note(self, server: _Server, fault: Fault) -> None:
+    def _note(self, server: _Server, fault: Fault, since: float) -> None:
         now = time.monotonic()
         if server.resting_until > now:  # the other requests that were under way
             return
         if not server.faults:
             log.warning("The server %s failed: %s. Its requests are sent again.", server.client.address, fault)
         server.resting_until = now + min(_FIRST_WAIT * 2 ** min(server.faults, 16), _LONGEST_WAIT)
+        server.avoided_until = server.resting_until + _AVOIDANCE * (now - since)
         server.faults, server.cause = server.faults + 1, str(fault)
 
 

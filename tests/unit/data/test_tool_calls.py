@@ -84,6 +84,12 @@ def test_a_broken_call_is_not_taken_for_an_answer(form, text):
         read(form, text)
 
 
+@pytest.mark.parametrize("value", ["...", "{1, 2}", "2j", "b'a'"])
+def test_a_value_that_json_cannot_hold_stays_text(value):
+    (call,) = read("keys and values", f"<call>echo<k>seconds</k><v>{value}</v></call>")
+    assert call["arguments"] == {"seconds": value}
+
+
 def test_a_form_that_does_not_read_back_is_refused():
     with pytest.raises(LeftOut, match="cannot be read off"):
         call_parser(chat_with("<call>{{ f.name }} {{ f.arguments.values() | join(' ') }}</call>"), [])
