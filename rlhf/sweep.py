@@ -4,12 +4,12 @@ import json
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from rlhf.api import train
-from rlhf.config import Config
+from rlhf.config import Config, launcher
 from rlhf.config.show import public_values
 from rlhf.config.space import Range, read_space
 from rlhf.config.stack import ConfigSource, stack
@@ -31,6 +31,7 @@ _JOURNAL_START = '{"op_code":'
 
 class Sweep:
     _score: float | None = None  # of the trial under way
+    _void: Collection[int] = ()
 
     def __init__(
         self,
@@ -40,7 +41,8 @@ class Sweep:
         config_dir: str | None,
         space: Path,
     ) -> None:
-        self.trainer, self.configs, self.overrides, self.config_dir = trainer, configs, overrides, config_dir
+        self.trainer, self.configs, self.config_dir = trainer, configs, config_dir
+        self.overrides = {**overrides, "train.resume": False}  # a sweep always goes on from what its folder holds
         self.space, self.config = read_space(space), self._config({})
         self.folder = RunFolder(self.config.output_dir)
         self.journal = self.folder.path / "sweep.jsonl"
@@ -78,12 +80,14 @@ class Sweep:
         is_ours = not journal.exists() or _JOURNAL_START.startswith(
             journal.read_text(errors="replace")[: len(_JOURNAL_START)]
         )
+        if not journal.exists() and (old := sorted(self.folder.path.glob("trial_*"))):
+            raise InputError(f"{old[0]} is left from another sweep. Move it, or choose another --output_dir.")
         if self.folder.holds_a_run or not is_ours or (os.path.lexists(report) and not is_signed(report)):
             raise InputError(
                 f"{self.folder.path} holds a run, or files that no sweep wrote. Choose another --output_dir."
             )
         stack.enter_context(self.folder.locked())
-        backend = JournalFileBackend(str(journal), _NoLock())
+        backend = JournalFileBackend(str(journal), _NoLock())  # type: ignore[arg-type]
         self.study = optuna.create_study(
             storage=optuna.storages.JournalStorage(backend),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
@@ -99,6 +103,8 @@ class Sweep:
                 f"{self.folder.path} holds a sweep of another config or space. Choose another --output_dir."
             )
         self.study.set_user_attr("settings", settings)
+        if not self._trials("COMPLETE", "RUNNING"):  # the fault may have been in the set-up, so they are tried again
+            self._void = {trial.number for trial in self._finished() if not self._run_of(trial).holds_a_run}
         for trial in self._trials("RUNNING"):  # its process ended early, so it goes on as a new trial in its old folder
             self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
             if "folder" in trial.user_attrs:
@@ -108,7 +114,11 @@ class Sweep:
         return [trial for trial in self.study.trials if trial.state.name in states]
 
     def _finished(self) -> list[Json]:
-        return [trial for trial in self.study.trials if "outcome" in trial.user_attrs and trial.state.is_finished()]
+        ended = (trial for trial in self.study.trials if "outcome" in trial.user_attrs and trial.state.is_finished())
+        return [trial for trial in ended if trial.number not in self._void]
+
+    def _run_of(self, trial: Json) -> RunFolder:
+        return RunFolder(self.folder.path / trial.user_attrs["folder"])
 
     def _ask(self, trials: int) -> tuple[Path, dict[str, Json]] | None:
         if (done := len(self._finished())) >= trials:
@@ -129,16 +139,14 @@ class Sweep:
         return self.folder.path / trial.user_attrs["folder"], self._values(trial)
 
     def _values(self, trial: Json) -> dict[str, Json]:
+        """With a drawn number rounded, so that its flag is short and exact."""
         return {
-            key: value if isinstance(choices := self.space[key], Range) else choices[value]
+            key: choices.rounded(value) if isinstance(choices := self.space[key], Range) else choices[value]
             for key, value in trial.params.items()
         }
 
     def _flags(self, trial: Json) -> str:
-        texts = {
-            key: f"{v:.3g}" if isinstance(v, float) else v if isinstance(v, str) else json.dumps(v)
-            for key, v in self._values(trial).items()
-        }
+        texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in self._values(trial).items()}
         return shlex.join(word for key, text in texts.items() for word in (f"--{key}", text))
 
     def _train(self, folder: Path, values: dict[str, Json]) -> str | None:
@@ -160,7 +168,9 @@ class Sweep:
             )
         except Interrupted:
             raise
-        except RunError as error:
+        except (InputError, RunError) as error:
+            if launcher.ranks() > 1 and not error.on_all_ranks:  # the others would wait for this one
+                raise
             return str(error)
         return None
 
@@ -175,11 +185,14 @@ class Sweep:
 
     def _tell(self, failure: str | None) -> None:
         states, trial = self.optuna.trial.TrialState, self.trial
-        if not failure and self._score is None:  # it had ended before the restart
+        exports_best = not failure and self._config(self._values(trial)).train.export == "best"
+        if exports_best or (not failure and self._score is None):  # the latter had ended before the restart
             from rlhf.training.checkpoints.store import Checkpoints
 
-            run = RunFolder(self.folder.path / trial.user_attrs["folder"])
-            self._score = checkpoint.eval_score if (checkpoint := Checkpoints(run.checkpoints).newest()) else None
+            saved = Checkpoints(self._run_of(trial).checkpoints)
+            self._score = (
+                checkpoint.eval_score if (checkpoint := saved.best() if exports_best else saved.newest()) else None
+            )
         if not failure and self._score is None:
             raise InputError("A sweep compares evaluations, and no data is held out. Set `val_split`.")
         trial.set_user_attr("outcome", "failed" if failure else "pruned" if self._pruned else "finished")
@@ -189,7 +202,7 @@ class Sweep:
             self.study.tell(trial, state=states.FAIL if failure else states.PRUNED)
         else:
             self.study.tell(trial, self._score)
-        runs = [RunFolder(self.folder.path / each.user_attrs["folder"]) for each in self._finished()]
+        runs = [self._run_of(each) for each in self._finished()]
         if runs := [run for run in runs if run.metrics.is_file()]:
             write_report(runs, self.folder.report, with_rollouts=False)
 
@@ -201,7 +214,7 @@ class Sweep:
         ]
         print_table("Trials", ["", "values", "outcome", "score"], rows)
         if not self._trials("COMPLETE"):
-            raise RunError("No trial finished. The warnings above say why; narrow the space.")
+            raise RunError("No trial finished. The warnings above say why; mend that, or narrow the space.")
         best = self.study.best_trial
         place = self.folder.path / best.user_attrs["folder"]
         console.print(

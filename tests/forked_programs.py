@@ -85,7 +85,8 @@ def train_saving_in_the_background(*jobs):
 
 def train_with_no_shared_disk(*jobs):
     if os.environ["RANK"] == "1":
-        writer._holds, writer.write_file = lambda *_: False, None
+        write_file, writer._holds = writer.write_file, lambda *_: False
+        writer.write_file = lambda path, pieces: 1 / 0 if "checkpoints" in path.parts else write_file(path, pieces)
     writer.WORTH_A_THREAD = 0
     train_each(*jobs)
 

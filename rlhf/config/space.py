@@ -1,5 +1,6 @@
 """A search space: config keys, each with a range or a list of choices."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,11 @@ class Range:
     high: float
     log: bool
     whole: bool  # the key takes only whole numbers
+
+    def rounded(self, value: float) -> float:
+        """To a thousandth of the range, or on a log scale of the value too."""
+        unit = min(self.high - self.low, value) if self.log else self.high - self.low
+        return value if self.whole else min(max(round(value, 3 - math.floor(math.log10(unit))), self.low), self.high)
 
 
 Space = dict[str, Range | list[Json]]

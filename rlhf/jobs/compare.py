@@ -1,12 +1,14 @@
 """`rlhf compare`: two models on the same held-out prompts."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from reward_models.functions import reward_names
 from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
@@ -27,8 +29,9 @@ _SHOWN_SAMPLES = 5
 
 
 def compare_models(first: str, second: str, config: Config, judges: Sequence[Reward], count: int) -> dict[str, Any]:
-    watched = [reward.model_copy(update={"use": "train"}) for reward in config.rewards if reward.use == "eval"]
-    scoring = Scoring([first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or watched)
+    scoring = Scoring(
+        [first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or _watched(config)
+    )
     models, reward_sets = scoring.models, scoring.reward_sets
     held_out = scoring.split()[1].first(count)
     if not held_out:
@@ -69,6 +72,15 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
             for i, prompt in enumerate(prompts)
         ],
     }
+
+
+def _watched(config: Config) -> list[Reward]:
+    """Only one, since their weights are mere signs: the one that picks the best checkpoint, or else the first."""
+    named = zip(reward_names(config.rewards), config.rewards, strict=True)
+    if not (watched := {name: reward for name, reward in named if reward.use == "eval"}):
+        return []
+    reward = watched.get(config.train.best_by or "") or next(iter(watched.values()))
+    return [reward.model_copy(update={"use": "train", "weight": math.copysign(1, reward.weight)})]
 
 
 def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, float]:

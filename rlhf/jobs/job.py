@@ -139,6 +139,13 @@ class Job(ABC, Generic[E]):
         zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
         self.setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
         self.setup = replace(self.setup, zero_stage=3, fsdp=True) if uses_fsdp(self.config) else self.setup
+        start = self.description
+        if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
+            log.warning(
+                "%s is an adapter or a checkpoint, so every rank loads it whole, which the estimate leaves out. For a "
+                "large model, start from a merged export.",
+                start.name,
+            )
         machine.report_memory(self.estimate(self.setup), self.world, lambda: advice(self, self.setup))
         self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
 

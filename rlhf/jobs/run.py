@@ -65,6 +65,7 @@ def run(job: Job) -> RunFolder:
             trainee = load(job)
             loop = assemble(job, trainee)
             stack.callback((algorithm := loop.algorithm).close)
+            stack.enter_context(loop.snapshots.finishing())
             with (
                 job.stop.listening(),
                 loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
@@ -182,7 +183,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     engine, stream = loop.engine, None
     last_change = job.finish(loop.algorithm, engine)
     if engine.shares_weights:
-        (trainee := trainee.again()).trainable()
+        (trainee := job.world.locally(trainee.again)).trainable()
         prefix = "language_model.model." if job.name == "rl" else "model."
         stream = trainee.with_trained(lambda name: engine.weight(prefix + name))
 

@@ -62,7 +62,9 @@ class Trainee:
         shrinks = config.model.quantize or (config.model.lora and any(map(self._narrows, options)))
         is_edited = description.is_adapter or description.has_new_tokens
         stays_small = any(option.half_weights for option in options) or (shrinks and not is_edited)
-        dtype = "auto" if stays_small or (self.lazy and not description.is_adapter) else torch.float32
+        dtype = (
+            "auto" if stays_small else loading.AS_STORED if self.lazy and not description.is_adapter else torch.float32
+        )
         if self.scores:
             return loading.load_classifier(description, dtype, True, config.model.random_init)
         return loading.load_language_model(description, dtype, config.model.random_init)
@@ -139,6 +141,11 @@ class Trainee:
     def again(self) -> "Trainee":
         """As it was at the start, on the host."""
         again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow, self.lazy)
+        if again.model.fingerprint != self.model.fingerprint:
+            raise RunError(
+                f"{self.description.name} no longer holds the weights that this run started from. Restore them and "
+                "resume, or name them with `rlhf export --base`. The checkpoints are whole."
+            )
         again.settle_precision([], World(torch.device("cpu")), measure=False)
         return again
 
@@ -168,6 +175,7 @@ class Trainee:
         model, tokenizer = self.model, self.description.tokenizer
         deque(_finite(model.named_parameters()) if stream is None else (), maxlen=0)
         lora = self.config.model.lora
+        dtype = torch.float32 if lora else self.precision.weight_dtype  # 16 bits would round an adapter's changes away
         if lora and lora.export == "adapter":
             base = Path(self.description.base)
             self.lora.active_peft_config.base_model_name_or_path = (
@@ -179,17 +187,16 @@ class Trainee:
         elif stream is not None:
             if last_change:
                 last_change(model)
-            model.config.dtype, model.config.architectures = self.precision.weight_dtype, [type(model).__name__]
-            write_weights(_finite(stream), folder, self.precision.weight_dtype)
+            model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
+            write_weights(_finite(stream), folder, dtype)
             model.config.save_pretrained(folder)
         else:
-            # On the host, where there is room for fp32: in 16 bits an adapter's small changes would round away.
             quantization.dequantize(model)
-            loading.cast_weights(model.cpu(), self.precision.weight_dtype)
+            loading.cast_weights(model.cpu(), dtype)
             model = tuning.merge_adapters(self.lora) if lora else model
             if last_change:
                 last_change(model)
-            model.config.dtype = self.precision.weight_dtype
+            model.config.dtype = dtype
             model.generation_config = transformers.GenerationConfig()
             model.save_pretrained(folder)
         if not self.scores:

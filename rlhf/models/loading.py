@@ -30,6 +30,8 @@ from rlhf.models.tuning import add_lora, freeze, merge_adapters
 
 log = logging.getLogger(__name__)
 
+AS_STORED = "stored"  # the type in the files, where "auto" would round them to the one that the config names
+
 
 def check_family(description: Description, scores: bool) -> None:
     """Refuses a family that transformers cannot build as a classifier (with `scores`) or as a language model."""
@@ -104,6 +106,9 @@ def _load(
     new_head: bool = False,
 ) -> PreTrainedModel:
     pad_id, config = getattr(text_config(config), "pad_token_id", None), buildable(config)
+    if dtype == AS_STORED:
+        config, dtype = copy.deepcopy(config), "auto"
+        config.dtype = None
     if random_init:
         model = kind.from_config(config, dtype=torch.float32)
         model.fingerprint = "random"
@@ -157,7 +162,9 @@ def _loader_of(
         freeze(source, settings, start.has_new_tokens)
         adapters = settings.lora and add_lora(source, settings.lora, settings, start.resumed_tensors)
     trained.load_into(source)
-    source = merge_adapters(adapters) if adapters else source
+    if adapters:
+        cast_weights(source, dtype := torch.float32)
+        source = merge_adapters(adapters)
     if trained.scores:
         shift_scores(source, trained.centring_shift())
     for key in ("tie_word_embeddings", "score_offset"):  # which merging and centring may change

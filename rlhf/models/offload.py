@@ -44,10 +44,19 @@ def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def visiting(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """For a model that still lies in its files: only its blocks go back there after each use."""
+    """For a model that still lies in its files. Its blocks go back there: in the end, or after each use if need be."""
     move_all_but_blocks(model, device)
-    with lending(model.modules(), lambda weight: weight.to(device, dtype)):
-        yield
+    backend, at_home = backend_for(device), {}
+    room = backend.spare_memory() if backend.is_gpu else 0
+    for weight in (weight for stack in layer_stacks(model) for weight in stack.parameters()):
+        if (room := room - weight.numel() * dtype.itemsize) >= 0:
+            at_home[weight], weight.data = weight.data, weight.data.to(device, dtype)
+    try:
+        with lending(model.modules(), lambda weight: weight.to(device, dtype)):
+            yield
+    finally:
+        for weight, original in at_home.items():
+            weight.data = original
 
 
 class FrozenModel:

@@ -55,8 +55,8 @@ def candidates(settings: Model, device: torch.device, deepspeed: bool) -> list[P
     name, weights, backend = settings.precision, settings.weights, backend_for(device)
     if weights == "half" and (not deepspeed or name in ("fp32", "int16")):
         raise InputError(
-            "`model.weights: half` needs bf16 or fp16 as `model.precision`, and DeepSpeed, which keeps the fp32 master "
-            "weights. Launch with configs/accelerate_config.yaml, or set `model.weights: auto`."
+            "`model.weights: half` needs bf16 or fp16 as `model.precision`, and DeepSpeed or FSDP2 to keep fp32 "
+            "masters. Launch with configs/accelerate_config.yaml, or set `model.weights: auto`."
         )
     if name == "fp16" and deepspeed and (not backend.is_gpu or weights == "fp32"):
         raise InputError(

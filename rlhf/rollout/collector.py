@@ -15,7 +15,7 @@ from reward_models.reward_set import score
 from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
 from rlhf.data.chat import ChatFormat
-from rlhf.errors import Diverged
+from rlhf.errors import Diverged, ToolkitError
 from rlhf.models.gathered import SharedOutModel
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.linear import drop_compute_copies
@@ -150,11 +150,17 @@ class Collector:
         with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
             for _ in range(self.world.lacking(len(groups)) if in_step else 0):
                 self._table(policy, [Tokens.of([0], [0])], [])
-            for group in ([transcripts[index] for index in indices] for indices in groups):
+            batches = ([transcripts[index] for index in indices] for indices in groups)
+            for group in batches:
                 if not in_step:  # where a rank that stopped would leave the others waiting
                     self.poll()
                 turns = [turn for transcript in group for turn in transcript.turns if is_own]
-                tables.append(self._table(policy, [transcript.tokens for transcript in group], turns))
+                try:
+                    tables.append(self._table(policy, [transcript.tokens for transcript in group], turns))
+                except ToolkitError:  # of a served reference, while the other ranks count on the policy's passes
+                    for _ in batches if in_step else ():
+                        replace(self, reference=None)._table(policy, [Tokens.of([0], [0])], [])
+                    raise
         found: dict[int, Floats] = {}
         for indices, table in zip(groups, tables, strict=True):
             parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in indices], 1)

@@ -247,7 +247,9 @@ def estimate_memory(
         # A model loads on the host, and is exported from it. The two never coincide with each other.
         merges = not (config.model.lora and config.model.lora.export == "adapter")
         small = config.model.lora or number == 2
-        passing = size.total * max(size.stored.itemsize if small else 4, number * merges / ranks)
+        passing = size.total * max(
+            size.stored.itemsize if small else 4, (4 if config.model.lora else number) * merges / ranks
+        )
         if (stage == 3 or stages > 1) and size.shrinks:  # it stays in its files, which are the system's to cache
             passing = 4 * outside + 2 * GIB
         host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))

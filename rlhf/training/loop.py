@@ -115,6 +115,7 @@ class Loop:
             metrics["stopped"] = 1
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
         progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
+        progress.first_score = progress.first_score if progress.round else progress.eval_score
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if last or stopping or (progress.round and wanted and not progress.skips_in_a_row):
             self.snapshots.save(progress, wait=last or stopping)

@@ -1,6 +1,7 @@
 """Watched rewards, the alarm, early stopping, a reward model's verdict, and sweeps."""
 
 import json
+import re
 from pathlib import Path
 
 import kit
@@ -30,6 +31,7 @@ def test_the_alarm_the_best_export_and_early_stopping_follow_a_watched_reward(tr
     best = min(metrics[1:], key=lambda row: row["reward/mean"])
     assert (metrics[-1]["stopped"], metrics[-1]["iteration"]) == (1, best["iteration"] + 4)
     assert f'reward/mean": {best["reward/mean"]}' in cli("eval", "run", "--json")
+    assert "no better than the model that the run started from" in caplog.text
     assert "Trained reward and opposite, against KL" in Path("run/report.html").read_text()
     assert "Win rate of B by the judge" in cli("compare", "run", "run", "--samples", 4)
 
@@ -40,6 +42,8 @@ def test_the_alarm_and_the_patience_outlast_a_resume(train):
     train(**settings, rl__iterations=3)
     train(**settings, train__resume=True)
     assert kit.untimed("run") == kit.untimed("whole")
+    with pytest.raises(rlhf.InputError, match="whether lower is better"):
+        train(**settings | {"rewards": [WATCHED[0], WATCHED[1] | {"weight": 1}]}, train__resume=True)
 
 
 def test_rewards_that_cannot_serve_are_refused(train, no_weights):
@@ -88,9 +92,13 @@ def test_generated_pairs_train_a_reward_model(trained, train, cli):
 def sweep(cli, config_file):
     config = config_file("sft", "sweep", train__eval_every=1, train__max_steps=3, train__eval_size=2)
 
-    def run(trials, space="optimizer: {lr: {low: 1e-5, high: 1e-2, log: true}}\ntrain.batch_size: [2, 4]", status=0):
+    def run(
+        trials, space="optimizer: {lr: {low: 1e-5, high: 1e-2, log: true}}\ntrain.batch_size: [2, 4]", *flags, status=0
+    ):
         Path("space.yaml").write_text(space)
-        return cli("sweep", "sft", "--configs", config, "--space", "space.yaml", "--trials", trials, status=status)
+        return cli(
+            "sweep", "sft", "--configs", config, "--space", "space.yaml", "--trials", trials, *flags, status=status
+        )
 
     return run
 
@@ -102,7 +110,7 @@ def test_a_sweep_prunes_resumes_a_killed_trial_and_reports(sweep, monkeypatch):
         with pytest.raises(SystemExit):
             sweep(7)
     config = Path("sweep/trial_004/config.yaml").read_text()
-    printed = sweep(7)
+    printed = sweep(7, Path("space.yaml").read_text(), "--train.resume", "true")
     folders = sorted(Path("sweep").glob("trial_*"))
     assert len(folders) == 7 and "Resumed from" in printed and Path("sweep/trial_004/config.yaml").read_text() == config
     last = {folder.name: kit.read_lines(folder / "metrics.jsonl")[-1] for folder in folders}
@@ -110,6 +118,13 @@ def test_a_sweep_prunes_resumes_a_killed_trial_and_reports(sweep, monkeypatch):
     assert f"{min(last, key=lambda name: last[name]['eval/loss'])}: --optimizer.lr" in printed
     assert all(name in Path("sweep/report.html").read_text() for name in last)
     assert "another config or space" in sweep(8, "seed: [1, 2]", status=2)
+    Path("sweep/sweep.jsonl").unlink()
+    assert "trial_001 is left from another sweep" in sweep(8, "seed: [1, 2]", status=2)
+
+
+def test_a_value_that_preflight_refuses_fails_only_its_trial(sweep):
+    printed = sweep(3, "train.max_tokens: [100000, 32]")
+    assert "positions. Lower it" in printed and re.search(r"The best is .*: --train.max_tokens 32", printed)
 
 
 @pytest.mark.parametrize(

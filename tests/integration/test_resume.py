@@ -365,6 +365,17 @@ def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
     torch.testing.assert_close(kit.weights("run"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)
 
 
+def test_a_format_2_checkpoint_resumes(monkeypatch, tmp_path):
+    """The same run as format 1's, written by two ranks of FSDP2, so that each tensor lies in two files."""
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
+    shutil.rmtree("run/checkpoints")
+    shutil.copytree(FIXTURE.with_name("format_2"), "run/checkpoints/000002")
+    assert '"shape"' in Path("run/checkpoints/000002/state.json").read_text()
+    overrides = {"train.resume": "run/checkpoints/000002", "rl.iterations": 4, "output_dir": "resumed"}
+    rlhf.train("run/config.yaml", overrides=overrides)
+    torch.testing.assert_close(kit.weights("resumed"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)
+
+
 def test_a_newer_format_is_refused(train, trained):
     trained()
     path = Path("run/checkpoints/000002/state.json")

@@ -2,7 +2,12 @@
 
 import copy
 import itertools
+import json
+import os
+import shutil
 import signal
+import threading
+import time
 from pathlib import Path
 
 import kit
@@ -13,9 +18,11 @@ from vllm_servers import StandIn
 
 from rlhf.config import load_config
 from rlhf.data.order import Seeds
-from rlhf.errors import InputError
-from rlhf.jobs.run import checked_job
+from rlhf.errors import InputError, RunError
+from rlhf.jobs.run import checked_job, load
 from rlhf.models.checkpoint import Checkpoint
+from rlhf.training.checkpoints import writer
+from rlhf.training.engines.base import Engine
 
 long = pytest.mark.long
 LORA = {"model__lora": {}, "memory__gradient_checkpointing": True}
@@ -49,8 +56,8 @@ def test_fsdp2_and_tensor_parallelism_give_one_processs_weights(on_two_ranks, jo
     [
         "gpt2",
         "qwen3",
-        "phi3",
-        *(pytest.param(kind, marks=long) for kind in ("llama", "mistral", "qwen2", "gemma3_text")),
+        "gemma3_text",
+        *(pytest.param(kind, marks=long) for kind in ("llama", "mistral", "qwen2", "phi3")),
     ],
 )
 def test_each_family_splits(on_two_ranks, job, alone, tiny, kind):
@@ -139,6 +146,26 @@ def test_2bw_is_a_delayed_update_that_resumes_exactly_and_skips_a_nan(on_two_ran
     )
 
 
+@long
+def test_2bw_ends_within_2_percent_of_1f1b_on_real_data(on_two_ranks, real_data):
+    def on(schedule):
+        config = {
+            "output_dir": schedule,
+            "model": {"name": "EleutherAI/pythia-14m", "precision": "fp32"},
+            "datasets": [{"path": str(real_data / "oasst1_en_validation.jsonl"), "val_split": 0.1}],
+            "train": {"batch_size": 8, "max_tokens": 128, "eval_every": 0, "checkpoint_every": 0},
+            "optimizer": {"lr": 1e-4, "schedule": "linear", "warmup_steps": 8},
+            "pipeline": {"stages": 2, "schedule": schedule},
+        }
+        return "sft", config, False
+
+    on_two_ranks(on("1f1b"), on("2bw"))
+    (start, *_, plain), (*_, delayed) = (kit.read_lines(f"{name}/metrics.jsonl") for name in ("1f1b", "2bw"))
+    print(*(f"step {row['step']}: {row['eval/loss']:.4f}" for row in (start, plain, delayed)))
+    assert delayed["eval/loss"] == pytest.approx(plain["eval/loss"], rel=0.02)
+    assert delayed["eval/loss"] < 0.98 * start["eval/loss"]
+
+
 ENGINES = ["zero2_offload", "zero3", "fsdp2", "tensor", "zero_bubble"]
 
 
@@ -201,3 +228,48 @@ def test_the_launcher_file(launch, config_file):
 def test_what_cannot_be_split_is_refused(train, no_weights):
     with pytest.raises(InputError, match=r"`parallel.tensor: 3` needs 3 ranks or a multiple and heads"):
         train(parallel__tensor=3)
+
+
+def test_fp32_files_are_not_rounded_to_the_type_that_their_config_names(on_two_ranks, job, alone, tiny):
+    name = shutil.copytree(tiny("llama"), os.path.abspath("mislabelled"))
+    config = Path(name, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    on_two_ranks(job("two", "fsdp2", "sft", model__name=name))
+    assert_equal_one_process(alone, ["two"], "sft", model__name=name)
+
+
+def test_an_adapter_on_16_bit_weights_is_merged_in_fp32(on_two_ranks, job, tiny):
+    options = {"model": {"precision": "bf16", "weights": "half", "lora": {}}, "optimizer__lr": 1e-6}
+    options["model"]["name"] = base = kit.stored_in(torch.bfloat16, tiny("llama"), Path("base").absolute())
+    on_two_ranks(job("fsdp2", "fsdp2", **options), job("zero2", "zero2_offload", **options))
+    before = kit.plain(base).model.layers[0].mlp.up_proj.weight
+    for run in ("fsdp2", "zero2"):
+        assert (kit.plain(f"{run}/model").model.layers[0].mlp.up_proj.weight != before).float().mean() > 0.9
+
+
+def test_a_starting_model_that_has_changed_is_not_mixed_into_an_export(recipe, tiny):
+    job = checked_job("rl", recipe(model__name=shutil.copytree(tiny("llama"), "base")))
+    trainee = load(job)
+    kit.plain("base").apply(
+        lambda m: torch.nn.init.zeros_(m.weight) if isinstance(m, torch.nn.Linear) else None
+    ).save_pretrained("other")
+    Path("other/model.safetensors").replace("base/model.safetensors")
+    with pytest.raises(RunError, match="no longer holds the weights"):
+        trainee.again()
+
+
+def test_a_failure_waits_for_the_save_that_is_under_way(train, monkeypatch):
+    write_file, step, has_failed = writer.write_file, Engine.step, threading.Event()
+
+    def fails_the_second(engine, *arguments):
+        if engine.updates:
+            has_failed.set()
+            raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+        return step(engine, *arguments)
+
+    monkeypatch.setattr(writer, "WORTH_A_THREAD", 0)
+    monkeypatch.setattr(writer, "write_file", lambda *a: (has_failed.wait(30), time.sleep(0.5), write_file(*a))[-1])
+    monkeypatch.setattr(Engine, "step", fails_the_second)
+    with pytest.raises(RunError, match="ran out of memory"):
+        train("sft", train__max_steps=2, train__checkpoint_every=1)
+    Checkpoint.open(Path("run/checkpoints/000001")).verify()

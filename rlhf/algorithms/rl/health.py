@@ -65,8 +65,8 @@ class Health:
             holds,
             f"Over-optimisation: since iteration {peak.iteration} the trained reward rose by "
             f"{now.means[0] - peak.means[0]:.3g} and `{name}` got worse by {peak.means[1] - now.means[1]:.3g}, both "
-            "beyond their noise. The policy may be exploiting its reward: read its samples. Raise `rl.kl_coef`, or set "
-            f"`train.best_by: {name}` with `train.export: best`.",
+            "beyond their noise. The policy may be exploiting its reward: read its samples. Start again with a "
+            f"higher `rl.kl_coef`, or with `train.best_by: {name}` and `train.export: best`.",
         )
 
     def _warn(self, kind: str, holds: bool, message: str) -> None:

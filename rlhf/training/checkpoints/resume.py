@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from reward_models.functions import reward_names
 from rlhf.config.layers import flatten
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
@@ -33,10 +34,11 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     flat = flatten(values) | {"model.template_options": values["model"]["template_options"]}
     settings = {key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if trainer == "rl" else _SUPERVISED))}
     # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
-    weights = (
-        {"rewards (their weights)": [reward.weight for reward in config.trained_rewards]} if trainer == "rl" else {}
-    )
-    return {"trainer": trainer, **settings, **weights}
+    rewards: dict[str, Any] = {"rewards (their weights)": [reward.weight for reward in config.trained_rewards]}
+    # A watched reward may come or go, but its best scores so far must keep their meaning.
+    for reward, name in zip(config.rewards, reward_names(config.rewards), strict=True):
+        rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
+    return {"trainer": trainer, **settings, **(rewards if trainer == "rl" else {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:

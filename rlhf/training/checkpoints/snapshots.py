@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ class Progress:
     skips_in_a_row: int = 0
     sound_round: int = 0  # the last round whose starting weights went on to give a finite update
     eval_score: float | None = None  # from this round's evaluation, if it had one
+    first_score: float | None = None  # of the starting model
     best_score: float | None = None
     evaluations_since_best: int = 0
     unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
@@ -96,6 +98,15 @@ class Snapshots:
         self._writer.wait()
         self.failed, self.paused = failed, self.paused + time.perf_counter() - start
 
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """A failure of the run does not cost it the save that is under way."""
+        try:
+            yield
+        except Exception:
+            self._writer.outlast(self.settings.timeout)
+            raise
+
     def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
         """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
         self.wait()
@@ -146,6 +157,8 @@ class Snapshots:
 
         best = self.world.on_main(choose)
         log.info("Exporting the best checkpoint, %s.", best.path)
+        if (first := best.state["progress"].get("first_score")) is not None and best.state[SCORE] <= first:
+            log.warning("Even the best checkpoint was evaluated as no better than the model that the run started from.")
         self._load(best.tensor, {})
 
     def _load(self, on_main: Callable[[str], Tensor], engine_state: dict[str, Any]) -> None:

@@ -5,20 +5,18 @@
 
 import logging
 import secrets
-import zlib
+import tempfile
 from collections import deque
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import psutil
-from safetensors.torch import save
-
 from rlhf.config.schema import Train
 from rlhf.models.checkpoint import STATE
-from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, tensors_of, write_file
+from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, write_file
 from rlhf.training.engines.base import Engine, Piece
+from rlhf.training.host_memory import free_host_memory
 from rlhf.types import Json
 from rlhf.worker import Worker
 from rlhf.world import World
@@ -36,7 +34,7 @@ class Writer:
 
     def write(self, state: dict[str, Json], engine: Engine, wait: bool) -> None:
         size, world, pieces = 16 * sum(shape.numel() for shape in engine.shapes.values()), self.world, engine.pieces()
-        has_room = world.gather(2 * size * world.local_size / world.size < psutil.virtual_memory().available)
+        has_room = world.gather(2 * size * world.local_size / world.size < free_host_memory())
         if wait or size < WORTH_A_THREAD or not all(has_room):
             if not wait and not all(has_room):
                 log.info("The host has no room for a snapshot, so training waits for the checkpoint.")
@@ -52,6 +50,9 @@ class Writer:
         under_way, self._under_way = self._under_way, None
         if under_way:
             under_way.result()
+
+    def outlast(self, seconds: float) -> None:
+        futures.wait([self._under_way] if self._under_way else [], seconds)
 
     def _write(self, state: dict[str, Json], pieces: Iterator[Piece], world: World) -> None:
         checkpoints = self.checkpoints
@@ -76,27 +77,26 @@ class Writer:
 
     def _write_share(self, folder: Path, pieces: Iterator[Piece], world: World, sees_it: list[bool]) -> Listing:
         """Making the pieces may take every rank, so each runs through all its own, whatever fails, and sends last."""
-        listing, kept = Listing(), []
-        try:
-            for number, file in enumerate(in_files(checked(pieces))):
-                name = f"tensors-{number * world.size + world.rank:04d}.safetensors"
-                if sees_it[world.rank]:
-                    listing.add(name, file, write_file(folder / name, file))
-                else:
-                    kept.append(data := save(tensors_of(file)))
-                    listing.add(name, file, zlib.crc32(data))
-        finally:
-            deque(pieces, maxlen=0)
-            self._forward(folder, dict(zip(listing.files, kept, strict=False)), world, sees_it)
+        listing, place = Listing(), folder
+        with ExitStack() as stack:
+            try:
+                if not sees_it[world.rank]:
+                    place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf-share-")))
+                for number, file in enumerate(in_files(checked(pieces))):
+                    name = f"tensors-{number * world.size + world.rank:04d}.safetensors"
+                    listing.add(name, file, write_file(place / name, file))
+            finally:
+                deque(pieces, maxlen=0)
+                self._forward(folder, [place / name for name in listing.files if place != folder], world, sees_it)
         return listing
 
-    def _forward(self, folder: Path, files: dict[str, bytes], world: World, sees_it: list[bool]) -> None:
+    def _forward(self, folder: Path, files: list[Path], world: World, sees_it: list[bool]) -> None:
         """The files of hosts with a disk of their own go through rank 0."""
         if all(sees_it):
             return
-        names, failure = world.gather(list(files)), None
-        for data in files.values():
-            world.send_to_main(data)
+        names, failure = world.gather([path.name for path in files]), None
+        for path in files:
+            world.send_to_main(path.read_bytes())
         for rank, name in ((rank, name) for rank, own in enumerate(names) for name in own if world.is_main):
             data = world.receive_from(rank)
             try:
