@@ -58,7 +58,7 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that the runs have data for."""
     with matplotlib.rc_context(_STYLE):
         for title, curves in ({"Reward": _REWARD} | _reward_parts(runs) | _CHARTS).items():
-            if any(y in row for _, _, y in curves for rows in runs.values() for row in rows):
+            if any(x in row and y in row for _, x, y in curves for rows in runs.values() for row in rows):
                 axes = _lines(runs, curves)
                 if title.startswith("Share"):
                     top = max(axes.dataLim.ymax, 0.01)

@@ -52,6 +52,7 @@ def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool =
         {
             "name": name,
             "headlines": first_and_last(metrics[name]),
+            "alarms": _first_alarms(metrics[name]),
             "samples": _samples_by_moment(folder),
             "rollouts": read_rollouts(folder.rollouts, _ROLLOUT_BYTES // len(folders)) if with_rollouts else Rollouts(),
             "config": folder.config.read_text(encoding="utf-8") if folder.config.is_file() else "",
@@ -60,6 +61,12 @@ def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool =
     ]
     page = render("report.html.jinja", runs=runs, charts=list(charts(metrics)))
     path.write_text(page, encoding="utf-8", errors="replace")  # a data set may hold half of a surrogate pair
+
+
+def _first_alarms(metrics: list[Metrics]) -> dict[str, float]:
+    """For each watched reward, the iteration at which it first showed over-optimisation."""
+    raised = ((key, row) for row in reversed(metrics) for key in row if key.startswith("over_optimised/") and row[key])
+    return {key.removeprefix("over_optimised/"): row["iteration"] for key, row in raised}
 
 
 def _samples_by_moment(folder: RunFolder) -> dict[str, list[dict[str, Json]]]:

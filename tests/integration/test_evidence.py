@@ -32,7 +32,8 @@ def test_the_alarm_the_best_export_and_early_stopping_follow_a_watched_reward(tr
     assert (metrics[-1]["stopped"], metrics[-1]["iteration"]) == (1, best["iteration"] + 4)
     assert f'reward/mean": {best["reward/mean"]}' in cli("eval", "run", "--json")
     assert "no better than the model that the run started from" in caplog.text
-    assert "Trained reward and opposite, against KL" in Path("run/report.html").read_text()
+    page = Path("run/report.html").read_text()
+    assert "Trained reward and opposite, against KL" in page and "while opposite got worse" in page
     assert "Win rate of B by the judge" in cli("compare", "run", "run", "--samples", 4)
 
 

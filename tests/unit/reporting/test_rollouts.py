@@ -92,6 +92,6 @@ def test_a_large_log_is_thinned_and_a_strange_one_left_out(caplog):
 def test_each_reward_has_a_curve_over_iterations_and_no_kl_is_assumed(charts, monkeypatch):
     monkeypatch.setattr(drawing, "_svg", lambda axes: [line.get_xydata().tolist() for line in axes.lines])
     row = {"step": 8, "iteration": 2, "rollout_scores/parts/a": 1, "reward/parts/a": 2, "rollout_scores/parts/b": 3}
-    drawn = dict(drawing.charts({"run": [row]}))
+    drawn = dict(drawing.charts({"run": [row | {"reward/mean": 0}]}))
     assert (drawn["Reward: a"], drawn["Reward: b"]) == ([[[2, 1]], [[2, 2]]], [[[2, 3]]])
     assert not any("KL" in title for title in drawn)
