@@ -38,7 +38,7 @@ def rank(config):
         if "pause" in found:
             start = time.perf_counter()
             getattr(self, "wait", int)()
-            found["pause"] += time.perf_counter() - start
+            found["wait"] = time.perf_counter() - start
             Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(found))
             sys.exit()
         start = time.perf_counter()
@@ -69,9 +69,11 @@ def main():
             done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
             if len(ranks := [json.loads(path.read_text()) for path in Path(folder).glob("rank*.json")]) < 2:
                 sys.exit(f"{engine} failed:\n{done.stderr[-3000:]}")
-        memory, pause = (max(each[key] for each in ranks) for key in ("GiB", "pause"))
+        memory, pause, wait = (max(each[key] for each in ranks) for key in ("GiB", "pause", "wait"))
         print(
-            f"{engine}: {memory:.2f} GiB at most while loading; a save holds training up for {pause:.1f} s", flush=True
+            f"{engine}: {memory:.2f} GiB at most before the first step. A save holds training up for {pause:.1f} s, "
+            f"and four steps later the next waits {wait:.1f} s for it.",
+            flush=True,
         )
 
 

@@ -15,7 +15,7 @@ from rlhf.models import packed_model
 from rlhf.rollout import collector
 
 EPISODES, TURNS, SLEEP = 64, 4, 0.5
-ITERATIONS = 12
+ITERATIONS = 8
 
 
 def iterations(*configs, **arguments):
@@ -67,20 +67,23 @@ def episodes():
 
 
 def staleness():
-    def seconds(delay, ahead):
+    """With one epoch, the trainer's own pass over stale samples is a larger part of an iteration."""
+
+    def seconds(epochs, delay, ahead):
         def slow(outputs):
-            time.sleep(delay)
+            time.sleep(delay if len(outputs) > 4 else 0)  # not in the trial or an evaluation
             return [len(text) / 100 for text in outputs]
 
-        rows = iterations({"rl": {"iterations": ITERATIONS, "staleness": ahead}}, rewards=slow)
-        return statistics.mean(row["time/iteration"] for row in rows[:-1])  # the last samples nothing
+        rows = iterations({"rl": {"iterations": ITERATIONS, "epochs": epochs, "staleness": ahead}}, rewards=slow)
+        return median(rows[:-1], "time/iteration")  # the last samples nothing
 
-    rest = seconds(0, 0)
-    in_turn, overlapped = seconds(rest, 0), seconds(rest, 1)
-    print(
-        f"An iteration takes {rest:.2f} s. With a reward that takes as long again, it takes {in_turn:.2f} s, and with "
-        f"`rl.staleness: 1` {overlapped:.2f} s: {in_turn / overlapped:.2f} times the throughput."
-    )
+    for epochs in (4, 1):
+        rest = seconds(epochs, 0, 0)
+        in_turn, overlapped = seconds(epochs, rest, 0), seconds(epochs, rest, 1)
+        print(
+            f"An iteration of {epochs} epochs takes {rest:.2f} s. With a reward that takes as long again, it takes "
+            f"{in_turn:.2f} s, and with `rl.staleness: 1` {overlapped:.2f} s: {in_turn / overlapped:.2f} times as fast."
+        )
 
 
 if __name__ == "__main__":

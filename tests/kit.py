@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -266,3 +267,8 @@ def finish(process, status=0):
 
 def run(command, status=0, **options):
     return finish(start(command, **options), status)
+
+
+def long(*cases):
+    """Parameters that only `make test-long` runs."""
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long) for case in cases]

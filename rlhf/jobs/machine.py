@@ -8,6 +8,7 @@ from collections.abc import Callable
 import psutil
 from transformers import PreTrainedConfig
 
+from rlhf.config.launcher import asks_for_fsdp
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.inputs import check_inputs_survive
@@ -72,8 +73,8 @@ def check_pipeline(
 def check_parallel(config: Config, model: PreTrainedConfig, world: World, deepspeed: DeepSpeedSettings | None) -> None:
     if uses_fsdp(config) and deepspeed:
         raise InputError("FSDP2 and `parallel.tensor` take the place of DeepSpeed. Launch with configs/fsdp2.yaml.")
-    if config.parallel.fsdp and world.size == 1:
-        log.warning("`parallel.fsdp` has no effect in one process.")
+    if (config.parallel.fsdp or asks_for_fsdp()) and world.size == 1:
+        log.warning("FSDP2 has no effect in one process.")
     if (width := config.parallel.tensor) == 1:
         return
     text = text_config(model)

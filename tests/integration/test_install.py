@@ -40,7 +40,7 @@ def installed(source, tmp_path):
     return environment / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", kit.long("wheel", "git"))
 def test_the_demo_and_the_launch_line_run_from_an_installed_copy(tmp_path, config_file, source):
     programs, work = installed(source, tmp_path), tmp_path / "work"
     work.mkdir()

@@ -27,6 +27,7 @@ def test_the_launch_line_on_real_data_with_real_pythia(real_data, tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").config.hidden_size == 512
 
 
+@pytest.mark.long
 def test_a_launcher_file_may_hold_the_deepspeed_settings_itself(launch, config_file):
     command = [kit.ROOT / "rlhf/__main__.py", "dpo", "--configs", config_file("dpo")]
     printed = launch(kit.ROOT / "configs/zero3_offload.yaml", *command)

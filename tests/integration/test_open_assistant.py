@@ -152,6 +152,7 @@ def test_its_launcher_files(launch):
     )
 
 
+@pytest.mark.long
 def test_sft_under_the_deepspeed_launcher(tmp_path):
     command = [
         kit.BIN / "deepspeed",

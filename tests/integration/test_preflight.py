@@ -232,7 +232,7 @@ def test_cpu_offload_with_no_compiler_says_so_and_plain_runs_need_none(train, de
 
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
-    [("USE_FSDP", "true", "FSDP, which is not supported"), ("MIXED_PRECISION", "bf16", "switches on bf16")],
+    [("USE_FSDP", "true", "FSDP of version 1"), ("MIXED_PRECISION", "bf16", "switches on bf16")],
 )
 def test_the_launcher_is_never_overruled_silently(train, monkeypatch, variable, value, message):
     monkeypatch.setenv(f"ACCELERATE_{variable}", value)
@@ -282,7 +282,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(real_data, tmp_path
 
 
 def test_the_public_names_are_pinned():
-    assert rlhf.__all__ == ["InputError", "Result", "RunError", "train"]
+    assert rlhf.__all__ == ["Event", "InputError", "Result", "RunError", "train"]
     assert list(inspect.signature(rlhf.train).parameters) == [
         "configs",
         "trainer",

@@ -62,7 +62,10 @@ def test_a_callback_fails_or_stops_all_ranks_together(on_two_ranks, job):
     assert len(kit.read_lines("two/rollouts.jsonl")) == 11
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+RARER = ["ptx", "gspo", "dr_grpo", "cispo", "reinforce_pp", "checkpointing", "distill"]
+
+
+@pytest.mark.parametrize("name", [*(name for name in VARIANTS if name not in RARER), *kit.long(*RARER)])
 def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name):
     trainer, overrides, engines = VARIANTS[name]
     overrides = overrides | {"length": 1 if trainer == "rl" else 4}
@@ -77,11 +80,12 @@ def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name):
     ("trainer", "engine"),
     [
         # Loading depends on the stage and on the offload, but not on their pairing.
-        *(("sft", engine) for engine in ["ddp", "zero1", "zero3_offload", "pipeline"]),
-        *((trainer, "zero2_offload") for trainer in ["rl", "rm"]),
-        *(
-            pytest.param("sft", engine, marks=pytest.mark.long)
-            for engine in ["zero1_offload", "zero2", "zero2_offload", "zero3"]
+        ("sft", "ddp"),
+        ("sft", "zero3_offload"),
+        ("rl", "zero2_offload"),
+        *kit.long(("rm", "zero2_offload")),
+        *kit.long(
+            *(("sft", name) for name in ["pipeline", "zero1", "zero1_offload", "zero2", "zero2_offload", "zero3"])
         ),
     ],
 )
@@ -95,6 +99,7 @@ def test_resuming_is_bit_for_bit(on_two_ranks, job, trainer, engine):
     assert kit.untimed("whole") == kit.untimed("parts") and len(kit.untimed("parts")) == 7
 
 
+@pytest.mark.long
 def test_a_pipeline_keeps_tied_embeddings_tied(on_two_ranks, job, alone, tiny):
     options = {"length": 8, "model__name": tiny("gpt2")}
     on_two_ranks(job("two", "pipeline", "sft", **options))
@@ -110,7 +115,7 @@ def test_a_run_moves_between_rank_counts(on_two_ranks, job, alone, train):
         assert kit.largest_gap("whole", moved) < 1e-5
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
+@pytest.mark.parametrize("trouble", ["raise", "hang", "SIGTERM", *kit.long("nan", "short")])
 def test_trouble_on_one_rank_ends_both_with_one_message(on_two_ranks, job, trouble):
     hangs, arguments = trouble == "hang", {"trouble": trouble, "on_call": 4, "on_rank": 1}
     troubled = job("run", length=3, rewards=[kit.reward("troubled", timeout=2 if hangs else 600, args=arguments)])

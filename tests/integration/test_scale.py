@@ -39,10 +39,8 @@ def assert_equal_one_process(alone, runs, trainer, **overrides):
     ("trainer", "overrides"),
     [
         ("rl", {"length": 2}),
-        ("rl", LORA),
-        ("rm", {"length": 4}),
         ("dpo", LORA | {"length": 4}),
-        ("distill", {"length": 4}),
+        *kit.long(("rl", LORA), ("rm", {"length": 4}), ("distill", {"length": 4})),
     ],
 )
 def test_fsdp2_and_tensor_parallelism_give_one_processs_weights(on_two_ranks, job, alone, trainer, overrides):
@@ -51,15 +49,7 @@ def test_fsdp2_and_tensor_parallelism_give_one_processs_weights(on_two_ranks, jo
     assert_equal_one_process(alone, ["fsdp2", "tensor"], trainer, **overrides)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "gpt2",
-        "qwen3",
-        "gemma3_text",
-        *(pytest.param(kind, marks=long) for kind in ("llama", "mistral", "qwen2", "phi3")),
-    ],
-)
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", *kit.long("llama", "mistral", "qwen2", "qwen3", "phi3")])
 def test_each_family_splits(on_two_ranks, job, alone, tiny, kind):
     options = {"length": 3, "model__name": kit.stored_in(torch.float16, tiny(kind), Path(kind).absolute())}
     engines = ["tensor", "zero_bubble", "fsdp2"]
@@ -68,6 +58,7 @@ def test_each_family_splits(on_two_ranks, job, alone, tiny, kind):
     assert 0 < kit.read_lines("zero_bubble/metrics.jsonl")[-1]["time/bubble_share"] < 1
 
 
+@long
 def test_a_family_off_the_fast_path_and_an_adapter_export_under_fsdp2(on_two_ranks, job, alone, tiny):
     plain, adapter = {"model__name": tiny("opt")}, {"model__lora": {"export": "adapter"}}
     on_two_ranks(job("plain", "fsdp2", **plain), job("adapter", "fsdp2", **adapter))
@@ -187,9 +178,7 @@ def test_a_checkpoint_of_each_engine_resumes_on_the_others(on_two_ranks, job, al
         assert files == {"state.json", "tensors-0000.safetensors", "tensors-0001.safetensors"}
 
 
-@pytest.mark.parametrize(
-    "engine", ["fsdp2", *(pytest.param(name, marks=long) for name in ("tensor", "zero_bubble", "2bw", "zero3"))]
-)
+@pytest.mark.parametrize("engine", ["fsdp2", *kit.long("tensor", "zero_bubble", "2bw", "zero3")])
 def test_sigkill_in_a_background_save_loses_nothing(fork_ranks, on_two_ranks, job, engine):
     options = {"length": 6, "train__checkpoint_every": 2, "train__eval_every": 0}
     survivor, victim = fork_ranks("train_saving_in_the_background", job("killed", engine, "sft", **options))

@@ -150,7 +150,7 @@ def test_killing_a_server_at_ten_moments_loses_nothing(served, stand_in):
     assert not moments and rollouts("run") == rollouts("calm") and kit.largest_gap("run", "calm") == 0
 
 
-@pytest.mark.parametrize("fault", ["errors", "hangs", "restarts unseen"])
+@pytest.mark.parametrize("fault", ["errors", *kit.long("hangs", "restarts unseen")])
 def test_a_faulty_servers_requests_go_to_another(served, stand_in, caplog, fault):
     served(stand_in(), output="calm")
     faulty = stand_in()
@@ -232,14 +232,17 @@ def test_a_rollback_drops_what_was_in_flight(served, stand_in, monkeypatch):
     assert metrics[-1]["guards/rollbacks"] == 1 and metrics[1]["policy/sampler_drift"] < 1e-4
 
 
-def test_a_server_that_has_recovered_gets_requests_again(served, stand_in):
+def test_a_server_that_has_recovered_gets_requests_again(served, stand_in, monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.served.pool._AVOIDANCE", 0)
+    monkeypatch.setattr("rlhf.rollout.served.pool._FIRST_WAIT", 1e-3)
     once = iter([500])
     (faulty := stand_in()).before = lambda path, count: next(once, None) if path == "/collective_rpc" else None
     served(faulty, stand_in(), callbacks=lambda event: faulty.paths.clear() if event.iteration == 2 else None)
     assert next(once, None) is None and faulty.paths.count("/v1/completions") > 2
 
 
-def test_a_frozen_server_holds_up_only_one_iteration(served, stand_in):
+def test_a_frozen_server_holds_up_only_one_iteration(served, stand_in, monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.served.pool._AVOIDANCE", 1000)  # longer than the run, on any machine
     frozen = stand_in()
 
     def freeze(event):

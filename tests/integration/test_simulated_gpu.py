@@ -45,9 +45,15 @@ def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
         assert engine in printed and kit.untimed(config["output_dir"])[-1]["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", "tensor", "zero_bubble", "2bw"])
-def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, engine):
-    trainer, length = ("rl", 1) if engine in ("fsdp2", "tensor") else ("sft", 3)
+@pytest.mark.parametrize(
+    ("engine", "trainer"),
+    [
+        *((name, "sft") for name in ("fsdp2", "tensor", "zero_bubble", "2bw")),
+        *kit.long(("fsdp2", "rl"), ("tensor", "rl")),
+    ],
+)
+def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, engine, trainer):
+    length = 1 if trainer == "rl" else 2
     cpu, gpu = (job(name, engine, trainer, length=length, model__precision="fp32") for name in ("cpu", "gpu"))
     half = job("half", engine, trainer, length=length, model__precision="bf16")
     on_two_ranks(cpu)

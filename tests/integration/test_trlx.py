@@ -151,8 +151,9 @@ def test_ilql_is_refused_however_it_is_asked_for():
 @pytest.mark.parametrize(
     ("example", "flags", "metric", "gain"),
     [
-        ("shortest_paths", "", "metrics/optimality", 0.8),
-        ("dense_reward", "--rl.iterations 12", "reward/mean", 4),
+        *kit.long(
+            ("shortest_paths", "", "metrics/optimality", 0.8), ("dense_reward", "--rl.iterations 12", "reward/mean", 4)
+        ),
         (
             "sentiment_lora",
             "--model.name EleutherAI/pythia-14m --rl.iterations 1 --train.eval_size 8 --sampling.top_k 50",

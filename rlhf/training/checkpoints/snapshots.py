@@ -32,10 +32,10 @@ class Progress:
     skips_in_a_row: int = 0
     sound_round: int = 0  # the last round whose starting weights went on to give a finite update
     eval_score: float | None = None  # from this round's evaluation, if it had one
+    unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
     first_score: float | None = None  # of the starting model
     best_score: float | None = None
     evaluations_since_best: int = 0
-    unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
 
     def stored(self) -> dict[str, Json]:
         return {key.replace("eval_score", SCORE): value for key, value in asdict(self).items()}

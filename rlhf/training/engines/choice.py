@@ -20,7 +20,7 @@ from rlhf.world import World
 
 def uses_fsdp(config: Config) -> bool:
     """Also for tensor parallelism alone."""
-    return launcher.ranks() > 1 and (launcher.asks_for_fsdp() or config.parallel.fsdp or config.parallel.tensor > 1)
+    return (launcher.asks_for_fsdp() or config.parallel.fsdp or config.parallel.tensor > 1) and launcher.ranks() > 1
 
 
 def shares_weights(config: Config, deepspeed: DeepSpeedSettings | None) -> bool:

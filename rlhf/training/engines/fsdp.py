@@ -76,7 +76,7 @@ class FsdpEngine(TorchEngine):
     def _shared_out(self, root: _Root, splits: dict[Tensor, Split]) -> Any:
         """A block at a time. Of a weight that still lies in its file, only this rank's rows are read."""
         device, dtype, done = self.world.device, self._precision.weight_dtype, set[Tensor]()
-        mesh = DeviceMesh.from_group(self._across, device.type) if self._replicas > 1 else None
+        mesh = DeviceMesh.from_group(self._across, self.world.backend.name) if self._replicas > 1 else None
         policy = MixedPrecisionPolicy(dtype if self._precision.half_weights else None, torch.float32, None, False)
         for buffer in root.buffers():
             buffer.data = buffer.data.to(device)
