@@ -223,7 +223,11 @@ def estimate_memory(
         if setup.on_gpu:
             slots, prompt = decode_slots(config, ranks), tokens - config.sampling.max_new_tokens
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
-            decoding = max(layer * prefill / batch, 16 * slots * size.vocabulary)
+            # With no backward pass, attention's tensors and the norms' inputs are gone by the time of the MLP.
+            a_token = (
+                _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * number) * size.width
+            )
+            decoding = max(a_token * prefill * (1 + 3 / width) / 4, 16 * slots * size.vocabulary)
         phases["sampling"] = whole + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
         if is_served:
             states, phases["sampling"] = 0, whole + layer + logits

@@ -75,7 +75,7 @@ def test_pinned_blocks_are_counted_as_powers_of_two():
         ("rl", {"model__lora": {}, "model__quantize": "4bit", "memory__gradient_checkpointing": True}),
     ],
 )
-def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, trainer, settings):
+def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, caplog, trainer, settings):
     model = kit.stored_in(
         torch.bfloat16, tiny("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=3), "m"
     )
@@ -96,6 +96,7 @@ def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, train
         run.run(job)
     estimate = job.estimate(job.setup)
     print(estimate, live)
+    assert "switched off" not in caplog.text
     assert estimate.device_peak - estimate.resident["CUDA"] == pytest.approx(live.peak, rel=0.15)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from simulated_cuda.device import DeviceFault, _note, _place, _storage, _tensors, _where, counting
+from simulated_cuda.device import DeviceFault, _as_host, _note, _place, _storage, _tensors, _where, counting
 
 
 class _Memory:
@@ -93,7 +93,7 @@ class CUDAGraph:
                 raise DeviceFault(f"a graph reads a tensor that was freed or moved after its capture at {memory.where}")
             return view.of(storage)
 
-        with _unobserved():
+        with _unobserved(), _as_host():
             for func, inputs, outputs in self.calls:
                 args, kwargs = tree_map_only(_View, find, inputs)
                 for memory, tensor in zip(outputs, _tensors([func(*args, **kwargs)]), strict=True):
