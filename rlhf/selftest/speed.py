@@ -55,7 +55,7 @@ def measure(backend: Backend, load: Workload) -> Metrics:
     )
     with device:
         plain = transformers.LlamaForCausalLM(config).eval()
-    ours, weights = as_language_model(copy.deepcopy(plain), precision), plain.num_parameters()
+    ours, weights = as_language_model(copy.deepcopy(plain).to(device), precision), plain.num_parameters()
     cast_weights(plain, dtype)
     ids = np.random.default_rng(0).integers(2, 256, (load.rows, 2 * load.tokens))
     on_device, count = backend.upload(ids), load.rows * load.tokens

@@ -104,7 +104,7 @@ class Pool:
                 await self._prepare(server, weights)
                 result = await request(server.client, self.transfer.adapter or server.model)
                 if await server.client.tag() != weights.tag:
-                    raise Fault("its weights changed while it sampled. Does another run use it too?")
+                    raise Fault("its weights changed while it sampled, by a restart or by another run")
                 server.faults = 0
                 return result
             except Fault as fault:
