@@ -66,8 +66,7 @@ def check_pipeline(
         and model.num_hidden_layers >= stages,
         "all layers to train": not config.model.lora and config.model.top_layers(1) is None,
     }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise InputError(f"`pipeline.stages: {stages}` needs {' and '.join(unmet)}.")
+    _require(f"pipeline.stages: {stages}", needs)
 
 
 def check_parallel(config: Config, model: PreTrainedConfig, world: World, deepspeed: DeepSpeedSettings | None) -> None:
@@ -88,8 +87,7 @@ def check_parallel(config: Config, model: PreTrainedConfig, world: World, deepsp
             n % width for n in sizes
         ),
     }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise InputError(f"`parallel.tensor: {width}` needs {' and '.join(unmet)}.")
+    _require(f"parallel.tensor: {width}", needs)
 
 
 def _has_fp32_masters(config: Config, world: World) -> bool:
@@ -111,8 +109,13 @@ def check_quantization(config: Config, model: PreTrainedConfig, deepspeed: DeepS
         "one process or configs/ddp.yaml in place of DeepSpeed or FSDP2": not (deepspeed or uses_fsdp(config)),
         f"a family on the fast path other than GPT-2, where this is {model.model_type}": is_quantizable(model),
     }
-    if config.model.quantize and (unmet := [need for need, met in needs.items() if not met]):
-        raise InputError(f"`model.quantize: {config.model.quantize}` needs {' and '.join(unmet)}.")
+    if config.model.quantize:
+        _require(f"model.quantize: {config.model.quantize}", needs)
+
+
+def _require(setting: str, needs: dict[str, bool]) -> None:
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"`{setting}` needs {' and '.join(unmet)}.")
 
 
 def is_quantizable(model: PreTrainedConfig) -> bool:

@@ -28,6 +28,7 @@ from rlhf.jobs.trainee import Trainee
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
+from rlhf.models.trained import model_prefix
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
@@ -174,7 +175,7 @@ def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
     folder.clear(scratch_only=not clear)
     folder.write_config(config)
     for lines in (folder.metrics, folder.samples):
-        folder.ledger.claim(lines).touch()
+        folder.ledger.create(lines)
 
 
 def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
@@ -184,8 +185,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
     last_change = job.finish(loop.algorithm, engine)
     if engine.shares_weights:
         (trainee := job.world.locally(trainee.again)).trainable()
-        prefix = "language_model.model." if job.name == "rl" else "model."
-        stream = trainee.with_trained(lambda name: engine.weight(prefix + name))
+        stream = trainee.with_trained(lambda name: engine.weight(model_prefix(job.name) + name))
 
     def write() -> None:
         datasets = [source.spec for source in job.sources()]

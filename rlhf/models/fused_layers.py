@@ -1,5 +1,6 @@
 """The attention and the norms of Llama and its kin, in few enough operations for a GPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,9 +58,6 @@ class _Rotation(torch.autograd.Function):
         return backend_for(cos.device).rotated(gradient, cos, -sin, ctx.dtype), None, None, None
 
 
-_MIXED: dict[tuple[type, type], type[nn.Module]] = {}  # one class for all layers, so that they compile once
-
-
 def fuse_layers(
     model: PreTrainedModel,
     window: Callable[[nn.Module], int | None] = lambda attention: getattr(attention, "sliding_window", None),
@@ -80,5 +78,7 @@ def fuse_layers(
             layer.self_attn.window = window(old)
 
 
-def _mixed(ours: type, theirs: type) -> type[nn.Module]:
-    return _MIXED.setdefault((ours, theirs), type(f"Fused{theirs.__name__}", (ours, theirs), {}))
+# One class for all layers, so that they compile once.
+_mixed: Callable[[type, type], type[nn.Module]] = functools.cache(
+    lambda ours, theirs: type(f"Fused{theirs.__name__}", (ours, theirs), {})
+)

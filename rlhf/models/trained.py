@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def model_prefix(trainer: str) -> str:
+    """What an engine and a checkpoint put before the names that the model gives its weights."""
+    return "language_model.model." if trainer == "rl" else "model."
+
+
 @dataclass
 class Trained:
     checkpoint: Checkpoint
@@ -35,7 +40,7 @@ class Trained:
     @property
     def weights(self) -> dict[str, str]:
         """The tensors' names in the checkpoint, by their names in the model. A critic's are not among them."""
-        prefix = "weight/language_model.model." if self.trainer == "rl" else "weight/model."
+        prefix = f"weight/{model_prefix(self.trainer)}"
         return {key.removeprefix(prefix): key for key in self.checkpoint.state["tensors"] if key.startswith(prefix)}
 
     @property
