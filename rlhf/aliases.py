@@ -1,4 +1,4 @@
-"""Keeps the names of earlier releases working where they were. Nothing else in the package knows them."""
+"""Keeps the names of earlier releases working where they were. Those that need code of their own are in `retired`."""
 
 import functools
 import inspect
@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import MappingProxyType, ModuleType
-from typing import Any
+from operator import attrgetter
+from types import ModuleType
 
 # Each earlier module, and the modules that hold what it lost.
 MOVED = {
@@ -19,7 +19,7 @@ MOVED = {
     "rlhf.algorithms.group": ".algorithms.rl.on_policy",
     "rlhf.algorithms.health": ".algorithms.rl.summaries .algorithms.rl.health",
     "rlhf.algorithms.losses": ".algorithms.rl.losses .algorithms.supervised.losses",
-    "rlhf.algorithms.on_policy": ".algorithms.rl.on_policy .rollout.episode",
+    "rlhf.algorithms.on_policy": ".algorithms.rl.on_policy .retired",
     "rlhf.algorithms.ppo": ".algorithms.rl.on_policy",
     "rlhf.algorithms.reward_modeling": ".algorithms.supervised.reward_modeling",
     "rlhf.algorithms.sft": ".algorithms.supervised.sft",
@@ -28,28 +28,28 @@ MOVED = {
     "rlhf.data.cells": ".data.messages",
     "rlhf.data.order": ".data.order",
     "rlhf.jobs.metrics": "reward_models.metrics",
-    "rlhf.jobs.rl": "",
+    "rlhf.jobs.rl": ".retired",
     "rlhf.jobs.speaker": ".jobs.inference",
     "rlhf.models.attention": ".backends.cpu.attention .backends.attention",
-    "rlhf.models.buffers": ".backends .backends.cpu.buffers .backends.cpu.attention",
-    "rlhf.models.first_layer": ".backends.modules .models.skipped_rows",
+    "rlhf.models.buffers": ".backends .backends.cpu.buffers .backends.cpu.attention .retired",
+    "rlhf.models.first_layer": ".backends.modules .models.skipped_rows .retired",
     "rlhf.models.fused_attention": ".backends.cpu.attention",
     "rlhf.models.gelu": ".backends.cpu.layers",
-    "rlhf.models.kernels": ".models.linear .backends.cpu.layers",
+    "rlhf.models.kernels": ".models.linear .backends.cpu.layers .retired",
     "rlhf.models.last_layer": ".models.skipped_rows",
     "rlhf.models.native": "",
     "rlhf.models.native.library": ".backends.cpu.native.library",
-    "rlhf.models.neox": ".models.families.gpt_neox",
+    "rlhf.models.neox": ".models.families.gpt_neox .retired",
     "rlhf.models.offload": ".models.offload",
     "rlhf.models.own_products": ".backends.cpu.products",
     "rlhf.models.packed": ".models.packed_model",
-    "rlhf.models.packing": ".backends .models.layout",
+    "rlhf.models.packing": ".retired .backends .models.layout",
     "rlhf.models.prediction": ".backends.logits",
-    "rlhf.models.products": ".backends.cpu.products",
+    "rlhf.models.products": ".backends.cpu.products .retired",
     "rlhf.rollout.alignment": "reward_models.alignment",
     "rlhf.rollout.deadline": "reward_models.deadline",
     "rlhf.rollout.draws": ".backends.logits",
-    "rlhf.rollout.experience": ".rollout.episode .rollout.collector",
+    "rlhf.rollout.experience": ".rollout.collector .retired",
     "rlhf.rollout.rewards": "reward_models.contract reward_models.reward_set",
     "rlhf.rollout.sampler": ".rollout.sampling .rollout.local_sampler",
     "rlhf.training.checkpoints": ".training.checkpoints.store",
@@ -72,13 +72,25 @@ RENAMED = {
     "Sampler": "LocalSampler",
     "KernelLinear": "MixedLinear",
     "KernelConv1D": "MixedConv1D",
-    **dict.fromkeys(["Rollout", "Experience"], "Episode"),
     **dict.fromkeys(["PPO", "GroupBaseline"], "OnPolicy"),
 }
 # Of attributes, methods and arguments, in the classes of these modules.
 RENAMED_MEMBERS = {"dice": "seeds", "whole": "unsharded", "merit": "eval_score", "panel": "reward_set"}
 _WITH_RENAMED_MEMBERS = ("rlhf.algorithms.", "rlhf.training.", "rlhf.jobs.rl", "rlhf.types")
-_BACKEND_METHODS = "add_product affine cache_blocks converted copy_rotated prepack product set_product wide_product"
+# For each class, where its instances now have what they had under these names.
+_MOVED_MEMBERS = {
+    "reward_models.classifier:ClassifierScorer": {"resident": "frozen"},
+    "rlhf.jobs.rl:RLJob": {"panel": "reward_set"},
+    "rlhf.models.packed_model:CachedDecoder": {
+        "device": "model.device",
+        **{name: f"cache.{name}" for name in ("cache_for", "layers", "lengths", "max_tokens", "slots", "write")},
+    },
+}
+_RETIRED_MEMBERS: dict[str, tuple[str, Callable[[Callable[..., object]], object]]] = {
+    "rlhf.algorithms.rl.on_policy:OnPolicy": ("advantages", lambda method: method),
+    "rlhf.rollout.episode:Episode": ("table", property),
+}
+_WITH_OLD_MEMBERS = (*_WITH_RENAMED_MEMBERS, *(key.split(":")[0] for key in (*_MOVED_MEMBERS, *_RETIRED_MEMBERS)))
 
 
 def install() -> None:
@@ -87,7 +99,7 @@ def install() -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in MOVED and not name.startswith(_WITH_RENAMED_MEMBERS):
+        if name not in MOVED and not name.startswith(_WITH_OLD_MEMBERS):
             return None
         if (spec := PathFinder.find_spec(name, path)) and spec.origin:
             spec.loader = _Loader(name, spec.origin) if type(spec.loader) is SourceFileLoader else spec.loader
@@ -101,46 +113,28 @@ class _Loader(SourceFileLoader):
             super().exec_module(module)
         if self.name in MOVED:
             vars(module)["__getattr__"] = functools.partial(_moved, self.name)
-        for kind in vars(module).values() if self.name.startswith(_WITH_RENAMED_MEMBERS) else ():
+        for kind in vars(module).values() if self.name.startswith(_WITH_OLD_MEMBERS) else ():
             if isinstance(kind, type) and kind.__module__ == self.name:
                 _add_old_members(kind)
 
 
 def _moved(module: str, name: str) -> object:
-    places = [vars(import_module(place, "rlhf")) for place in MOVED[module].split() if not name.startswith("__")]
-    if found := [names[known] for known in (RENAMED.get(name), name) for names in places if known in names]:
-        return found[0]
-    if module.startswith(("rlhf.models.", "rlhf.jobs.rl")) and (retired := _retired(name)):
-        return retired
+    for known in () if name.startswith("__") else (RENAMED.get(name), name):
+        for place in MOVED[module].split():
+            if known in (names := vars(import_module(place, "rlhf"))):
+                return names[known]
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-def _retired(name: str) -> object:
-    """What became a method, or a setting."""
-
-    def backend(device: object) -> Any:
-        return import_module("rlhf.backends").backend_for(device)
-
-    def method(*arguments: Any, **named: Any) -> object:
-        values = [
-            item
-            for value in (*arguments, *named.values())
-            for item in (value if isinstance(value, Sequence) else [value])
-        ]
-        return getattr(backend(next(v.device for v in values if hasattr(v, "device"))), name)(*arguments, **named)
-
-    if name == "ALGORITHMS":
-        return MappingProxyType(dict.fromkeys(["ppo", "grpo", "rloo"], _moved("rlhf.algorithms.ppo", "PPO")))
-    functions: dict[str, Callable[..., object]] = {
-        "has_fast_bf16": lambda device: "bf16" in backend(device).fast_precisions(),
-        "has_fast_int16": lambda device: "int16" in backend(device).fast_precisions(),
-        "repeats_in": lambda ids, device: backend(device).repeats_in(ids),
-        "trial_prompts": lambda corpus, encoder: corpus.first_examples(encoder, 4),
-    }
-    return method if name in _BACKEND_METHODS.split() else functions.get(name)
-
-
 def _add_old_members(kind: type) -> None:
+    key = f"{kind.__module__}:{kind.__name__}"
+    for old, place in _MOVED_MEMBERS.get(key, {}).items():
+        setattr(kind, old, _alias_of(place))
+    if key in _RETIRED_MEMBERS:
+        retired, wrap = _RETIRED_MEMBERS[key]
+        setattr(kind, retired, wrap(lambda *given, **named: vars(import_module("rlhf.retired"))[retired](*given, **named)))
+    if not kind.__module__.startswith(_WITH_RENAMED_MEMBERS):
+        return
     for name, member in list(vars(kind).items()):
         if inspect.isfunction(member) and inspect.signature(member).parameters.keys() & set(RENAMED_MEMBERS.values()):
             setattr(kind, name, _taking_old_arguments(member))
@@ -152,12 +146,10 @@ def _add_old_members(kind: type) -> None:
 
 
 def _follow_old_overrides(subclass: type) -> None:
-    if "advantages" in vars(subclass):
-        raise TypeError(
-            "`OnPolicy.advantages` is not called. Name a function as `rl.advantage`; see docs/extending.md."
-        )
     for old in RENAMED_MEMBERS.keys() & vars(subclass):
         setattr(subclass, RENAMED_MEMBERS[old], vars(subclass)[old])
+    if hasattr(subclass, "advantages"):
+        import_module("rlhf.retired").call_overrides(subclass)
 
 
 def _taking_old_arguments(function: Callable[..., object]) -> Callable[..., object]:
@@ -168,5 +160,8 @@ def _taking_old_arguments(function: Callable[..., object]) -> Callable[..., obje
     return call
 
 
-def _alias_of(name: str) -> property:
-    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+def _alias_of(path: str) -> property:
+    owner, _, name = path.rpartition(".")
+    return property(
+        attrgetter(path), lambda self, value: setattr(attrgetter(owner)(self) if owner else self, name, value)
+    )

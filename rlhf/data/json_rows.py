@@ -19,7 +19,7 @@ _BLOCK = 1 << 18
 _NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # joined files keep their byte-order marks, DOS files an end mark
 
 
-def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collection[str]) -> Iterator[Row]:
+def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collection[str] = ()) -> Iterator[Row]:
     stream = _Stream(file, path)
     if stream.peek() == "{":
         row = stream.value(limit=MAX_HELD)

@@ -11,7 +11,7 @@ from torch import nn
 from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
-from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.algorithms.rl.objectives import OBJECTIVES, objective_of
 from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
 from rlhf.config.schema import Model
 from rlhf.data.encoding import Encoder
@@ -38,6 +38,7 @@ from rlhf.types import Prompt, Tokens
 
 log = logging.getLogger(__name__)
 
+ALGORITHMS = dict.fromkeys(OBJECTIVES, OnPolicy)
 _TRIAL_PROMPTS = 4
 
 
@@ -189,7 +190,7 @@ class RLJob(Job[Prompt]):
         if not self.held_out:
             log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
         data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
-        algorithm = OnPolicy(config, policy, collector, data)
+        algorithm = ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
         algorithm.watched = [reward for reward in self.reward_set.rewards if reward.watched]
         if (settings := config.eval_sampling) != config.sampling:
             algorithm.eval_sampler = self.sampler_class(

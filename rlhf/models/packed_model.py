@@ -166,7 +166,9 @@ class _Prefill(Packed):
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
         self.sources = to_device(np.concatenate(self.rows), device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
         return super().attend(layer, query, key, value, scale, window)
 

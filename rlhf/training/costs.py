@@ -40,14 +40,17 @@ class Size:
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
     packs: bool  # and fuses its head
-    head: int
-    active: int  # of `blocks`, those that one token uses: a mixture picks a few of its experts
+    head: int = 0  # if not `vocabulary * width`
+    active: int = 0  # if a token uses only so many of `blocks`: a mixture picks a few of its experts
     pinned: int = 0  # `total` with each tensor rounded up to a power of two, as pinned host memory is
     mlp_width: int = 0
     gated: bool = False  # its MLP multiplies two such vectors
     stored: torch.dtype = torch.float32  # in the checkpoint
     shrinks: bool = False  # a GPU may keep its frozen blocks in 16 bits
     tables_shrink: bool = False  # and its embeddings and head, if they are stored so
+
+    def __post_init__(self) -> None:
+        vars(self).update(head=self.head or self.vocabulary * self.width, active=self.active or self.blocks)
 
     @classmethod
     def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:

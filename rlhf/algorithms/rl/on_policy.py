@@ -25,7 +25,7 @@ from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector, InFlight
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampling import Sampler
-from rlhf.types import Evaluation, Metrics, Prompt
+from rlhf.types import Evaluation, Floats, Metrics, Prompt
 
 EVAL_PROMPTS = 64
 
@@ -233,10 +233,14 @@ class OnPolicy(Algorithm):
         for episode in episodes:
             episode.rewards = (episode.score.per_token / divisor).clip(-limit, limit)
             episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
-        for episode, advantages in zip(episodes, self.update.objective.advantages(episodes, settings), strict=True):
-            episode.advantages = advantages
-            episode.returns = episode.values + (0 if self.model.critic is None else critic_errors(episode, settings))
+        for episode, *estimates in zip(episodes, *self._estimates(episodes, settings), strict=True):
+            episode.advantages, episode.returns = estimates
         return float(np.mean([np.abs(episode.score.per_token).max() > limit * divisor for episode in episodes]))
+
+    def _estimates(self, episodes: list[Episode], settings: RL) -> tuple[list[Floats], list[Floats]]:
+        """The advantages, and the critic's targets."""
+        advantages, has_critic = self.update.objective.advantages(episodes, settings), self.model.critic is not None
+        return advantages, [e.values + (critic_errors(e, settings) if has_critic else 0) for e in episodes]
 
     def _steps(self, episodes: list[Episode], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
         size, step = self.config.train.batch_size, round_index * self.steps_per_round
@@ -247,10 +251,13 @@ class OnPolicy(Algorithm):
             for start in range(0, len(order), size):
                 if step >= self.total_steps:
                     return
-                term = self.update.term([episodes[index] for index in order[start : start + size]])
+                term = self._term([episodes[index] for index in order[start : start + size]])
                 # The term that uses every parameter goes last, where the engines expect all gradients.
                 yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
                 step += 1
+
+    def _term(self, batch: list[Episode]) -> Term:
+        return self.update.term(batch)
 
     def _pretraining(self, step: int, seeds: Seeds) -> list[Term]:
         if not (examples := self.data.pretraining):
