@@ -18,7 +18,7 @@ from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
-from rlhf.models.checkpoint import checkpoint_at
+from rlhf.models.checkpoint import checkpoint_at, warn_if_outdated
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.reporting.signatures import is_signed
 
@@ -139,7 +139,7 @@ def report(options: Namespace) -> None:
 
 
 def compare(options: Namespace, load: LoadConfig) -> None:
-    config = _config_for(options.second, options, load)
+    config = _config_for(options.second, options, load, options.first)
     if options.samples < 2:
         raise InputError("--samples must be at least 2.")
     judges = []
@@ -206,11 +206,12 @@ def export(options: Namespace) -> None:
 
 
 def chat(options: Namespace, load: LoadConfig) -> None:
-    options.configs = [
-        {"sampling": {"max_new_tokens": 200, "max_prompt_tokens": 2**20, "top_p": 0.9}},
-        *options.configs,
-    ]
+    options.configs = [{"sampling": {"max_new_tokens": 200, "top_p": 0.9}}, *options.configs]
     config = load()
+    _check_pins(options, config, options.model)
+    if "max_prompt_tokens" not in (settings := config.sampling).model_fields_set:  # the history is the prompt
+        room = max((settings.max_episode_tokens or 2**20) - settings.max_new_tokens, settings.max_prompt_tokens)
+        config = config.model_copy(update={"sampling": settings.model_copy(update={"max_prompt_tokens": room})})
     from rlhf.jobs.chat import converse
 
     converse(options.model, config)
@@ -231,6 +232,7 @@ def push(options: Namespace) -> None:
     private = stored.private and not options.public
     hub.check_login(stored.repo, private)
     if not checkpoint:
+        warn_if_outdated(run.path)
         hub.push(model, stored.repo, private)
         return
     from rlhf.jobs.export import push_checkpoint
@@ -238,14 +240,25 @@ def push(options: Namespace) -> None:
     push_checkpoint(checkpoint, stored.repo, private)
 
 
-def _config_for(model: str, options: Namespace, load: LoadConfig) -> Config:
+def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: str | None = None) -> Config:
     """With no --configs, that of the model's own run."""
     if not options.configs:
         path = RunFolder(model).path
         run = RunFolder(path.absolute().parent if path.name == "model" and path.is_dir() else path)
         checkpoint = checkpoint_at(path)
         options.configs = [checkpoint.config_source] if checkpoint else [run.config] * run.config.is_file()
-    return load()
+    config = load()
+    _check_pins(options, config, model, other_model)
+    return config
+
+
+def _check_pins(options: Namespace, config: Config, *models: str | None) -> None:
+    for key in ("model.revision", "model.tokenizer"):
+        if key in options.overrides and config.model.name not in (None, *models):
+            raise InputError(
+                f"--{key} holds only for the config's `model.name`, {config.model.name}. To apply it to {models[0]}, "
+                f"give `--model.name {models[0]}` too."
+            )
 
 
 @contextmanager

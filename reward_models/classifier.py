@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,10 @@ from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
 from rlhf.config.schema import Memory, Reward
 from rlhf.data.batching import by_token_budget
+from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
+from rlhf.data.rendering import Rendering
+from rlhf.data.template import any_of
 from rlhf.errors import InputError, suggest
 from rlhf.models.descriptions import describe
 from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
@@ -23,7 +29,7 @@ from rlhf.models.loading import as_scalar_model, cast_weights, check_family, loa
 from rlhf.models.offload import FrozenModel
 from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.scalar import ScalarModel
-from rlhf.types import Ints, Record
+from rlhf.types import Ints, Message, Record, ToolCall, as_line, as_reply
 
 log = logging.getLogger("rlhf.rewards")
 
@@ -41,7 +47,7 @@ class Renderer:
     def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
         """The ids and their segments. The start is cut if they are too long, so that the response stays."""
         if self.input == "sample":
-            kept, is_cut = self.chat.for_scoring(_conversation(sample), self.limit)
+            kept, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit)
             segments = [0] * len(kept)
         else:
             first, second = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
@@ -55,13 +61,42 @@ class Renderer:
         return np.array(kept), np.array(segments)
 
     def check(self, sample: Sample) -> None:
-        record = _conversation(sample)
+        record = self._conversation(sample)
         self.chat.template.render(record.messages, {"tools": record.tools or None})
 
+    def _conversation(self, sample: Sample) -> Record:
+        """The record's template options are for the policy's template."""
+        record = replace(sample.prompt.record, messages=sample.messages, replies=[], options={})
+        uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in record.messages)
+        return _with_tools_as_text(record) if uses_tools and not self._renders_tools else record
 
-def _conversation(sample: Sample) -> Record:
-    """The record's template options are for the policy's template."""
-    return replace(sample.prompt.record, messages=sample.messages, replies=[], options={})
+    @cached_property
+    def _renders_tools(self) -> bool:
+        call = ToolCall(type="function", id="call00000", function={"name": "add", "arguments": {"a": 1}})
+        messages = [
+            Message(role="user", content="Question"),
+            Message(role="assistant", content="", tool_calls=[call]),
+            Message(role="tool", name="add", tool_call_id=call["id"], content="Result"),
+            as_reply("Answer"),
+        ]
+        with suppress(LeftOut):
+            if self.chat.templated:
+                Rendering(self.chat.template, Record(messages), "closed", any_of([])).check_complete()
+                return True
+        log.warning(
+            "The format of the reward model %s has no tools, so it reads each call and result as a line of text.",
+            self.chat.tokenizer.name_or_path,
+        )
+        return False
+
+
+def _with_tools_as_text(record: Record) -> Record:
+    """Results become the user's turn, since many templates insist that the two take turns."""
+    messages: list[Message] = []
+    for role, run in groupby(record.messages, lambda message: message["role"]):
+        lines = [as_line(message) if role in ("tool", "assistant") else message["content"] for message in run]
+        messages.append(Message(role="user" if role == "tool" else role, content="\n".join(lines)))
+    return replace(record, messages=messages, tools=[])
 
 
 class ClassifierScorer:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -17,7 +16,7 @@ from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
 from rlhf.data.chat import ChatFormat
-from rlhf.errors import RunError, ToolkitError, brief, excerpt
+from rlhf.errors import RunError, ToolkitError, excerpt, raised
 from rlhf.types import Floats, Message, Prompt, as_line, as_reply
 
 
@@ -176,8 +175,7 @@ class Reward:
         return np.pad(placed, (len(sample.output_ids) - len(ids), 0))
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> RunError:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"raised {brief(error)} ({frame.filename}, line {frame.lineno})."
+        cause = f"{raised(error)}."
         # Halving finds the sample that it fails on, at the cost of one more call's work.
         suspects, last_words = list(samples), str(self._error(f"{cause} A second call hung. The first", samples[0]))
         while len(suspects) > 1:

@@ -132,7 +132,9 @@ def _add_old_members(kind: type) -> None:
         setattr(kind, old, _alias_of(place))
     if key in _RETIRED_MEMBERS:
         retired, wrap = _RETIRED_MEMBERS[key]
-        setattr(kind, retired, wrap(lambda *given, **named: vars(import_module("rlhf.retired"))[retired](*given, **named)))
+        setattr(
+            kind, retired, wrap(lambda *given, **named: vars(import_module("rlhf.retired"))[retired](*given, **named))
+        )
     if not kind.__module__.startswith(_WITH_RENAMED_MEMBERS):
         return
     for name, member in list(vars(kind).items()):

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -73,6 +74,12 @@ def suggest(name: object, valid: Iterable[str]) -> str:
 def brief(error: BaseException) -> str:
     """A library's exception on one line."""
     return f"{type(error).__name__}: {excerpt(' '.join(str(error).split()), 400)}"
+
+
+def raised(error: BaseException) -> str:
+    """For a sentence about a user's function."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {brief(error)} ({frame.filename}, line {frame.lineno})"
 
 
 def excerpt(text: str, limit: int = 120) -> str:

@@ -52,7 +52,9 @@ class Sweep:
                 with problems.collect():
                     self._config({key: value})
         problems.raise_any()
-        check_early(trainer, self.config, Given())
+        first = {key: values.low if isinstance(values, Range) else values[0] for key, values in self.space.items()}
+        needed = {key: value for key, value in first.items() if key.startswith(("model.name", "datasets", "rewards"))}
+        self.data = check_early(trainer, self._config(needed), Given()).corpus.fingerprint
 
     def run(self, trials: int) -> None:
         """Goes on from the trials that the folder holds."""
@@ -102,7 +104,13 @@ class Sweep:
             raise InputError(
                 f"{self.folder.path} holds a sweep of another config or space. Choose another --output_dir."
             )
+        if self.study.user_attrs.get("data", self.data) != self.data and self._trials("COMPLETE", "PRUNED", "RUNNING"):
+            raise InputError(
+                f"The data has changed since the sweep in {self.folder.path} began, so scores would not compare. "
+                "Restore it, or choose another --output_dir."
+            )
         self.study.set_user_attr("settings", settings)
+        self.study.set_user_attr("data", self.data)
         if not self._trials("COMPLETE", "RUNNING"):  # the fault may have been in the set-up, so they are tried again
             self._void = {trial.number for trial in self._finished() if not self._run_of(trial).holds_a_run}
         for trial in self._trials("RUNNING"):  # its process ended early, so it goes on as a new trial in its old folder
@@ -194,7 +202,9 @@ class Sweep:
                 checkpoint.eval_score if (checkpoint := saved.best() if exports_best else saved.newest()) else None
             )
         if not failure and self._score is None:
-            raise InputError("A sweep compares evaluations, and no data is held out. Set `val_split`.")
+            from rlhf.training.checkpoints.snapshots import unscored_advice
+
+            raise InputError(f"A sweep compares evaluations, but {unscored_advice(self.config.train)}")
         trial.set_user_attr("outcome", "failed" if failure else "pruned" if self._pruned else "finished")
         if failure:
             log.warning("The trial failed: %s", failure)

@@ -97,6 +97,9 @@ class Algorithm(ABC):
         """The round's metrics, from those of its optimizer steps."""
         return {key: sum(step[key] for step in steps) / len(steps) for key in steps[0]} if steps else {}
 
+    def forget_evaluations(self) -> None:  # noqa: B027
+        """Later ones cannot be compared with them."""
+
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold besides weights and optimizer, as JSON values."""
         return {}

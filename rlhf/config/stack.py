@@ -8,9 +8,9 @@ from rlhf.config.catalog import Catalog
 from rlhf.config.dialects import open_assistant, trlx
 from rlhf.config.fields import Json, Section
 from rlhf.config.layers import Layer, Merged
-from rlhf.config.migration import migrated
+from rlhf.config.migration import is_complete, migrated
 from rlhf.config.overrides import Flag
-from rlhf.config.schema import Config
+from rlhf.config.schema import ALGORITHM_DEFAULTS, RL, Config
 from rlhf.config.secrets import check_no_placeholder
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
@@ -71,9 +71,23 @@ def stack(
             merged.add(_without_empty_sections(layer))
     for key, value in values.items():
         merged.set(key, value, f"--{key}")
+    for layer in layers:
+        _forget_what_its_algorithm_implied(layer, merged)
     if needs_secrets:
         check_no_placeholder(merged, meant={_CHECKED, *(f"--{key}" for key in overrides)})
     return merged
+
+
+def _forget_what_its_algorithm_implied(layer: Layer, merged: Merged) -> None:
+    """A saved config spells out those values too. They would make a later `rl.algorithm` just a new name."""
+    then, now, is_saved = layer.values.get("rl"), merged.values.get("rl"), is_complete(layer.values)
+    if not ((is_saved or layer.origin == _CHECKED) and isinstance(then, dict) and isinstance(now, dict)):
+        return
+    old, new = (ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) for values in (then, now))
+    implied = {key: RL.model_fields[key].default for key in new if is_saved} | old
+    for key, value in implied.items() if old != new else ():
+        if key in now and now[key] == value and merged.source(("rl", key)).startswith(layer.origin):
+            del now[key], merged.sources["rl", key]
 
 
 def _without_empty_sections(layer: Layer) -> Layer:

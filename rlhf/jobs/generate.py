@@ -63,7 +63,8 @@ class Selection:
         if not self.keep_best:
             return None
         if not sample.finished or not sample.shown.strip():
-            return "empty" if sample.finished else "cut at `sampling.max_new_tokens`"
+            ending = sample.turns.ending if sample.turns and sample.turns.ending != "done" else "max_new_tokens"
+            return "empty" if sample.finished else f"cut at `sampling.{ending}`"
         if kept == self.keep_best:
             return "not among the best"
         key = hashlib.blake2b(repr((sample.prompt.ids, sample.shown.strip())).encode(), digest_size=16).digest()
@@ -142,6 +143,7 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         "reward": score.total if score.scored else None,
         "parts": score.parts,
         "finished": sample.finished,
+        **({"ending": sample.turns.ending} if sample.turns else {}),
     }
 
 

@@ -72,7 +72,10 @@ def run(job: Job) -> RunFolder:
                 loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
             ):
                 loop.run()
-            _export(job, trainee, loop, folder)
+            step = loop.progress.step
+            if config.train.export == "best":
+                step = loop.snapshots.load_best_weights().state["progress"]["step"]
+            _export(job, trainee, loop, folder, step)
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"The GPU ran out of memory. {advice(job, job.setup, ran_out=True)} Any checkpoints are whole: continue "
@@ -82,7 +85,7 @@ def run(job: Job) -> RunFolder:
         raise RunError(
             f"A file could not be read or written ({brief(error)}). Mend that, then continue with --train.resume true."
         ) from error
-    loop.reporter.print_outcome()
+    loop.reporter.print_outcome(step)
     if config.hub.repo and world.is_main:
         hub.push(folder.model, config.hub.repo, config.hub.private)
     return folder
@@ -147,7 +150,8 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
     reporter = Reporter(config, world.is_main)
     header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision), "fast_paths": paths}
-    checkpoints = Checkpoints(reporter.folder.checkpoints, spared=checkpoint.path if checkpoint else None)
+    header["evaluation"] = evaluation = resume.evaluation_settings(config, job.name)
+    checkpoints = Checkpoints(reporter.folder.checkpoints, checkpoint.path if checkpoint else None, evaluation)
     snapshots = Snapshots(
         checkpoints,
         config.train,
@@ -178,9 +182,7 @@ def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
         folder.ledger.create(lines)
 
 
-def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
-    if job.config.train.export == "best":
-        loop.snapshots.load_best_weights()
+def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int) -> None:
     engine, stream = loop.engine, None
     last_change = job.finish(loop.algorithm, engine)
     if engine.shares_weights:
@@ -191,9 +193,8 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder) -> None:
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change, stream)
-            card = model_card(
-                job.config, job.method, job.description.loader(job.scores), job.card_sections, partial_model, datasets
-            )
+            loader = job.description.loader(job.scores)
+            card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets, step)
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             publish(partial_model, folder.model, folder.ledger)
 

@@ -1,8 +1,10 @@
 """Reads a checkpoint: its state, its tensors, and the config of the run that wrote it."""
 
 import json
+import logging
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,8 @@ from rlhf.errors import InputError, brief
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
 STATE = "state.json"
@@ -52,6 +56,10 @@ class Checkpoint:
     @property
     def eval_score(self) -> float | None:
         return self.state[SCORE]
+
+    def scored_under(self, settings: dict[str, Any] | None) -> bool:
+        """Whether it was evaluated with them, as far as it says."""
+        return settings is None or self.state.get("evaluation", settings) == settings
 
     def verify(self) -> None:
         for name, checksum in self.state["files"].items():
@@ -122,6 +130,17 @@ def checkpoint_at(name: str | Path) -> Checkpoint | None:
         return Checkpoint.open(path)
     except Damaged as cause:
         raise InputError(f"The checkpoint {path} is damaged: {cause}. Name another.") from None
+
+
+def warn_if_outdated(run: Path) -> None:
+    """A finished run that was resumed, and then cut short, still holds the model of its first ending."""
+    numbered = [path for path in (run / "checkpoints").glob("*") if path.name.isdecimal()]
+    with suppress(Damaged):
+        newest = Checkpoint.open(max(numbered, key=lambda path: int(path.name))) if numbered else None
+        if newest and not newest.state["progress"].get("has_ended", True):
+            log.warning(
+                "%s has trained on since it exported its model. For the newer weights name %s.", run, newest.path
+            )
 
 
 def state_checksum(state: dict[str, Any]) -> int:

@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from rlhf.config.schema import Config
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
-from rlhf.models.checkpoint import Checkpoint, checkpoint_at
+from rlhf.models.checkpoint import Checkpoint, checkpoint_at, warn_if_outdated
 from rlhf.models.families import family_of
 from rlhf.models.trained import Trained, chat_format_of
 
@@ -135,6 +135,7 @@ def output_width(config: PreTrainedConfig) -> int:
 def describe(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> Description:
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     if (Path(name) / "model" / "tokenizer.json").is_file():
+        warn_if_outdated(Path(name))
         name = str(Path(name) / "model")  # a run folder stands for its result
     elif (Path(name) / "checkpoints").is_dir() and not any(Path(name).glob("*config.json")):
         raise InputError(

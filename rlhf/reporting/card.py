@@ -36,7 +36,8 @@ def model_card(
     pretraining = config.rl.ptx.datasets if "rl" in sections else []
     trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
     origin = config.model_name.removeprefix(GIVEN)
-    metrics = [row for row in read_lines(RunFolder(config.output_dir).metrics) if row["step"] <= last_step]
+    logged = read_lines(RunFolder(config.output_dir).metrics)
+    metrics = [row for row in logged if row["step"] <= last_step]
     base = None if config.model.random_init else origin
     metadata = {
         "library_name": "peft" if adapter else "transformers",
@@ -61,7 +62,8 @@ def model_card(
         base=_listed([origin]) if origin else "A model",
         given_model=config.model_name.startswith(GIVEN),
         given_tokenizer=(config.model.tokenizer or "").startswith(GIVEN),
-        stopped=metrics[-1] if metrics and metrics[-1].get("stopped") else None,
+        stopped=_moment(metrics[-1]) if metrics and metrics[-1].get("stopped") else None,
+        earlier=_moment(metrics[-1]) if 0 < len(metrics) < len(logged) else None,
         random_init=config.model.random_init,
         method=method,
         version=__version__,
@@ -79,6 +81,10 @@ def model_card(
         settings=(text := dump_yaml(settings)),
         fence=_fence(text, 3),
     )
+
+
+def _moment(row: dict[str, Json]) -> str:
+    return f"iteration {row['iteration']}" if "iteration" in row else f"step {row['step']}"
 
 
 def _json(folder: Path | None, name: str) -> dict[str, Json]:

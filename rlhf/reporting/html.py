@@ -77,6 +77,6 @@ def _samples_by_moment(folder: RunFolder) -> dict[str, list[dict[str, Json]]]:
             sample
         )
     steps = list(by_step)
-    chosen = sorted({steps[round(i * (len(steps) - 1) / (_MOMENTS - 1))] for i in range(_MOMENTS)}) if steps else []
+    chosen = [steps[round(i * (len(steps) - 1) / (_MOMENTS - 1))] for i in range(_MOMENTS)] if steps else []
     shown = min([_PROMPTS, *(len(by_step[step]) for step in chosen)])
     return {step: by_step[step][:shown] for step in chosen}

@@ -73,17 +73,20 @@ class Reporter:
         if self.active:
             self._rollouts.append(iteration, rows)
 
-    def print_outcome(self) -> None:
+    def print_outcome(self, last_step: float = math.inf) -> None:
+        """Of the model that was exported after `last_step`."""
         if not self.active:
             return
-        if samples := read_lines(self.folder.samples):
+        if samples := [row for row in read_lines(self.folder.samples) if row["step"] <= last_step]:
             first, last = ([row for row in samples if row["step"] == end["step"]] for end in (samples[0], samples[-1]))
             rows = [
                 [a["prompt"], a["output"], a["reward"], b["output"], b["reward"]]
                 for a, b in zip(first, last, strict=False)
             ]
             print_table("Before and after", ["prompt", "before", "reward", "after", "reward"], rows[:_SHOWN_SAMPLES])
-        evaluated = [row for row in read_lines(self.folder.metrics) if "time/evaluation" in row]
+        evaluated = [
+            row for row in read_lines(self.folder.metrics) if "time/evaluation" in row and row["step"] <= last_step
+        ]
         for key in evaluated[-1] if evaluated else ():
             if key.startswith(("reward/", "eval/", "metrics/")) and key in evaluated[0]:
                 console.print(f"{printable(key)}: {evaluated[0][key]:.3f} -> {evaluated[-1][key]:.3f}")

@@ -2,10 +2,14 @@
 
 import asyncio
 import inspect
+import threading
+import time
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from typing import TypeVar
 
 from reward_models.event_loop import user_loop
+from rlhf.errors import RunError
 from rlhf.worker import Worker, result_of
 
 T = TypeVar("T")
@@ -32,6 +36,10 @@ class Caller:
                     return await result if inspect.isawaitable(result) else result
             except SystemExit as error:
                 raise RuntimeError(f"it called exit({error.code!r})") from error
+            except asyncio.CancelledError as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                raise RuntimeError("something that it awaited was cancelled") from error
             except TimeoutError:
                 if not limit.expired():
                     raise
@@ -50,3 +58,31 @@ def run_to_end(work: Coroutine[None, None, T], poll: Callable[[], None] = lambda
         return result_of(future, poll)
     finally:
         future.cancel()
+
+
+def attempt(work: Coroutine[None, None, object], seconds: float) -> None:
+    """For tidying up, which neither a fault nor a blocked loop may hold up."""
+    futures.wait([future := asyncio.run_coroutine_threadsafe(work, user_loop())], seconds)
+    future.cancel()
+
+
+def watching_the_loop(poll: Callable[[], None], seconds: float) -> Callable[[], None]:
+    """A `poll` that also raises once the loop has stood still for so long, since its own time limits then do too."""
+    answered, asked = threading.Event(), 0.0
+    answered.set()
+
+    def watch() -> None:
+        nonlocal asked
+        poll()
+        if answered.is_set():
+            answered.clear()
+            asked = time.monotonic()
+            user_loop().call_soon_threadsafe(answered.set)
+        elif time.monotonic() - asked > seconds + 1 and not answered.wait(1):
+            raise RunError(
+                f"An `async` tool, environment or reward has held up all the others for over `sampling.tool_timeout` "
+                f"({seconds:g} s), by a call that blocks, such as `requests.post` or `time.sleep`. Await its calls, or "
+                "make it a plain `def`."
+            )
+
+    return watch

@@ -1,6 +1,7 @@
 """One episode in progress. It only ever appends tokens, so the ids that were sampled are the ids that train."""
 
 import asyncio
+import json
 from concurrent import futures
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,7 @@ class Dialogue:
         self.turns: list[Response] = []
         self.record = Turns()
         self._observations: list[Message] = []
+        self._is_unanswered = False  # its last call was never run
         self._work: futures.Future[None] | None = None
 
     @property
@@ -61,7 +63,8 @@ class Dialogue:
         elif self.environment and self.environment.kind.steps:
             work = self._step(self.environment, self.prompt.record.prefill * (len(self.turns) == 1) + turn.text)
         else:
-            record.ending = "max_turns" if calls or fault else self._cut_by() or "answered"
+            self._is_unanswered = bool(calls or fault)
+            record.ending = "max_turns" if self._is_unanswered else self._cut_by() or "answered"
             return None
         self._work = asyncio.run_coroutine_threadsafe(work, user_loop())
         return self._work
@@ -107,7 +110,9 @@ class Dialogue:
 
     def transcript(self) -> Transcript:
         ids = [token for turn in self.turns for token in turn.ids]
-        finished = self.turn.ending != "length" and self.record.ending != "max_episode_tokens"
+        finished = (
+            self.turn.ending != "length" and self.record.ending != "max_episode_tokens" and not self._is_unanswered
+        )
         return Transcript(self.turns, Sample(self.prompt, self.turn.text, ids, finished, turns=self.record))
 
     def _calls_in(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
@@ -116,7 +121,8 @@ class Dialogue:
             return [], None
         try:
             parsed = self.interaction.parse(turn.prompt, turn.ids)
-        except Malformed as cause:
+            json.dumps(parsed.calls, ensure_ascii=False).encode()  # no tokenizer takes half of a surrogate pair
+        except (Malformed, UnicodeEncodeError) as cause:
             self.record.events.update(["calls", "malformed"])
             return [], f"Error: the call could not be read: {cause}"
         if parsed.calls:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import math
-import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 
 from reward_models.contract import Sample, Turns, plain
 from rlhf.config.schema import Config
-from rlhf.errors import InputError, RunError, ToolkitError, brief, excerpt, suggest
+from rlhf.errors import InputError, RunError, ToolkitError, excerpt, raised, suggest
 from rlhf.plugins import import_named
 from rlhf.rollout.calls import Caller, TimedOut
 from rlhf.rollout.tools import Tools, as_text, import_tools
@@ -131,8 +130,7 @@ class Environment:
         except ToolkitError:
             raise
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise self._error(method, f"raised {brief(error)} ({frame.filename}, line {frame.lineno})") from error
+            raise self._error(method, raised(error)) from error
 
     def _number(self, method: str, value: object) -> float | None:
         if (value := plain(value)) is None or (isinstance(value, int | float) and math.isfinite(value)):

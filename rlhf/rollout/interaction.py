@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from rlhf.data.chat import Seq2SeqFormat
 from rlhf.data.encoding import Encoder
 from rlhf.data.tool_calls import call_parser
 from rlhf.errors import InputError, RunError, excerpt
-from rlhf.rollout.calls import run_to_end
+from rlhf.rollout.calls import attempt, run_to_end, watching_the_loop
 from rlhf.rollout.dialogue import Dialogue, tool_result
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
 from rlhf.rollout.sampling import Sampler, Waiting
@@ -65,13 +64,14 @@ class Interaction:
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
         """Resets an environment for each prompt, so that its faults show before any weights load."""
         dialogues = [Dialogue(self, prompt, np.random.default_rng(0)) for prompt in prompts]
+        poll = watching_the_loop(lambda: None, self.settings.tool_timeout)
         try:
-            self._start(dialogues, lambda: None)
-            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), lambda: None)
+            self._start(dialogues, poll)
+            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
         except RunError as error:
             raise InputError(f"{error} This was a trial call, before training.") from None
         finally:
-            run_to_end(_drop(dialogues))
+            attempt(_drop(dialogues), _CLOSING_SECONDS)
         return [dialogue.record for dialogue in dialogues]
 
     def run(
@@ -83,13 +83,13 @@ class Interaction:
     ) -> tuple[list[Transcript], float]:
         """Also returns the seconds in which the sampler had nothing to do but wait."""
         dialogues = [Dialogue(self, *pair) for pair in zip(prompts, generators, strict=True)]
-        waiting = Waiting(self.in_step)
+        waiting, poll = Waiting(self.in_step), watching_the_loop(poll, self.settings.tool_timeout)
         try:
             self._start(dialogues, poll)
             sampler.converse(dialogues, waiting, poll)
             run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
         finally:
-            run_to_end(_drop(dialogues))
+            attempt(_drop(dialogues), _CLOSING_SECONDS)
         return [dialogue.transcript() for dialogue in dialogues], waiting.idle_seconds
 
     def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
@@ -131,10 +131,7 @@ class Interaction:
 
 
 async def _drop(dialogues: Sequence[Dialogue]) -> None:
-    """A fault here must not hide the one that ended them, nor hold up the save that follows."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_CLOSING_SECONDS):
-            await asyncio.gather(*(dialogue.drop() for dialogue in dialogues), return_exceptions=True)
+    await asyncio.gather(*(dialogue.drop() for dialogue in dialogues), return_exceptions=True)
 
 
 def roll_out(

@@ -58,6 +58,9 @@ class Loop:
                     self.snapshots.wait()
                 self._save_before(error)
                 raise
+        if not self.progress.has_ended:  # it was resumed with no rounds left
+            self.progress.has_ended = True
+            self.snapshots.save(self.progress)
 
     @property
     def seeds(self) -> Seeds:
@@ -82,7 +85,7 @@ class Loop:
             results += [] if result.skipped else [result.metrics]
             terms += step
         end = time.perf_counter()
-        progress.round, progress.eval_score = progress.round + 1, None
+        progress.round, progress.eval_score, progress.has_ended = progress.round + 1, None, False
         progress.unreported = {
             **self.algorithm.summarize(results),
             **self.throughput(terms, end - start),
@@ -116,9 +119,10 @@ class Loop:
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
         progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
         progress.first_score = progress.first_score if progress.round else progress.eval_score
+        progress.has_ended = last or stopping
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
-        if last or stopping or (progress.round and wanted and not progress.skips_in_a_row):
-            self.snapshots.save(progress, wait=last or stopping)
+        if progress.has_ended or (progress.round and wanted and not progress.skips_in_a_row):
+            self.snapshots.save(progress, wait=progress.has_ended)
         self._stopped = stopping
 
     def _has_stopped_improving(self, evaluation: Evaluation | None) -> bool:

@@ -138,8 +138,15 @@ def test_the_log_the_report_and_the_commands_show_whole_episodes(train, cli, mon
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     flags = ["--environment", "game.py:Game", "--sampling.max_turns", 3, "--sampling.max_new_tokens", 4]
     assert cli("chat", "run", *flags).count("[user] Once more") == 2
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    assert "the model's 128 positions" in cli("chat", "run", *flags, "--sampling.max_episode_tokens", 500, status=2)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/new\nHi\n"))
     assert "[user] Again" in cli("chat", "run", "--configs", "run/config.yaml")  # whose `reset` needs a column
+
+
+def test_the_warning_of_cuts_names_the_limit_that_cut_them(train, caplog):
+    train(**GAME, **ONCE, sampling__max_prompt_tokens=12, sampling__max_episode_tokens=13)
+    assert "cut at `sampling.max_episode_tokens` (13)" in caplog.text
 
 
 def test_every_environment_is_closed_once_when_one_fails(recipe):

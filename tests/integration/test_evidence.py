@@ -32,6 +32,8 @@ def test_the_alarm_the_best_export_and_early_stopping_follow_a_watched_reward(tr
     assert (metrics[-1]["stopped"], metrics[-1]["iteration"]) == (1, best["iteration"] + 4)
     assert f'reward/mean": {best["reward/mean"]}' in cli("eval", "run", "--json")
     assert "no better than the model that the run started from" in caplog.text
+    card = Path("run/model/README.md").read_text()
+    assert f"weights after iteration {best['iteration']}," in card and f"| {best['reward/mean']:.3f} |" in card
     page = Path("run/report.html").read_text()
     assert "Trained reward and opposite, against KL" in page and "while opposite got worse" in page
     assert "Win rate of B by the judge" in cli("compare", "run", "run", "--samples", 4)
@@ -45,6 +47,41 @@ def test_the_alarm_and_the_patience_outlast_a_resume(train):
     assert kit.untimed("run") == kit.untimed("whole")
     with pytest.raises(rlhf.InputError, match="whether lower is better"):
         train(**settings | {"rewards": [WATCHED[0], WATCHED[1] | {"weight": 1}]}, train__resume=True)
+
+
+def scripted(*scores):
+    """A reward that gives each evaluation the next of these."""
+    left = list(scores)
+    return {
+        "function": lambda outputs: [left.pop(0) if len(outputs) > 4 else 0] * len(outputs),
+        "name": "w",
+        "use": "eval",
+    }
+
+
+BY_SCRIPT = {"train__best_by": "w", "train__export": "best", "train__eval_every": 1, "rl__epochs": 1}
+
+
+def test_scores_under_other_evaluation_settings_do_not_compete(recipe, caplog):
+    rlhf.train(recipe(**BY_SCRIPT), rewards=[kit.reward("letters"), scripted(0, 9, 8)])
+    later = recipe(**BY_SCRIPT, train__resume=True, train__patience=2, rl__iterations=5, evaluation__max_new_tokens=2)
+    result = rlhf.train(later, rewards=[kit.reward("letters"), scripted(1, 3, 2)])
+    assert "another `max_new_tokens`" in caplog.text and result.metrics[-1]["iteration"] == 5
+    assert "weights after iteration 4," in Path("run/model/README.md").read_text()
+
+
+def test_a_better_checkpoint_that_stayed_in_the_first_folder_is_named(recipe, caplog):
+    rlhf.train(recipe(**BY_SCRIPT), rewards=[kit.reward("letters"), scripted(0, 9, 8)])
+    assert "scored higher" not in caplog.text
+    later = recipe(output="second", **BY_SCRIPT, train__resume="run", rl__iterations=3)
+    rlhf.train(later, rewards=[kit.reward("letters"), scripted(1)])
+    assert "scored higher, 9 against 8" in caplog.text
+
+
+def test_a_best_by_that_scores_nothing_is_named(recipe, caplog):
+    with pytest.raises(rlhf.RunError, match="no evaluation has a score from `w`"):
+        rlhf.train(recipe(**BY_SCRIPT), rewards=[kit.reward("letters"), scripted(None, None, None)])
+    assert caplog.text.count("scored none of the held-out prompts") == 1
 
 
 def test_rewards_that_cannot_serve_are_refused(train, no_weights):
@@ -121,6 +158,13 @@ def test_a_sweep_prunes_resumes_a_killed_trial_and_reports(sweep, monkeypatch):
     assert "another config or space" in sweep(8, "seed: [1, 2]", status=2)
     Path("sweep/sweep.jsonl").unlink()
     assert "trial_001 is left from another sweep" in sweep(8, "seed: [1, 2]", status=2)
+
+
+def test_a_sweep_over_models_needs_no_other_and_refuses_changed_data(sweep, tiny):
+    flags = "--model.name", "null", "--datasets.0.path", kit.write_lines(Path("data.jsonl"), kit.CHATS)
+    assert "The best is" in sweep(1, space := f"model.name: [{tiny()}]", *flags)
+    kit.write_lines(Path("data.jsonl"), kit.CHATS[1:])
+    assert "The data has changed" in sweep(2, space, *flags, status=2)
 
 
 def test_a_value_that_preflight_refuses_fails_only_its_trial(sweep):

@@ -108,7 +108,7 @@ def test_a_callback_logs_and_stops_the_run_cleanly(recipe, trainer, at):
     result = rlhf.train(recipe(trainer), trainer=trainer, callbacks=watch)
     assert [row["mine"] for row in result.metrics] == [row["step"] + 0.5 for row in result.metrics]
     assert len(result.metrics) == at + 1 and {"time/evaluation", "stopped"} <= result.metrics[-1].keys()
-    assert "A callback stopped the run" in Path("run/model/README.md").read_text()
+    assert "The run was stopped at" in Path("run/model/README.md").read_text()
     assert Path(f"run/checkpoints/{at:06}").is_dir()
     rlhf.train(recipe(trainer, train__resume=True), trainer=trainer)
     rlhf.train(recipe(trainer, "whole"), trainer=trainer)

@@ -9,6 +9,7 @@ import torch
 import transformers
 from pytest import approx
 
+import rlhf
 from model_training.cli import main
 from reward_models.contract import Sample, Score
 from rlhf.config import load_config
@@ -183,3 +184,19 @@ def test_wrong_input_is_refused_before_weights_load(config_file, tiny, cli, no_w
     ]:
         assert words in cli(command, tiny(), "--configs", config_file(), *flags.split(), status=2)
     assert Path("mine.jsonl").read_text() == "mine" and not Path("a.jsonl").exists()
+
+
+def test_a_model_that_the_run_has_trained_past_is_warned_of(trained, recipe, cli):
+    def fail(event):
+        assert event.iteration < 3
+
+    assert "has trained on" not in cli("eval", trained())
+    with pytest.raises(rlhf.RunError):
+        rlhf.train(recipe(train__resume=True, rl__iterations=5), callbacks=fail)
+    assert "For the newer weights name run/checkpoints/000003" in cli("eval", "run")
+    rlhf.train(recipe(train__resume=True, rl__iterations=3, train__checkpoint_every=1))
+    assert "has trained on" not in cli("eval", "run")
+
+
+def test_a_revision_that_would_not_apply_is_refused(trained, cli):
+    assert "give `--model.name run` too" in cli("eval", trained(), "--model.revision", "v2", status=2)

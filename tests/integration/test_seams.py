@@ -31,6 +31,12 @@ def textbook(inputs, settings):
 def summed(inputs, settings):
     return inputs.logprobs.sum()
 
+def one_statistic(inputs, settings):
+    return inputs.logprobs, {"mean": inputs.logprobs.mean()}
+
+def faulty(given, settings):
+    return 1 / 0
+
 def too_few(episodes, settings):
     return [1.0]
 
@@ -108,6 +114,9 @@ def test_a_users_loss_gives_the_update_of_the_same_loss_built_in(train):
         ({"loss": "my_method.py:reinforse"}, InputError, "Did you mean `reinforce`"),
         ({"advantage": "my_method.py:too_few"}, RunError, "must give each episode a finite number"),
         ({"loss": "my_method.py:summed"}, RunError, "one number for each token"),
+        ({"loss": "my_method.py:one_statistic"}, RunError, "statistics must be a dict of tensors, each with one"),
+        ({"loss": "my_method.py:faulty"}, RunError, r"faulty` raised ZeroDivisionError.*my_method.py, line"),
+        ({"advantage": "my_method.py:faulty"}, RunError, r"raised ZeroDivisionError.*kept at iteration 0"),
     ],
 )
 def test_a_wrong_method_is_refused(train, settings, error, message):

@@ -133,6 +133,17 @@ def test_stale_or_half_loaded_weights_stop_the_run(served, stand_in, takes, mess
         served(server, optimizer__lr=3e-3, callbacks=lambda event: setattr(server, "takes", takes))
 
 
+def test_steps_too_small_to_show_one_at_a_time_add_up(served, stand_in):
+    server = stand_in()
+    with pytest.raises(rlhf.RunError, match=r"does not hold .*kept at iteration [2-9]"):
+        served(
+            server,
+            optimizer__lr=1e-6,
+            rl__iterations=10,
+            callbacks=lambda event: setattr(server, "takes", lambda name: False),
+        )
+
+
 def test_killing_a_server_at_ten_moments_loses_nothing(served, stand_in):
     served(calm := stand_in(), output="calm", rl__staleness=1)
     after_preflight = calm.paths.index("/server_info") + 2
@@ -204,6 +215,16 @@ def test_each_batch_is_sampled_by_weights_at_most_so_old_and_weighed_by_the_gap(
     )
     train(output="fresh", **settings)
     assert prompts("run") == prompts("fresh")
+
+
+@pytest.mark.parametrize("rollouts_later", [4, 16])
+def test_a_resume_with_other_rollouts_keeps_the_order_of_the_prompts(recipe, train, rollouts_later):
+    settings = GRPO | {"rl__staleness": 2, "rl__iterations": 5, "rl__logged_rollouts": 16}
+    rlhf.train(recipe(**settings), callbacks=lambda event: event.stop() if event.iteration == 2 else None)
+    train(**settings, train__resume=True, rl__rollouts=rollouts_later)
+    train(output="unbroken", **settings | {"rl__iterations": 4}, rl__rollouts=16)
+    ours, right = ([prompt for _, prompt in prompts(run)] for run in ("run", "unbroken"))
+    assert ours == right[: 16 + 3 * rollouts_later]
 
 
 def test_a_reward_is_at_work_while_the_trainer_updates(recipe):

@@ -50,13 +50,23 @@ class Health:
         return [length, distinct]
 
     def warn_of_cuts(self, summary: Metrics, config: Config) -> None:
-        limit = config.sampling.max_new_tokens
+        limits = ["max_new_tokens", "max_episode_tokens", *["max_turns"] * (not config.environment)]
+        key = max(limits, key=lambda key: summary.get(f"episodes/ended/{key}", 0))
+        value = f" ({limit})" if (limit := getattr(config.sampling, key)) else ""
         self._warn(
             "cut",
-            summary["finished"] < 0.5 and config.sampling.min_new_tokens < limit,
-            f"{1 - summary['finished']:.0%} of the responses were cut at `sampling.max_new_tokens` ({limit})"
+            summary["finished"] < 0.5 and config.sampling.min_new_tokens < config.sampling.max_new_tokens,
+            f"{1 - summary['finished']:.0%} of the responses were cut at `sampling.{key}`{value}"
             + ", and `rl.mask_truncated` keeps those from being trained on" * config.rl.mask_truncated
             + ". Raise it, unless they are meant to be unfinished.",
+        )
+
+    def warn_of_no_score(self, holds: bool, name: str) -> None:
+        self._warn(
+            "no score",
+            holds,
+            f"`train.best_by` is `{name}`, which scored none of the held-out prompts. Until it does, no checkpoint "
+            "counts as the best, and `train.patience` waits.",
         )
 
     def warn_of_over_optimisation(self, holds: bool, name: str, peak: Reading, now: Reading) -> None:

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import numpy as np
 
 from rlhf.algorithms.rl import advantages, losses
 from rlhf.config.schema import RL
-from rlhf.errors import RunError, excerpt
+from rlhf.errors import RunError, ToolkitError, excerpt, raised
 from rlhf.plugins import import_callable
 from rlhf.rollout.episode import Episode
 from rlhf.types import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Takes all episodes of an iteration, group after group. Gives each a number, or one for each of its chosen tokens.
 AdvantageFunction = Callable[[Sequence[Episode], RL], Sequence[Floats | float] | Floats]
@@ -46,6 +49,13 @@ class Objective:
         values, statistics = found if isinstance(found, tuple) else (found, {})
         if getattr(values, "shape", None) != inputs.logprobs.shape:
             raise RunError(f"A loss function must give one number for each token. It gave {excerpt(repr(values), 60)}.")
+        if not isinstance(statistics, dict) or any(
+            getattr(v, "shape", None) != values.shape for v in statistics.values()
+        ):
+            raise RunError(
+                "A loss function's statistics must be a dict of tensors, each with one number for each token; their "
+                f"means are logged. It gave {excerpt(repr(statistics), 60)}."
+            )
         return values, statistics
 
 
@@ -62,8 +72,22 @@ def objective_of(settings: RL) -> Objective:
     objective = replace(OBJECTIVES[settings.algorithm], by_token=settings.ratio == "token")
     if settings.advantage:
         own = import_callable(settings.advantage, "advantage function", ["episodes", "settings"])
-        objective = replace(objective, advantage=own)
+        objective = replace(objective, advantage=_explained(own, settings.advantage))
     if settings.loss:
         own = import_callable(settings.loss, "loss function", ["inputs", "settings"])
-        objective = replace(objective, loss=own, by_token=False)
+        objective = replace(objective, loss=_explained(own, settings.loss), by_token=False)
     return objective
+
+
+def _explained(function: Callable[P, T], name: str) -> Callable[P, T]:
+    def call(*arguments: P.args, **named: P.kwargs) -> T:
+        import torch
+
+        try:
+            return function(*arguments, **named)
+        except (ToolkitError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise RunError(f"`{name}` {raised(error)}.") from error
+
+    return call

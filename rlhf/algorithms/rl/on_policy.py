@@ -46,7 +46,7 @@ class _State:
     first_std: float | None = None
     moments: Moments = field(default_factory=Moments)
     first_variety: list[float] | None = None
-    ahead: tuple[int, ...] = ()  # where the prompts start of each batch that is drawn and not yet trained on
+    ahead: tuple[int, ...] = ()  # the places in the data order of the prompts that are drawn, and not yet trained on
     peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
 
 
@@ -134,6 +134,9 @@ class OnPolicy(Algorithm):
         metrics |= self._watch(episodes)
         return Evaluation(metrics, self._eval_score(summary, collector.rewards), samples)
 
+    def forget_evaluations(self) -> None:
+        self.state.peaks = {}
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.state)
 
@@ -165,6 +168,7 @@ class OnPolicy(Algorithm):
         if not (name := self.config.train.best_by):
             return summary["mean"]
         sign = math.copysign(1, next(reward.weight for reward in rewards if reward.name == name))
+        self.health.warn_of_no_score(f"parts/{name}" not in summary, name)
         return sign * summary[f"parts/{name}"] if f"parts/{name}" in summary else None
 
     def _trainer_state(self, state: _State) -> TrainerState:
@@ -176,26 +180,25 @@ class OnPolicy(Algorithm):
         """Starts this iteration's batch and the `staleness` after it, as far as they are not under way already."""
         settings, version = self.settings, state.weights_version
         started, self._in_flight = self._in_flight, []
+        size = settings.rollouts // settings.responses_per_prompt
         for offset in range(len(started), min(settings.staleness + 1, self.rounds - version)):
-            if offset == len(state.ahead):
-                state.ahead += (self._draw(state, settings.rollouts),)
+            state.ahead += self._draw(state, max(0, (offset + 1) * size - len(state.ahead)))
             generators = [seeds.generator("rollout", version + offset, index) for index in range(settings.rollouts)]
-            prompts = self._prompts(seeds, state.ahead[offset], settings.rollouts)
+            prompts = self._prompts(seeds, state.ahead[offset * size : (offset + 1) * size])
             started.append(self.collector.start(policy, prompts, generators, version))
         episodes = self.collector.finish(policy, started[0], version)
-        self._in_flight, state.ahead = started[1:], state.ahead[1:]
+        self._in_flight, state.ahead = started[1:], state.ahead[size:]
         return episodes
 
-    def _draw(self, state: _State, rollouts: int) -> int:
-        """Sets prompts aside, and returns where they start."""
-        start = state.prompts_drawn
-        state.prompts_drawn += rollouts // self.settings.responses_per_prompt
-        return start
+    def _draw(self, state: _State, count: int) -> tuple[int, ...]:
+        """Sets prompts aside, and returns their places in the data order."""
+        state.prompts_drawn += count
+        return tuple(range(state.prompts_drawn - count, state.prompts_drawn))
 
-    def _prompts(self, seeds: Seeds, start: int, rollouts: int) -> list[Prompt]:
-        size, data = self.settings.responses_per_prompt, self.data.prompts
-        drawn = data.take(seeds.draw("prompts", len(data), start, rollouts // size))
-        return [prompt for prompt in drawn for _ in range(size)]
+    def _prompts(self, seeds: Seeds, places: Sequence[int]) -> list[Prompt]:
+        data = self.data.prompts
+        drawn = data.take([index for place in places for index in seeds.draw("prompts", len(data), place, 1)])
+        return [prompt for prompt in drawn for _ in range(self.settings.responses_per_prompt)]
 
     def _resample(self, episodes: list[Episode], policy: Policy, state: _State, seeds: Seeds, seconds: Metrics) -> int:
         """Replaces groups that score alike (DAPO, Yu et al. 2025). Returns how many episodes were sampled in all."""
@@ -205,7 +208,7 @@ class OnPolicy(Algorithm):
                 break
             count, version = size * len(starts), state.weights_version
             generators = [seeds.generator("rollout", version, sampled + index) for index in range(count)]
-            prompts = self._prompts(seeds, self._draw(state, count), count)
+            prompts = self._prompts(seeds, self._draw(state, len(starts)))
             fresh = self.collector.collect(policy, prompts, generators, version)
             for index, start in enumerate(starts):
                 episodes[start : start + size] = fresh[index * size : (index + 1) * size]

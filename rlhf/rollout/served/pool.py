@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FIRST_GAP = 0.1  # nats a token. Later gaps are held to the first, which is that of rounding alone.
-_GROWTH, _SLACK = 3, 0.02
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 10.0
 _AVOIDANCE = 10  # times as long as a fault took, so that a hung server wastes a tenth of the time at most
 
@@ -47,7 +46,7 @@ class _Server:
     resting_until: float = 0.0
     avoided_until: float = 0.0  # for as long as there is another
     cause: str = ""
-    # The first and the last probe: its own log-probs, and the trainer's.
+    # The first probe, and the last that differed: its own log-probs, and the trainer's.
     readings: list[tuple[Floats, Floats]] = field(default_factory=list)
 
     def rank(self, now: float, has_failed_it: bool) -> tuple[float, ...]:
@@ -137,15 +136,15 @@ class Pool:
                 await client.set_tag(weights.tag)
 
     def _check(self, server: _Server, weights: Weights, found: Floats) -> None:
-        gap, limit = _gap(found, weights.expected), _FIRST_GAP
+        gap, limit, is_as_before = _gap(found, weights.expected), _FIRST_GAP, False
         start = (
             f"After an update, the server {server.client.address} does not hold the trainer's weights: its log-probs"
         )
         if server.readings:
             (first, first_expected), (last, last_expected) = server.readings[0], server.readings[-1]
-            limit = _GROWTH * _gap(first, first_expected) + _SLACK
-            moved = _gap(weights.expected, last_expected)
-            if moved > 1e-3 + _gap(first, first_expected) and _gap(found, last) < moved / 100:
+            rounding, moved = _gap(first, first_expected), _gap(weights.expected, last_expected)
+            limit, is_as_before = min(3 * rounding + 0.02, 10 * rounding + 1e-3), _gap(found, last) < moved / 100
+            if is_as_before and moved > 1e-3 + rounding:
                 raise RunError(
                     f"{start} are as before, while the trainer's moved by {moved:.3f} nats a token. Restart it."
                 )
@@ -154,7 +153,8 @@ class Pool:
                 f"{start} are off by {gap:.3f} nats a token, where {limit:.3f} is allowed. Start it afresh with this "
                 "run's model, unquantized, and with `--dtype float32` if the model is inaccurate in 16 bits."
             )
-        server.readings[1:] = [(found, weights.expected)]
+        if not is_as_before:  # else the trainer's small steps would never add up
+            server.readings[1:] = [(found, weights.expected)]
 
     def _note(self, server: _Server, fault: Fault, since: float) -> None:
         now = time.monotonic()

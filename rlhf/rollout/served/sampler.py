@@ -11,7 +11,7 @@ from reward_models.event_loop import gathered, user_loop
 from rlhf.config.schema import DecodeRows, Sampling
 from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
-from rlhf.rollout.calls import run_to_end
+from rlhf.rollout.calls import attempt, run_to_end
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.served.client import Client, Fault
 from rlhf.rollout.served.pool import Pool, Weights
@@ -63,7 +63,7 @@ class ServedSampler(Sampler):
                 future.cancel()
 
     def close(self) -> None:
-        run_to_end(self.pool.close())
+        attempt(self.pool.close(), seconds=30)
         self.pool.transfer.close()
 
     async def _fill(self, response: Response) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from reward_models.functions import reward_names
 from rlhf.config.layers import flatten
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, Evaluation
 from rlhf.config.show import public_values
 from rlhf.errors import InputError, Problems
 from rlhf.models.checkpoint import STATE, Checkpoint, Damaged
@@ -26,6 +26,7 @@ _ALWAYS = (
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
+_EVALUATION = {*Evaluation.model_fields, "max_prompt_tokens", "max_turns", "max_episode_tokens"}
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:
@@ -39,6 +40,12 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     for reward, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
     return {"trainer": trainer, **settings, **(rewards if trainer == "rl" else {})}
+
+
+def evaluation_settings(config: Config, trainer: str) -> dict[str, Any]:
+    """Those that may change at a resume, after which earlier scores cannot be compared with later ones."""
+    own = {"rl": config.eval_sampling.model_dump(include=_EVALUATION), "dpo": {"beta": config.dpo.beta}}
+    return {"eval_size": config.train.eval_size, **own.get(trainer, {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:

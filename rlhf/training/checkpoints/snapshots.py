@@ -36,12 +36,14 @@ class Progress:
     first_score: float | None = None  # of the starting model
     best_score: float | None = None
     evaluations_since_best: int = 0
+    has_ended: bool = False  # so the run goes on to export its model
 
     def stored(self) -> dict[str, Json]:
         return {key.replace("eval_score", SCORE): value for key, value in asdict(self).items()}
 
     @classmethod
     def from_stored(cls, values: dict[str, Json]) -> Self:
+        values = {"has_ended": True, **values}  # format 1 does not say
         return cls(**{key.replace(SCORE, "eval_score"): value for key, value in values.items()})
 
 
@@ -120,6 +122,8 @@ class Snapshots:
             self._load(checkpoint.tensor, checkpoint.state["engine"])
             self.algorithm.load_state_dict(checkpoint.state["algorithm"])
             progress = Progress.from_stored(checkpoint.state["progress"])
+            if not checkpoint.scored_under(self.header.get("evaluation")):
+                self._forget_scores(progress, checkpoint)
             logs = {} if of_another_run else checkpoint.state["reporter"]
         self.set_aside_after(checkpoint)
         self.reporter.load_state_dict(logs)
@@ -145,10 +149,13 @@ class Snapshots:
     def set_aside_after(self, checkpoint: Checkpoint | None) -> None:
         self.world.on_main(lambda: self.checkpoints.set_aside_after(checkpoint.round if checkpoint else 0))
 
-    def load_best_weights(self) -> None:
+    def load_best_weights(self) -> Checkpoint:
         def choose() -> Checkpoint:
             if not (best := self.checkpoints.best()):
-                raise RunError("`train.export` is best, but no checkpoint was evaluated. Hold out some data.")
+                raise RunError(
+                    f"`train.export` is best, but {unscored_advice(self.settings)} The checkpoints are whole, and "
+                    "`rlhf export` takes any of them."
+                )
             try:
                 best.verify()
             except Damaged as cause:
@@ -159,7 +166,25 @@ class Snapshots:
         log.info("Exporting the best checkpoint, %s.", best.path)
         if (first := best.state["progress"].get("first_score")) is not None and best.state[SCORE] <= first:
             log.warning("Even the best checkpoint was evaluated as no better than the model that the run started from.")
+        if self._on_disk and (highest := self._on_disk.best_score) is not None and highest > best.state[SCORE]:
+            log.warning(
+                "An earlier evaluation scored higher, %.4g against %.4g, but its checkpoint is not in this folder. If "
+                "the run was resumed from another, `rlhf export` that one.",
+                *(highest, best.state[SCORE]),
+            )
         self._load(best.tensor, {})
+        return best
+
+    def _forget_scores(self, progress: Progress, checkpoint: Checkpoint) -> None:
+        then, now = checkpoint.state["evaluation"], self.header["evaluation"]
+        log.warning(
+            "Evaluations now have another %s, so earlier scores no longer count for the best checkpoint, "
+            "`train.patience` or the alarm.",
+            ", ".join(f"`{key}`" for key in now if then.get(key) != now[key]),
+        )
+        progress.eval_score = progress.first_score = progress.best_score = None
+        progress.evaluations_since_best = 0
+        self.algorithm.forget_evaluations()
 
     def _load(self, on_main: Callable[[str], Tensor], engine_state: dict[str, Any]) -> None:
         def read(kind: str, name: str, shape: torch.Size) -> Tensor:
@@ -172,3 +197,9 @@ class Snapshots:
             return self.world.broadcast_(self.world.locally(fetch))
 
         self.engine.load(read, engine_state)
+
+
+def unscored_advice(settings: Train) -> str:
+    if settings.best_by:
+        return f"no evaluation has a score from `{settings.best_by}`. Have it score the held-out prompts."
+    return "no checkpoint was evaluated. Hold out some data, with `val_split`."

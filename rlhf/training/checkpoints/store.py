@@ -41,10 +41,10 @@ class Listing:
 class Checkpoints:
     """A run's `checkpoints` folder. Only rank 0 reads and tidies it, so hosts need not share a disk."""
 
-    def __init__(self, folder: Path, spared: Path | None = None) -> None:
-        """`spared` is the checkpoint that the run starts from."""
+    def __init__(self, folder: Path, spared: Path | None = None, evaluation: dict[str, Any] | None = None) -> None:
+        """`spared` is the checkpoint that the run starts from, and `evaluation` the settings of its scores."""
         self.folder, self.ledger = folder, Ledger(folder.parent)
-        self._spared = spared and spared.resolve()
+        self._spared, self._evaluation = spared and spared.resolve(), evaluation
 
     def paths(self) -> list[Path]:
         """Newest first."""
@@ -64,7 +64,10 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        rated = [checkpoint for checkpoint in self._readable() if checkpoint.eval_score is not None]
+        """Of those that were evaluated as the run is now, or else as the newest was."""
+        readable = list(self._readable())
+        settings = self._evaluation or next((each.state.get("evaluation") for each in readable), None)
+        rated = [each for each in readable if each.eval_score is not None and each.scored_under(settings)]
         return max(rated, key=lambda checkpoint: checkpoint.state[SCORE], default=None)
 
     def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:

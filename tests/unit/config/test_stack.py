@@ -227,3 +227,14 @@ def test_escape_codes_in_names_do_not_reach_the_terminal(cli, capsys):
     printed = [capsys.readouterr().err, cli("configs"), cli("configs", "show", "a\x1b[2J")]
     printed.append(cli("data", "rows\x1b[2J.jsonl", "--json", status=2))
     assert all("[2J" in text and not {"\x1b", "\x9b"} & set(text) for text in printed)
+
+
+@pytest.mark.parametrize(("then", "now"), [("grpo", "dapo"), ("gspo", "grpo"), ("cispo", "dr_grpo"), ("dapo", "dapo")])
+def test_a_saved_config_under_another_algorithm_is_that_algorithm(then, now):
+    earlier = load_config([{"rl": {"algorithm": then, "clip_range": 0.11}}])
+    Path("run").mkdir()
+    RunFolder("run").write_config(earlier)
+    expected = load_config([{"rl": {"algorithm": now, "clip_range": 0.11}}]).rl.model_dump()
+    for source in ("run/config.yaml", earlier):
+        assert load_config([source], {"rl.algorithm": now}).rl.model_dump() == expected
+        assert load_config([source], {"rl.algorithm": now, "rl.kl_coef": 0.05}).rl.kl_coef == 0.05

@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.reporting import charts as drawing
 from rlhf.reporting.groups import read_rollouts
-from rlhf.reporting.html import write_report
+from rlhf.reporting.html import _samples_by_moment, write_report
 from rlhf.reporting.rollout_log import RolloutLog
 from rlhf.reporting.run_folder import RunFolder
 
@@ -95,3 +95,9 @@ def test_each_reward_has_a_curve_over_iterations_and_no_kl_is_assumed(charts, mo
     drawn = dict(drawing.charts({"run": [row | {"reward/mean": 0}]}))
     assert (drawn["Reward: a"], drawn["Reward: b"]) == ([[[2, 1]], [[2, 2]]], [[[2, 3]]])
     assert not any("KL" in title for title in drawn)
+
+
+def test_held_out_samples_are_shown_in_the_order_of_their_iterations(tmp_path):
+    rows = [{"step": i, "iteration": i, "prompt": "p", "output": "o", "reward": 0} for i in (0, 4, 8, 12)]
+    kit.write_lines(tmp_path / "samples.jsonl", rows)
+    assert list(_samples_by_moment(RunFolder(tmp_path))) == [f"Iteration {i}" for i in (0, 4, 8, 12)]

@@ -1,14 +1,20 @@
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import kit
 import pytest
+import templates
 import torch
 import transformers
 from pytest import approx
 from reward_samples import SAMPLES, totals
 from safetensors.torch import load_file, save_file
 
+from reward_models.classifier import Renderer
+from reward_models.contract import Turns
+from rlhf.config.schema import Reward
 from rlhf.data.chat import ChatFormat
 
 
@@ -34,3 +40,21 @@ def test_open_assistants_reward_model_loads_with_no_remote_code(tiny, pooling):
     states = [body(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
     expected = [head(hidden[-1] if pooling == "last" else hidden.mean(0)).item() for hidden in states]
     assert totals({"model": "rm"}) == approx(expected, abs=1e-4)
+
+
+_TAKES_TURNS = "{% for m in messages %}{{ raise_exception('no') if m.role == 'tool' }}{{ m.content }};{% endfor %}"
+_IGNORES = "{% for m in messages if m.role != 'tool' %}{{ m.content }};{% endfor %}"
+
+
+@pytest.mark.parametrize("template", ["plain turns", _TAKES_TURNS, _IGNORES, None])
+def test_a_reward_model_reads_every_call_and_result(template, caplog):
+    call = {"type": "function", "id": "call00000", "function": {"name": "lookup", "arguments": {"key": "colour"}}}
+    messages = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "lookup", "tool_call_id": "call00000", "content": "violet"},
+        {"role": "assistant", "content": "Done."},
+    ]
+    render = Renderer(templates.tokenizer(template), Reward(model="any"), None)
+    ids, _ = render(replace(SAMPLES[0], turns=Turns(messages)))
+    assert re.search(r"(?s)film.*lookup.*colour.*violet.*Done", render.chat.decode(ids.tolist()))
+    assert ("as a line of text" in caplog.text) == (template != "plain turns")

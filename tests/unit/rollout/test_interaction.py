@@ -1,5 +1,6 @@
 """Episodes, with a sampler that says what the test tells it to."""
 
+import asyncio
 import json
 import threading
 from collections import Counter
@@ -90,6 +91,7 @@ def test_earlier_reasoning_stays_in_the_context_though_the_template_would_drop_i
     [
         ('CALL {"name": "add", "arguments": {', "malformed", "could not be read"),
         (call("add", a=1), "malformed", "missing a required argument: 'b'"),
+        (call("echo", text="\ud83d"), "malformed", "can't encode character"),
         (call("subtract"), "unknown", "The tools are: add, echo, fail"),
         (call("fail", seconds=0), "errors", "KeyError: 'boom'"),
         (call("fail", seconds=60), "timeouts", "no answer in 1 seconds"),
@@ -107,7 +109,7 @@ def test_a_fault_is_told_to_the_policy_and_counted(reply, event, told):
 @pytest.mark.parametrize(
     ("script", "limits", "ending", "turns", "finished"),
     [
-        ([call("add", a=1, b=2)] * 9, {"max_turns": 3}, "max_turns", 3, True),
+        ([call("add", a=1, b=2)] * 9, {"max_turns": 3}, "max_turns", 3, False),
         ([call("add", a=1, b=2), "So..."], {}, "max_new_tokens", 2, False),
         ([call("add", a=1, b=2), "a" * 2000], {"max_episode_tokens": 2001}, "max_episode_tokens", 2, False),
         ([call("echo", text="a" * 900)] * 2, {"max_episode_tokens": 2001}, "max_episode_tokens", 1, False),
@@ -177,6 +179,30 @@ def test_an_episodes_plain_methods_share_one_thread_and_it_is_closed():
 def test_a_faulty_environment_ends_the_run_by_name(methods, message):
     with pytest.raises(RunError, match=message):
         play(["a"], (), environment(**methods))
+
+
+def test_a_tool_whose_own_task_is_cancelled_is_an_error_like_any_other():
+    async def cancelled() -> str:
+        """Fails."""
+        (task := asyncio.create_task(asyncio.sleep(9))).cancel()
+        return await task
+
+    transcript, *_ = play([call("cancelled"), "Oh."], [cancelled])
+    assert "was cancelled" in transcript.sample.turns.messages[1]["content"]
+
+
+def test_an_async_step_that_blocks_the_loop_ends_the_run_by_name(monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.interaction._CLOSING_SECONDS", 0.1)
+    released = threading.Event()
+
+    async def step(self, reply):
+        released.wait(60)
+
+    try:
+        with pytest.raises(RunError, match=r"held up all the others.*plain `def`"):
+            play(["a"], (), environment(step=step), tool_timeout=0.3)
+    finally:
+        released.set()
 
 
 def undocumented(a):
