@@ -100,6 +100,7 @@ class Loop:
         # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
         self.reporter.record_rollouts(progress.round, self.algorithm.logged)
         self._state_is_whole = True
+        self.snapshots.prepare()
 
     def _close_round(self) -> None:
         progress, settings = self.progress, self.config.train

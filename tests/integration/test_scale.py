@@ -262,3 +262,15 @@ def test_a_failure_waits_for_the_save_that_is_under_way(train, monkeypatch):
     with pytest.raises(RunError, match="ran out of memory"):
         train("sft", train__max_steps=2, train__checkpoint_every=1)
     Checkpoint.open(Path("run/checkpoints/000001")).verify()
+
+
+def test_snapshots_that_share_their_memory_hold_what_a_plain_save_does(train, monkeypatch):
+    settings = {"train__max_steps": 4, "train__checkpoint_every": 1, "train__keep_checkpoints": 4}
+    train("sft", "plain", **settings)
+    monkeypatch.setattr(writer, "WORTH_A_THREAD", 0)
+    monkeypatch.setattr(Engine, "saved_values", 50_000)  # about half, as on a rank with a large share
+    train("sft", **settings)
+    for path in Path("plain/checkpoints").iterdir():
+        assert (
+            Checkpoint.open(path).state["files"] == Checkpoint.open("run/checkpoints" / Path(path.name)).state["files"]
+        )

@@ -66,7 +66,7 @@ class Snapshots:
             starting_model,
         )
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
-        self.export_state, self.failed = export_state, False
+        self.export_state, self.failed, self._is_prepared = export_state, False, False
         self.paused = 0.0  # the seconds for which saving has held training up
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
@@ -93,6 +93,13 @@ class Snapshots:
         self._writer.write(state | {"progress": progress.stored(), SCORE: progress.eval_score}, self.engine, wait)
         self.failed, self._on_disk = False, replace(progress)
         self.paused += time.perf_counter() - start
+
+    def prepare(self) -> None:
+        """For a run that will save before its end. It comes once the optimizer has its memory."""
+        intervals = (self.settings.checkpoint_every, self.settings.eval_every * self.settings.keep_best)
+        if not self._is_prepared and self.engine.updates and any(0 < n < self.algorithm.rounds for n in intervals):
+            self._is_prepared = True
+            self._writer.reserve(self.engine)
 
     def wait(self) -> None:
         """For a save that is under way, whose failure is raised here."""

@@ -12,6 +12,10 @@ from concurrent import futures
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from rlhf.config.schema import Train
 from rlhf.models.checkpoint import STATE
 from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, write_file
@@ -31,16 +35,25 @@ class Writer:
         self.checkpoints, self.settings, self.world = checkpoints, settings, world
         self._beside = world.twin(settings.timeout)
         self._under_way: futures.Future[None] | None = None
+        self._room: futures.Future[Tensor] | None = None
+
+    def reserve(self, engine: Engine) -> None:
+        """Gets the memory of the snapshots ready beside training: its first use takes far longer than a copy."""
+        if not self._room and self._has_room(engine):
+            worker, count = Worker("snapshot"), engine.saved_values // self.world.size
+            self._room = worker.submit(lambda: torch.from_numpy(np.full(count, 0, np.float32)))
+            worker.close()
 
     def write(self, state: dict[str, Json], engine: Engine, wait: bool) -> None:
-        size, world, pieces = 16 * sum(shape.numel() for shape in engine.shapes.values()), self.world, engine.pieces()
-        has_room = world.gather(2 * size * world.local_size / world.size < free_host_memory())
-        if wait or size < WORTH_A_THREAD or not all(has_room):
-            if not wait and not all(has_room):
+        world, pieces = self.world, engine.pieces()
+        if not wait:
+            self.reserve(engine)
+        if wait or not (room := self._room):
+            if not wait and 4 * engine.saved_values >= WORTH_A_THREAD:
                 log.info("The host has no room for a snapshot, so training waits for the checkpoint.")
             self._write(state, pieces, world)
             return
-        snapshot = deque(world.locally(lambda: _snapshot(pieces)))
+        snapshot = deque(world.locally(lambda: _snapshot(pieces, room)))
         state = self.checkpoints.storable(state)  # which is a copy too
         worker = Worker("checkpoint")
         self._under_way = worker.submit(lambda: self._write(state, _emptying(snapshot), self._beside))
@@ -53,6 +66,12 @@ class Writer:
 
     def outlast(self, seconds: float) -> None:
         futures.wait([self._under_way] if self._under_way else [], seconds)
+
+    def _has_room(self, engine: Engine) -> bool:
+        size, world = 4 * engine.saved_values, self.world
+        return size >= WORTH_A_THREAD and all(
+            world.gather(2 * size * world.local_size / world.size < free_host_memory())
+        )
 
     def _write(self, state: dict[str, Json], pieces: Iterator[Piece], world: World) -> None:
         checkpoints = self.checkpoints
@@ -107,9 +126,16 @@ class Writer:
             raise failure
 
 
-def _snapshot(pieces: Iterator[Piece]) -> list[Piece]:
+def _snapshot(pieces: Iterator[Piece], room: futures.Future[Tensor]) -> list[Piece]:
+    """A rank whose share is above the average gets new memory for the rest."""
+    copies = []
     try:
-        return [piece._replace(values=piece.values.to("cpu", copy=True)) for piece in checked(pieces)]
+        free = room.result()
+        for piece in checked(pieces):
+            fits, count = len(free) >= piece.values.numel(), piece.values.numel()
+            place, free = (free[:count], free[count:]) if fits else (torch.empty(count), free)
+            copies.append(piece._replace(values=place.view(piece.values.shape).copy_(piece.values)))
+        return copies
     finally:
         deque(pieces, maxlen=0)
 

@@ -91,6 +91,11 @@ class Engine(ABC):
             if owner == self.world.rank:
                 yield Piece(name, tensor.shape, 0, tensor)
 
+    @property
+    def saved_values(self) -> int:
+        """How many numbers the pieces of all ranks hold."""
+        return len(self._kinds()) * sum(shape.numel() for shape in self.shapes.values())
+
     def weight(self, name: str) -> Tensor:
         """A trained one, whole and in fp32. It takes every rank."""
         return self._get(self.parameters[name], WEIGHT)
