@@ -11,6 +11,7 @@ from pathlib import Path
 
 import kit
 import pytest
+import sample_environments
 import torch
 from safetensors.torch import load_file
 
@@ -98,9 +99,11 @@ def test_a_signal_during_the_updates_saves_at_the_end_of_the_iteration(train, tr
     assert kit.largest_gap("whole", "run") == 0
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 20))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 24))])
 def test_sigkill_loses_nothing(train, trained, config_file, fork, seed):
     seeds, options = random.Random(seed), STATEFUL | {"rl__iterations": 8, "train__checkpoint_every": 1}
+    if seed >= 20:
+        options |= {"environment": f"{sample_environments.__file__}:Uneven", "sampling__max_turns": 3}
     # The last iteration never gets its scores, so the run cannot end before the signal comes.
     stalls = kit.reward("troubled", args={"trouble": "hang", "on_call": 10})
     victim = fork("command", "rl", "--configs", config_file(rewards=[stalls], **options))

@@ -1,5 +1,6 @@
 """Sampling on servers, and ahead of the trainer. With RLHF_VLLM, `make test-long` repeats some cases on vLLM."""
 
+import asyncio
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import sample_environments
 from vllm_servers import RealServer, StandIn
 
 import rlhf
+from rlhf.rollout.served.client import Client
 
 # vLLM's kernels want heads of 64.
 TIED = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
@@ -159,6 +161,29 @@ def test_killing_a_server_at_ten_moments_loses_nothing(served, stand_in):
     (server := stand_in()).before = kill
     served(server, rl__staleness=1)
     assert not moments and rollouts("run") == rollouts("calm") and kit.largest_gap("run", "calm") == 0
+
+
+@REAL[0]
+@REAL[1]
+def test_killing_a_real_server_at_ten_moments_loses_nothing(served, model, request, monkeypatch):
+    request.addfinalizer((server := RealServer(model)).close)
+    paths, moments, ask = [], set(), Client.ask
+
+    async def ask_and_kill(client, path, *arguments, **options):
+        paths.append(path)
+        answer = asyncio.ensure_future(ask(client, path, *arguments, **options))
+        if (count := len(paths)) in moments:
+            moments.remove(count)
+            await asyncio.sleep(0.002)  # so that the request is under way
+            server.restart()
+        return await answer
+
+    monkeypatch.setattr(Client, "ask", ask_and_kill)
+    served(server, output="calm", rl__staleness=1)
+    moments |= set(np.random.default_rng(0).choice(range(paths.index("/collective_rpc"), len(paths)), 10, False))
+    paths.clear()
+    served(server, rl__staleness=1)
+    assert not moments and rollouts("run") == rollouts("calm") and kit.largest_gap("run", "calm") < 1e-4
 
 
 @pytest.mark.parametrize("fault", ["errors", *kit.long("hangs", "restarts unseen")])
