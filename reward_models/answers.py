@@ -7,6 +7,9 @@ from decimal import Decimal
 from reward_models.math_grader import same_value
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:\\?\$)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:[ \u00a0\u2009\u202f]\d{3})+(?![\d/])")
+_MIXED_FRACTION = re.compile(r"(?<![\d./])(\d+) (\d+)/([1-9]\d*)")
+_ROOT = re.compile(r"\u221a(?:(\d+)|\(([^()]{1,99})\))")
 # The last form of formula leaves out prices, as in "$5 and $10". Lengths are bounded to keep the search linear.
 _FORMULA = r"\$\$[^$]{1,999}\$\$|\\\[.{1,999}?\\\]|\\\(.{1,999}?\\\)|(?<!\\)\$(?!\s)[^$\n]{1,999}(?<![\s\\])\$(?!\d)"
 _BARE_LATEX = r"(?<!\S)(?=\S*(?:\^|\\[a-z]))\S*[^\s.,;:]"
@@ -21,7 +24,7 @@ _STATED = re.compile(r"\banswer\**(?: is\b:?|:)[\s*]*([^\n]+)", re.I)
 
 def is_right(output: str, reference: object) -> bool:
     expected = _reference_text(reference)
-    expected, output = _marked(expected)[0] or expected, output.replace("\u2212", "-").strip()
+    expected, output = _marked(expected)[0] or expected, _respelled(after_reasoning(output).strip() or output)
     marked, boxed = _marked(output)
     if _tidy(marked or output) == _tidy(expected):
         return True
@@ -34,6 +37,12 @@ def is_right(output: str, reference: object) -> bool:
     return bool(given) and same_value(_latex(expected), _latex(given))
 
 
+def after_reasoning(text: str) -> str:
+    """The last `<answer>` block, or else all that follows `</think>`."""
+    before, closed, _ = text.rpartition("</answer>")
+    return before.rpartition("<answer>")[2] if closed and "<answer>" in before else text.rpartition("</think>")[2]
+
+
 def _reference_text(reference: object) -> str:
     if isinstance(reference, Mapping):
         raise ValueError(
@@ -43,7 +52,13 @@ def _reference_text(reference: object) -> str:
     if reference is None or reference != reference or not str(reference).strip():  # NaN is an empty cell
         raise ValueError("this record has no `answer`")
     text = format(Decimal(str(reference)), "f") if isinstance(reference, float) else str(reference)  # not as 1e-05
-    return text.replace("\u2212", "-").strip()
+    return _respelled(text)
+
+
+def _respelled(text: str) -> str:
+    """So that no part of a number passes for the whole."""
+    text = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text.replace("\u2212", "-"))
+    return _ROOT.sub(r"\\sqrt{\1\2}", _MIXED_FRACTION.sub(r"\1\\frac{\2}{\3}", text)).strip()
 
 
 def _marked(text: str) -> tuple[str, bool]:

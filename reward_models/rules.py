@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from reward_models.answers import is_right
+from reward_models.answers import after_reasoning, is_right
 from rlhf.data.reasoning_gym import gym_task
 from rlhf.types import Json, Message
 
@@ -64,6 +64,7 @@ def regex(outputs: list[str], pattern: str, full_match: bool = False) -> list[fl
 def final_answer(outputs: list[str], answer: Sequence[object]) -> list[float]:
     """1 where the output's final answer equals that of the `answer` column.
 
+    Only an `<answer>` block, or else what follows `</think>`, is read.
     A final answer stands in `\\boxed{}`, or follows `####` or "answer is"; else it is the last number or formula, or
     the whole text. Maths is compared by value with `math-verify`, so `$1,200.00` equals `1200`, and words as text.
     """
@@ -72,8 +73,6 @@ def final_answer(outputs: list[str], answer: Sequence[object]) -> list[float]:
 
 def reasoning_gym(outputs: list[str], gym: list[dict[str, Json]]) -> list[float]:
     """A `reasoning_gym:` task's own score of the last `<answer>` block, or else of all that follows any reasoning."""
-    answers = [
-        (re.findall("<answer>(.*?)</answer>", text, re.DOTALL) or text.split("</think>"))[-1] for text in outputs
-    ]
+    answers = map(after_reasoning, outputs)
     tasks = [gym_task(entry["task"], entry["args"]) for entry in gym]
     return [task.score_answer(answer.strip(), entry) for task, answer, entry in zip(tasks, answers, gym, strict=True)]

@@ -54,7 +54,8 @@ class Sweep:
         problems.raise_any()
         first = {key: values.low if isinstance(values, Range) else values[0] for key, values in self.space.items()}
         needed = {key: value for key, value in first.items() if key.startswith(("model.name", "datasets", "rewards"))}
-        self.data = check_early(trainer, self._config(needed), Given()).corpus.fingerprint
+        corpus = check_early(trainer, self._config(needed), Given()).corpus
+        self.data = corpus.fingerprint + corpus.detail_fingerprint
 
     def run(self, trials: int) -> None:
         """Goes on from the trials that the folder holds."""

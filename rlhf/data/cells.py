@@ -83,9 +83,12 @@ def as_role(value: Json, row: Row) -> str:
 def holds_messages(value: Json) -> bool:
     """A message or a list of them, as it is or spelled out in a spreadsheet's cell."""
     if isinstance(value, str):
-        if not (found := _WRITTEN_MESSAGES.match(value)):
-            return bool(MESSAGE_LIST.match(value))
+        if not (_WRITTEN_MESSAGES.match(value) or MESSAGE_LIST.match(value)):
+            return False
         if isinstance(value := parsed(value), str):
-            return bool(found[1])  # a list that does not parse is refused, and not trained on as text
+            return value.lstrip().startswith("[")  # a list that does not parse is refused, and not trained on as text
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
+    fields = {str(key).lower(): item for key, item in first.items()} if isinstance(first, dict) else {}
+    # Other objects have such keys too, as a flight has `from`.
+    roles = [str(fields[key]).strip().lower() for key in ("role", "from") if key in fields]
+    return any(role in _ROLES or fields.keys() & {"content", "value", "text"} for role in roles)

@@ -68,7 +68,8 @@ class _Part:
 class Corpus:
     """Records before tokenizing, since the chat format can depend on what the data holds.
 
-    Its `fingerprint` changes if the conversations or their split do, but not if a file moves.
+    Its `fingerprint` changes if the conversations or their split do, but not if a file moves. `detail_fingerprint`
+    is of what else is trained or shown, which format 1's leaves out: reasoning, tools, weights and prefills.
     """
 
     def __init__(self, sources: Sequence[Source], purpose: Purpose) -> None:
@@ -80,7 +81,7 @@ class Corpus:
         inputs = [value for source, rows in found for value in (source.spec, source.may_overlap, *rows.inputs)]
         entry = cached(lambda: [purpose, *inputs], partial(_read, found, purpose))
         self._records, self._key = entry.items, entry.key
-        self._parts, self.has_conversations, self.fingerprint = entry.summary
+        self._parts, self.has_conversations, self.fingerprint, self.detail_fingerprint = entry.summary
         for part in self._parts:
             _warn_of_an_earlier_split(part)
 
@@ -143,8 +144,11 @@ class Corpus:
         return tallies, longest, count
 
 
-def _read(found: list[tuple[Source, Rows]], purpose: Purpose, into: DiskList[Record]) -> tuple[list[_Part], bool, str]:
+def _read(
+    found: list[tuple[Source, Rows]], purpose: Purpose, into: DiskList[Record]
+) -> tuple[list[_Part], bool, str, str]:
     parts, has_conversations, digest, problems = [], False, hashlib.sha256(), Problems()
+    details = hashlib.sha256()
     for source, rows in found:
         spec, tally, start, openings = source.spec, Tally(source.spec.path), len(into), array("Q")
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
@@ -153,14 +157,16 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, into: DiskList[Rec
                 into.append(record)
                 opening = "0:" + (record.opening.strip() or as_reply(record.replies[0])["content"])
                 openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
-                texts = [message["content"] for message in (*record.messages, *map(as_reply, record.replies))]
-                digest.update("\0".join(texts).encode())
+                messages = [*record.messages, *map(as_reply, record.replies)]
+                digest.update("\0".join(message["content"] for message in messages).encode())
+                others = [message | {"content": ""} for message in messages]
+                details.update(ascii([others, record.prefill, record.tools, record.options]).encode())
                 has_conversations |= not record.plain or bool(record.replies)
             if not tally.records:
                 problems.add(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
         parts.append(_Part(spec, source.may_overlap, tally, range(start, len(into)), np.array(openings, np.uint64)))
     problems.raise_any()
-    return parts, has_conversations, digest.hexdigest()[:16]
+    return parts, has_conversations, digest.hexdigest()[:16], details.hexdigest()[:16]
 
 
 def _held_out_openings(part: _Part) -> Ints:

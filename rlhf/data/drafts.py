@@ -30,15 +30,15 @@ class Encoded:
     ids: list[int]
     end_of: Callable[[int], int]  # where in the text a token ends; few are asked for, and listing all is slow
 
-    def tokens(self, limit: int | None = None, side: Side = "left") -> Tokens:
+    def tokens(self, limit: int | None = None, side: Side = "left", spare: int = 0) -> Tokens:
         trained = np.zeros(len(self.ids), bool)
         for span in self.draft.trained:
             trained[slice(*self._covering(*span))] = True
         whole = Tokens(np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]])
-        if limit is None or len(whole) <= limit:
+        if limit is None or len(whole) + spare * (side == "left") <= limit:
             return whole
         contents = [Content(role, *self._covering(start, end)) for role, start, end in self.draft.contents()]
-        return truncate(whole, contents, limit, side)
+        return truncate(whole, contents, limit, side, spare)
 
     def _covering(self, start: int, end: int) -> Span:
         first, last = (bisect.bisect(range(len(self.ids)), at, key=self.end_of) for at in (start, end))

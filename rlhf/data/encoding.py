@@ -91,7 +91,8 @@ class Encoder(Generic[E]):
             # Pieces overlap by one token, so that every token but the first is predicted once.
             pieces = [Tokens.of(ids[at : at + 1], ids[at + 1 : at + size]) for at in range(0, len(ids) - 1, size - 1)]
         else:
-            pieces = [sequence.tokens(self.max_tokens, self.side) for sequence in encoded]
+            longest = max(len(sequence.ids) for sequence in encoded)
+            pieces = [each.tokens(self.max_tokens, self.side, longest - len(each.ids)) for each in encoded]
         examples: Sequence[Example] = pieces
         if self.purpose == "rl":
             if not len(pieces[0]):
@@ -100,6 +101,8 @@ class Encoder(Generic[E]):
         elif self.purpose == "rm":
             if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
+            if len({tokens.ids.tobytes() for tokens in pieces}) == 1:
+                raise LeftOut("replies that are the same in the tokens that are kept")
             if len(pieces) < len(record.replies):
                 cut["more replies than rm.max_replies"] += 1
             examples = [Ranking(pieces, [len(as_reply(r)["content"]) for r in record.replies[: len(pieces)]])]

@@ -14,7 +14,9 @@ CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 COMPLETION_NAMES = ("completion", "response", "answer", "output")
 CONTEXT_NAMES = (*CONVERSATION_NAMES, *PROMPT_NAMES)
 SYSTEM_NAMES = ("system", "system_prompt", "system_message")
-KNOWN_NAMES = frozenset([*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "message_id"])
+KNOWN_NAMES = frozenset(
+    [*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "input", "message_id"]
+)
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?", re.IGNORECASE)
 
 
@@ -34,7 +36,7 @@ def detect(fields: Fields) -> Layout | None:
     if context and "replies" in fields:
         return Layout("ranked", _ranked, (context, "replies"))
     if context in CONVERSATION_NAMES:
-        return Layout("messages" if context == "messages" else "sharegpt", _prompt, (context,))
+        return Layout("messages" if context == "messages" else "sharegpt", _conversation, (context,))
     if context == "instruction":
         return Layout("alpaca", _completion, (context,))
     if context:
@@ -87,6 +89,13 @@ def _prompt(fields: Fields, row: Row) -> Record:
     return Record([*messages, _user(text)], plain=not messages and name != "instruction")
 
 
+def _conversation(fields: Fields, row: Row) -> Record:
+    """Its last reply may have a column of its own."""
+    record = _prompt(fields, row)
+    is_open = bool(record.messages) and record.messages[-1]["role"] == "user"
+    return _completion(fields, row) if is_open and fields.get(_first(fields, COMPLETION_NAMES)) else record
+
+
 def _completion(fields: Fields, row: Row) -> Record:
     record = _prompt(fields, row)
     if name := _first(fields, COMPLETION_NAMES):
@@ -100,7 +109,9 @@ def _completion(fields: Fields, row: Row) -> Record:
                 record.messages += [first, *others]
         elif "instruction" in fields and name == "output" and _are_texts(value):
             record.replies = list(value)
-        elif not isinstance(value, list | dict | bool):  # such an `answer` is for a reward function, not a reply
+        elif isinstance(value, bool):
+            record.replies = [str(value).lower()]
+        elif not isinstance(value, list | dict):  # such an `answer` is for a reward function, not a reply
             record.replies = [as_text(value, name, row)]
     return record
 

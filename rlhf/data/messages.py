@@ -18,8 +18,14 @@ def as_messages(value: Json, name: str, row: Row) -> list[Message]:
     for item in [single] if isinstance(single := parsed(value), dict) else as_list(value, name, row):
         fields = lower_keys(item, row)
         message = _message(fields, row)
-        if _role_of(fields) in _CALL_ROLES and messages and messages[-1]["role"] == "assistant":
-            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+        last = messages[-1] if messages else Message(role="")
+        if _role_of(fields) in _CALL_ROLES and (last["role"], last.get("weight")) == (
+            "assistant",
+            message.get("weight"),
+        ):
+            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+            if reasoning := message.get("reasoning_content"):
+                last["reasoning_content"] = "\n".join(filter(None, [last.get("reasoning_content"), reasoning]))
         else:
             messages.append(message)
     return messages

@@ -150,6 +150,9 @@ def _parse(rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, 
         if isinstance(row.value, dict):
             _read_template_inputs(record, fields, row, tally)
             _note_unused_columns(record, fields, layout, tally)
+            if others and layout.name == "preferences" and not record.messages:
+                name = max(others, key=lambda other: len(first[0][other]))
+                tally.notes[f"have no prompt. If `{name}` is theirs, set `columns: {{prompt: {name}}}`"] += 1
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours in spec.columns}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
@@ -206,7 +209,7 @@ def _fit(record: Record, purpose: Purpose, tally: Tally) -> Record:
         del messages[record.context or len(messages) :]
         while messages[-1]["role"] not in ("user", "tool" if record.context else "user"):
             messages.pop()
-    elif record.replies or not record.plain:
+    elif record.replies or not record.plain or tally.layout == "prompt_completion":
         record = _for_sft(record, tally)
     return record
 
@@ -220,7 +223,14 @@ def _for_sft(record: Record, tally: Tally) -> Record:
     messages, record.plain = record.messages, False
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not answers:
-        raise LeftOut("no reply")
+        is_nested = any(
+            isinstance(v, list | dict) for k, v in record.columns.items() if k.lower() in layouts.COMPLETION_NAMES
+        )
+        raise LeftOut(
+            "a reply that is a list or an object; a dotted name in `columns` picks its text"
+            if is_nested
+            else "no reply"
+        )
     last = messages[answers[-1]]
     if not (last["content"].removeprefix(record.prefill).strip() or last.keys() & {"tool_calls", "reasoning_content"}):
         raise LeftOut("empty reply")

@@ -21,25 +21,26 @@ class Content(NamedTuple):
     end: int
 
 
-def truncate(tokens: Tokens, contents: Sequence[Content], limit: int, side: Side) -> Tokens:
+def truncate(tokens: Tokens, contents: Sequence[Content], limit: int, side: Side, spare: int = 0) -> Tokens:
+    """The prompt is cut as if the last reply were `spare` tokens longer, so that ranked replies keep one prompt."""
     kept, trained = np.ones(len(tokens), bool), np.zeros(len(tokens), bool)
     trained[tokens.targets] = True
-    if contents:
-        (_cut_start if side == "left" else _cut_end)(kept, trained, sorted(contents, key=lambda c: c.start), limit)
+    if ordered := sorted(contents, key=lambda content: content.start):
+        _cut_start(kept, trained, ordered, limit, spare) if side == "left" else _cut_end(kept, trained, ordered, limit)
     if kept.sum() > limit or not any(kept[content.start : content.end].any() for content in contents):
         raise LeftOut(f"its system message and turn markers leave no room in {limit} tokens")
     targets = np.flatnonzero(trained[kept]).astype(np.int32)
     return Tokens(tokens.ids[kept], targets[targets > 0])
 
 
-def _cut_start(kept: Mask, trained: Mask, contents: list[Content], limit: int) -> None:
-    """Unsharded exchanges go first. All user turns open alike, so the first one's opening serves the one that stays."""
+def _cut_start(kept: Mask, trained: Mask, contents: list[Content], limit: int, spare: int) -> None:
+    """Whole exchanges go first. All user turns open alike, so the first one's opening serves the one that stays."""
     questions = [content for content in contents if content.role == "user"] or contents[:1]
-    excess, first = len(kept) - limit, questions[0].start
+    excess, first = len(kept) + spare - limit, questions[0].start
     resume = next((question for question in questions if question.start - first >= excess), questions[-1]).start
     kept[first:resume] = False
     for content in (content for content in contents if content.start >= resume):
-        if (excess := int(kept.sum()) - limit) > 0:
+        if (excess := int(kept.sum()) + spare * (content is not contents[-1]) - limit) > 0:
             stop = min(content.start + excess, content.end)
             kept[content.start : stop] = False
             trained[stop : stop + 1] = False  # a reply does not start or end like this

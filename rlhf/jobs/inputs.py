@@ -8,11 +8,11 @@ from pathlib import Path
 
 from transformers.utils import find_adapter_config_file
 
-from rlhf.config.layers import flatten
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 from rlhf.models.checkpoint import checkpoint_at
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.types import Json
 
 
 def check_inputs_survive(config: Config, folder: RunFolder, clears: bool) -> None:
@@ -33,9 +33,17 @@ def _inputs(config: Config, clears: bool) -> Iterator[Path]:
         for path in _existing(spec.path):
             # A resume only adds to the logs that a data folder around the run holds.
             yield from [path, *path.rglob("*")] if clears else [path]
-    for reward in config.rewards:
-        for name in [(reward.function or "").rpartition(":")[0], *flatten(reward.args).values()]:
-            yield from _existing(name) if isinstance(name, str) else ()
+    code = [*(reward.function for reward in config.rewards), *config.tools, config.environment]
+    arguments = [config.environment_args, *(reward.args for reward in config.rewards)]
+    for name in (*(reference.rpartition(":")[0] for reference in filter(None, code)), *_texts(arguments)):
+        yield from _existing(name)
+
+
+def _texts(value: Json) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts(item)
 
 
 def _model_files(name: str) -> Iterator[Path]:

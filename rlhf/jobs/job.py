@@ -82,7 +82,10 @@ class Job(ABC, Generic[E]):
 
     @property
     def identity(self) -> dict[str, Json]:
-        return resume.identity(self.config, self.name) | {"datasets (content and split)": self.corpus.fingerprint}
+        return resume.identity(self.config, self.name) | {
+            "datasets (content and split)": self.corpus.fingerprint,
+            "datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint,
+        }
 
     def stays_on_disk(self, description: Description) -> bool:
         """Whether a model's weights are left in their files until the ranks share them out."""

@@ -17,6 +17,7 @@ from rlhf.errors import InputError
 from rlhf.models.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.signatures import is_signed, saved_in
 from rlhf.trlx.data.configs import TRLConfig
 from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
 from rlhf.types import Json, Message, Record
@@ -47,10 +48,15 @@ class Trainer:
         return self.model.generate(input_ids=input_ids.to(self.model.device), attention_mask=mask, **options)
 
     def save_pretrained(self, directory: str | Path | None = None) -> None:
-        if is_main_process():
-            source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
-            if target.resolve() != source.resolve():
-                shutil.copytree(source, target, dirs_exist_ok=True)
+        """Like transformers', it replaces a model that is there. A README that is no card of ours stays."""
+        source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
+        if not is_main_process() or target.resolve() == source.resolve():
+            return
+        if keeps_readme := (readme := target / "README.md").exists() and not is_signed(readme):
+            log.warning("%s is kept, since it is not a model card of ours. The card is in %s.", readme, source)
+        shutil.copytree(source, target, ignore=lambda *_: [readme.name] * keeps_readme, dirs_exist_ok=True)
+        if stale := [path.name for path in saved_in(target) if not (source / path.relative_to(target)).exists()]:
+            log.warning("%s also holds %s of another model, which may change what loads.", target, ", ".join(stale))
 
 
 def train(

@@ -179,6 +179,7 @@ def test_checkpoints_behind_a_link_resume_and_are_not_overwritten(run, train):
         ("rl", {"rl__critic": "run/model"}),
         ("rl", {"rewards": [{"model": "adapter"}]}),
         ("rl", {"rewards": [kit.reward("troubled", args={"trouble": "run/samples.jsonl"})]}),
+        ("rl", {"rewards": [kit.reward("troubled", args={"trouble": [{"in": "run/samples.jsonl"}]})]}),
         ("rl", {"datasets": ["run/samples.jsonl"]}),
         ("rl", {"datasets": ["run"]}),
         ("rl", {"rl__ptx__datasets": ["run/samples.jsonl"]}),

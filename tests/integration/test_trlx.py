@@ -48,7 +48,10 @@ def test_a_ppo_script(config):
     assert all(sample == prompt + output and gold == prompt.upper() for sample, prompt, output, gold in rows)
     ended = [output.removesuffix(kit.EOS) for _, _, output, _ in rows if output.endswith(kit.EOS)]
     assert ended and not any("e" in output for output in ended)
+    Path("saved").mkdir()
+    Path("saved/README.md").write_text("My notes")
     trainer.save_pretrained("saved")
+    assert Path("saved/README.md").read_text() == "My notes"
     assert not any(transformers.AutoModelForCausalLM.from_pretrained("saved", output_loading_info=True)[1].values())
     assert trainer.generate(**trainer.tokenizer(["a", "a b"], return_tensors="pt", padding=True)).shape[0] == 2
 

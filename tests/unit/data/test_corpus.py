@@ -3,7 +3,8 @@ import tracemalloc
 from collections import Counter
 from pathlib import Path
 
-from conversations import openings
+import pytest
+from conversations import assistant, openings, user
 
 from rlhf.config.schema import Dataset
 from rlhf.data.corpus import Corpus, Source
@@ -44,3 +45,13 @@ def test_data_made_from_a_training_part_is_warned_of_and_splits_with_the_seed_th
     assert "split_seed" not in caplog.text
     assert len(openings([{"path": "made.txt", "val_split": 0.15}])[1]) == 1
     assert "Set its `split_seed` to 1" in caplog.text
+
+
+@pytest.mark.parametrize("change", [{"weight": 0}, {"reasoning_content": "Hm."}])
+def test_an_edit_beside_the_texts_changes_the_second_fingerprint(change):
+    def corpus(first_reply):
+        rows = [{"messages": [user("q"), first_reply, user("q2"), assistant("b")]}]
+        return Corpus([Source(Dataset(path="rows"), rows)], "sft")
+
+    before, after = corpus(assistant("a")), corpus(assistant("a") | change)
+    assert before.fingerprint == after.fingerprint and before.detail_fingerprint != after.detail_fingerprint

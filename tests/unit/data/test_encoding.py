@@ -1,8 +1,10 @@
 from collections import Counter
 
 import kit
+import pytest
 from conversations import CHAT, DIALOGUE, assistant, user
 
+from rlhf.data.cells import LeftOut
 from rlhf.data.encoding import Encoder
 from rlhf.data.records import Tally
 from rlhf.types import Record
@@ -35,3 +37,17 @@ def test_batches_give_what_single_records_give(monkeypatch):
     alone = [tokens for record in records for tokens in encoder(record, cut, notes)]
     assert [(list(t.ids), list(t.targets)) for t in together] == [(list(t.ids), list(t.targets)) for t in alone]
     assert (tally.cut, tally.notes, tally.dropped.total()) == (cut, notes, 1) and cut and notes
+
+
+@pytest.mark.parametrize("limit", range(8, 60, 3))
+def test_ranked_replies_keep_the_same_prompt_when_it_is_cut(limit):
+    record = Record([*DIALOGUE, assistant("a2"), user("z" * 20)], ["zz", "z" * 14])
+    ((short, long),) = (ranking.replies for ranking in Encoder(CHAT, "rm", limit)(record, Counter()))
+    prompts = [CHAT.tokenizer.decode(tokens.ids).rpartition("<|assistant|>")[0] for tokens in (short, long)]
+    assert prompts[0] == prompts[1] and len(long) <= limit
+    assert CHAT.tokenizer.decode(short.ids[short.targets]) == f"zz{kit.EOS}"
+
+
+def test_replies_that_differ_only_past_the_limit_are_left_out():
+    with pytest.raises(LeftOut, match="the same in the tokens that are kept"):
+        Encoder(CHAT, "rm", 16, side="right")(Record([user("q")], ["z" * 30 + "a", "z" * 30 + "b"]), Counter())

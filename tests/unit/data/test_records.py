@@ -94,3 +94,36 @@ def test_a_dotted_name_reaches_into_a_record():
 def test_a_data_sets_system_message_goes_where_there_is_none():
     rows = [{"prompt": "q"}, {"prompt": [{"role": "system", "content": "own"}, user("q")]}]
     assert [[m["content"] for m in r.messages] for r in read(rows, system="ours")[0]] == [["ours", "q"], ["own", "q"]]
+
+
+def test_a_question_is_never_trained_in_place_of_its_answer():
+    rows = [{"question": "q", "answer": value} for value in (True, ["Paris"], {"age": 3})] + [{"question": "q"}]
+    records, tally = read(rows, "sft")
+    assert [record.messages for record in records] == [[user("q"), assistant("true")]]
+    assert list(tally.dropped.values()) == [2, 1] and "a dotted name in `columns`" in str(tally)
+
+
+@pytest.mark.parametrize(
+    "reply", ['[{"name": "Ann", "age": 3}]', '{"from": "Paris", "to": "Rome"}', '{"role": "CEO", "name": "Ann"}']
+)
+def test_a_reply_in_json_is_not_taken_for_messages(reply):
+    assert read([{"prompt": "q", "completion": reply}], "sft")[0][0].messages[-1] == assistant(reply)
+    assert read([{"prompt": "q", "answer": json.loads(reply)}], "rl")[0][0].columns == {"answer": json.loads(reply)}
+
+
+def test_a_conversations_last_reply_may_have_its_own_column():
+    assert read([{"messages": DIALOGUE, "completion": "a2"}], "sft")[0][0].messages == [*DIALOGUE, assistant("a2")]
+
+
+def test_pairs_whose_prompt_has_an_unknown_name_are_warned_of():
+    _, tally = read([{"id": "7", "problem": "What is 0+1?", "chosen": "1", "rejected": "0"}], "rm")
+    assert list(tally.notes) == ["have no prompt. If `problem` is theirs, set `columns: {prompt: problem}`"]
+    assert not read([{"chosen": "good", "rejected": "bad"}], "rm")[1].notes
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_sharegpt_call_keeps_its_weight_and_its_reasoning(weight):
+    call = {"from": "function_call", "value": '<think>Why.</think>{"name": "f", "arguments": {}}', "weight": weight}
+    turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "Let me see."}, call]
+    *_, last = messages = read([{"conversations": turns}], "sft")[0][0].messages
+    assert (last.get("weight", 1), last["reasoning_content"], len(messages)) == (weight, "Why.", 3 - weight)

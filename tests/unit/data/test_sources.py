@@ -334,3 +334,23 @@ def test_a_hub_set_by_revision_folder_and_splits(monkeypatch, tmp_path):
     )
     rows = values("someone/pairs", revision="v1", data_dir="b", split="validation + train")
     assert [row["prompt"] for row in rows] == ["v1/b/validation.jsonl", "v1/b/train.jsonl"]
+
+
+def test_a_table_whose_only_known_column_is_input():
+    Path("a.csv").write_text("input,kind\nq1,other\nq2,question\n")
+    assert [record.opening for record in read("a.csv")[0]] == ["q1", "q2"]
+
+
+def test_a_blank_after_a_comma_inside_a_quoted_name_strips_no_cell():
+    Path("a.csv").write_text('prompt,completion,"notes, misc"\nq, a,x\n')
+    (record,) = read("a.csv", "sft")[0]
+    assert record.messages[-1]["content"] == " a"
+
+
+def test_an_error_in_a_sheet_is_warned_of(caplog):
+    book = openpyxl.Workbook()
+    for row in (["prompt"], ["q"], ["#N/A"]):
+        book.active.append(row)
+    book.save("a.xlsx")
+    read("a.xlsx")
+    assert "1 cells, from A3 on, hold an error" in caplog.text
