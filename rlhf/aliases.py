@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from operator import attrgetter
 from types import ModuleType
+from typing import Any
 
 # Each earlier module, and the modules that hold what it lost.
 MOVED = {
@@ -147,11 +148,11 @@ def _add_old_members(kind: type) -> None:
         kind.__init_subclass__ = classmethod(_follow_old_overrides)  # type: ignore[assignment]
 
 
-def _follow_old_overrides(subclass: type) -> None:
+def _follow_old_overrides(subclass: Any) -> None:
     for old in RENAMED_MEMBERS.keys() & vars(subclass):
         setattr(subclass, RENAMED_MEMBERS[old], vars(subclass)[old])
-    if hasattr(subclass, "advantages"):
-        import_module("rlhf.retired").call_overrides(subclass)
+    if hasattr(subclass, "_estimates") and subclass.advantages is not import_module("rlhf.retired").OnPolicy.advantages:
+        subclass._estimates = import_module("rlhf.retired").estimates
 
 
 def _taking_old_arguments(function: Callable[..., object]) -> Callable[..., object]:

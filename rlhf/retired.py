@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from reward_models.contract import Sample, Score
-from rlhf.algorithms.base import Term
 from rlhf.algorithms.rl.on_policy import OnPolicy
 from rlhf.backends import backend_for
 from rlhf.config.schema import RL
@@ -51,19 +50,9 @@ def advantages(self: OnPolicy, rollouts: list[Episode], rewards: list[Floats]) -
     return OnPolicy._estimates(self, episodes, settings)
 
 
-def call_overrides(subclass: Any) -> None:
-    """Makes a run use a subclass's own `advantages` and `loss`."""
-
-    def estimates(self: Any, episodes: list[Episode], settings: RL) -> tuple[list[Floats], list[Floats]]:
-        return self.advantages(episodes, [e.rewards - settings.kl_coef * e.penalty for e in episodes])
-
-    def term(self: OnPolicy, batch: list[Episode]) -> Term:
-        return Term(batch, self.loss, sum(len(episode.logprobs) for episode in batch))
-
-    if subclass.advantages is not OnPolicy.advantages:  # type: ignore[attr-defined]
-        subclass._estimates = estimates
-    if subclass.loss is not OnPolicy.loss:
-        subclass._term = term
+def estimates(self: Any, episodes: list[Episode], settings: RL) -> tuple[list[Floats], list[Floats]]:
+    """Makes a run use a subclass's own `advantages`."""
+    return self.advantages(episodes, [each.rewards - settings.kl_coef * each.penalty for each in episodes])
 
 
 def trial_prompts(corpus: Corpus, encoder: Encoder[Prompt]) -> list[Prompt]:

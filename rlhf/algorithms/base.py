@@ -97,6 +97,10 @@ class Algorithm(ABC):
         """The round's metrics, from those of its optimizer steps."""
         return {key: sum(step[key] for step in steps) / len(steps) for key in steps[0]} if steps else {}
 
+    @property
+    def evaluated_examples(self) -> int | None:
+        return None
+
     def forget_evaluations(self) -> None:  # noqa: B027
         """Later ones cannot be compared with them."""
 

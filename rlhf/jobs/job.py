@@ -150,7 +150,13 @@ class Job(ABC, Generic[E]):
                 start.name,
             )
         machine.report_memory(self.estimate(self.setup), self.world, lambda: advice(self, self.setup))
-        self.world.on_main(lambda: machine.check_disk(self.config, self.size, self.rounds))
+        saved = replace(self.size, trainable=self.size.trainable + self.critic_size)
+        self.world.on_main(lambda: machine.check_disk(self.config, saved, self.rounds))
+
+    @property
+    def critic_size(self) -> int:
+        """The parameters that train beside the model's."""
+        return 0
 
     @property
     def rounds(self) -> int:

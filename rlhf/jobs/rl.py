@@ -87,6 +87,10 @@ class RLJob(Job[Prompt]):
     def rounds(self) -> int:
         return self.config.rl.iterations
 
+    @property
+    def critic_size(self) -> int:
+        return _parameters(self.critic.config) if self.config.rl.critic else 0
+
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
         with problems.collect():
@@ -146,16 +150,13 @@ class RLJob(Job[Prompt]):
                 tally.report()
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
-        def count(config: Any) -> int:
-            return costs.Size.of(config, Model(), has_head=False).total
-
         frozen = [
-            count(scorer.description.config) * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
+            _parameters(scorer.description.config)
+            * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
             for scorer in self.reward_set.classifiers
         ]
-        critic = count(self.critic.config) if self.config.rl.critic else 0
         return costs.estimate_memory(
-            self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=critic
+            self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
 
     def load_helpers(self) -> None:
@@ -236,3 +237,7 @@ class RLJob(Job[Prompt]):
             critic = loading.as_scalar_model(model, precision)
         loading.cast_weights(critic, precision.weight_dtype)
         return critic
+
+
+def _parameters(classifier: Any) -> int:
+    return costs.Size.of(classifier, Model(), has_head=False).total

@@ -150,7 +150,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
     reporter = Reporter(config, world.is_main)
     header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision), "fast_paths": paths}
-    header["evaluation"] = evaluation = resume.evaluation_settings(config, job.name)
+    header["evaluation"] = evaluation = resume.evaluation_settings(config, job.name, algorithm.evaluated_examples)
     checkpoints = Checkpoints(reporter.folder.checkpoints, checkpoint.path if checkpoint else None, evaluation)
     snapshots = Snapshots(
         checkpoints,

@@ -269,6 +269,9 @@ def frozen_bytes(config: Config, size: Size, setup: Setup, pinned: bool = False)
 
 
 def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
+    if setup.zero_stage == 3 and size.shrinks:  # the ranks share it out as it is stored, and gather a block at a time
+        gathered = size.total - size.blocks + size.blocks / size.layers
+        return size.stored.itemsize * size.total / setup.ranks + setup.precision.weight_dtype.itemsize * gathered
     unquantized = config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
     return frozen_bytes(unquantized, size, setup, pinned=config.memory.offload_reference)
 

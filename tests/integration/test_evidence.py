@@ -68,6 +68,15 @@ def test_scores_under_other_evaluation_settings_do_not_compete(recipe, caplog):
     result = rlhf.train(later, rewards=[kit.reward("letters"), scripted(1, 3, 2)])
     assert "another `max_new_tokens`" in caplog.text and result.metrics[-1]["iteration"] == 5
     assert "weights after iteration 4," in Path("run/model/README.md").read_text()
+    assert Path("run/checkpoints/000001").exists() and not Path("run/checkpoints/000003").exists()
+
+
+def test_an_eval_size_that_evaluates_the_same_examples_keeps_the_scores(train, caplog):
+    train("sft", train__max_steps=1, train__eval_size=500, train__export="best")
+    train("sft", train__max_steps=1, train__eval_size=600, train__export="best", train__resume=True)
+    assert "no longer count" not in caplog.text
+    train("sft", train__max_steps=1, train__eval_size=2, train__export="best", train__resume=True)
+    assert "another `eval_size`" in caplog.text
 
 
 def test_a_better_checkpoint_that_stayed_in_the_first_folder_is_named(recipe, caplog):

@@ -166,3 +166,12 @@ def test_running_out_of_memory_gives_advice_and_keeps_the_checkpoint(train, monk
         train("sft", **settings)
     train("sft", **settings, train__resume=True)
     assert kit.largest_gap("run", train("sft", "unbroken", **settings).run_dir) == 0
+
+
+def test_a_teacher_that_the_ranks_share_out_is_counted_by_its_share():
+    size, precision = costs.Size.of(SEVEN_B["llama"], Model()), Precision("bf16", True)
+    one, sixteen = (
+        costs.teacher_bytes(load_config([]), size, costs.Setup(ranks, True, precision, stage))
+        for ranks, stage in ((1, 0), (16, 3))
+    )
+    assert one == 2 * size.total and one / 16 < sixteen < one / 6

@@ -147,6 +147,13 @@ def test_too_little_disk(train, no_weights, monkeypatch):
         train()
 
 
+def test_a_separate_critic_counts_on_the_disk(recipe, tiny, no_weights, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(300_000))
+    checked_job("rl", recipe(model__lora={}))
+    with pytest.raises(InputError, match="free some space"):
+        checked_job("rl", recipe(model__lora={}, rl__critic=tiny(labels=1)))
+
+
 def test_the_settings_that_the_disk_check_names_do_need_less(monkeypatch):
     config = load_config(["defaults_rlhf", "pythia_rlhf", "pythia_df"])
     shape = {"hidden_size": 5120, "intermediate_size": 20480, "num_hidden_layers": 36, "num_attention_heads": 40}

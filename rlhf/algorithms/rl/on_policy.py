@@ -74,6 +74,10 @@ class OnPolicy(Algorithm):
     def samples_here(self) -> bool:
         return not self.collector.sampler.is_remote
 
+    @property
+    def evaluated_examples(self) -> int:
+        return min(self.config.train.eval_size or EVAL_PROMPTS, len(self.data.eval_prompts))
+
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
         settings, state = self.settings, replace(self.state, weights_version=round_index)
         self.collector.trainer_state = self._trainer_state(state)
@@ -112,7 +116,7 @@ class OnPolicy(Algorithm):
         return super().summarize(steps) | drift | self.rollout_metrics
 
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation:
-        prompts = self.data.eval_prompts.first(self.config.train.eval_size or EVAL_PROMPTS)
+        prompts = self.data.eval_prompts.first(self.evaluated_examples)
         self.collector.trainer_state = self._trainer_state(self.state)
         # The same draws every time, so that a change in the reward comes from the model.
         generators = [Seeds(seeds.seed).generator("eval", index) for index in range(len(prompts))]
@@ -254,13 +258,11 @@ class OnPolicy(Algorithm):
             for start in range(0, len(order), size):
                 if step >= self.total_steps:
                     return
-                term = self._term([episodes[index] for index in order[start : start + size]])
+                batch = self.update.weighted([episodes[index] for index in order[start : start + size]])
+                term = Term(batch, self.loss, sum(len(episode.logprobs) for episode in batch))
                 # The term that uses every parameter goes last, where the engines expect all gradients.
                 yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
                 step += 1
-
-    def _term(self, batch: list[Episode]) -> Term:
-        return self.update.term(batch)
 
     def _pretraining(self, step: int, seeds: Seeds) -> list[Term]:
         if not (examples := self.data.pretraining):

@@ -1,13 +1,13 @@
 """The loss of one optimizer step in RL: the objective's, the critic's, and the KL and entropy terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.base import Term, joint_loss
+from rlhf.algorithms.base import joint_loss
 from rlhf.algorithms.rl import losses
 from rlhf.algorithms.rl.objectives import Objective
 from rlhf.backends import to_device
@@ -15,7 +15,6 @@ from rlhf.config.schema import RL
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.episode import Episode
-from rlhf.types import Floats
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Update:
     settings: RL
     max_new_tokens: int
 
-    def term(self, batch: list[Episode]) -> Term:
+    def weighted(self, batch: list[Episode]) -> list[Episode]:
         """The engine divides by the number of tokens, so any other average is a weight on each."""
         lengths = np.array([len(episode.logprobs) for episode in batch])
         trained = np.array([episode.sample.finished or not self.settings.mask_truncated for episode in batch], int)
@@ -34,11 +33,9 @@ class Update:
             losses.token_weights(lengths, trained, average, self.max_new_tokens) * lengths.sum()
             for average in (self.settings.average, "token")
         ]
-        by_episode = dict(zip(map(id, batch), np.transpose(weights), strict=True))
-        return Term(batch, lambda part: self.loss(part, [by_episode[id(e)] for e in part]), int(lengths.sum()))
+        return [replace(episode, weights=pair) for episode, pair in zip(batch, zip(*weights, strict=True), strict=True)]
 
-    def loss(self, episodes: list[Episode], weights: list[Floats] | None = None) -> tuple[Tensor, dict[str, Tensor]]:
-        """`weights` are each episode's in the loss, and in the entropy bonus."""
+    def loss(self, episodes: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
         settings, batch = self.settings, [episode.tokens for episode in episodes]
         prediction = self.policy.language_model(batch)
         has_kl = settings.kl_in == "loss" and settings.kl_coef > 0
@@ -50,10 +47,10 @@ class Update:
                 e.returns,
                 e.reference_logprobs if has_kl else 0,
                 i,
-                *w,
+                *e.weights,
                 e.importance(settings.importance_cap),
             )
-            for i, (e, w) in enumerate(zip(episodes, weights or np.ones((len(episodes), 2)), strict=True))
+            for i, e in enumerate(episodes)
         ]
         table = to_device(np.concatenate(columns, 1), prediction.hidden.device, torch.float32)
         old_logprobs, advantages, old_values, returns, reference, episode, weight, entropy_weight, importance = table

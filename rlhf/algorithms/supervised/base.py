@@ -48,6 +48,10 @@ class Supervised(Algorithm):
         indices = seeds.draw("examples", total, epoch * total + step * size, min(size, total - step * size))
         return iter([[with_balancing(self.term(self.train.take(indices)), self.model.model)]])
 
+    @property
+    def evaluated_examples(self) -> int:
+        return min(self.eval_size, len(self.held_out))
+
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation | None:
         if not self.held_out and not self.more_metrics:
             return None

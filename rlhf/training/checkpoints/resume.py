@@ -42,10 +42,10 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     return {"trainer": trainer, **settings, **(rewards if trainer == "rl" else {})}
 
 
-def evaluation_settings(config: Config, trainer: str) -> dict[str, Any]:
+def evaluation_settings(config: Config, trainer: str, examples: int | None) -> dict[str, Any]:
     """Those that may change at a resume, after which earlier scores cannot be compared with later ones."""
     own = {"rl": config.eval_sampling.model_dump(include=_EVALUATION), "dpo": {"beta": config.dpo.beta}}
-    return {"eval_size": config.train.eval_size, **own.get(trainer, {})}
+    return {"eval_size": examples, **own.get(trainer, {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:

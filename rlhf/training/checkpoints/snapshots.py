@@ -158,7 +158,7 @@ class Snapshots:
 
     def load_best_weights(self) -> Checkpoint:
         def choose() -> Checkpoint:
-            if not (best := self.checkpoints.best()):
+            if not (best := next(iter(self.checkpoints.bests()), None)):
                 raise RunError(
                     f"`train.export` is best, but {unscored_advice(self.settings)} The checkpoints are whole, and "
                     "`rlhf export` takes any of them."
@@ -186,7 +186,7 @@ class Snapshots:
         then, now = checkpoint.state["evaluation"], self.header["evaluation"]
         log.warning(
             "Evaluations now have another %s, so earlier scores no longer count for the best checkpoint, "
-            "`train.patience` or the alarm.",
+            "`train.patience` or the alarm. The best so far stays on disk.",
             ", ".join(f"`{key}`" for key in now if then.get(key) != now[key]),
         )
         progress.eval_score = progress.first_score = progress.best_score = None

@@ -64,11 +64,17 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        """Of those that were evaluated as the run is now, or else as the newest was."""
-        readable = list(self._readable())
-        settings = self._evaluation or next((each.state.get("evaluation") for each in readable), None)
-        rated = [each for each in readable if each.eval_score is not None and each.scored_under(settings)]
-        return max(rated, key=lambda checkpoint: checkpoint.state[SCORE], default=None)
+        """Of those that were evaluated as the run is now, or if that is not known, as the latest was."""
+        return next((best for best in self.bests() if best.scored_under(self._evaluation)), None)
+
+    def bests(self) -> list[Checkpoint]:
+        """One for each way that the run has been evaluated in, the latest first."""
+        rated, bests = [checkpoint for checkpoint in self._readable() if checkpoint.eval_score is not None], []
+        while rated:
+            settings = rated[0].state.get("evaluation")
+            bests.append(max((each for each in rated if each.scored_under(settings)), key=lambda c: c.state[SCORE]))
+            rated = [each for each in rated if not each.scored_under(settings)]
+        return bests
 
     def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:
         """From whole tensors, in one process."""
@@ -112,11 +118,11 @@ class Checkpoints:
         return self.folder / f"{state['progress']['round']:06d}"
 
     def prune(self, keep: int, keep_best: bool) -> None:
-        best = self.best() if keep_best else None
+        bests = [best.path for best in self.bests() if keep_best]
         for path in self.paths()[keep:]:
             if foreign := self.ledger.foreign(path):
                 log.warning("%s is kept, since no run wrote %s.", path, foreign[0])
-            elif path.resolve() != self._spared and not (best and path == best.path):
+            elif path.resolve() != self._spared and path not in bests:
                 self.ledger.discard(path)
 
     def set_aside_after(self, round_index: int) -> None:

@@ -93,8 +93,10 @@ class Engine(ABC):
 
     @property
     def saved_values(self) -> int:
-        """How many numbers the pieces of all ranks hold."""
-        return len(self._kinds()) * sum(shape.numel() for shape in self.shapes.values())
+        """How many numbers the pieces of all ranks hold, once there has been an update."""
+        return len({*self._kinds(), *moment_names(self.settings)}) * sum(
+            shape.numel() for shape in self.shapes.values()
+        )
 
     def weight(self, name: str) -> Tensor:
         """A trained one, whole and in fp32. It takes every rank."""
