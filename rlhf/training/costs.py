@@ -202,15 +202,15 @@ def estimate_memory(
         # In the last layer a prompt's tokens skip the MLP, which is about half of it.
         kept = (depth - (1 - targets / batch) / 2 if setup.on_gpu else depth + 1) * layer
     logits = 4 * min(targets * size.vocabulary, CHUNK_LOGITS) if size.packs else 16 * batch * size.vocabulary
+    accumulates = bool(rows * tokens > batch or stage)
     if setup.on_gpu:
         logits += logits * (product == 2) // 2  # the product's own result
         # The logits are gone before the backward pass reaches a block, whose gradients take its activations' room.
         of_head = 4 * head * (not config.model.lora)
-        accumulates = rows * tokens > batch or stage
         passing = kept + max(logits, layer / 2) + of_head
         phases = {"update": gradients + passing if accumulates else max(gradients + layer, passing)}
     else:
-        phases = {"update": gradients + kept + logits + 4 * head}
+        phases = {"update": gradients + kept + logits + 4 * head * accumulates}  # else its gradient is the only one
 
     if samples:
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen) * (
