@@ -201,7 +201,7 @@ def test_plain_text_stays_a_record_per_line(lines, caplog):
     assert values("a.txt") == lines and not caplog.text
 
 
-@pytest.mark.parametrize("prompts", [['"Open', "between", 'a 12"'], ['"Yes," he said'], ['"Unsharded"', 'a "part"']])
+@pytest.mark.parametrize("prompts", [['"Open', "between", 'a 12"'], ['"Yes," he said'], ['"Whole"', 'a "part"']])
 def test_quotation_marks_in_a_tsv_that_quotes_nothing(prompts, caplog):
     Path("a.tsv").write_text("prompt\tanswer\n" + "".join(f"{prompt}\ta\n" for prompt in prompts))
     assert [row["prompt"] for row in values("a.tsv")] == prompts and "they are text" in caplog.text
