@@ -84,8 +84,10 @@ def _forget_what_its_algorithm_implied(layer: Layer, merged: Merged) -> None:
     if not ((is_saved or layer.origin == _CHECKED) and isinstance(then, dict) and isinstance(now, dict)):
         return
     old, new = (ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) for values in (then, now))
+    if old == new:
+        return
     implied = {key: RL.model_fields[key].default for key in new if is_saved} | old
-    for key, value in implied.items() if old != new else ():
+    for key, value in implied.items():
         if key in now and now[key] == value and merged.source(("rl", key)).startswith(layer.origin):
             del now[key], merged.sources["rl", key]
 

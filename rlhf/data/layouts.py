@@ -93,11 +93,14 @@ def _conversation(fields: Fields, row: Row) -> Record:
     """Its last reply may have a column of its own."""
     record = _prompt(fields, row)
     is_open = bool(record.messages) and record.messages[-1]["role"] == "user"
-    return _completion(fields, row) if is_open and fields.get(_first(fields, COMPLETION_NAMES)) else record
+    return _answered(record, fields, row) if is_open and fields.get(_first(fields, COMPLETION_NAMES)) else record
 
 
 def _completion(fields: Fields, row: Row) -> Record:
-    record = _prompt(fields, row)
+    return _answered(_prompt(fields, row), fields, row)
+
+
+def _answered(record: Record, fields: Fields, row: Row) -> Record:
     if name := _first(fields, COMPLETION_NAMES):
         value = fields[name]
         if holds_messages(value):

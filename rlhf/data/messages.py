@@ -19,10 +19,8 @@ def as_messages(value: Json, name: str, row: Row) -> list[Message]:
         fields = lower_keys(item, row)
         message = _message(fields, row)
         last = messages[-1] if messages else Message(role="")
-        if _role_of(fields) in _CALL_ROLES and (last["role"], last.get("weight")) == (
-            "assistant",
-            message.get("weight"),
-        ):
+        joins_last = _role_of(fields) in _CALL_ROLES and last["role"] == "assistant"
+        if joins_last and last.get("weight") == message.get("weight"):
             last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
             if reasoning := message.get("reasoning_content"):
                 last["reasoning_content"] = "\n".join(filter(None, [last.get("reasoning_content"), reasoning]))

@@ -25,8 +25,11 @@ def truncate(tokens: Tokens, contents: Sequence[Content], limit: int, side: Side
     """The prompt is cut as if the last reply were `spare` tokens longer, so that ranked replies keep one prompt."""
     kept, trained = np.ones(len(tokens), bool), np.zeros(len(tokens), bool)
     trained[tokens.targets] = True
-    if ordered := sorted(contents, key=lambda content: content.start):
-        _cut_start(kept, trained, ordered, limit, spare) if side == "left" else _cut_end(kept, trained, ordered, limit)
+    ordered = sorted(contents, key=lambda content: content.start)
+    if ordered and side == "left":
+        _cut_start(kept, trained, ordered, limit, spare)
+    elif ordered:
+        _cut_end(kept, trained, ordered, limit)
     if kept.sum() > limit or not any(kept[content.start : content.end].any() for content in contents):
         raise LeftOut(f"its system message and turn markers leave no room in {limit} tokens")
     targets = np.flatnonzero(trained[kept]).astype(np.int32)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
+CHECKPOINT_NAME = re.compile(r"\d{6}|[1-9]\d{6,}", re.ASCII)
 STATE = "state.json"
 SCORE = "merit"  # the format's name for the score of an evaluation
 
@@ -132,11 +134,17 @@ def checkpoint_at(name: str | Path) -> Checkpoint | None:
         raise InputError(f"The checkpoint {path} is damaged: {cause}. Name another.") from None
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first."""
+    numbered = (path for path in folder.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
+    return sorted(numbered, key=lambda path: -int(path.name))
+
+
 def warn_if_outdated(run: Path) -> None:
     """A finished run that was resumed, and then cut short, still holds the model of its first ending."""
-    numbered = [path for path in (run / "checkpoints").glob("*") if path.name.isdecimal()]
+    numbered = checkpoints_in(run / "checkpoints")
     with suppress(Damaged):
-        newest = Checkpoint.open(max(numbered, key=lambda path: int(path.name))) if numbered else None
+        newest = Checkpoint.open(numbered[0]) if numbered else None
         if newest and not newest.state["progress"].get("has_ended", True):
             log.warning(
                 "%s has trained on since it exported its model. For the newer weights name %s.", run, newest.path

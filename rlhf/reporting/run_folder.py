@@ -14,8 +14,8 @@ from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt, redact
+from rlhf.models.checkpoint import checkpoints_in
 from rlhf.reporting.ledger import Ledger
-from rlhf.reporting.signatures import CHECKPOINT_NAME
 from rlhf.types import Json
 
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
@@ -39,7 +39,7 @@ class RunFolder:
     @property
     def targets(self) -> list[Path]:
         """The places where a run must write under that very name."""
-        numbered = [path for path in sorted(self.checkpoints.glob("*")) if CHECKPOINT_NAME.fullmatch(path.name)]
+        numbered = sorted(checkpoints_in(self.checkpoints))
         return [self.config, self.metrics, self.samples, self.report, self.ledger.path, self.model, *numbered]
 
     @property

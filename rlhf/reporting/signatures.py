@@ -9,9 +9,9 @@ from pathlib import Path
 from rlhf.config.migration import is_complete
 from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError
+from rlhf.models.checkpoint import CHECKPOINT_NAME
 
 ERROR_HEADING = "rlhf-toolkit stopped with this message:\n"
-CHECKPOINT_NAME = re.compile(r"\d{6}|[1-9]\d{6,}", re.ASCII)
 
 _LEDGER = r'\{\n "written_by": "rlhf-toolkit",'
 _LOG = r'\{"step": \d+, |\{"?[step": \d,]*$'  # the first line may be cut short

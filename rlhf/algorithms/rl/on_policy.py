@@ -68,7 +68,7 @@ class OnPolicy(Algorithm):
         self.rollout_metrics: Metrics = {}
         self._in_flight: list[InFlight] = []
         if data.eval_prompts is not data.prompts:
-            note_partial_evaluation(config.train.eval_size or EVAL_PROMPTS, len(data.eval_prompts))
+            note_partial_evaluation(self.evaluated_examples, len(data.eval_prompts))
 
     @property
     def samples_here(self) -> bool:

@@ -16,9 +16,8 @@ from torch import Tensor
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import Diverged, RunError, brief, redact
-from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, state_checksum
+from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
 from rlhf.reporting.ledger import Ledger
-from rlhf.reporting.signatures import CHECKPOINT_NAME
 from rlhf.training.engines.base import Piece
 
 log = logging.getLogger(__name__)
@@ -48,8 +47,7 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Newest first."""
-        numbered = (path for path in self.folder.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
-        return sorted(numbered, key=lambda path: -int(path.name))
+        return checkpoints_in(self.folder)
 
     def newest(self, before: float = float("inf")) -> Checkpoint | None:
         """The latest whole checkpoint of a round below `before`."""
@@ -118,7 +116,7 @@ class Checkpoints:
         return self.folder / f"{state['progress']['round']:06d}"
 
     def prune(self, keep: int, keep_best: bool) -> None:
-        bests = [best.path for best in self.bests() if keep_best]
+        bests = [best.path for best in self.bests()] if keep_best else []
         for path in self.paths()[keep:]:
             if foreign := self.ledger.foreign(path):
                 log.warning("%s is kept, since no run wrote %s.", path, foreign[0])
