@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A worker for each core. Threads that spin while they wait would take the other workers' time.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install demo lint test test-unit test-long gpu-check bench
+.PHONY: install demo pins lint test test-unit test-long gpu-check bench
 
 install: .venv/installed
 
@@ -16,15 +16,20 @@ install: .venv/installed
 	touch $@
 
 # The Triton server that the tests start. It needs an older numpy, and borrows everything else from .venv.
+# It exists only for Linux, and that numpy only up to Python 3.12. Elsewhere its tests skip.
 .venv-triton/installed: .venv/installed
 	$(PYTHON) -m venv .venv-triton
-	if [ "$$(uname -s)" = Linux ]; then .venv-triton/bin/python -m pip install --quiet nvidia-pytriton==0.7.0; fi
+	.venv-triton/bin/python -m pip install --quiet \
+		'nvidia-pytriton==0.7.0; sys_platform == "linux" and python_version < "3.13"'
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-triton/bin/python -c 'import site; print(site.getsitepackages()[0])')/toolkit.pth"
 	touch $@
 
 demo: install
 	$(BIN)/rlhf rl --configs sentiment_demo
+
+pins: install
+	.ci/resolve-pins
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ PYTHON = kit.ROOT / ".venv-triton/bin/python"
 @contextmanager
 def serving(*arguments):
     if not list(kit.ROOT.glob(".venv-triton/lib/*/site-packages/pytriton")):
-        pytest.skip("`make test` installs the Triton server, on Linux")
+        pytest.skip("`make test` installs the Triton server, on Linux with Python 3.11 or 3.12")
     port = kit.free_port()
     process = kit.start([PYTHON, "-m", "reward_models.serve", *arguments, "--port", port, "--max-batch-size", 3])
 
