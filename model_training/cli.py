@@ -127,6 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "rl"], default="rl")
     sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
     sub.add_argument("--model", default="EleutherAI/pythia-70m", help="whose tokenizer to use (default: %(default)s)")
+    sub.add_argument("--max-tokens", type=_count, metavar="N", help="the run's limit (default: as a run derives it)")
     sub.add_argument("--columns", nargs="+", default=[], metavar="OURS=YOURS", help="as in prompt=question")
     for option in ("--lang", "--split", "--subset", "--encoding", "--revision", "--data-dir", "--system"):
         sub.add_argument(option, help="as the data set option of that name")
@@ -142,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--samples", type=int, default=256, help="responses from each model (default: %(default)s)")
     sub.add_argument("--output", "-o", type=Path, help="write the figures and every sample as JSON")
 
-    sub = command("eval", "score a model on held-out prompts", commands.evaluate, configured=True)
+    sub = command("eval", "score a model on the prompts that it did not train on", commands.evaluate, configured=True)
     sub.add_argument("model", metavar="MODEL", help=_MODEL)
     sub.add_argument("--greedy", action="store_true", help="always take the likeliest token")
     sub.add_argument("--samples", type=_count, metavar="K", help="responses to each prompt; adds pass@K")

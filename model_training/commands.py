@@ -105,7 +105,8 @@ def data(options: Namespace) -> None:
         raise InputError("--columns takes pairs such as prompt=question.")
     keys = ("path", "lang", "split", "subset", "encoding", "revision", "data_dir", "system")
     values = {key: value for key in keys if (value := getattr(options, key))}
-    values["columns"] = dict(pair.split("=", 1) for pair in options.columns)
+    pairs = (pair.split("=", 1) for pair in options.columns)
+    values["columns"] = {ours: None if theirs in ("", "null") else theirs for ours, theirs in pairs}
     (spec,) = load_config([{"datasets": [values]}]).datasets
     if options.json:
         from rlhf.data.records import Tally, read_records
@@ -118,7 +119,9 @@ def data(options: Namespace) -> None:
         return
     from rlhf.jobs.inspect_data import show_data
 
-    show_data(spec, options.purpose, options.model)
+    key = "sampling.max_prompt_tokens" if options.purpose == "rl" else "train.max_tokens"
+    limit = {key: options.max_tokens} if options.max_tokens else {}
+    show_data(load_config([{"datasets": [values]}], limit), options.purpose, options.model)
 
 
 def report(options: Namespace) -> None:
@@ -206,12 +209,9 @@ def export(options: Namespace) -> None:
 
 
 def chat(options: Namespace, load: LoadConfig) -> None:
-    options.configs = [{"sampling": {"max_new_tokens": 200, "top_p": 0.9}}, *options.configs]
+    options.configs = [{"sampling": {"top_p": 0.9}}, *options.configs]
     config = load()
     _check_pins(options, config, options.model)
-    if "max_prompt_tokens" not in (settings := config.sampling).model_fields_set:  # the history is the prompt
-        room = max((settings.max_episode_tokens or 2**20) - settings.max_new_tokens, settings.max_prompt_tokens)
-        config = config.model_copy(update={"sampling": settings.model_copy(update={"max_prompt_tokens": room})})
     from rlhf.jobs.chat import converse
 
     converse(options.model, config)

@@ -24,7 +24,7 @@ def align(scores: Floats, ids: Sequence[int], text: str, chat: ChatFormat, sees_
     ends = [0] * leading + ends + [np.iinfo(np.int64).max] * (extra - leading)
     if not extra and chat.literal(text).ids == list(ids[: len(scores)]):
         return np.pad(scores, (0, len(ids) - len(scores)))
-    sampled_ends = [len(chat.decode(ids[: count + 1]).rstrip("\ufffd")) for count in range(len(ids))]
+    sampled_ends = [len(chat.reply_text(ids[: count + 1]).rstrip("\ufffd")) for count in range(len(ids))]
     # A score goes to the sampled token that completes its text.
     owners = np.searchsorted(np.maximum.accumulate(sampled_ends), ends).clip(max=len(ids) - 1)
     return np.bincount(owners, scores, len(ids)).astype(np.float64)

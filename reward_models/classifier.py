@@ -37,28 +37,31 @@ log = logging.getLogger("rlhf.rewards")
 class Renderer:
     """Samples as a reward model's own tokens: it gets text, never the policy's ids."""
 
-    def __init__(self, tokenizer: Any, spec: Reward, context: int | None) -> None:
-        self.chat, self.input = ChatFormat(tokenizer), spec.input
-        self.limit = min(spec.max_tokens or 2**31, tokenizer.model_max_length, context or 2**31)
+    def __init__(self, tokenizer: Any, spec: Reward, context: int | None, always_ends: bool = False) -> None:
+        """With `always_ends`, even a response that a limit cut is followed by EOS."""
+        self.chat, self.input, self.always_ends = ChatFormat(tokenizer), spec.input, always_ends or spec.append_eos
+        self.limit, self.may_cut = min(spec.max_tokens or 2**31, context or 2**31), bool(spec.max_tokens)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
         self.uses_template = self.chat.templated and spec.input == "sample"
         self._has_cut = False
 
     def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
-        """The ids and their segments. The start is cut if they are too long, so that the response stays."""
+        """The ids and their segments. If they are too long, some of the prompt and the start of the response stay."""
         if self.input == "sample":
-            kept, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit)
-            segments = [0] * len(kept)
+            finished = sample.finished or self.always_ends
+            ids, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit, finished)
+            segments = [0] * len(ids)
         else:
             first, second = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
             encoding = self.chat.literal(first, second, framed=True)
             ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
-            kept, is_cut = self.chat.keep_end(ids, self.limit), len(ids) > self.limit
-            segments = [segments[0], *segments[len(ids) - len(kept) + 1 :]]
+            if is_cut := len(ids) > self.limit:
+                kept = _fitting(encoding.sequence_ids, self.limit, is_pair=second is not None)
+                ids, segments = [ids[at] for at in kept], [segments[at] for at in kept]
         if is_cut and not self._has_cut:
             self._has_cut = True
-            log.warning("A reward model sees only the last %d tokens of longer samples.", self.limit)
-        return np.array(kept), np.array(segments)
+            log.warning("A sample was cut to the %d tokens that its reward model reads.", self.limit)
+        return np.array(ids), np.array(segments)
 
     def check(self, sample: Sample) -> None:
         record = self._conversation(sample)
@@ -90,6 +93,15 @@ class Renderer:
         return False
 
 
+def _fitting(parts: Sequence[int | None], limit: int, is_pair: bool) -> list[int]:
+    """The positions that stay. `parts` says which text each token is of, and is None for those around them."""
+    order = (None, 0, 1) if is_pair else (None, -1, 0)
+    frame, prompt, response = ([at for at, own in enumerate(parts) if own == part] for part in order)
+    room = max(0, limit - len(frame))
+    prompt = prompt[len(prompt) - min(len(prompt), max(room - len(response), room // 2)) :]
+    return sorted([*frame, *prompt, *response[: room - len(prompt)]])
+
+
 def _with_tools_as_text(record: Record) -> Record:
     """Results become the user's turn, since many templates insist that the two take turns."""
     messages: list[Message] = []
@@ -116,8 +128,8 @@ class ClassifierScorer:
         found = trained.checkpoint.state.get(verdict.KEY) if trained else getattr(config, verdict.KEY, None)
         if doubt := verdict.doubt(f"`{spec.model}`", found):
             log.warning(doubt)
-        self.label = _label_index(spec, config)
-        self.render = Renderer(self.description.tokenizer, spec, self.description.context)
+        self.label, is_open_assistants = _label_index(spec, config), hasattr(config, "pooling")
+        self.render = Renderer(self.description.tokenizer, spec, self.description.context, is_open_assistants)
 
     def load(self, device: torch.device, memory: Memory) -> None:
         name, backend = self.spec.precision, backend_for(device)

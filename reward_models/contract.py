@@ -15,6 +15,7 @@ import numpy as np
 from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
+from reward_models.signals import noting_failed_signals
 from rlhf.data.chat import ChatFormat
 from rlhf.errors import RunError, ToolkitError, excerpt, raised
 from rlhf.types import Floats, Message, Prompt, as_line, as_reply
@@ -48,6 +49,10 @@ class Turns:
     events: Counter[str] = field(default_factory=Counter)  # the tools' calls and faults
     ending: str = ""  # why it ended
     environment: object = None
+    texts: list[str] = field(default_factory=list)  # of the policy's turns, with their tool calls as it wrote them
+    results: list[tuple[str, str | None]] = field(
+        default_factory=list
+    )  # each tool that ran, and its error if it failed
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"environment": None}  # it stays on its rank, and may hold a socket
@@ -85,6 +90,13 @@ class Sample:
 Scorer = Callable[[Sequence[Sample]], Any]
 
 
+@dataclass(frozen=True)
+class Ungraded:
+    """What a judge gives in place of a grade."""
+
+    score: float | None  # None for a fault, which leaves the sample unscored; else the judge refused, and this stands
+
+
 @dataclass
 class Outcome:
     """What one reward made of one sample."""
@@ -92,6 +104,7 @@ class Outcome:
     per_token: Floats | None  # None if it does not apply
     parts: dict[str, float]  # the other numbers that it gave
     notes: dict[str, str]  # and whatever else
+    failed: bool = False  # it applies, and gave no grade of its own
 
 
 @dataclass
@@ -99,11 +112,17 @@ class Score:
     per_token: Floats  # weighted and summed over the rewards
     parts: dict[str, float]  # each reward's own total, before its weight, and its other numbers as `reward/name`
     notes: dict[str, str] = field(default_factory=dict)
-    scored: bool = True  # whether any reward applied
+    scored: bool = True  # some reward applied, and none had a fault; if not, it is in no loss and no mean
+    failed: set[str] = field(default_factory=set)  # the rewards that had a fault on it, or refused to grade it
 
     @property
     def total(self) -> float:
         return float(self.per_token.sum())
+
+    @property
+    def value(self) -> float | None:
+        """The total, or None if it is unscored."""
+        return self.total if self.scored else None
 
 
 @dataclass
@@ -114,7 +133,6 @@ class Reward:
     on_main: bool = False
     timeout: float = 1800
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
-    warned: bool = False  # of samples that no reward applies to
     watched: bool = False  # it is scored in evaluations, and is no part of the total
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
@@ -147,6 +165,10 @@ class Reward:
         return outcomes
 
     def _outcome(self, given: object, sample: Sample) -> Outcome:
+        if isinstance(given, Ungraded):
+            refused = given.score is not None
+            parts = {"failed": float(not refused), "refused": float(refused)}
+            return Outcome(np.array([given.score]) if refused else None, parts, {}, failed=True)
         named = given if isinstance(given, Mapping) else {"score": given}
         others = {str(key): plain(item) for key, item in named.items()}
         if "score" not in others:
@@ -209,14 +231,24 @@ class Reward:
 def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
     """Calls the plain rewards in turn, and then runs the `async` ones concurrently."""
     with ExitStack() as stack:
-        results = [reward._guarded(partial(reward.scorer, batch), batch) if batch else [] for reward, batch in work]
-        waits = {
-            index: stack.enter_context(started(result, work[index][0].timeout))
-            for index, result in enumerate(results)
-            if inspect.isawaitable(result)
-        }
+        results, waits, off_thread = [], {}, []
+        for reward, batch in work:
+            with noting_failed_signals() as failures:
+                results.append(reward._guarded(partial(reward.scorer, batch), batch) if batch else [])
+            off_thread.append(failures)
+        for index, result in enumerate(results):
+            if inspect.isawaitable(result):
+                with noting_failed_signals(off_thread[index]):
+                    waits[index] = stack.enter_context(started(result, work[index][0].timeout))
         for index, wait in waits.items():
             results[index] = work[index][0]._guarded(wait, work[index][1])
+    for (reward, _), failures in zip(work, off_thread, strict=True):
+        if failures:
+            raise RunError(
+                f"The reward `{reward.name}` uses signals, which fail off the main thread, so its scores cannot be "
+                "trusted. Switch its own time limit off (in math-verify, pass `parsing_timeout=None` and "
+                "`timeout_seconds=None`), or make it a plain `def` and keep `rl.staleness` at 0."
+            )
     return [reward._outcomes(result, batch, chat) for (reward, batch), result in zip(work, results, strict=True)]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,13 +20,15 @@ from rlhf.types import Json
 _KEY_VARIABLE = "JUDGE_API_KEY"
 _FIRST_WAIT = 0.5
 _WORTH_RETRYING = {408, 409, 429, *range(500, 600)}
-_ABOUT_ONE_REQUEST = {400, 413, 422, 500}  # such as a text that is too long, or that a filter stops
+_ABOUT_ONE_REQUEST = {400, 413, 422, 500}  # such as a text that is too long
+_FILTERED = re.compile(r"content[_ ](filter|policy|management)|invalid_prompt|ResponsibleAIPolicy", re.IGNORECASE)
 
 
 @dataclass
 class Reply:
     text: str
     usable: bool = True  # if not, `text` says why
+    refused: bool = False  # the judge or its content filter would not grade this text
 
 
 class Endpoint:
@@ -75,9 +78,13 @@ class Endpoint:
         if response.is_success:
             with suppress(ValueError, LookupError, TypeError, AttributeError):
                 choice = response.json()["choices"][0]
+                if choice.get("finish_reason") in ("content_filter", "refusal") or choice["message"].get("refusal"):
+                    return Reply(said, usable=False, refused=True)
                 if choice.get("finish_reason") == "length":
                     return Reply("a reply that was cut at `max_tokens`", usable=False)
                 return Reply(self._hidden(choice["message"]["content"]))
+        if not response.is_success and status < 500 and _FILTERED.search(response.text):
+            return Reply(said, usable=False, refused=True)
         if response.is_success or status in _ABOUT_ONE_REQUEST:
             return Reply(said, usable=False)
         if 300 <= status < 400:

@@ -5,17 +5,23 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from reward_models.contract import Sample, plain
 from reward_models.event_loop import gathered
-from rlhf.data.cells import parsed
+from rlhf.data.cells import is_empty, parsed
 from rlhf.types import Json, Message
 
-Form = Literal["ours", "trl", "verl"]
+Form = Literal["ours", "trl", "verl", "verl batch"]
 Reader = Callable[[Sample], Json]
 
-_MARKS: dict[str, Form] = {"solution_str": "verl", "completions": "trl", "completion_ids": "trl"}
+_MARKS: dict[str, Form] = {
+    "solution_str": "verl",
+    "solution_strs": "verl batch",
+    "completions": "trl",
+    "completion_ids": "trl",
+}
 _OUR_MARKS = {"samples", "outputs", "messages", "output_ids"}
 TRL_CALL_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
 
@@ -35,13 +41,14 @@ def cell(sample: Sample, name: str) -> Json:
 
 def verl_answers(columns: Collection[str]) -> dict[str, Reader]:
     """verl's data keeps the answer inside the column `reward_model`."""
-    lowered = {column.lower() for column in columns}
-    names = ("ground_truth", "answer") if "reward_model" in lowered else ()
-    return {name: _ground_truth for name in names if name not in lowered}
+    names = ("ground_truth", "answer") if "reward_model" in map(str.lower, columns) else ()
+    return {name: partial(_ground_truth, name) for name in names}
 
 
-def _ground_truth(sample: Sample) -> Json:
-    found = parsed(cell(sample, "reward_model"))
+def _ground_truth(name: str, sample: Sample) -> Json:
+    """The record's own column of that name comes first."""
+    if not is_empty(own := cell(sample, name)) or is_empty(found := parsed(cell(sample, "reward_model"))):
+        return own
     if not isinstance(found, Mapping) or "ground_truth" not in found:
         raise ValueError("this record's `reward_model` holds no `ground_truth`")
     return found["ground_truth"]
@@ -51,13 +58,25 @@ def readers(form: Form, columns: Collection[str]) -> dict[str, Reader]:
     """What TRL or verl gives a function for each sample."""
     if form == "trl":
         return {"prompts": _trl_prompt, "completions": _trl_completion, "completion_ids": lambda s: list(s.output_ids)}
+    if form == "verl batch":
+        return {f"{name}s": read for name, read in readers("verl", columns).items()}
     lowered = {column.lower() for column in columns}
     return {
-        "solution_str": lambda sample: sample.output,
-        "extra_info": lambda sample: parsed(cell(sample, "extra_info")) or {},
-        **{name: _ground_truth for name in verl_answers(columns) if name == "ground_truth"},
+        "solution_str": _verl_solution,
+        "extra_info": _verl_extra_info,
         **{name: _column(name) for name in ("data_source", "ground_truth") if name in lowered},
+        **{name: read for name, read in verl_answers(columns).items() if name == "ground_truth"},
     }
+
+
+def _verl_solution(sample: Sample) -> str:
+    return "\n".join([*(sample.turns.texts[:-1] if sample.turns else ()), sample.output])
+
+
+def _verl_extra_info(sample: Sample) -> Json:
+    """verl counts the prompt, each of the policy's turns, and each answer to one."""
+    info = parsed(cell(sample, "extra_info")) or {}
+    return info | {"num_turns": 2 * len(sample.turns.lengths)} if sample.turns and isinstance(info, dict) else info
 
 
 def _column(name: str) -> Reader:
@@ -66,13 +85,19 @@ def _column(name: str) -> Reader:
 
 def _trl_prompt(sample: Sample) -> str | list[Message]:
     record = sample.prompt.record
-    if record.plain and not sample.turns:
+    if _is_plain(sample):
         return sample.prompt.text
     return copy.deepcopy((record.answered("") if record.prefill else record).messages)
 
 
 def _trl_completion(sample: Sample) -> str | list[Message]:
-    return sample.output if sample.prompt.record.plain and not sample.turns else sample.completion
+    return sample.output if _is_plain(sample) else sample.completion
+
+
+def _is_plain(sample: Sample) -> bool:
+    """A function gets strings only if all of the run's prompts are strings."""
+    record = sample.prompt.record
+    return record.plain and not (record.among_conversations or sample.turns)
 
 
 def call_each(call: Callable[[Sample], Json], samples: Sequence[Sample]) -> Json:

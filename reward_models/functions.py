@@ -25,7 +25,11 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Json]] = {
     "finished": lambda sample: sample.finished,
 }
 # Given only to a function that cannot do without them, and if no column has that name.
-_ON_REQUEST: dict[str, forms.Reader] = {"prompt_ids": lambda sample: list(sample.prompt.ids), **_PER_SAMPLE}
+_ON_REQUEST: dict[str, forms.Reader] = {
+    "prompt_ids": lambda sample: list(sample.prompt.ids),
+    "in_reasoning": lambda sample: sample.prompt.opens_reasoning,
+    **_PER_SAMPLE,
+}
 
 
 class FunctionScorer:
@@ -54,10 +58,13 @@ class FunctionScorer:
         own = own | ({"environments": lambda sample: sample.turns and sample.turns.environment} if environments else {})
         lowered = {column.lower() for column in columns}
         required = {p.name for p in named if p.default is p.empty and p.name.lower() not in lowered}
-        on_request = _ON_REQUEST | forms.verl_answers(columns)
-        self.readers = {key: read for key, read in on_request.items() if key in required} | own
+        # A parameter with a default keeps it, unless a column or nothing else can be meant.
+        optional = {p.name for p in named if p.name in lowered or p.name == "in_reasoning"}
+        answers = {key: read for key, read in forms.verl_answers(columns).items() if key in required | optional}
+        asked = required | (optional - lowered)
+        self.readers = {key: read for key, read in _ON_REQUEST.items() if key in asked} | answers | own
         self.per_call = [key for key in forms.TRL_CALL_ARGUMENTS if self.form == "trl" or key in required]
-        available = [*self.readers, *self.per_call, *self.fixed, *sorted(columns)]
+        available = list(dict.fromkeys([*self.readers, *self.per_call, *self.fixed, *sorted(columns)]))
         self.wanted = [p.name for p in named if p.name in available or p.name.lower() in lowered]
         if missing := [p.name for p in named if p.name not in self.wanted and p.default is p.empty]:
             hint = suggest(missing[0], available)
@@ -74,7 +81,7 @@ class FunctionScorer:
         self.positional = [p for p in named if p.kind is p.POSITIONAL_ONLY]
         if takes_anything:
             taken = {argument.lower() for argument in self.wanted}
-            offered = [*own, *args] if self.form == "verl" else available
+            offered = [*own, *args] if self.form.startswith("verl") else available
             self.wanted += [argument for argument in offered if argument.lower() not in taken]
         if not set(self.wanted) - {*self.fixed, *self.per_call}:
             raise InputError(f"The reward `{name}` takes nothing to score. Name any of: {', '.join(available)}.")

@@ -5,13 +5,12 @@ import json
 import logging
 import re
 from collections.abc import Collection, Sequence
-from statistics import fmean
 
-from reward_models.contract import Sample
+from reward_models.contract import Sample, Ungraded
 from reward_models.endpoint import Endpoint, Reply
 from reward_models.forms import cell, verl_answers
-from reward_models.totals import group_means
 from rlhf.config.schema import Reward
+from rlhf.data.cells import is_empty
 from rlhf.errors import InputError, RunError, excerpt, suggest
 from rlhf.types import Json, as_line
 
@@ -44,22 +43,29 @@ class JudgeScorer:
             )
         self.endpoint = Endpoint(name, spec)
 
-    async def __call__(self, samples: Sequence[Sample]) -> list[dict[str, Json] | None]:
+    async def __call__(self, samples: Sequence[Sample]) -> list[dict[str, Json] | Ungraded | None]:
         cases = [self._case(sample) for sample in samples]
-        distinct = list(dict.fromkeys(filter(None, cases)))  # so equal responses also get equal grades
-        replies = dict(zip(distinct, await self.endpoint.complete(list(map(self._request, distinct))), strict=True))
-        grades = [_grade(replies[case], _label(case)) if case else None for case in cases]
-        failures = [replies[case] for case, grade in zip(cases, grades, strict=True) if case and grade is None]
-        given = [grade for grade in grades if grade is not None]
-        if failures:
-            self._report(failures, len(failures) + len(given))
-        # The mean of its group gives an ungraded response no advantage and no disadvantage.
-        keys = [tuple(sample.prompt.ids) for sample in samples]
-        means, overall = group_means(list(zip(keys, grades, strict=True))), fmean(given or [0])
-        return [
-            {"score": means.get(key, overall) if grade is None else grade, "failed": grade is None} if case else None
-            for case, key, grade in zip(cases, keys, grades, strict=True)
+        # Text that a limit cut has no final answer to compare with a reference.
+        asked = [
+            case if sample.finished or not self.spec.reference else None
+            for case, sample in zip(cases, samples, strict=True)
         ]
+        distinct = list(dict.fromkeys(filter(None, asked)))  # so equal responses also get equal grades
+        replies = dict(zip(distinct, await self.endpoint.complete(list(map(self._request, distinct))), strict=True))
+        grades = {case: _grade(reply, _label(case)) for case, reply in replies.items()}
+        if failures := [replies[case] for case in asked if case and grades[case] is None and not replies[case].refused]:
+            self._report(failures, sum(map(bool, asked)))
+
+        def result(case: str | None) -> dict[str, Json] | Ungraded:
+            if case and replies[case].refused:
+                return Ungraded(
+                    float(self.spec.weight < 0)
+                )  # the worst grade, which under a negative weight is the top
+            if (grade := grades[case] if case else 0.0) is None:
+                return Ungraded(None)
+            return {"score": grade, "failed": False, "refused": False}
+
+        return [result(sent) if case else None for case, sent in zip(cases, asked, strict=True)]
 
     def _case(self, sample: Sample) -> str | None:
         """The data to be graded, as JSON. None if the record has no reference."""
@@ -67,7 +73,7 @@ class JudgeScorer:
         case: dict[str, Json] = {"conversation": conversation}
         if column := self.spec.reference:
             reference = self.read_reference(sample) if self.read_reference else cell(sample, column)
-            if reference is None or reference != reference or not str(reference).strip():  # NaN is an empty cell
+            if is_empty(reference):
                 return None
             case["reference"] = reference
         text = json.dumps(case | {"response": as_line(response)}, ensure_ascii=False, default=str)
@@ -106,7 +112,7 @@ class JudgeScorer:
                 "leave it out, as in `args: {response_format: null}`."
             )
         if not self.warned:
-            log.warning("%s Each gets its group's mean, and `parts/%s/failed` has their share.", summary, self.name)
+            log.warning("%s They are not scored, and `parts/%s/failed` has their share.", summary, self.name)
         self.warned = True
 
 

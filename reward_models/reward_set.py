@@ -1,17 +1,16 @@
 """A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from types import FrameType
+from functools import partial
 from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
 from reward_models.contract import Reward, Sample, Score, Scorer, Turns, run_together
 from reward_models.functions import FunctionScorer, import_function, reward_names
 from reward_models.judge import JudgeScorer
-from reward_models.totals import settle_unscored, summed
+from reward_models.totals import summed
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
 from rlhf.data.cache import cached
@@ -60,18 +59,17 @@ class RewardSet:
         if not prompts:
             return
         outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
-        samples = [
-            Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
-        ]
+        samples = [Sample(p, text, self.chat.literal(text).ids, True) for p, text in zip(prompts, outputs, strict=True)]
         for index, (sample, own) in enumerate(zip(samples, turns, strict=False)):
-            own = replace(own, messages=sample.completion, lengths=[len(sample.output_ids)])
+            own = replace(own, messages=sample.completion, texts=[sample.output], lengths=[len(sample.output_ids)])
             samples[index] = replace(sample, turns=own)
         problems = Problems()
         for reward in self.rewards:
             if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
                 try:
                     if threaded and not reward.watched:
-                        _try_on_a_thread(reward, samples, self.chat)
+                        with closing(Worker("trial")) as worker:
+                            worker.submit(partial(reward.per_token, samples, self.chat)).result()
                     else:
                         reward.per_token(samples, self.chat)
                 except RunError as error:
@@ -86,6 +84,24 @@ class RewardSet:
         for reward in self.rewards:
             if isinstance(reward.scorer, ClassifierScorer | TritonScorer) and reward.scorer.render.uses_template:
                 _check_template(reward.name, reward.scorer.render, prompts, key)
+
+    def check_lengths(self, episode: int, response: int, problems: Problems) -> None:
+        """A reward model must be able to read the longest `episode`, unless its `max_tokens` asks for a cut."""
+        for reward in self.rewards:
+            if isinstance(reward.scorer, ClassifierScorer | TritonScorer):
+                render = reward.scorer.render
+                needed = response if render.input == "output" else response + 1 if render.may_cut else episode
+                if needed > render.limit:
+                    what = "a prompt and its response" if needed == episode else "a response alone"
+                    cuts = (
+                        f", or set its `max_tokens: {render.limit}` to cut long prompts for it"
+                        if response < render.limit
+                        else ""
+                    )
+                    problems.add(
+                        f"The reward model `{reward.name}` reads {render.limit:,} tokens, and {what} may have "
+                        f"{episode if needed == episode else response:,}. Lower the limits under `sampling`{cuts}."
+                    )
 
     def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
         for classifier in self.classifiers:
@@ -112,33 +128,7 @@ def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat
     work = [(reward, (everything if world.is_main else []) if reward.on_main else samples) for reward in rewards]
     found = world.locally(lambda: run_together(work, chat))
     found = [world.share(world.gather(own)[0]) if r.on_main else own for r, own in zip(rewards, found, strict=True)]
-    scores = [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
-    settle_unscored(rewards, scores, samples, world)
-    return scores
-
-
-def _try_on_a_thread(reward: Reward, samples: Sequence[Sample], chat: ChatFormat) -> None:
-    """Only the main thread may use signals, and a function that catches every exception would then score all 0."""
-    failures = []
-
-    def watch(_: FrameType, event: str, function: object) -> None:
-        if event == "c_exception" and getattr(function, "__module__", None) == "_signal":
-            failures.append(function)
-
-    def call() -> None:
-        sys.setprofile(watch)
-        reward.per_token(samples, chat)
-
-    with closing(Worker("trial")) as worker:
-        error = worker.submit(call).exception()
-    if failures:
-        raise RunError(
-            f"The reward `{reward.name}` uses signals, which fail on the thread that `rl.staleness` scores on. Switch "
-            "its own time limit off (in math-verify, pass `parsing_timeout=None` and `timeout_seconds=None`), or "
-            "set `rl.staleness: 0`."
-        )
-    if error:
-        raise error
+    return [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
 
 
 def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key: str | None) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from reward_models.answers import after_reasoning, is_right
+from reward_models.answers import after_reasoning, is_right, references_in
 from rlhf.data.reasoning_gym import gym_task
 from rlhf.types import Json, Message
 
@@ -61,18 +61,38 @@ def regex(outputs: list[str], pattern: str, full_match: bool = False) -> list[fl
     return [float(bool(compiled.fullmatch(text.strip()) if full_match else compiled.search(text))) for text in outputs]
 
 
-def final_answer(outputs: list[str], answer: Sequence[object]) -> list[float]:
-    """1 where the output's final answer equals that of the `answer` column.
+def final_answer(
+    outputs: list[str],
+    answer: Sequence[object],
+    finished: Sequence[bool] | None = None,
+    in_reasoning: Sequence[bool] | None = None,
+) -> list[float | None]:
+    """1 where the output's final answer equals that of the `answer` column, and None where that is empty.
 
-    Only an `<answer>` block, or else what follows `</think>`, is read.
+    Only an `<answer>` block, or else what follows `</think>`, is read. An output that a limit cut has no final answer.
     A final answer stands in `\\boxed{}`, or follows `####` or "answer is"; else it is the last number or formula, or
     the whole text. Maths is compared by value with `math-verify`, so `$1,200.00` equals `1200`, and words as text.
     """
-    return [float(is_right(output, reference)) for output, reference in zip(outputs, answer, strict=True)]
+    return [
+        float(any(is_right(text, each) for each in references)) if (references := references_in(given)) else None
+        for text, given in zip(_answers(outputs, finished, in_reasoning), answer, strict=True)
+    ]
 
 
-def reasoning_gym(outputs: list[str], gym: list[dict[str, Json]]) -> list[float]:
+def reasoning_gym(
+    outputs: list[str],
+    gym: list[dict[str, Json] | None],
+    finished: Sequence[bool] | None = None,
+    in_reasoning: Sequence[bool] | None = None,
+) -> list[float | None]:
     """A `reasoning_gym:` task's own score of the last `<answer>` block, or else of all that follows any reasoning."""
-    answers = map(after_reasoning, outputs)
-    tasks = [gym_task(entry["task"], entry["args"]) for entry in gym]
-    return [task.score_answer(answer.strip(), entry) for task, answer, entry in zip(tasks, answers, gym, strict=True)]
+    return [
+        (gym_task(entry["task"], entry["args"]).score_answer(text, entry) if text else 0.0) if entry else None
+        for text, entry in zip(_answers(outputs, finished, in_reasoning), gym, strict=True)
+    ]
+
+
+def _answers(outputs: list[str], finished: Sequence[bool] | None, in_reasoning: Sequence[bool] | None) -> list[str]:
+    """The part of each output that may hold its answer."""
+    rows = zip(outputs, finished or [True] * len(outputs), in_reasoning or [False] * len(outputs), strict=True)
+    return [after_reasoning("<think>" * is_open + text).strip() if ended else "" for text, ended, is_open in rows]

@@ -1,55 +1,37 @@
-"""The weighted sum of a batch's rewards, some of which may not apply to some samples."""
+"""The weighted sum of a sample's rewards, some of which may not apply to it, and the means over many."""
 
-import logging
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from reward_models.contract import Outcome, Reward, Sample, Score
-from rlhf.world import World
-
-log = logging.getLogger("rlhf.rewards")
+from rlhf.types import Metrics
 
 
 def summed(rewards: Sequence[Reward], outcomes: Sequence[Outcome], sample: Sample) -> Score:
-    total = Score(np.zeros(len(sample.output_ids)), {}, scored=False)
-    for reward, outcome in zip(rewards, outcomes, strict=True):
-        if outcome.per_token is not None:
+    pairs = list(zip(rewards, outcomes, strict=True))
+    trained = [(reward, outcome) for reward, outcome in pairs if not reward.watched]
+    # A sum without the term that had a fault would stand for a grade of 0.
+    has_fault = any(outcome.failed and outcome.per_token is None for _, outcome in trained)
+    terms = [reward.weight * outcome.per_token for reward, outcome in trained if outcome.per_token is not None]
+    scored = bool(terms) and not has_fault
+    total = Score(sum(terms if scored else [], np.zeros(len(sample.output_ids))), {}, scored=scored)
+    for reward, outcome in pairs:
+        if outcome.per_token is not None and (scored or reward.watched):
             total.parts[reward.name] = float(outcome.per_token.sum())
-        if outcome.per_token is not None and not reward.watched:
-            total.per_token += reward.weight * outcome.per_token
-            total.scored = True
-        total.parts |= {f"{reward.name}/{key}": value for key, value in outcome.parts.items()}
+        if scored or reward.watched or outcome.per_token is None:
+            total.parts |= {f"{reward.name}/{key}": value for key, value in outcome.parts.items()}
         total.notes |= {f"{reward.name}/{key}": text for key, text in outcome.notes.items()}
+        if outcome.failed:
+            total.failed.add(reward.name)
     return total
 
 
-def settle_unscored(
-    rewards: Sequence[Reward], scores: Sequence[Score], samples: Sequence[Sample], world: World
-) -> None:
-    """A 0 among scored responses to the same prompt would be a verdict, so an unscored one gets their mean."""
-    keys = [hash(tuple(sample.prompt.ids)) for sample in samples]
-    rows = [
-        (k, s.total, None) if s.scored else (k, None, str(x)) for k, s, x in zip(keys, scores, samples, strict=True)
-    ]
-    rows = world.collect(rows)
-    means, unscored = group_means([row[:2] for row in rows]), [shown for _, _, shown in rows if shown]
-    for key, score in zip(keys, scores, strict=True):
-        if not score.scored:
-            score.per_token[-1] = means.get(key, 0.0)
-    if unscored and not all(reward.warned for reward in rewards):
-        log.warning(
-            "No reward applies to %d of %d samples, since each returned None; `rollout/unscored` has their share. "
-            "The first: %s.",
-            *(len(unscored), len(rows), unscored[0]),
-        )
-        for reward in rewards:
-            reward.warned = True
-
-
-def group_means(pairs: Sequence[tuple[Hashable, float | None]]) -> dict[Hashable, float]:
-    groups: dict[Hashable, list[float]] = {}
-    for key, value in pairs:
-        if value is not None:
-            groups.setdefault(key, []).append(value)
-    return {key: float(np.mean(values)) for key, values in groups.items()}
+def score_means(scores: Sequence[Score]) -> Metrics:
+    """`mean` and `std` of those that are scored, if any is, and each part's mean over those that have it."""
+    totals, parts = [score.total for score in scores if score.scored], defaultdict(list)
+    for name, value in (part for score in scores for part in score.parts.items()):
+        parts[f"parts/{name}"].append(value)
+    means = {"mean": np.mean(totals), "std": np.std(totals)} if totals else {}
+    return {name: float(value) for name, value in (means | {name: np.mean(v) for name, v in parts.items()}).items()}

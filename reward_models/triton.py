@@ -87,7 +87,7 @@ class TritonScorer:
         assert spec.triton
         self.server = TritonModel(spec.triton, "rewards", spec.timeout)
         tokenizer = load_tokenizer(spec.tokenizer) if spec.tokenizer else policy_format.tokenizer
-        self.render, self.fill = Renderer(tokenizer, spec, context=None), tokenizer.pad_token_id or 0
+        self.render, self.fill = Renderer(tokenizer, spec, tokenizer.model_max_length), tokenizer.pad_token_id or 0
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         return self.server.batches([self.render(sample)[0] for sample in samples], self.fill, self._score)

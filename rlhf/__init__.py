@@ -6,7 +6,7 @@ from rlhf import aliases
 
 aliases.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Event", "InputError", "Result", "RunError", "train"]
 
 

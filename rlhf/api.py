@@ -4,11 +4,12 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlhf.config import Config, launcher
+from rlhf.config.dialects import trlx
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
@@ -50,7 +51,10 @@ class Result:
         from rlhf.models.loading import load_classifier, load_language_model
 
         load = load_classifier if self.trainer == "rm" else load_language_model
-        return load(describe(str(RunFolder(self.run_dir).model)), "auto")
+        model = load(describe(str(RunFolder(self.run_dir).model)), "auto")
+        if self.trainer != "rm" and model.generation_config.stop_strings:  # transformers finds them by the tokenizer
+            model.generate = partial(model.generate, tokenizer=self.tokenizer)
+        return model
 
     @property
     def metrics(self) -> list[Metrics]:
@@ -79,7 +83,7 @@ def train(
         configs: preset names, files or mappings. Later ones win.
         overrides: values by dotted key, as in `{"rl.iterations": 10}`.
         prompts: rows in any known layout, or a `datasets.Dataset`. They replace the config's training data.
-        eval_prompts: rows to evaluate on. Without them, a twentieth of `prompts` is held out.
+        eval_prompts: rows to evaluate on, which are kept out of training. Without them, a twentieth is held out.
         rewards: functions, or mappings as in the config, where `function` may be a function. They replace the config's.
         metric_fn: takes a reward's arguments, and returns `{name: numbers}` at each evaluation.
         model: a loaded transformers or peft model, in place of `model.name`. A copy trains; this one is not changed.
@@ -116,6 +120,7 @@ def train(
     if in_memory:
         in_memory.check(config)
     given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
+    given.eval_may_overlap = any(isinstance(source, Mapping) and trlx.recognises(dict(source)) for source in sources)
     # Ranks that have PyTorch already lose nothing by checking together, so that all of them raise the same error.
     data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)
     from rlhf.jobs.run import checked_job, run
@@ -144,6 +149,11 @@ def _rows(rows: Json, name: str) -> Iterable[Json] | None:
 
 def _reward_spec(reward: RewardSource, functions: dict[str, Callable[..., Json]]) -> dict[str, Json]:
     spec: dict[str, Json] = dict(reward) if isinstance(reward, Mapping) else {"function": reward}
+    if hasattr(classifier := spec.get("function") or spec.get("model"), "save_pretrained"):
+        raise InputError(
+            f"A reward cannot be a loaded {type(classifier).__name__}. Name its folder or Hub id, as in "
+            '`rewards={"model": "path/to/it"}`, or pass a function of `outputs` that calls it.'
+        )
     return spec | ({"function": _stand_in(spec["function"], functions)} if "function" in spec else {})
 
 

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class ToolkitError(Exception):
@@ -13,6 +14,13 @@ class ToolkitError(Exception):
 
     exit_status = 1
     on_all_ranks = False
+
+    @classmethod
+    def everywhere(cls, message: str) -> Self:
+        """For a failure that every rank finds at the same point, so that they can still save together."""
+        error = cls(message)
+        error.on_all_ranks = True
+        return error
 
 
 class InputError(ToolkitError):

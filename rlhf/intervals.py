@@ -1,8 +1,10 @@
-"""How sure a measured rate is."""
+"""How sure a measured rate or a difference is."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 from rlhf.types import Floats
 
@@ -24,3 +26,15 @@ def rate_with_interval(wins: Floats, groups: Sequence[str]) -> dict[str, float]:
     centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
     margin = _Z * math.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2)) / (1 + _Z**2 / size)
     return {"rate": rate, "low": max(0.0, centre - margin), "high": min(1.0, centre + margin)}
+
+
+def is_higher(
+    scores: Sequence[float | None], than: Sequence[float | None], errors: float = 2.0, least: int = 2
+) -> bool:
+    """Whether the mean is higher by over so many standard errors, on at `least` so many examples that both scored."""
+    if len(scores) != len(than):
+        return False
+    changes = np.array(scores, float) - np.array(than, float)
+    if len(changes := changes[~np.isnan(changes)]) < least:
+        return False
+    return bool(changes.mean() > errors * changes.std(ddof=1) / np.sqrt(len(changes)) + 1e-9)

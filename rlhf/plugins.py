@@ -1,17 +1,25 @@
 """Imports the user's own code, which a config names by its file or module."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
+import textwrap
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlhf.errors import InputError, brief, suggest
+
+_imported: dict[tuple[Path, bytes], ModuleType] = {}  # by each file's path and content
 
 
 def import_callable(reference: str, kind: str, arguments: Sequence[str]) -> Callable[..., Any]:
@@ -46,25 +54,71 @@ def import_named(reference: str, kind: str) -> Any:
     return found
 
 
+def source_checksum(code: Callable[..., Any]) -> int | None:
+    """Of the file that a config named, or else of the function or class alone. None for what is part of the toolkit."""
+    code = getattr(code, "func", code)  # of a partial
+    code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+    if (module := getattr(code, "__module__", None) or "").startswith(("rlhf.", "reward_models.")):
+        return None
+    with suppress(OSError, TypeError, SyntaxError):
+        files = [source for (_, source), own in _imported.items() if own is sys.modules.get(module)]
+        source = files[-1] if files else textwrap.dedent(inspect.getsource(code))
+        return zlib.crc32(ast.unparse(ast.parse(source)).encode())  # so that comments and layout do not count
+    return None
+
+
 def _import_module(name: str) -> ModuleType:
     _make_importable(Path.cwd())
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Under its own name where that is free, so that relative imports work and a spawned process can import it."""
+    path = path.resolve()
+    source = path.read_bytes()
     # Two names from one file share it, since it may load a model when imported.
-    name = "rlhf_plugin_" + hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()[:12]
-    if name not in sys.modules:
-        _make_importable(path.resolve().parent)
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    if (path, source) not in _imported:
+        root, has_relative_imports = path.parent, re.search(rb"(?m)^\s*from\s+\.", source)
+        while (root / "__init__.py").is_file() or (has_relative_imports and root == path.parent != root.parent):
+            root = root.parent
+        _make_importable(path.parent)
+        _make_importable(root)
+        top, *inner = path.relative_to(root).with_suffix("").parts
+        if not _leads_to(top, root / top if inner else path):
+            place, top = root / top, "rlhf_plugin_" + hashlib.sha256(bytes(root / top)).hexdigest()[:12]
+            if inner:
+                package = ModuleSpec(top, None, is_package=True)
+                package.submodule_search_locations = [str(place)]
+                sys.modules.setdefault(top, importlib.util.module_from_spec(package))
+        _imported[path, source] = _executed(".".join([top, *inner]).removesuffix(".__init__"), path)
+    return _imported[path, source]
+
+
+def _leads_to(name: str, place: Path) -> bool:
+    """Whether importing `name` would give that file or folder."""
+    importlib.invalidate_caches()
+    try:
+        spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    except ValueError:  # a module of that name is loaded, and has no spec
+        return False
+    found = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    return place in [Path(each).resolve() for each in found]
+
+
+def _executed(name: str, path: Path) -> ModuleType:
+    if name.rpartition(".")[0]:
+        importlib.import_module(name.rpartition(".")[0])
+    if name in sys.modules and not any(path == known for known, _ in _imported):
+        return sys.modules[name]  # the user's own code has imported it
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # the loader's cache can miss a quick edit
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
 
 
 def _make_importable(folder: Path) -> None:

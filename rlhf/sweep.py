@@ -30,7 +30,6 @@ _JOURNAL_START = '{"op_code":'
 
 
 class Sweep:
-    _score: float | None = None  # of the trial under way
     _void: Collection[int] = ()
 
     def __init__(
@@ -143,7 +142,7 @@ class Sweep:
             else:
                 trial.suggest_categorical(key, range(len(values)))  # Optuna takes no lists or mappings as choices
         trial.set_user_attr("folder", trial.user_attrs.get("folder", f"trial_{done + 1:03d}"))
-        self._score, self._pruned = None, False
+        self._pruned = False
         log.info("Trial %d of %d: %s", done + 1, trials, self._flags(trial))
         return self.folder.path / trial.user_attrs["folder"], self._values(trial)
 
@@ -184,25 +183,24 @@ class Sweep:
         return None
 
     def _note(self, event: Event) -> None:
-        if event.score is not None:
-            self._score = event.score
-            if event.step:  # at the start all are alike
-                self.trial.report(event.score, event.step if event.iteration is None else event.iteration)
-                self._pruned = not event.is_last and self.trial.should_prune()
+        if event.score is not None and event.step:  # at the start all are alike
+            self.trial.report(event.score, event.step if event.iteration is None else event.iteration)
+            self._pruned = not event.is_last and self.trial.should_prune()
         if self._pruned:
             event.stop()
 
     def _tell(self, failure: str | None) -> None:
-        states, trial = self.optuna.trial.TrialState, self.trial
-        exports_best = not failure and self._config(self._values(trial)).train.export == "best"
-        if exports_best or (not failure and self._score is None):  # the latter had ended before the restart
+        states, trial, score = self.optuna.trial.TrialState, self.trial, None
+        if not failure:
             from rlhf.training.checkpoints.store import Checkpoints
 
-            saved = Checkpoints(self._run_of(trial).checkpoints)
-            self._score = (
-                checkpoint.eval_score if (checkpoint := saved.best() if exports_best else saved.newest()) else None
+            saved, setting = (
+                Checkpoints(self._run_of(trial).checkpoints),
+                self._config(self._values(trial)).train.export,
             )
-        if not failure and self._score is None:
+            exported = (newest := saved.newest()) and saved.to_export(newest, setting)
+            score = exported.eval_score if exported else None
+        if not failure and score is None:
             from rlhf.training.checkpoints.snapshots import unscored_advice
 
             raise InputError(f"A sweep compares evaluations, but {unscored_advice(self.config.train)}")
@@ -212,7 +210,7 @@ class Sweep:
         if failure or self._pruned:
             self.study.tell(trial, state=states.FAIL if failure else states.PRUNED)
         else:
-            self.study.tell(trial, self._score)
+            self.study.tell(trial, score)
         runs = [self._run_of(each) for each in self._finished()]
         if runs := [run for run in runs if run.metrics.is_file()]:
             write_report(runs, self.folder.report, with_rollouts=False)

@@ -13,6 +13,8 @@ Ints = NDArray[np.integer[Any]]
 Json = Any  # whatever a user's file holds
 Metrics = dict[str, float]
 Purpose = Literal["sft", "rm", "rl"]
+ON_TRAINING_DATA = "evaluated_on_training_data"  # a metric, 1 on an evaluation whose examples are not all held out
+SCORES_RESET = "scores_reset"  # a metric, 1 on the first evaluation that cannot be compared with those before it
 
 
 class Function(TypedDict):
@@ -38,14 +40,19 @@ class Message(TypedDict, total=False):
     weight: int  # 0 for a reply that is not trained
 
 
+# Text alone, a message that has more than text, or several turns with the results of their tool calls between them.
+Reply = str | Message | list[Message]
+
+
 @dataclass
 class Record:
     """One item of a data set, whatever layout it came in."""
 
     messages: list[Message]
-    replies: list[str | Message] = field(default_factory=list)  # best first; a message if it has more than text
+    replies: list[Reply] = field(default_factory=list)  # best first
     columns: dict[str, Any] = field(default_factory=dict)
     plain: bool = False  # the source held a string, not a conversation
+    among_conversations: bool = False  # some records of its run are conversations
     context: int = 0  # how many of the messages came as the prompt, and so are not trained
     prefill: str = ""  # how the reply must start
     tools: list[Json] = field(default_factory=list)
@@ -57,14 +64,19 @@ class Record:
         """The first user message, which every thread of a conversation tree shares."""
         return next((message["content"] for message in self.messages if message["role"] == "user"), "")
 
-    def answered(self, reply: str | Message) -> "Record":
-        """With `reply`, after any prefill, as its last message."""
-        message = as_reply(reply) | {"content": self.prefill + as_reply(reply)["content"]}
-        return replace(self, messages=[*self.messages, message], replies=[])
+    def answered(self, reply: Reply) -> "Record":
+        """With `reply` at its end, after any prefill."""
+        first, *others = as_turns(reply)
+        first = first | {"content": self.prefill + first["content"]}
+        return replace(self, messages=[*self.messages, first, *others], replies=[])
 
 
 def as_reply(reply: str | Message) -> Message:
     return Message(role="assistant", content=reply) if isinstance(reply, str) else reply
+
+
+def as_turns(reply: Reply) -> list[Message]:
+    return reply if isinstance(reply, list) else [as_reply(reply)]
 
 
 def as_line(message: Message) -> str:
@@ -112,6 +124,8 @@ class Ranking:
 class Prompt:
     ids: list[int]
     record: Record
+    truncated: list[Message] | None = None  # the messages that `ids` hold, if some were cut
+    opens_reasoning: bool = False  # the template has begun the reply's reasoning
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -121,9 +135,15 @@ class Prompt:
         texts = [message["content"] for message in self.record.messages]
         return "\n\n".join(texts + [self.record.prefill] * bool(self.record.prefill))
 
+    @property
+    def as_seen(self) -> "Prompt":
+        """With only the text that the policy gets."""
+        return replace(self, record=replace(self.record, messages=self.truncated or self.record.messages))
+
 
 @dataclass
 class Evaluation:
     metrics: Metrics
     eval_score: float | None  # higher is better; it picks the best checkpoint
     samples: list[dict[str, Any]] = field(default_factory=list)
+    scores: list[float | None] = field(default_factory=list)  # of each example; they tell the noise in `eval_score`

@@ -75,6 +75,7 @@ class Algorithm(ABC):
     total_steps: int
     steps_per_round = 1
     round_name = "step"
+    evaluates_on_training_data = False
     logged: Sequence[dict[str, Json]] = ()  # the latest round's lines for rollouts.jsonl
 
     @property
@@ -84,7 +85,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
-        """Does the round's preparation at once, and returns its optimizer steps.
+        """Does the round's preparation at once, and returns its optimizer steps. One with no terms moves nothing.
 
         If this raises, the method's state must be as it was, so that the run can still be saved.
         """
@@ -101,7 +102,7 @@ class Algorithm(ABC):
     def evaluated_examples(self) -> int | None:
         return None
 
-    def forget_evaluations(self) -> None:  # noqa: B027
+    def forget_evaluations(self, rewards_changed: bool = False) -> None:  # noqa: B027
         """Later ones cannot be compared with them."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The value types that config sections are made of."""
 
 import codecs
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -37,6 +37,19 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Names = Annotated[list[Text], BeforeValidator(_split_commas)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+# `rlhf.jobs.defaults` replaces `auto` before a run reads the key, so the rest of the code is typed without it.
+AUTO: Any = "auto"
+if TYPE_CHECKING:
+    AutoCount = int
+    AutoLength = int
+    AutoRate = float
+    AutoSide = Literal["left", "right", "none"]
+else:
+    AutoCount = Count | Literal["auto"]
+    AutoLength = Annotated[int, Field(ge=2)] | Literal["auto"]
+    AutoRate = NonNegative | Literal["auto"]
+    AutoSide = Literal["auto", "left", "right", "none"]
 
 
 class Section(BaseModel):

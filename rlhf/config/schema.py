@@ -6,6 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rlhf.config.fields import (
+    AUTO,
+    AutoCount,
+    AutoLength,
+    AutoRate,
+    AutoSide,
     BelowOne,
     Count,
     Encoding,
@@ -79,7 +84,7 @@ class Dataset(Section):
     split_seed: Natural = 0
     fraction: PositiveShare | None = None
     size: Count | None = None
-    columns: dict[str, Text] = {}
+    columns: dict[str, Text | None] = {}
     lang: Names = ["en"]
     top_k: Count | None = None
     keep_repeats: Switch = False
@@ -138,8 +143,8 @@ class Reward(Section):
     def _one_source(self) -> Self:
         keys = {
             "function": ["args", "append_eos"],
-            "model": ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision"],
-            "triton": ["input", "tokenizer", "max_tokens"],
+            "model": ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision", "append_eos"],
+            "triton": ["input", "tokenizer", "max_tokens", "append_eos"],
             "judge": [
                 "judge_model",
                 "rubric",
@@ -161,8 +166,8 @@ class Reward(Section):
 
 
 class Sampling(Section):
-    max_prompt_tokens: Count = 256
-    max_new_tokens: Count = 32
+    max_prompt_tokens: AutoCount = AUTO
+    max_new_tokens: AutoCount = AUTO
     min_new_tokens: Natural = 0
     temperature: Positive = 1.0
     top_p: PositiveShare = 1.0
@@ -193,9 +198,13 @@ class Sampling(Section):
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.min_new_tokens > self.max_new_tokens:
+        if self.max_new_tokens != AUTO and self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
-        if self.max_episode_tokens and self.max_episode_tokens <= self.max_prompt_tokens:
+        if (
+            self.max_episode_tokens
+            and self.max_prompt_tokens != AUTO
+            and self.max_episode_tokens <= self.max_prompt_tokens
+        ):
             raise ValueError(
                 f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must be above "
                 f"max_prompt_tokens ({self.max_prompt_tokens})"
@@ -223,7 +232,7 @@ class Ptx(Section):
 
 # What each algorithm means beside its advantages. A key that the user sets wins.
 ALGORITHM_DEFAULTS: dict[str, dict[str, object]] = {
-    "dapo": {"kl_coef": 0.0, "clip_range_high": 0.28, "mask_truncated": True, "resample": 2},
+    "dapo": {"kl_coef": 0.0, "clip_range_high": 0.28, "resample": 2},
     "dr_grpo": {"kl_coef": 0.0, "average": "constant"},
     "gspo": {"kl_coef": 0.0, "ratio": "sequence", "average": "sequence", "clip_range": 3e-4, "clip_range_high": 4e-4},
     "cispo": {"kl_coef": 0.0, "surrogate": "cispo", "clip_range_high": 4.0},
@@ -244,7 +253,7 @@ class RL(Section):
     kl_in: Literal["reward", "loss"] = "reward"
     watch_kl: Switch = False
     gamma: Share = 1.0
-    lam: Share = 0.95
+    lam: Share = 1.0
     clip_range: Positive = 0.2
     clip_range_high: Positive | None = None
     surrogate: Literal["clipped", "cispo"] = "clipped"
@@ -328,8 +337,8 @@ class Train(Section):
     batch_size: Count = 16
     epochs: Positive = 1
     max_steps: Count | None = None
-    max_tokens: Annotated[int, Field(ge=2)] = 512
-    truncation_side: Literal["left", "right"] = "left"
+    max_tokens: AutoLength = AUTO
+    truncation_side: AutoSide = AUTO
     eval_every: Natural = 10
     eval_size: Count | None = None
     checkpoint_every: Natural = 10
@@ -337,7 +346,7 @@ class Train(Section):
     keep_best: Switch = True
     best_by: Text | None = None
     patience: Count | None = None
-    export: Literal["last", "best"] = "last"
+    export: Literal["auto", "last", "best"] = "auto"
     resume: Annotated[bool | Text, BeforeValidator(read_switch)] = False
     deterministic: Switch = False
     deepspeed: Text | None = None
@@ -355,8 +364,8 @@ class Train(Section):
 
 class Optimizer(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
-    lr: NonNegative = 1e-5
-    head_lr: NonNegative | None = None
+    lr: AutoRate = AUTO
+    head_lr: AutoRate | None = AUTO
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.95]
     eps: Positive = 1e-8
     momentum: BelowOne = 0.0
@@ -453,7 +462,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _evaluation_is_ordered(self) -> Self:
         least, most = self.eval_sampling.min_new_tokens, self.eval_sampling.max_new_tokens
-        if least > most:
+        if most != AUTO and least > most:
             raise ValueError(f"`evaluation.min_new_tokens` ({least}) is above `evaluation.max_new_tokens` ({most})")
         return self
 

@@ -27,5 +27,13 @@ def across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     return shares
 
 
+def micro_batches(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
+    """For each rank, the indices of each of its micro-batches."""
+    return [
+        [[share[i] for i in group] for group in by_token_budget([lengths[i] for i in share], budget)]
+        for share in across_ranks(lengths, ranks)
+    ]
+
+
 def _longest_first(lengths: Sequence[int]) -> list[int]:
     return sorted(range(len(lengths)), key=lambda index: -lengths[index])

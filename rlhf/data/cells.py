@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
 
@@ -46,6 +47,15 @@ def as_text(value: Json, name: str, row: Row) -> str:
     except UnicodeEncodeError as error:
         raise row.error(f"`{name}` holds half a character, {value[error.start]!a}. Remove it.") from None
     return value
+
+
+def is_empty(value: Json) -> bool:
+    """A cell with nothing in it, which pandas writes as NaN."""
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, str) and not value.strip())
+    )
 
 
 def parsed(value: Json) -> Json:

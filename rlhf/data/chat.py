@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 from rlhf.data.cells import LeftOut
 from rlhf.data.drafts import Draft, Encoded
+from rlhf.data.reasoning import CLOSE, OPEN
 from rlhf.data.rendering import DROPPED_REASONING, TYPED_CONTROL, Rendering
 from rlhf.data.template import Refused, Span, Template, any_of
 from rlhf.data.truncation import Content
@@ -32,14 +33,9 @@ OPEN_ASSISTANT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-_REASONING_TAGS = ("<think>", "</think>")  # data holds them and rewards read them, even where they are special
+_REASONING_TAGS = (OPEN, CLOSE)  # data holds them and rewards read them, even where they are special
+_MARK_TOKENS = 32
 _switching = threading.Lock()  # of a tokenizer's mode, since sampling and scoring may each have a thread
-
-
-class _PromptIds(list[int]):
-    """Remembers where its messages lie, for `ChatFormat.keep_end`."""
-
-    source: Encoded
 
 
 def add_control_tokens(tokenizer: "PreTrainedTokenizerFast", tokens: Sequence[str]) -> None:
@@ -161,10 +157,7 @@ class ChatFormat:
         return encoded
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        (encoded,) = self.encode([self._explained(self.draft_prompt, messages)])
-        ids = _PromptIds(encoded.ids)
-        ids.source = encoded
-        return ids
+        return self.encode([self._explained(self.draft_prompt, messages)])[0].ids
 
     def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
         return self.encode([self._explained(functools.partial(self.draft, apart=apart), messages)])[0].tokens()
@@ -172,20 +165,29 @@ class ChatFormat:
     def document(self, text: str) -> list[int]:
         return self.encode([self.draft_document(text)])[0].ids
 
-    def for_scoring(self, record: Record, limit: int) -> tuple[list[int], bool]:
-        """A conversation as a reward model reads it, and whether it was cut. It cannot be left out."""
+    def for_scoring(self, record: Record, limit: int, finished: bool = True) -> tuple[list[int], bool]:
+        """A conversation as a reward model reads it, and whether it was too long. It cannot be left out.
+
+        A reply that is not `finished` gets no token that would end it.
+        """
+
+        def ended(draft: Draft) -> Draft:
+            if finished or not self.templated:
+                return replace(draft, add_eos=draft.add_eos and finished)
+            return replace(draft, text=draft.text.removesuffix(self.template.frame({}).after_last_reply))
+
         if self.templated:
             rendering = Rendering(self.template, record, "closed", self._control)
             draft = Draft(rendering.text, [], list, set(), rendering.escape)
         else:
             draft = self._joined(record, apart=not record.plain, strict=False)
-        ids = self.encode([draft])[0].ids
-        if len(ids) > limit:
-            with suppress(LeftOut):
-                last_only = replace(record, context=len(record.messages) - 1)
-                draft = self.draft(last_only, not record.plain, close=False)
-                return self.encode([draft])[0].tokens(limit).ids.tolist(), True
-        return self.keep_end(ids, limit), len(ids) > limit
+        ids = self.encode([ended(draft)])[0].ids
+        if len(ids) <= limit:
+            return ids, False
+        with suppress(LeftOut):
+            draft = self.draft(replace(record, context=len(record.messages) - 1), not record.plain, close=False)
+            return self.encode([ended(draft)])[0].tokens(limit).ids.tolist(), True
+        return [*ids[: limit // 2], *ids[limit // 2 - limit :]], True
 
     def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
         """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
@@ -193,23 +195,31 @@ class ChatFormat:
             self._backend.encode_special_tokens = self.name != "raw"
             return self._backend.encode(text, pair, add_special_tokens=framed)
 
-    def keep_end(self, ids: Sequence[int], limit: int) -> list[int]:
-        """Truncates on the left. A start-of-text token stays, and in what `prompt` gave, the frame does."""
-        if len(ids) <= limit:
-            return list(ids)
-        if isinstance(ids, _PromptIds) and ids == ids.source.ids:
-            try:
-                return ids.source.tokens(limit).ids.tolist()
-            except LeftOut as cause:
-                raise InputError(f"The prompt cannot be cut: {cause}. Raise `sampling.max_prompt_tokens`.") from None
-        return [ids[0], *ids[len(ids) - limit + 1 :]] if ids[0] in self._starts and limit > 1 else list(ids[-limit:])
-
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
         decode = functools.partial(self._backend.decode, skip_special_tokens=not keep_special)
         context = [] if self.templated and self._ends_a_frame(after) else list(after[-4:])
         head, whole = decode(context), decode([*context, *ids])
         return whole[len(head) :] if whole.startswith(head) else decode(list(ids))
+
+    def reply_text(self, ids: Sequence[int], prompt: Sequence[int] = ()) -> str:
+        """As rewards read it: with no control tokens, and with its reasoning in `<think>` tags under any template."""
+        if not self.templated or self.template.reasoning.are_tags:
+            return self.decode(ids, prompt)
+        return self.without_marks(self.decode(ids, prompt, keep_special=True), self.opens_reasoning(prompt))
+
+    def without_marks(self, text: str, in_reasoning: bool = False) -> str:
+        """The same for text that was decoded with its control tokens."""
+        marks = self.template.reasoning
+        tagged = (
+            marks.as_tags(marks.opening * in_reasoning + text) if not marks.are_tags else OPEN * in_reasoning + text
+        )
+        return self._control.sub("", tagged.removeprefix(OPEN * in_reasoning))
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Whether the template has begun the reply's reasoning for it."""
+        end = self._backend.decode(list(prompt[-_MARK_TOKENS:]), skip_special_tokens=False)
+        return end.rstrip().endswith(self.template.reasoning.opening)
 
     def _ends_a_frame(self, prompt: Sequence[int]) -> bool:
         """Whether a reply starts after `prompt`, and does not go on from a prefill."""
@@ -237,11 +247,11 @@ class ChatFormat:
             raise LeftOut(f"the {self.name} format has no tool calls")
         separator = "\n\n" if self.name != "raw" and (apart or len(messages) > 2) else ""
         contents, start = [], 0
-        for message in messages:
-            contents.append(Content(message["role"], start, start + len(message["content"])))
+        for index, message in enumerate(messages):
+            contents.append(Content(message["role"], start, start + len(message["content"]), index))
             start = contents[-1].end + len(separator)
         text = separator.join(message["content"] for message in messages)
-        trained = [contents[index][1:] for index in _trained(record)]
+        trained = [contents[index][1:3] for index in _trained(record)]
         if len(messages) - 1 in _trained(record):
             trained[-1] = (trained[-1][0] + len(record.prefill), len(text) + 1)
         if self.name != "raw" and self._control.search(text):

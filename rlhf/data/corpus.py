@@ -2,37 +2,37 @@
 
 import hashlib
 import itertools
-import logging
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlhf.config.schema import Dataset
 from rlhf.data.cache import cached
 from rlhf.data.cells import LeftOut
 from rlhf.data.encoding import E, Encoder, sequences_of
-from rlhf.data.records import Tally, as_records, rows_of
+from rlhf.data.records import RULES, Tally, as_records, rows_of
 from rlhf.data.rows import Rows
+from rlhf.data.splits import held_out_trees, question_hashes, trees_of
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
-from rlhf.types import Ints, Json, Purpose, Record, as_reply
-
-log = logging.getLogger(__name__)
+from rlhf.types import Ints, Json, Purpose, Record, as_turns
 
 T = TypeVar("T")
+_NEEDED = {"rl": "prompts", "sft": "replies or text to learn from", "rm": "ranked replies"}
 
 
 @dataclass(frozen=True)
 class Source:
     spec: Dataset
     rows: Iterable[Json] | None = None  # given in memory, in place of a path
-    may_overlap: bool = False  # evaluation rows that the caller chose, and that stay in the training data too
+    may_overlap: bool = False  # evaluation rows that stay in the training data too
 
 
 @dataclass
@@ -60,9 +60,20 @@ class Examples(Generic[T]):
 class _Part:
     spec: Dataset
     may_overlap: bool
+    is_given: bool  # evaluation rows from a Python caller
     tally: Tally
     places: range  # of its records among all
-    openings: Ints  # a hash of each record's first user message
+
+
+@dataclass
+class _Summary:
+    parts: list[_Part]
+    hashes: Ints  # the `question_hashes` of all records, end to end
+    starts: Ints  # where each record's start, and where the last ones end
+    has_conversations: bool
+    system: str | None
+    fingerprint: str
+    detail_fingerprint: str
 
 
 class Corpus:
@@ -70,20 +81,21 @@ class Corpus:
 
     Its `fingerprint` changes if the conversations or their split do, but not if a file moves. `detail_fingerprint`
     is of what else is trained or shown, which format 1's leaves out: reasoning, tools, weights and prefills.
+    `system` is the system message that all its training records have, if there is one.
     """
 
-    def __init__(self, sources: Sequence[Source], purpose: Purpose) -> None:
+    def __init__(self, sources: Sequence[Source], purpose: Purpose, rules: int = RULES) -> None:
         problems, found = Problems(), []
         for source in sources:
             with problems.collect():
                 found.append((source, rows_of(source.spec, source.rows)))
         problems.raise_any()
         inputs = [value for source, rows in found for value in (source.spec, source.may_overlap, *rows.inputs)]
-        entry = cached(lambda: [purpose, *inputs], partial(_read, found, purpose))
-        self._records, self._key = entry.items, entry.key
-        self._parts, self.has_conversations, self.fingerprint, self.detail_fingerprint = entry.summary
-        for part in self._parts:
-            _warn_of_an_earlier_split(part)
+        entry = cached(lambda: [purpose, rules, *inputs], partial(_read, found, purpose, rules))
+        self._records, self._key, self.rules, summary = entry.items, entry.key, rules, entry.summary
+        self._parts, self.has_conversations, self.system = summary.parts, summary.has_conversations, summary.system
+        self._hashes, self._starts = summary.hashes, summary.starts
+        self.fingerprint, self.detail_fingerprint = summary.fingerprint, summary.detail_fingerprint
 
     @property
     def tallies(self) -> list[Tally]:
@@ -91,9 +103,14 @@ class Corpus:
 
     @property
     def columns(self) -> set[str]:
-        """The extra columns that every data set has."""
-        everywhere = set.intersection(*({name.lower() for name in tally.columns} for tally in self.tallies))
-        return {name for tally in self.tallies for name in tally.columns if name.lower() in everywhere}
+        """The extra columns of all data sets. A record may lack some."""
+        return {name for tally in self.tallies for name in tally.columns}
+
+    @cached_property
+    def evaluates_on_training_data(self) -> bool:
+        """Whether some of the evaluation rows that a caller gave are trained on too."""
+        trained = np.concatenate([self._trees[self._training(part)] for part in self._parts])
+        return any(np.isin(self._trees[part.places], trained).any() for part in self._parts if part.is_given)
 
     def split(self, encoder: Encoder[E]) -> tuple[Examples[E], Examples[E]]:
         """The training and the held-out examples. No conversation tree is in both, even across data sets."""
@@ -104,9 +121,27 @@ class Corpus:
         train = Examples(store.part(0, count), longest[:count], key and f"{key} train")
         return train, Examples(store.part(count, len(store)), longest[count:], key and f"{key} held out")
 
+    def trained_questions(self) -> list[int]:
+        """The `question_hashes` of the records that a run on this data trains on."""
+        trains = np.zeros(len(self._records), bool)
+        trains[np.concatenate([self._training(part) for part in self._parts])] = True
+        return np.unique(self._hashes[np.repeat(trains, np.diff(self._starts))]).tolist()
+
+    def unseen(self, encoder: Encoder[E], trained: Collection[int], whole: Sequence[bool]) -> Examples[E]:
+        """The held-out examples, then the others of each data set that counts `whole`, without the `trained` ones."""
+        chosen = self._for_evaluation()
+        taken = {place for place, _ in chosen}
+        others = [(at, n) for n, part in enumerate(self._parts) if whole[n] for at in part.places if at not in taken]
+        chosen += [others[position] for position in np.random.default_rng(0).permutation(len(others))]
+        chosen = [(place, number) for place, number in chosen if self._questions(place)[-1] not in trained]
+        examples = Examples[E]()
+        for example in encoder.encode_all((self._record(place), self._parts[number].tally) for place, number in chosen):
+            examples.store.append(example)
+        return examples
+
     def first_records(self, count: int) -> list[Record]:
         """Of each data set."""
-        return [self._records[place] for part in self._parts for place in part.places[:count]]
+        return [self._record(place) for part in self._parts for place in part.places[:count]]
 
     def first_examples(self, encoder: Encoder[E], count: int) -> list[E]:
         """Of each data set."""
@@ -114,82 +149,106 @@ class Corpus:
         def examples(part: _Part) -> Iterator[E]:
             for place in part.places:
                 with suppress(LeftOut):
-                    yield from encoder(self._records[place], Counter())
+                    yield from encoder(self._record(place), Counter())
 
         return [example for part in self._parts for example in itertools.islice(examples(part), count)]
 
+    def sample(self, encoder: Encoder[E], count: int) -> Iterator[E]:
+        """About `count` of each data set, evenly spread. Nothing is tallied."""
+        places = (place for part in self._parts for place in part.places[:: max(1, len(part.places) // count)])
+        return encoder.encode_all((self._record(place), Tally("")) for place in places)
+
+    def _record(self, place: int) -> Record:
+        record = self._records[int(place)]
+        record.among_conversations = self.has_conversations
+        return record
+
+    def _questions(self, place: int) -> list[int]:
+        return self._hashes[self._starts[place] : self._starts[place + 1]].tolist()
+
+    @cached_property
+    def _trees(self) -> Ints:
+        openings = self._hashes[self._starts[:-1]]
+        # Open-Assistant's trees are real ones, however large.
+        splits = [self.rules > 1 and not part.tally.layout.startswith("oasst") for part in self._parts]
+        return trees_of(openings, np.repeat(splits, [len(part.places) for part in self._parts]), self._questions)
+
+    @cached_property
+    def _is_held_out(self) -> NDArray[np.bool_]:
+        """For each record."""
+
+        def held_by(part: _Part) -> Ints:
+            trees = self._trees[part.places]
+            if part.spec.use == "eval" and not part.may_overlap:
+                return trees
+            return held_out_trees(trees, part.spec, balanced=self.rules > 1)
+
+        given = np.repeat([part.is_given for part in self._parts], [len(part.places) for part in self._parts])
+        held = np.isin(self._trees, np.concatenate(list(map(held_by, self._parts))))
+        if given.any() and not given.all() and held[~given].mean() > 0.5 and self.rules > 1:
+            # The caller evaluates on most of the training data, as where all games have one prompt.
+            held = np.isin(self._trees, np.concatenate([held_by(part) for part in self._parts if not part.is_given]))
+        return held | given
+
+    def _choose(self, part: _Part) -> tuple[Ints, Ints]:
+        """The places of its training records, and of those to evaluate on."""
+        random, held = np.random.default_rng(part.spec.split_seed), self._is_held_out[part.places]
+        evaluated = random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
+        kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
+        return part.places.start + _subset(kept, part.spec, random), part.places.start + evaluated
+
+    def _training(self, part: _Part) -> Ints:
+        return self._choose(part)[0]
+
+    def _for_evaluation(self) -> list[tuple[int, int]]:
+        """Each record's place and the number of its data set. Shuffled, so that any first few are a fair sample."""
+        chosen = [(int(place), number) for number, part in enumerate(self._parts) for place in self._choose(part)[1]]
+        return [chosen[position] for position in np.random.default_rng(0).permutation(len(chosen))]
+
     def _encode(self, encoder: Encoder[E], into: DiskList[E]) -> "tuple[list[Tally], array[int], int]":
         """Returns what to add to the tallies, the examples' lengths, and how many of them, from the first, train."""
-        held_out = np.concatenate([_held_out_openings(part) for part in self._parts])
         tallies, longest = [Tally(part.spec.path) for part in self._parts], array("i")
 
-        def encode(chosen: Iterable[tuple[int, Tally]]) -> None:
-            for example in encoder.encode_all((self._records[place], tally) for place, tally in chosen):
+        def encode(chosen: Iterable[tuple[int, int]]) -> None:
+            for example in encoder.encode_all((self._record(place), tallies[number]) for place, number in chosen):
                 into.append(example)
                 longest.append(max(map(len, sequences_of(example))))
 
-        for_evaluation = []
-        for part, tally in zip(self._parts, tallies, strict=True):
-            random = np.random.default_rng(part.spec.split_seed)
-            held = np.isin(part.openings, held_out) | part.may_overlap
-            if part.spec.use == "train" and held.any():
-                tally.leave_out("held out in another data set", int(held.sum()))
-            evaluated = random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
-            for_evaluation += [(part.places[index], tally) for index in evaluated]
-            kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
-            encode((part.places[index], tally) for index in _subset(kept, part.spec, random))
+        for number, part in enumerate(self._parts):
+            if part.spec.use == "train" and (held := int(self._is_held_out[part.places].sum())):
+                tallies[number].leave_out("held out in another data set", held)
+            encode((place, number) for place in self._training(part))
         count = len(into)
-        # Shuffled, so that any first few are a fair sample.
-        encode(for_evaluation[position] for position in np.random.default_rng(0).permutation(len(for_evaluation)))
+        encode(self._for_evaluation())
         return tallies, longest, count
 
 
-def _read(
-    found: list[tuple[Source, Rows]], purpose: Purpose, into: DiskList[Record]
-) -> tuple[list[_Part], bool, str, str]:
+def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: DiskList[Record]) -> _Summary:
     parts, has_conversations, digest, problems = [], False, hashlib.sha256(), Problems()
-    details = hashlib.sha256()
+    details, systems, hashes, starts = hashlib.sha256(), set[str](), array("Q"), array("q", [0])
     for source, rows in found:
-        spec, tally, start, openings = source.spec, Tally(source.spec.path), len(into), array("Q")
+        spec, tally, start = source.spec, Tally(source.spec.path), len(into)
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
         with problems.collect():
-            for record in as_records(rows.rows, spec, purpose, tally):
+            for record in as_records(rows.rows, spec, purpose, tally, rules):
                 into.append(record)
-                opening = "0:" + (record.opening.strip() or as_reply(record.replies[0])["content"])
-                openings.append(int.from_bytes(hashlib.blake2b(opening.encode(), digest_size=8).digest()))
-                messages = [*record.messages, *map(as_reply, record.replies)]
+                hashes.extend(question_hashes(record))
+                starts.append(len(hashes))
+                messages = [*record.messages, *(turn for reply in record.replies for turn in as_turns(reply))]
                 digest.update("\0".join(message["content"] for message in messages).encode())
                 others = [message | {"content": ""} for message in messages]
                 details.update(ascii([others, record.prefill, record.tools, record.options]).encode())
                 has_conversations |= not record.plain or bool(record.replies)
+                if spec.use != "eval" and len(systems) < 2:
+                    systems.add(messages[0]["content"] if messages[0]["role"] == "system" else "")
             if not tally.records:
-                problems.add(f"{tally}. Nothing in it suits `{purpose}`; docs/data.md says what each trainer needs.")
-        parts.append(_Part(spec, source.may_overlap, tally, range(start, len(into)), np.array(openings, np.uint64)))
+                problems.add(f"{tally}. It holds no {_NEEDED[purpose]}; docs/data.md says what each trainer needs.")
+        is_given = spec.use == "eval" and (source.may_overlap or source.rows is not None)
+        parts.append(_Part(spec, source.may_overlap, is_given, tally, range(start, len(into))))
     problems.raise_any()
-    return parts, has_conversations, digest.hexdigest()[:16], details.hexdigest()[:16]
-
-
-def _held_out_openings(part: _Part) -> Ints:
-    """Goes by a hash of the opening, so that SFT, the reward model and PPO all hold out the same trees."""
-    openings = np.unique(part.openings)
-    if part.spec.use == "eval" and not part.may_overlap:
-        return openings
-    if part.spec.use != "both" or not part.spec.val_split:
-        return openings[:0]
-    # Multiplying by an odd number shuffles 64-bit hashes.
-    places = openings * np.uint64((1 + 2 * part.spec.split_seed * 0x9E3779B97F4A7C15) % 2**64) / 2.0**64
-    count = int((places < part.spec.val_split).sum())
-    return openings[np.argsort(places)[: min(max(count, 1), len(openings) - 1)]]
-
-
-def _warn_of_an_earlier_split(part: _Part) -> None:
-    """Data that was made from a run's training prompts has none of the trees that the hash would hold out."""
-    spec, trees, held = part.spec, len(np.unique(part.openings)), len(_held_out_openings(part))
-    if spec.use == "both" and spec.val_split * trees > max(10, 4 * held):
-        log.warning(
-            f"{spec.path}: only {held} of {trees:,} prompts are held out, far fewer than `val_split`. It seems to be "
-            f"made from the training part of an earlier split. Set its `split_seed` to {spec.split_seed + 1}."
-        )
+    system = systems.pop() if len(systems) == 1 else ""
+    fingerprints = digest.hexdigest()[:16], details.hexdigest()[:16]
+    return _Summary(parts, np.array(hashes), np.array(starts), has_conversations, system or None, *fingerprints)
 
 
 def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:

@@ -31,14 +31,28 @@ class Encoded:
     end_of: Callable[[int], int]  # where in the text a token ends; few are asked for, and listing all is slow
 
     def tokens(self, limit: int | None = None, side: Side = "left", spare: int = 0) -> Tokens:
+        whole = self._whole()
+        if limit is None or len(whole) + spare * (side != "right") <= limit:
+            return whole
+        return truncate(whole, self._contents(), limit, side, spare)[0]
+
+    def kept_ids(self, limit: int, side: Side) -> dict[int, list[int] | None]:
+        """What truncation leaves of each message whose place is known, by its index. None is all of it."""
+        whole, contents = self._whole(), self._contents()
+        _, kept = truncate(whole, contents, limit, side)
+        masks = {content: kept[content.start : content.end] for content in contents}
+        return {
+            c.message: None if mask.all() else whole.ids[c.start : c.end][mask].tolist() for c, mask in masks.items()
+        }
+
+    def _whole(self) -> Tokens:
         trained = np.zeros(len(self.ids), bool)
         for span in self.draft.trained:
             trained[slice(*self._covering(*span))] = True
-        whole = Tokens(np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]])
-        if limit is None or len(whole) + spare * (side == "left") <= limit:
-            return whole
-        contents = [Content(role, *self._covering(start, end)) for role, start, end in self.draft.contents()]
-        return truncate(whole, contents, limit, side, spare)
+        return Tokens(np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]])
+
+    def _contents(self) -> list[Content]:
+        return [Content(role, *self._covering(start, end), index) for role, start, end, index in self.draft.contents()]
 
     def _covering(self, start: int, end: int) -> Span:
         first, last = (bisect.bisect(range(len(self.ids)), at, key=self.end_of) for at in (start, end))

@@ -11,14 +11,15 @@ from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.data.drafts import Draft, Encoded
 from rlhf.data.records import Tally
-from rlhf.data.truncation import Side
-from rlhf.types import Json, Prompt, Purpose, Ranking, Record, Tokens, as_reply
+from rlhf.data.truncation import Side, TooLong
+from rlhf.types import Json, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
 
 Example = Prompt | Tokens | Ranking  # for rl, sft and rm
 E = TypeVar("E", bound=Example)
 
 _Batch = list[tuple[Record, Tally, list[Draft] | LeftOut]]
 _BATCH_CHARACTERS = 1 << 17
+_REMOVED = {"left": "text", "right": "end", "none": "earlier exchanges"}
 
 
 def sequences_of(example: Example) -> Sequence[Prompt | Tokens]:
@@ -56,8 +57,10 @@ class Encoder(Generic[E]):
                         if isinstance(drafts, LeftOut):
                             raise drafts
                         yield from self.finish(record, [next(encoded) for _ in drafts], tally.cut, tally.notes)
+                        tally.encoded += 1
                     except LeftOut as reason:
                         tally.leave_out(str(reason))
+                        tally.too_long += isinstance(reason, TooLong)
 
     def _batches(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[_Batch]:
         batch: _Batch = []
@@ -80,10 +83,8 @@ class Encoder(Generic[E]):
         if self.purpose == "sft":
             return [self.chat.draft_document(record.opening) if record.plain else self.chat.draft(record)]
         last_only = replace(record, context=len(record.messages))
-        return [
-            self.chat.draft(last_only.answered(as_reply(reply) | {"weight": 1}), not record.plain, not self.scores)
-            for reply in record.replies[: self.max_replies]
-        ]
+        sides = ([turn | {"weight": 1} for turn in as_turns(reply)] for reply in record.replies[: self.max_replies])
+        return [self.chat.draft(last_only.answered(list(side)), not record.plain, not self.scores) for side in sides]
 
     def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
         if is_document := self.purpose == "sft" and record.plain:
@@ -97,7 +98,9 @@ class Encoder(Generic[E]):
         if self.purpose == "rl":
             if not len(pieces[0]):
                 raise LeftOut("no tokens")
-            examples = [Prompt(pieces[0].ids.tolist(), self._with_tools(record))]
+            ids = pieces[0].ids.tolist()
+            truncated = self._kept_messages(record, encoded[0]) if len(ids) < len(encoded[0].ids) else None
+            examples = [Prompt(ids, self._with_tools(record), truncated, self.chat.opens_reasoning(ids))]
         elif self.purpose == "rm":
             if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
@@ -105,13 +108,25 @@ class Encoder(Generic[E]):
                 raise LeftOut("replies that are the same in the tokens that are kept")
             if len(pieces) < len(record.replies):
                 cut["more replies than rm.max_replies"] += 1
-            examples = [Ranking(pieces, [len(as_reply(r)["content"]) for r in record.replies[: len(pieces)]])]
+            sides = map(as_turns, record.replies[: len(pieces)])
+            examples = [Ranking(pieces, [sum(len(turn["content"]) for turn in side) for side in sides])]
         elif not any(len(tokens.targets) for tokens in pieces):
             raise LeftOut("no tokens to learn from")
         if not is_document and any(len(sequence.ids) > self.max_tokens for sequence in encoded):
-            cut[f"{'start' if self.side == 'left' else 'end'} removed to fit {self.max_tokens} tokens"] += 1
+            cut[f"{_REMOVED[self.side]} removed to fit {self.max_tokens} tokens"] += 1
         notes.update({note for sequence in encoded for note in sequence.draft.notes})
         return cast(list[E], examples)
+
+    def _kept_messages(self, record: Record, encoded: Encoded) -> list[Message]:
+        kept = encoded.kept_ids(self.max_tokens, self.side)
+        questions = [index for index in sorted(kept) if record.messages[index]["role"] == "user"]
+        resume = next((index for index in questions if kept[index] != []), 0)
+        dropped = range(min(questions, default=0), resume)
+        return [
+            message if (ids := kept.get(index)) is None else message | {"content": self.chat.decode(ids)}
+            for index, message in enumerate(record.messages)
+            if index not in dropped
+        ]
 
     def _with_tools(self, record: Record) -> Record:
         return replace(record, tools=list(self.tools)) if self.tools else record

@@ -10,8 +10,9 @@ from rlhf.errors import InputError, excerpt
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".arrow", ".xlsx")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "metadata.json", "state.json")
 _SPLIT_WORD = re.compile(
-    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))(?:(?P<train>train)|(?P<test>test)|(?P<validation>val(?:id(?:ation)?)?)"
+    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))(?:(?P<train>train(?!s(?!et)))|(?P<test>test)|(?P<validation>val(?:id(?:ation)?)?)"
     r"|(?P<dev>dev)|(?P<eval>eval(?:uation)?)|(?P<holdout>h[eo]ld[-_ ]?out))(?:ing)?(?:set|data)?s?(?-i:(?![a-z]))",
     re.IGNORECASE,
 )
@@ -40,7 +41,15 @@ def data_files(folder: Path, spec: Dataset) -> list[Path]:
         # Beside structured files, text files are READMEs and licences.
         structured = [file for file in files if unpacked(file).suffix != ".txt"]
         others = [file for file in usable if file in structured] if structured else usable
-        parts = {"train": [file for file in files if _in_split(file, "train")] or others}
+        named = [file for file in files if _in_split(file, "train")]
+        kinds = {unpacked(file).suffix for file in named}
+        unnamed = [file for file in others if file not in named and unpacked(file).suffix in kinds]
+        if unnamed := [file for file in unnamed if file.name not in _NOT_DATA]:
+            raise InputError(
+                f"{folder}: the name of {_listed(named)} says that it is for training, and that of {_listed(unnamed)} "
+                "says nothing. Set `split: train` to read only the former, or list the files under `datasets`."
+            )
+        parts = {"train": named or others}
     if missing := [name for name, part in parts.items() if not part]:
         raise InputError(
             f"{folder}: holds no data file for the split `{missing[0]}`{' and this `subset`' * bool(spec.subset)}, "

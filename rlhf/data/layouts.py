@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rlhf.data.cells import Fields, LeftOut, as_list, as_text, holds_messages
 from rlhf.data.messages import as_messages
 from rlhf.data.rows import Row
-from rlhf.types import Json, Message, Record
+from rlhf.types import Json, Message, Purpose, Record, Reply
 
 PROMPT_NAMES = ("prompt", "question", "instruction", "query")
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-COMPLETION_NAMES = ("completion", "response", "answer", "output")
+COMPLETION_NAMES = ("completion", "response", "answer", "output", "solution")
 CONTEXT_NAMES = (*CONVERSATION_NAMES, *PROMPT_NAMES)
 SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 KNOWN_NAMES = frozenset(
-    [*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "input", "message_id"]
+    [*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "input", "problem", "message_id"]
 )
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?", re.IGNORECASE)
 
@@ -27,8 +28,20 @@ class Layout:
     needs: tuple[str, ...]
 
 
+def with_named_sides(fields: Fields, purpose: Purpose) -> Fields:
+    """Gives the two sides of a pair their usual names, where LLaMA-Factory or ms-swift has others."""
+    if "chosen" in fields or not (rejected := _first(fields, ("rejected_messages", "rejected_response"))):
+        return fields
+    if chosen := _first(fields, ("chosen_messages", "chosen_response")):
+        return fields | {"chosen": fields[chosen], "rejected": fields[rejected]}
+    if purpose == "rm" and (chosen := _first(fields, (*CONVERSATION_NAMES, *COMPLETION_NAMES))):
+        others = {name: value for name, value in fields.items() if name != chosen}
+        return others | {"chosen": fields[chosen], "rejected": fields[rejected]}
+    return fields
+
+
 def detect(fields: Fields) -> Layout | None:
-    context = _context_name(fields)
+    context = context_name(fields)
     if "chosen" in fields and "rejected" in fields:
         if not context and isinstance(fields["chosen"], str) and _SPEAKER.match(fields["chosen"]):
             return Layout("hh", _transcripts, ("chosen", "rejected"))
@@ -49,10 +62,41 @@ def _first(fields: Fields, names: tuple[str, ...]) -> str:
     return next((name for name in names if name in fields), "")
 
 
-def _context_name(fields: Fields) -> str:
-    """`input` is the prompt only where nothing else could be."""
-    alone = "text" not in fields and isinstance(fields.get("input"), str | list)
-    return _first(fields, CONTEXT_NAMES) or "input" * alone
+def context_name(fields: Fields) -> str:
+    """`input` or `problem` is the prompt only where nothing else could be."""
+    if (name := _first(fields, CONTEXT_NAMES)) or "text" in fields:
+        return name
+    return next((name for name in ("input", "problem") if isinstance(fields.get(name), str | list)), "")
+
+
+def _completion_name(fields: Fields) -> str:
+    """Beside a `problem`, the `answer` is the bare result, and the `solution` is what a model should write."""
+    if context_name(fields) == "problem" and "solution" in fields:
+        return _first(fields, ("completion", "response", "solution"))
+    return _first(fields, COMPLETION_NAMES)
+
+
+def last_reply(fields: Fields, row: Row) -> str:
+    """The text that a record ends with."""
+    value = fields.get(_completion_name(fields) or context_name(fields))
+    with suppress(LeftOut):
+        return as_messages(value, "messages", row)[-1]["content"] if holds_messages(value) else str(value)
+    return ""
+
+
+def earlier_turns(history: Json, row: Row) -> list[Message]:
+    if holds_messages(history):
+        return as_messages(history, "history", row)
+    messages = []
+    for turn in as_list(history, "history", row):
+        if not isinstance(turn, list) or len(turn) != 2:
+            raise row.error(
+                "each item of `history` should be a pair, [instruction, response]. If it is no part of the prompt, "
+                "set `columns: {history: null}`."
+            )
+        question, answer = (as_text(part, "history", row) for part in turn)
+        messages += [_user(question), Message(role="assistant", content=answer)]
+    return messages
 
 
 def _user(text: str) -> Message:
@@ -64,7 +108,7 @@ def _text(fields: Fields, row: Row) -> Record:
 
 
 def _prompt(fields: Fields, row: Row) -> Record:
-    name = _context_name(fields)
+    name = context_name(fields)
     messages = []
     if system := as_text(fields.get(_first(fields, SYSTEM_NAMES)), "system", row):
         messages.append(Message(role="system", content=system))
@@ -80,11 +124,7 @@ def _prompt(fields: Fields, row: Row) -> Record:
         return Record(messages, context=len(messages), prefill=prefill)
     text = as_text(fields[name], name, row)
     if name == "instruction":
-        for turn in as_list(fields.get("history"), "history", row):
-            if not isinstance(turn, list) or len(turn) != 2:
-                raise row.error("each item of `history` should be a pair, [instruction, response].")
-            question, answer = (as_text(part, "history", row) for part in turn)
-            messages += [_user(question), Message(role="assistant", content=answer)]
+        messages += earlier_turns(fields.get("history"), row)
         text = "\n\n".join(filter(None, [text, as_text(fields.get("input", fields.get("context")), "input", row)]))
     return Record([*messages, _user(text)], plain=not messages and name != "instruction")
 
@@ -101,7 +141,7 @@ def _completion(fields: Fields, row: Row) -> Record:
 
 
 def _answered(record: Record, fields: Fields, row: Row) -> Record:
-    if name := _first(fields, COMPLETION_NAMES):
+    if name := _completion_name(fields):
         value = fields[name]
         if holds_messages(value):
             first, *others = as_messages(value, name, row) or [Message(role="assistant", content="")]
@@ -154,6 +194,8 @@ def _preferences(fields: Fields, row: Row) -> Record:
             record.prefill = ""
         else:
             sides.append(record.messages + side)
+    if (start := _after_last_question(sides[0])) and not _after_last_question(sides[1]):
+        sides[1] = sides[0][:start] + sides[1][len(record.messages) :]  # only the chosen side holds the prompt
     pair = _pair(sides, plain=record.plain and not holds_messages(fields["chosen"]))
     return replace(pair, prefill=record.prefill, context=min(record.context, len(pair.messages)))
 
@@ -173,6 +215,16 @@ def _pair(sides: list[list[Message]], plain: bool = False) -> Record:
     chosen, rejected = sides
     if not chosen or not rejected or {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise LeftOut("no reply")
-    if chosen[:-1] != rejected[:-1]:
+    if chosen[:-1] == rejected[:-1]:
+        return Record(chosen[:-1], [_reply(chosen[-1]), _reply(rejected[-1])], plain=plain)
+    start = _after_last_question(chosen)
+    tails = [side[start:] for side in sides]
+    roles = {message["role"] for tail in tails for message in tail}
+    if chosen[:start] != rejected[:start] or roles != {"assistant", "tool"} or not all(tails):
         raise LeftOut("the two sides differ before their last reply")
-    return Record(chosen[:-1], [_reply(chosen[-1]), _reply(rejected[-1])], plain=plain)
+    replies: list[Reply] = [tail if len(tail) > 1 else _reply(tail[0]) for tail in tails]
+    return Record(chosen[:start], replies)
+
+
+def _after_last_question(messages: list[Message]) -> int:
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)

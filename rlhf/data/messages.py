@@ -9,7 +9,7 @@ from rlhf.types import Json, Message, ToolCall
 
 _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "loss", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale")
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a call a turn of its own
 
 
@@ -37,8 +37,14 @@ def as_tools(value: Json, row: Row) -> list[Json] | None:
     tools = [_without_filler(parsed(tool), row) for tool in tools]
     if not all(isinstance(tool, dict) and tool.keys() & {"function", "name", "type"} for tool in tools):
         return None
-    wrapped = "function", "type"
-    return [tool if tool.keys() & wrapped else {"type": "function", "function": tool} for tool in tools]
+    return list(map(_nested, tools))
+
+
+def _nested(tool: Fields) -> Fields:
+    """OpenAI's Responses API has a function's fields beside its `type`. A tool of another type is no function."""
+    if "function" in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _first(fields: Fields, keys: tuple[str, ...]) -> Json:
@@ -63,6 +69,9 @@ def _message(fields: Fields, row: Row) -> Message:
     if role == "tool" and isinstance(content, dict | list | bool) and not _are_parts(content):
         content = json.dumps(_without_filler(content, row), ensure_ascii=False, default=str)
     if isinstance(content, list):
+        if typed := [_call_in(part) for part in content if _is_call(part)]:
+            calls = [*(calls if isinstance(calls, list) else filter(None, [calls])), *typed]
+        content = [part for part in content if not _is_call(part)]
         content, thought = _joined_parts(content, row)
         reasoning += thought
     message = Message(role=role, content=as_text(content, "content", row))
@@ -77,6 +86,15 @@ def _message(fields: Fields, row: Row) -> Message:
     if role == "assistant" and not _is_trained(_first(fields, _WEIGHT_KEYS), row):
         message["weight"] = 0
     return message
+
+
+def _is_call(part: Json) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_CALL_ROLES, "tool_use")
+
+
+def _call_in(part: Fields) -> Json:
+    """LLaMA-Factory spells a call out as the part's value, and Anthropic calls its arguments `input`."""
+    return _first(part, (*_TEXT_KEYS, part["type"])) or {"arguments": part.get("input")} | part
 
 
 def _are_parts(content: Json) -> bool:

@@ -2,23 +2,31 @@
 
 import itertools
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rlhf.config.schema import Dataset
 from rlhf.data import layouts, oasst
-from rlhf.data.cells import Fields, LeftOut, lower_keys, parsed
+from rlhf.data.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, parsed
+from rlhf.data.labels import is_undesirable, labels_are_classes
 from rlhf.data.messages import as_tools
+from rlhf.data.prompt_parts import join_prompt_parts
 from rlhf.data.rows import Row, Rows, numbered
 from rlhf.data.sources import find_rows
-from rlhf.errors import excerpt, suggest
+from rlhf.errors import InputError, excerpt, suggest
 from rlhf.types import Json, Message, Purpose, Record
 
 log = logging.getLogger(__name__)
 
-_PROMPT_LIKE = ("input", "context", "passage", "history", *layouts.PROMPT_NAMES, *layouts.SYSTEM_NAMES)
+_TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
+_MEDIA_FILE = re.compile(r"(?i)^data:(image|audio|video)/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac)$")
+_ROWS_TO_JUDGE_BY = 200
 _MANY = 0.2
+# The version of the rules by which data is read and split. A checkpoint names its own, and its run keeps them, or a
+# resume would train on other records, some of them held out. Version 1 is that of release 0.1.
+RULES = 2
 
 
 @dataclass
@@ -32,6 +40,9 @@ class Tally:
     cut: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
     notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
+    encoded: int = 0  # the records that became examples
+    too_long: int = 0  # and those that did not fit
+    prompt_parts: set[str] = field(default_factory=set)  # the columns that were added to the prompts
 
     def leave_out(self, reason: str, count: int = 1) -> None:
         """For records that were already counted in."""
@@ -39,9 +50,13 @@ class Tally:
         self.dropped[reason] += count
 
     def add(self, later: "Tally") -> None:
-        self.records += later.records
+        self.records, self.encoded, self.too_long = self.records + later.records, later.encoded, later.too_long
         for counts, more in ((self.dropped, later.dropped), (self.cut, later.cut), (self.notes, later.notes)):
             counts.update(more)
+
+    @property
+    def loses_many_to_length(self) -> bool:
+        return self.too_long > _MANY * (self.encoded + self.too_long)
 
     def warn(self) -> None:
         for note, count in self.notes.items():
@@ -55,6 +70,7 @@ class Tally:
     def __str__(self) -> str:
         notes = [f"{count:,} left out ({reason})" for reason, count in self.dropped.items()]
         notes += [f"{count:,} cut ({reason})" for reason, count in self.cut.items()]
+        notes += [f"`{name}` is part of the prompt" for name in sorted(self.prompt_parts)]
         return "; ".join([f"{self.path}: {self.records:,} records, layout {self.layout}", *notes])
 
 
@@ -68,11 +84,14 @@ def rows_of(spec: Dataset, given: Iterable[Json] | None) -> Rows:
     """`given` holds the rows if they come from memory instead of `spec.path`."""
     if given is not None:
         return Rows(numbered(given, spec.path), [None])
-    return find_rows(spec, layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values()})
+    return find_rows(spec, layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values() if name})
 
 
-def as_records(rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally) -> Iterator[Record]:
-    for record in _parse(((_fields(row, spec), row) for row in rows), spec, purpose, tally):
+def as_records(
+    rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally, rules: int = RULES
+) -> Iterator[Record]:
+    named = ((layouts.with_named_sides(_fields(row, spec), purpose), row) for row in rows)
+    for record in _parse(named, spec, purpose, tally, rules):
         try:
             fitted = _with_system(_fit(record, purpose, tally), spec.system, purpose, tally)
         except LeftOut as reason:
@@ -91,10 +110,11 @@ def _fields(row: Row, spec: Dataset) -> Fields:
     if isinstance(row.value, list):
         return {"messages": row.value}
     fields = lower_keys(row.value, row)
-    renamed = {ours.lower(): theirs.strip().lower() for ours, theirs in spec.columns.items()}
+    renamed = {ours.lower(): theirs.strip().lower() for ours, theirs in spec.columns.items() if theirs}
     picked = {ours: _column(fields, theirs, row) for ours, theirs in renamed.items()}
     # The user's choice of a prompt outranks any other column that looks like one.
     hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & {*layouts.CONTEXT_NAMES, "text"} else ())}
+    hidden |= {ours.lower() for ours, theirs in spec.columns.items() if not theirs}
     kept = {name: value for name, value in fields.items() if name not in hidden}
     return kept | picked
 
@@ -115,7 +135,9 @@ def _column(fields: Fields, name: str, row: Row) -> Json:
     return value
 
 
-def _parse(rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, tally: Tally) -> Iterator[Record]:
+def _parse(
+    rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, tally: Tally, rules: int
+) -> Iterator[Record]:
     if not (first := next(rows, None)):
         return
     rows = itertools.chain([first], rows)
@@ -135,34 +157,65 @@ def _parse(rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, 
             f"none of {others} is known as a reply. Name it, as in `columns: {{completion: {others[0]}}}`, or train on "
             f"the prompts as plain text with `columns: {{text: {layout.needs[0]}}}`."
         )
+    mapped, reads_labels = {name.lower() for name in spec.columns}, purpose == "sft"
+    if reads_labels and rules > 1 and "label" in first[0] and "label" not in mapped:
+        sample = list(itertools.islice(rows, _ROWS_TO_JUDGE_BY))
+        rows, reads_labels = itertools.chain(sample, rows), not labels_are_classes(sample)
     consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
     for fields, row in rows:
         if missing := [name for name in layout.needs if name not in fields]:
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
         try:
             record = row.value if isinstance(row.value, Record) else layout.parse(fields, row)
-            if purpose == "sft" and (record.replies or not record.plain) and _is_undesirable(fields):
+            if reads_labels and (record.replies or not record.plain) and is_undesirable(fields):
                 raise LeftOut("`label` is false")
+            if rules == 1 and any(isinstance(reply, list) for reply in record.replies):
+                raise LeftOut("the two sides differ before their last reply")
+            if rules > 1 and isinstance(row.value, dict):
+                _check_usable(fields, purpose)
+                if others and layout.name == "preferences" and not record.messages and "prompt" not in mapped:
+                    raise _lacks_a_prompt(max(others, key=lambda other: len(first[0][other])), row)
+                if record.messages and (layout.name != "text" or purpose == "rl"):
+                    tally.prompt_parts |= join_prompt_parts(record, fields, row)
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
         record.where = row.where
         if isinstance(row.value, dict):
             _read_template_inputs(record, fields, row, tally)
-            _note_unused_columns(record, fields, layout, tally)
-            if others and layout.name == "preferences" and not record.messages:
-                name = max(others, key=lambda other: len(first[0][other]))
-                tally.notes[f"have no prompt. If `{name}` is theirs, set `columns: {{prompt: {name}}}`"] += 1
             named = {str(name).strip(): value for name, value in row.value.items()}
-            named |= {ours: fields[ours.lower()] for ours in spec.columns}
+            named |= {ours: fields[ours.lower()] for ours, theirs in spec.columns.items() if theirs}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
         yield record
 
 
-def _is_undesirable(fields: Fields) -> bool:
-    """Unpaired preference data. Elsewhere a label of 0 is a class."""
-    label = str(fields.get("label")).strip().lower()
-    return label == "false" or (label in ("0", "0.0") and "completion" in fields)
+def _check_usable(fields: Fields, purpose: Purpose) -> None:
+    if any(
+        _is_media(fields[name], name)
+        for name in ("image", "audio", "video", "images", "audios", "videos")
+        if name in fields
+    ):
+        raise LeftOut("images or other media")
+    # `rlhf generate` marks a response that a limit cut. Training on it would teach the model to stop there.
+    if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
+        raise LeftOut("`finished` is false")
+
+
+def _is_media(value: Json, column: str) -> bool:
+    """A column `image` may name a container instead."""
+    value = parsed(value)
+    if isinstance(value, str):
+        return bool(value.strip()) if column.endswith("s") else bool(_MEDIA_FILE.search(value.strip()))
+    if isinstance(value, list | dict):
+        return any(item is not None for item in (value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float | None)
+
+
+def _lacks_a_prompt(likeliest: str, row: Row) -> InputError:
+    return row.error(
+        f"the pair has no prompt under a known name. If `{likeliest}` is its prompt, set `columns: {{prompt: "
+        f"{likeliest}}}`. If the replies stand alone, set `columns: {{prompt: null}}`."
+    )
 
 
 def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally) -> None:
@@ -172,18 +225,11 @@ def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally
     options = parsed(fields.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise row.error(f"`chat_template_kwargs` should be an object, not {excerpt(repr(options), 60)}.")
-    record.tools, record.options = tools or [], {name: value for name, value in options.items() if value is not None}
-
-
-def _note_unused_columns(record: Record, fields: Fields, layout: layouts.Layout, tally: Tally) -> None:
-    for name in filter(fields.__contains__, _PROMPT_LIKE):
-        value = fields[name]
-        if not value or name in layout.needs or (name == "history" and layout.name == "alpaca"):
-            continue
-        if not isinstance(value, str) or not any(value.strip() in message["content"] for message in record.messages):
-            how = f"`columns: {{instruction: {layout.needs[0]}, input: {name}}}` joins the two"
-            joinable = isinstance(value, str) and layout.needs[0] in layouts.PROMPT_NAMES
-            tally.notes[f"have `{name}`, which is not part of their prompt" + f"; {how}" * joinable] += 1
+    beside = {name: fields[name] for name in _TEMPLATE_COLUMNS if not is_empty(fields.get(name))}
+    if "enable_thinking" in beside:
+        beside["enable_thinking"] = as_switch(beside["enable_thinking"], "enable_thinking", row)
+    record.tools = tools or []
+    record.options = beside | {name: value for name, value in options.items() if value is not None}
 
 
 def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Tally) -> Record:

@@ -94,7 +94,7 @@ class Rendering:
         """The text of each user and tool message."""
         places = {code: position for position, code in self._marks}
         return [
-            Content(message["role"], places[2 * index], places[2 * index + 1])
+            Content(message["role"], places[2 * index], places[2 * index + 1], index)
             for index, message in enumerate(self.messages)
             if message["role"] in ("user", "tool") and {2 * index, 2 * index + 1} <= places.keys()
         ]

@@ -11,6 +11,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Literal
 
 from rlhf.data.cells import LeftOut
+from rlhf.data.reasoning import CLOSE, OPEN, ReasoningMarks, known_marks, split_reasoning
 from rlhf.errors import excerpt
 from rlhf.types import Json, Message, ToolCall
 
@@ -38,6 +39,7 @@ class Frame:
     stops: tuple[str, ...]  # the tokens that end a turn
     inner_stop: str  # ends an earlier turn, but also a part of one, such as the reasoning
     before_question: str  # all between a reply and the user's next message
+    after_last_reply: str  # all that follows it
     missing_stop: str  # for a last reply, if the template closes a turn only by opening the next
     missing_call_stop: str  # the same after a tool call
 
@@ -82,7 +84,7 @@ class Template:
         """The text of `apply_chat_template`, and with `marks` the spans of its `{% generation %}` blocks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables = {**self._variables, **options}
+        variables, messages = {**self._variables, **options}, list(map(self._with_reasoning, messages))
 
         def attempt(conversation: Sequence[Message]) -> tuple[str, list[Span]]:
             (text,), spans = render_jinja_template(
@@ -102,6 +104,54 @@ class Template:
                 return attempt([_with_arguments_as_text(message) for message in messages])
         except Exception as error:  # a template is a program, and can raise anything
             raise Refused(f"the chat template refuses it: {excerpt(' '.join(str(error).split()), 90)}") from None
+
+    @cached_property
+    def reasoning(self) -> ReasoningMarks:
+        return self._written_marks or known_marks(self._tokenizer.get_added_vocab())
+
+    @property
+    def reasons(self) -> bool:
+        """Whether it has a place for reasoning."""
+        source = str(self._tokenizer.chat_template)
+        return bool(self._written_marks) or self.reasoning.closing in source or self.reasoning.opening in source
+
+    @cached_property
+    def _written_marks(self) -> ReasoningMarks | None:
+        """What it writes around a reply's `reasoning_content`, if it writes that."""
+        question, reply = Message(role="user", content=_QUESTION), Message(role="assistant", content=_REPLY)
+        if not self._tokenizer.chat_template:
+            return None
+        try:
+            prompt, plain, reasoned = (
+                self.render([question, *replies], {}, "closed" if replies else "new reply").rpartition(_QUESTION)[2]
+                for replies in ([], [reply], [reply | {"reasoning_content": _THOUGHT}])
+            )
+        except Refused:
+            return None
+        before, thought, rest = reasoned.partition(_THOUGHT)
+        between, plain = rest.partition(_REPLY)[0], plain.partition(_REPLY)[0]
+        if not thought or _REPLY not in rest or not between.strip():
+            return None
+        if CLOSE in between:
+            return ReasoningMarks()
+        # A generation prompt may open the reasoning, which a plain reply then does not repeat.
+        start = len(re.sub(r"<[^<>]*$", "", _shared_start(prompt, plain, before)))
+        opening, answer_opening = before[start:].strip(), plain[start:].strip()
+        closing = next(iter(self._token.findall(between)), between.strip())
+        if not opening:
+            return None
+        header = between.partition(closing)[2].strip().removesuffix(answer_opening).strip()
+        return ReasoningMarks(opening, closing, header, "" if opening in answer_opening else answer_opening)
+
+    def _with_reasoning(self, message: Message) -> Message:
+        """Templates differ in where they look for it, and one with marks of its own would take tags for text."""
+        is_tagged = message["role"] == "assistant" and message["content"].lstrip().startswith(OPEN)
+        if is_tagged and self._written_marks and not self.reasoning.are_tags:
+            thought, answer = split_reasoning(message["content"])
+            message = message | Message(content=answer, reasoning_content=thought) if thought else message
+        if "reasoning_content" not in message or self.reads("reasoning_content"):
+            return message
+        return message | dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"])  # type: ignore[return-value]
 
     def frame(self, options: Mapping[str, Json]) -> Frame:
         options = {name: value for name, value in options.items() if isinstance(value, bool | str)}
@@ -151,6 +201,7 @@ class Template:
             tuple(dict.fromkeys(filter(None, [*stops, call_stop]))),
             earlier_stop * (earlier_stop in inner),
             between,
+            after,
             missing,
             missing and (call_stop or missing),
         )

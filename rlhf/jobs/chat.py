@@ -4,12 +4,15 @@ import itertools
 import sys
 from collections import Counter
 
+from rlhf.config import load_config
 from rlhf.config.schema import Config
 from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError
+from rlhf.jobs.history import History
 from rlhf.jobs.inference import InferenceModel
+from rlhf.models.prompting import Prompting
 from rlhf.reporting.console import hide_library_bars, printable
 from rlhf.types import Message, Record
 from rlhf.world import World
@@ -21,10 +24,8 @@ def converse(name: str, config: Config) -> None:
     sources = [Source(spec) for spec in config.datasets if config.environment]
     corpus = Corpus(sources, "rl") if sources else None
     rows = itertools.cycle([record.columns for record in corpus.first_records(100)] if corpus else [{}])
-    model = InferenceModel(name, config, has_conversations=False, columns=corpus.columns if corpus else ())
-    system = [
-        Message(role="system", content=spec.system) for spec in config.datasets[:1] if spec.system and config.has_turns
-    ]
+    config, text = _as_trained(name, config)
+    model, system = InferenceModel(name, config, corpus), [Message(role="system", content=text)] if text else []
     model.load(World.join().device)
     interactive, random = sys.stdin.isatty(), Seeds(config.seed).generator("chat")
     if interactive:
@@ -52,3 +53,18 @@ def converse(name: str, config: Config) -> None:
         (transcript,) = model.roll_out(prompts, [random])
         history = transcript.sample.messages[len(system) :]
         print(printable(transcript.sample.shown), flush=True)
+
+
+def _as_trained(name: str, config: Config) -> tuple[Config, str | None]:
+    """The config with the format and the stop strings of the model's run where it sets none, and the system message.
+
+    An export carries those itself, unless its format has no template or release 0.1 wrote it.
+    """
+    system = next((spec.system for spec in config.datasets[:1]), None)
+    if not (history := History.of(name)) or not history.checkpoint:
+        return config, system
+    run = history.config
+    trained = Prompting.of_checkpoint(history.checkpoint, run)
+    theirs = {"model": run.model.model_dump(include={"chat_format", "template_options"})}
+    theirs["sampling"] = {"stop": trained.stop} if trained.stop else {}
+    return load_config([theirs, config]), system or trained.system

@@ -1,5 +1,6 @@
 """`rlhf compare`: two models on the same held-out prompts."""
 
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from reward_models.rules import repetition
 from rlhf.config.schema import Config, Reward
 from rlhf.data.batching import by_token_budget
 from rlhf.data.order import Seeds
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.intervals import rate_with_interval
 from rlhf.jobs.inference import InferenceModel
 from rlhf.jobs.scoring import Scoring
@@ -33,7 +34,8 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         [first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or _watched(config)
     )
     models, reward_sets = scoring.models, scoring.reward_sets
-    held_out = scoring.split()[1].first(count)
+    unseen, is_held_out = scoring.unseen()
+    held_out = unseen.first(count)
     if not held_out:
         raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
     records = [held_out[index % len(held_out)].record for index in range(count)]
@@ -47,7 +49,9 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
         model.load(scoring.world.device)
         transcripts = model.roll_out(prompts, [Seeds(config.seed).generator("compare", i) for i in range(count)])
         samples = [transcript.sample for transcript in transcripts]
-        columns = {name: [s.total for s in scoring.score(model, samples, name)] for name in reward_sets}
+        columns: dict[str, list[float | None]] = {
+            name: [s.value for s in scoring.score(model, samples, name)] for name in reward_sets
+        }
         outputs = [sample.shown for sample in samples]
         columns |= {
             "length": [len(sample.output_ids) for sample in samples],
@@ -60,12 +64,15 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
     return {
         "models": [first, second],
         "prompts": len(held_out),
-        "means": {name: [float(np.mean(a[name])), float(np.mean(b[name]))] for name in a},
-        "win_rates": {name: win_rate(np.array(a[name]), np.array(b[name]), trees) for name in reward_sets},
+        "held_out": is_held_out,
+        "win_rates": {
+            name: win_rate(np.array(a[name], float), np.array(b[name], float), trees) for name in reward_sets
+        },
+        "means": {name: [float(np.nanmean(np.array(side[name], float))) for side in (a, b)] for name in a},
         "kl": _kl(models[0], models[1], transcripts, config.memory.micro_batch_tokens),
         "samples": [
             {
-                "prompt": prompt.text,
+                "prompt": prompt.as_seen.text,
                 "outputs": [a_outputs[i], b_outputs[i]],
                 **{name: [a[name][i], b[name][i]] for name in reward_sets},
             }
@@ -84,8 +91,10 @@ def _watched(config: Config) -> list[Reward]:
 
 
 def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, float]:
-    """How often `second` is higher, with ties as halves."""
-    return rate_with_interval((np.sign(second - first) + 1) / 2, groups)
+    """How often `second` is higher, with ties as halves. A pair with an unscored response, a NaN, does not count."""
+    if not (both := ~np.isnan(second - first)).any():
+        raise RunError("No prompt has a scored response from both models. Check that the reward applies to them.")
+    return rate_with_interval((np.sign(second - first)[both] + 1) / 2, list(itertools.compress(groups, both)))
 
 
 @torch.no_grad()
@@ -114,7 +123,7 @@ def print_comparison(result: dict[str, Any]) -> None:
     print_table("Means", ["", "A", "B"], [[name, *values] for name, values in result["means"].items()])
     lines = [
         f"A is {result['models'][0]} and B is {result['models'][1]}: {len(result['samples'])} responses each, to "
-        f"{result['prompts']} held-out prompts."
+        f"{result['prompts']}{' held-out' if result['held_out'] else ''} prompts."
     ]
     kl = result["kl"]
     lines.append("KL(B || A): " + ("none, since their tokens differ" if kl is None else f"{kl:.2f} nats a response"))

@@ -3,8 +3,10 @@
 from typing import ClassVar
 
 from rlhf.algorithms.supervised.distill import Distillation
+from rlhf.config.fields import AUTO
 from rlhf.config.schema import Model
 from rlhf.errors import InputError, Problems
+from rlhf.jobs.defaults import Defaults, Reader
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading
@@ -17,6 +19,11 @@ from rlhf.types import Tokens
 class DistillJob(Job[Tokens]):
     name, method = "distill", "distillation"
     card_sections: ClassVar = ["distill"]
+
+    def choose_lengths(self, defaults: Defaults) -> None:
+        name = self.config.distill.teacher
+        context = describe(name).context if name and self.config.train.max_tokens == AUTO else None
+        defaults.for_examples(not self.corpus.has_conversations, [Reader("the teacher", context)] if context else [])
 
     def check_method(self, problems: Problems) -> None:
         if not (name := self.config.distill.teacher):

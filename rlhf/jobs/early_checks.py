@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,8 +12,10 @@ from reward_models.functions import FunctionScorer, import_function, reward_name
 from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.data.corpus import Corpus, Source
+from rlhf.data.records import RULES
 from rlhf.data.sources import HUB_ID
 from rlhf.errors import InputError, Problems, suggest
+from rlhf.models.checkpoint import Checkpoint, Damaged, checkpoints_in
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.rollout.environments import import_own_code
@@ -35,6 +38,7 @@ class Given:
     metric_fn: Callable[..., Json] | None = None
     callbacks: Sequence[Callback] = ()
     in_memory: "InMemory | None" = None
+    eval_may_overlap: bool = False  # rows of `eval_data` that are in `data` too are trained on, as in trlx
 
 
 @dataclass
@@ -45,9 +49,9 @@ class RunData:
     pretraining: Corpus | None
 
 
-def check_early(trainer: str, config: Config, given: Given) -> RunData:
+def check_early(trainer: str, config: Config, given: Given, rules: int | None = None) -> RunData:
     """Each rank does this alone, before it joins the others."""
-    problems, corpus, pretraining = Problems(), None, None
+    problems, corpus, pretraining, rules = Problems(), None, None, rules or _data_rules(config)
     if trainer == "rl":
         _check_reward_uses(config, problems)
     if not config.model.name:
@@ -57,12 +61,12 @@ def check_early(trainer: str, config: Config, given: Given) -> RunData:
         with problems.collect():
             RunFolder(config.output_dir).check_writable()
     with problems.collect():
-        if not (sources := data_sources(trainer, config, given)):
+        if not (sources := data_sources(trainer, config, given, rules)):
             raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
-        corpus = Corpus(sources, PURPOSES[trainer])
+        corpus = Corpus(sources, PURPOSES[trainer], rules)
     if trainer == "rl" and (specs := config.rl.ptx.datasets):
         with problems.collect():
-            pretraining = Corpus([Source(spec.model_copy(update={"use": "train"})) for spec in specs], "sft")
+            pretraining = Corpus([Source(spec.model_copy(update={"use": "train"})) for spec in specs], "sft", rules)
     # Importing a user's file may put a model on the current GPU, which until the ranks join is the first rank's.
     if trainer == "rl" and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
         _check_own_code(config, given, corpus, problems)
@@ -71,15 +75,26 @@ def check_early(trainer: str, config: Config, given: Given) -> RunData:
     return RunData(corpus, pretraining)
 
 
-def data_sources(trainer: str, config: Config, given: Given) -> list[Source]:
+def data_sources(trainer: str, config: Config, given: Given, rules: int = RULES) -> list[Source]:
     sources = [Source(spec) for spec in config.datasets if given.data is None or spec.use == "eval"]
     if given.data is not None:
         spec = Dataset(path="the given data", use="both" if given.eval_data is None else "train")
         sources.append(Source(spec, given.data))
     # With a `metric_fn`, SFT's evaluation rows are prompts to sample from, not text to score.
     if given.eval_data and not (trainer == "sft" and given.metric_fn):
-        sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data, may_overlap=True))
+        overlaps = given.eval_may_overlap or rules == 1
+        sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data, overlaps))
     return sources
+
+
+def _data_rules(config: Config) -> int:
+    """Those of the run that is resumed, if this host can see it."""
+    if resume := config.train.resume:
+        folder = RunFolder(config.output_dir if resume is True else resume)
+        for path in (folder.path, *checkpoints_in(folder.checkpoints)):
+            with suppress(Damaged):
+                return Checkpoint.open(path).data_rules
+    return RULES
 
 
 def _check_reward_uses(config: Config, problems: Problems) -> None:

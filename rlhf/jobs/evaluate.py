@@ -1,4 +1,4 @@
-"""`rlhf eval`: one model's reward and pass rate on held-out prompts."""
+"""`rlhf eval`: one model's reward and pass rate on the prompts that it did not train on."""
 
 import logging
 from collections.abc import Sequence
@@ -10,12 +10,15 @@ from typing import SupportsFloat
 import numpy as np
 
 from reward_models.contract import Sample, Score
+from reward_models.totals import score_means
+from rlhf.algorithms.rl.dead_ends import check_most_finish
 from rlhf.algorithms.rl.on_policy import EVAL_PROMPTS
 from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, printable, suggest
 from rlhf.intervals import rate_with_interval
+from rlhf.jobs.defaults import stops_at_cuts
 from rlhf.jobs.inference import InferenceModel
 from rlhf.jobs.scoring import Scoring
 from rlhf.models.checkpoint import checkpoint_at
@@ -46,28 +49,34 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     trained = [reward.name for reward in scoring.reward_sets["reward"].rewards if not reward.watched]
     if rule == PassRule() and len(trained) == 1:
         rule = PassRule(trained[0])
-    train, held_out = scoring.split()
-    if not (prompts := (held_out or train).first(config.train.eval_size or EVAL_PROMPTS)):
+    unseen, is_held_out = scoring.unseen()
+    available = unseen or scoring.split()[0]
+    if not (prompts := available.first(config.train.eval_size or (len(unseen) or EVAL_PROMPTS))):
         raise InputError(f"No prompts are left: {'; '.join(map(str, scoring.corpus.tallies))}.")
-    if not held_out:
+    records = sum(tally.records for tally in scoring.corpus.tallies)
+    if not unseen:
         log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
-    if len(prompts) < len(held_out):
-        log.info("Evaluating %d of %d held-out prompts. --train.eval_size sets how many.", len(prompts), len(held_out))
+    elif len(unseen) < records:
+        log.info("Of %d records, %d are for training and are not scored.", records, records - len(unseen))
+    if len(prompts) < len(unseen):
+        log.info("Evaluating %d of %d held-out prompts. --train.eval_size sets how many.", len(prompts), len(unseen))
     scoring.load_rewards(prompts)
     model.load(scoring.world.device, _precision_of_its_run(model, scoring))
 
     # A prompt's first response has the draws that it has in training.
     seeds, repeats = Seeds(config.seed), range(count or 1)
     generators = [seeds.generator("eval", index, *[k] * (k > 0)) for index in range(len(prompts)) for k in repeats]
-    samples = scoring.sample(model, [prompt for prompt in prompts for _ in repeats], generators)
+    repeated, samples = [prompt for prompt in prompts for _ in repeats], list[Sample]()
+    for part in (slice(scoring.batch_size), slice(scoring.batch_size, None)):
+        samples += scoring.sample(model, repeated[part], generators[part])
+        if stops_at_cuts(model.choices, config, model.chat):
+            check_most_finish(samples, model.config.sampling.max_new_tokens)
     scores = scoring.score(model, samples)
-    totals = [score.total for score in scores]
-    parts = dict.fromkeys(part for score in scores for part in score.parts)
-    metrics: dict[str, SupportsFloat] = {
-        "reward/mean": np.mean(totals),
-        "reward/std": np.std(totals),
-        **{f"reward/parts/{part}": np.mean([s.parts[part] for s in scores if part in s.parts]) for part in parts},
-        "eval/length": np.mean([len(sample.output_ids) for sample in samples]),
+    scored = [sample for sample, score in zip(samples, scores, strict=True) if score.scored]
+    metrics: dict[str, SupportsFloat | None] = {
+        **dict.fromkeys(["reward/mean", "reward/std"]),
+        **{f"reward/{key}": value for key, value in score_means(scores).items()},
+        "eval/length": np.mean([len(sample.output_ids) for sample in scored or samples]),
         "eval/finished": np.mean([sample.finished for sample in samples]),
         "eval/unscored": np.mean([not score.scored for score in scores]),
         **{f"eval/{key}": value for key, value in turn_metrics(samples).items()},
@@ -75,10 +84,10 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     return {
         "model": name,
         "prompts": len(prompts),
-        "held_out": bool(held_out),
+        "held_out": bool(unseen) and is_held_out,
         "samples": len(repeats),
         "greedy": config.eval_sampling.top_k == 1,
-        **{key: float(value) for key, value in metrics.items()},
+        **{key: None if value is None else float(value) for key, value in metrics.items()},
         **(pass_rates(scores, [prompt.record.opening for prompt in prompts], rule) if count else {}),
         **(
             {"episodes": [_episode(*pair) for pair in list(zip(samples, scores, strict=True))[:_SHOWN]]}
@@ -89,7 +98,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
 
 
 def _episode(sample: Sample, score: Score) -> dict[str, Json]:
-    return {"messages": sample.messages, "reward": score.total, "ending": sample.turns and sample.turns.ending}
+    return {"messages": sample.messages, "reward": score.value, "ending": sample.turns and sample.turns.ending}
 
 
 def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
@@ -97,7 +106,15 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
     totals = [score.total if score.scored else np.nan for score in scores]
     found = [score.parts.get(rule.reward, np.nan) for score in scores] if rule.reward else totals
     values = np.reshape(found, (len(trees), -1))
-    count, judged = values.shape[1], ~np.isnan(values).all(1)  # a reward need not apply to every prompt
+    # A reward need not apply to every prompt. Where it applies and gave no grade, the response has not passed.
+    failed = np.reshape(
+        [
+            bool(score.failed) and (not score.scored or not rule.reward or rule.reward in score.failed)
+            for score in scores
+        ],
+        values.shape,
+    )
+    count, judged = values.shape[1], ~np.isnan(values).all(1) | failed.any(1)
     if rule == PassRule():
         doubt = "there are several rewards. Name the one that decides with --pass-reward, or a total with --pass-at"
     elif not judged.any():
@@ -106,7 +123,8 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
         doubt = f"`{rule.reward}` is not just right or wrong. Give the least score that passes with --pass-at"
     else:
         least = 1.0 if rule.least is None else rule.least
-        passed = values[judged] >= least - 1e-9 * max(1, abs(least))  # a weighted sum is rounded
+        reaches = values >= least - 1e-9 * max(1, abs(least))  # a weighted sum is rounded
+        passed = (reaches & ~failed)[judged]
         groups = [tree for tree, kept in zip(trees, judged, strict=True) if kept]
         result: dict[str, Json] = {"pass/rule": f"{rule.reward or 'total'} >= {least:g}", "pass/prompts": len(groups)}
         for k, wins in {1: passed.mean(1), count: passed.any(1)}.items():
@@ -124,9 +142,10 @@ def print_evaluation(result: dict[str, Json]) -> None:
     print_table(
         "Means", ["", ""], [[key, value] for key, value in result.items() if key.startswith(("reward", "eval"))]
     )
+    kind = {True: "held-out prompts", False: "training prompts", None: "prompts"}[result["held_out"]]
     lines = [
         f"{result['model']}: {result['samples']} {'greedy' if result['greedy'] else 'sampled'} for each of "
-        f"{result['prompts']} {'held-out' if result['held_out'] else 'training'} prompts."
+        f"{result['prompts']} {kind}."
     ]
     if result.get("pass/rule"):
         lines.append(f"A response passes if {result['pass/rule']}; that judges {result['pass/prompts']} prompts.")

@@ -37,11 +37,9 @@ def find_checkpoint(source: Path) -> Checkpoint:
     checkpoints = Checkpoints(RunFolder(source).checkpoints)
     if not (newest := checkpoints.newest()):
         raise InputError(f"{source} is neither a checkpoint nor a run that holds a whole one. Check the path.")
-    if newest.config().train.export == "last":
-        return newest
-    if not (best := checkpoints.best()):
+    if not (chosen := checkpoints.to_export(newest, newest.config().train.export)):
         raise InputError(f"`train.export` is best, but no checkpoint was evaluated. Name one, such as {newest.path}.")
-    return best
+    return chosen
 
 
 def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = None) -> None:
@@ -54,7 +52,7 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = N
         trainee.settle_precision([], _CPU, measure=False)
         trainee.trainable()
         trained.load_into(trainee.model)
-        trainee.export(folder, partial(_finish_reward_model, trained) if trained.scores else None)
+        trainee.export(folder, partial(_finish_reward_model, trained) if trained.scores else None, trained.prompting)
         (folder / "README.md").write_text(_card(trained, folder), encoding="utf-8")
 
 

@@ -47,8 +47,10 @@ class Selection:
         rows = []
         for pair in zip(group[::2], group[1::2], strict=True):
             worse, better = sorted(pair, key=lambda each: each[1].total)
-            if not (worse[1].scored and better[1].scored):
+            if not (worse[1].scored and better[1].scored) or better[1].failed:
                 self.left_out["pairs with a response that was not scored"] += 1
+            elif not (worse[0].finished and better[0].finished):
+                self.left_out["pairs with a response cut at `sampling.max_new_tokens`"] += 1
             elif better[1].total - worse[1].total <= self.margin or better[0].output == worse[0].output:
                 self.left_out["pairs too close to call"] += 1
             else:
@@ -56,7 +58,7 @@ class Selection:
         return rows
 
     def _objection(self, sample: Sample, score: Score, kept: int) -> str | None:
-        if not score.scored and (self.keep_best or self.min_reward is not None):
+        if (not score.scored or score.failed) and (self.keep_best or self.min_reward is not None):
             return "not scored"
         if self.min_reward is not None and score.total < self.min_reward - 1e-9:  # a weighted sum is rounded
             return "below --min-reward"
@@ -111,8 +113,6 @@ def generate_samples(
     if selection.keep_best or selection.margin is not None:
         # On prompts with replies, `auto` would give a model that has no template another format than it sampled in.
         flags = ["--model.name", name, "--model.chat_format", model.chat.name, "--datasets.0.path", str(output)]
-        # The old seed would hold out only prompts that are not in the file.
-        flags += ["--datasets.0.split_seed", str(max(spec.split_seed for spec in config.datasets) + 1)]
         log.info("Train on it with: rlhf %s %s", "sft" if selection.keep_best else "rm", shlex.join(flags))
 
 
@@ -140,7 +140,7 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         "prompt": [*record.messages, *prefill],
         "completion": sample.completion,
         **{key: value for key, value in extras.items() if value},
-        "reward": score.total if score.scored else None,
+        "reward": score.value,
         "parts": score.parts,
         "finished": sample.finished,
         **({"ending": sample.turns.ending} if sample.turns else {}),

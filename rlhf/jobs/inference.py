@@ -1,14 +1,16 @@
 """A finished model, ready to sample from."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from rlhf.backends import backend_for
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, Reward
+from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
+from rlhf.jobs.defaults import Defaults, reward_readers
 from rlhf.models.descriptions import describe
 from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
 from rlhf.models.language_model import LanguageModel
@@ -16,7 +18,7 @@ from rlhf.models.loading import as_language_model, cast_weights, check_family, l
 from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.prediction import Distribution
 from rlhf.plugins import import_callable
-from rlhf.rollout.interaction import Interaction, roll_out
+from rlhf.rollout.interaction import Interaction, roll_out, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Response, Sampler
 from rlhf.rollout.transcript import Transcript
@@ -26,8 +28,9 @@ from rlhf.types import Prompt, Tokens
 class InferenceModel:
     """Made from the config and tokenizer alone. `load` must come before `respond`."""
 
-    def __init__(self, name: str, config: Config, has_conversations: bool, columns: Collection[str] = ()) -> None:
-        model = config.model
+    def __init__(self, name: str, config: Config, corpus: Corpus | None = None, rewards: Sequence[Reward] = ()) -> None:
+        """`corpus` holds the prompts, and `rewards` will read the responses. Both bear on the unset limits."""
+        model, columns = config.model, corpus.columns if corpus else set()
         # A run's config pins the model that the run started from, not the others that it is compared with.
         pinned = (model.tokenizer, model.revision) if model.name in (None, name) else ()
         self.description = describe(name, *pinned)
@@ -35,8 +38,12 @@ class InferenceModel:
             raise InputError(f"{name} is a reward model, which cannot write text. Name a language model.")
         check_family(self.description, scores=False)
         self.chat = self.description.chat_format(
-            model.chat_format, has_conversations, model.added_tokens, model.template_options
+            model.chat_format, bool(corpus and corpus.has_conversations), model.added_tokens, model.template_options
         )
+        defaults = Defaults(config, self.description, self.chat, corpus)
+        defaults.for_sampling(reward_readers(config, rewards), tool_schemas(config, columns))
+        self.config = config = defaults.config
+        self.choices = defaults.choices
         settings = config.sampling.model_copy(update={"server": [], "server_weights": "auto"})  # it samples here
         self.prompt_limit = min(
             settings.max_prompt_tokens, (self.description.context or 2**31) - settings.max_new_tokens

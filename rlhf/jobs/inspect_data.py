@@ -2,22 +2,32 @@
 
 import numpy as np
 
-from rlhf.config.schema import Dataset
+from rlhf.config.schema import Config
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder, Example, sequences_of
 from rlhf.errors import printable
+from rlhf.jobs.defaults import Defaults, report_choices
 from rlhf.models.descriptions import describe
 from rlhf.types import Purpose, Tokens
 
-_SHOWN_CHARACTERS = 2000
+_SHOWN_CHARACTERS = 1000  # at each end
 
 
-def show_data(spec: Dataset, purpose: Purpose, model: str) -> None:
-    corpus = Corpus([Source(spec.model_copy(update={"use": "train"}))], purpose)
+def show_data(config: Config, purpose: Purpose, model: str) -> None:
+    """The config's one data set, as a run on `model` would cut it."""
+    corpus = Corpus([Source(config.datasets[0].model_copy(update={"use": "train"}))], purpose)
     description = describe(model)
     chat = description.chat_format("auto", corpus.has_conversations)
-    examples, _ = corpus.split(Encoder[Example](chat, purpose, max_tokens=2**30))
+    defaults = Defaults(config, description, chat, corpus)
+    if purpose == "rl":
+        defaults.for_sampling()
+    else:
+        defaults.for_examples(is_plain_text=not corpus.has_conversations)
+    report_choices(defaults.choices)
+    config = defaults.config
+    limit = config.sampling.max_prompt_tokens if purpose == "rl" else config.train.max_tokens
+    examples, _ = corpus.split(Encoder[Example](chat, purpose, limit, side=config.train.truncation_side))
     print(printable(str(corpus.tallies[0])))
     corpus.tallies[0].warn()
     if not examples:
@@ -34,7 +44,10 @@ def show_data(spec: Dataset, purpose: Purpose, model: str) -> None:
     for rank, tokens in enumerate(sequences_of(shown), start=1):
         text = _marked(chat, shown) if isinstance(shown, Tokens) else chat.decode(list(tokens.ids), keep_special=True)
         print(f"\nRank {rank}:" if purpose == "rm" else "")
-        print(printable(text if len(text) < _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]))
+        if (hidden := len(text) - 2 * _SHOWN_CHARACTERS) > 0:
+            note = f"\n(... {hidden:,} characters that the model gets are not shown ...)\n"
+            text = text[:_SHOWN_CHARACTERS] + note + text[-_SHOWN_CHARACTERS:]
+        print(printable(text))
 
 
 def _marked(chat: ChatFormat, tokens: Tokens) -> str:

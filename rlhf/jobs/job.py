@@ -18,6 +18,7 @@ from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
+from rlhf.jobs.defaults import Choice, Defaults, report_choices, report_tallies
 from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
 from rlhf.jobs.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
@@ -25,7 +26,7 @@ from rlhf.models.checkpoint import Checkpoint
 from rlhf.models.descriptions import Description, describe, text_config
 from rlhf.models.experts import balancing_coef
 from rlhf.models.layout import can_pack
-from rlhf.models.loading import check_family
+from rlhf.models.loading import check_family, check_lora_targets
 from rlhf.models.precision import Precision
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
@@ -61,6 +62,7 @@ class Job(ABC, Generic[E]):
         self.config, self.world, self.given = config, world, given or Given()
         self.checkpoint: Checkpoint | None = None
         self.stop = StopRequest()
+        self.choices: list[Choice] = []
 
     @property
     def purpose(self) -> Purpose:
@@ -82,10 +84,10 @@ class Job(ABC, Generic[E]):
 
     @property
     def identity(self) -> dict[str, Json]:
-        return resume.identity(self.config, self.name) | {
-            "datasets (content and split)": self.corpus.fingerprint,
-            "datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint,
-        }
+        # Release 0.1 missed some of these details, such as other names for a weight, and its runs must still resume.
+        details = {"datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint}
+        content = {"datasets (content and split)": self.corpus.fingerprint}
+        return resume.identity(self.config, self.name) | content | (details if self.corpus.rules > 1 else {})
 
     def stays_on_disk(self, description: Description) -> bool:
         """Whether a model's weights are left in their files until the ranks share them out."""
@@ -101,10 +103,15 @@ class Job(ABC, Generic[E]):
 
     def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
         """What a checkpoint holds so that it is a model by itself, with no data. Runs on all ranks."""
-        return {"config": public_values(self.config), "directory": os.getcwd(), "chat_format": self.chat.name}
+        prompting = {"chat_format": self.chat.name, "system": self.corpus.system}
+        return {"config": public_values(self.config), "directory": os.getcwd(), **prompting}
 
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
+
+    def evaluation_code(self) -> dict[str, Json]:
+        """Stands for the user's code that an evaluation's score depends on. Runs on all ranks."""
+        return {}
 
     def load_helpers(self) -> None:
         """Loads and tries smaller models first, so that their faults show before the large one loads."""
@@ -112,6 +119,10 @@ class Job(ABC, Generic[E]):
     def probe_texts(self) -> list[Ints]:
         """Real token sequences on which to measure the precision."""
         return [np.array(sequences_of(example)[0].ids) for example in self.train.first(64)]
+
+    def choose_lengths(self, defaults: Defaults) -> None:
+        """Fills in the limits that the user left unset."""
+        defaults.for_examples(is_plain_text=not self.corpus.has_conversations)
 
     def check_settings(self, problems: Problems) -> None:
         """The trainer's checks of the config alone."""
@@ -134,8 +145,15 @@ class Job(ABC, Generic[E]):
         # One host may have the tokens in its cache while another takes hours to make them.
         patient = World.join(_WEEK) if self.world.size > 1 else self.world
         self.data = data or patient.locally(lambda: check_early(self.name, self.config, self.given))
-        patient.each(self._check)
-        self.checkpoint, self.precisions = self.world.on_main(lambda: (self.checkpoint, self.precisions))
+        problems = Problems()
+        self.checkpoint = patient.on_main(lambda: self._find_checkpoint(problems))
+        if self.checkpoint and self.checkpoint.data_rules != self.corpus.rules:  # this host cannot see the checkpoint
+            self.data = check_early(self.name, self.config, self.given, self.checkpoint.data_rules)
+        patient.each(lambda: self._describe(problems))
+        filled = patient.on_main(lambda: self._fill_in_defaults(problems))
+        self.config, self.choices = filled or (self.config, [])
+        patient.each(lambda: self._check(problems, is_filled_in=bool(filled)))
+        self.precisions = self.world.on_main(lambda: self.precisions)
         if self.checkpoint:
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
@@ -164,27 +182,30 @@ class Job(ABC, Generic[E]):
         return min(int(settings.epochs * len(self.train) / settings.batch_size) + 1, settings.max_steps or 2**62)
 
     def sources(self) -> list[Source]:
-        return data_sources(self.name, self.config, self.given)
+        return data_sources(self.name, self.config, self.given, self.corpus.rules)
 
-    def _check(self) -> None:
-        problems = Problems()
+    def _find_checkpoint(self, problems: Problems) -> Checkpoint | None:
+        with problems.collect():
+            return resume.starting_point(self.config)
+        return None
+
+    def _describe(self, problems: Problems) -> None:
         with problems.collect():
             if deepspeed := DeepSpeedSettings.find(self.config):
                 self.config = deepspeed.fill_in(self.config, self.world.size, self.world.backend.is_gpu)
             self.deepspeed = deepspeed
-        config = self.config
+        config, settings = self.config, self.config.model
         self.check_settings(problems)
         with problems.collect():
             if self.given.in_memory:
-                self.description = self.given.in_memory.describe(config.model)
+                self.description = self.given.in_memory.describe(settings)
             else:
-                self.description = describe(config.model_name, config.model.tokenizer, config.model.revision)
+                self.description = describe(config.model_name, settings.tokenizer, settings.revision)
             self._check_model(problems)
             machine.check_parallel(config, self.description.config, self.world, self.deepspeed)
             machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
         if hasattr(self, "description"):
             with problems.collect():
-                settings = config.model
                 self.chat = self.description.chat_format(
                     settings.chat_format,
                     self.corpus.has_conversations,
@@ -192,19 +213,40 @@ class Job(ABC, Generic[E]):
                     settings.template_options,
                 )
                 self._note_unused_template()
+
+    def _fill_in_defaults(self, problems: Problems) -> tuple[Config, list[Choice]] | None:
+        """None if a problem stands in the way."""
+        if hasattr(self, "chat"):
+            with problems.collect():
+                check_family(self.description, self.scores)
+                defaults = Defaults(self.config, self.description, self.chat, self.corpus)
+                if self.checkpoint and (stored := self.checkpoint.stored_config):
+                    defaults.keep(stored, self.checkpoint.data_rules)
+                self.choose_lengths(defaults)
+                defaults.for_optimizer(self.name)
+                return defaults.config, defaults.choices
+        return None
+
+    def _check(self, problems: Problems, is_filled_in: bool) -> None:
+        config = self.config
+        if is_filled_in and hasattr(self, "chat"):
+            self._check_context(problems)
+            with problems.collect():
                 self.check_method(problems)
         if self.world.is_main:
             machine.check_output(config, problems)
             with problems.collect():
-                self.checkpoint = resume.starting_point(config)
-                if self.checkpoint:
+                if self.checkpoint and is_filled_in:
                     resume.check_identity(self.checkpoint, self.identity)
         with problems.collect():
-            if self.deepspeed:
+            if self.deepspeed and is_filled_in:
                 with problems.collect():
                     self.deepspeed.check(config, self.world.size, self.world.backend.is_gpu)
             self.precisions = machine.allowed_precisions(config, self.world, self.deepspeed, self.checkpoint)
         problems.raise_any()
+        if not is_filled_in:  # rank 0 raises the reason
+            return
+        report_choices(self.choices)
         # The slow checks come last.
         if self.deepspeed:
             self.deepspeed.check_keys()
@@ -214,22 +256,14 @@ class Job(ABC, Generic[E]):
     def _check_model(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model
         text = text_config(description.config)
-        tokens, rows = len(description.tokenizer), text.vocab_size
+        tokens, rows = len(description.tokenizer), description.adapter_rows or text.vocab_size
         with problems.collect():
             check_family(description, self.scores)
+            if not self.checkpoint:
+                check_lora_targets(description, settings, self.scores)
             machine.check_quantization(self.config, description.config, self.deepspeed)
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
-        if description.context and self.max_tokens > description.context:
-            longer = self.config.eval_sampling.max_new_tokens > self.config.sampling.max_new_tokens
-            keys = (
-                f"`sampling.max_prompt_tokens` + `{'evaluation' if longer else 'sampling'}.max_new_tokens`"
-                if self.purpose == "rl"
-                else "`train.max_tokens`"
-            )
-            problems.add(
-                f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it."
-            )
         if not settings.random_init and not 0.9 * rows - 128 <= tokens <= 1.01 * rows + 128:
             problems.add(
                 f"The tokenizer has {tokens:,} tokens and {settings.name} {rows:,} embeddings, so they do not belong "
@@ -244,6 +278,19 @@ class Job(ABC, Generic[E]):
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
             )
 
+    def _check_context(self, problems: Problems) -> None:
+        description, settings = self.description, self.config.model
+        if description.context and self.max_tokens > description.context:
+            longer = self.config.eval_sampling.max_new_tokens > self.config.sampling.max_new_tokens
+            keys = (
+                f"`sampling.max_prompt_tokens` + `{'evaluation' if longer else 'sampling'}.max_new_tokens`"
+                if self.purpose == "rl"
+                else "`train.max_tokens`"
+            )
+            problems.add(
+                f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it."
+            )
+
     def _note_unused_template(self) -> None:
         if self.chat.name == "plain" and self.chat.tokenizer.chat_template:
             log.warning(
@@ -254,8 +301,7 @@ class Job(ABC, Generic[E]):
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
-        for tally in self.corpus.tallies:
-            tally.report()
+        report_tallies(self.corpus.tallies, self.config, self.purpose)
         if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
         if self.config.train.patience and not self.held_out and self.purpose != "rl":
@@ -266,8 +312,9 @@ class Job(ABC, Generic[E]):
                 f"counts: {'; '.join(map(str, self.corpus.tallies))}."
             )
         log.info(
-            "%d examples to train on and %d held out, in the %s format.",
+            "%d examples to train on and %d %s, in the %s format.",
             len(self.train),
             len(self.held_out),
+            "to evaluate on, some of them among those" if self.corpus.evaluates_on_training_data else "held out",
             self.chat.name,
         )

@@ -8,14 +8,19 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from reward_models.functions import FunctionScorer
 from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
 from rlhf.algorithms.rl.objectives import OBJECTIVES, objective_of
+from rlhf.algorithms.rl.old_logprobs import needs_recomputing
 from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
 from rlhf.config.schema import Model
+from rlhf.data.corpus import Examples
 from rlhf.data.encoding import Encoder
+from rlhf.data.truncation import Side
 from rlhf.errors import InputError, Problems
+from rlhf.jobs.defaults import Defaults, Reader, report_tallies, reward_readers, stops_at_cuts
 from rlhf.jobs.job import Job
 from rlhf.jobs.servers import Servers
 from rlhf.jobs.trainee import Trainee
@@ -24,17 +29,17 @@ from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
 from rlhf.models.scalar import ScalarModel
-from rlhf.plugins import import_callable
+from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector, LocalReference, SharedOutReference
 from rlhf.rollout.divergence import Reference
-from rlhf.rollout.interaction import Interaction
+from rlhf.rollout.interaction import Interaction, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.served.sampler import ServedSampler
 from rlhf.rollout.stages import BackgroundStage, Stage
 from rlhf.training import costs
 from rlhf.training.engines.choice import shares_weights
-from rlhf.types import Prompt, Tokens
+from rlhf.types import Json, Prompt, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +52,7 @@ class RLJob(Job[Prompt]):
     card_sections: ClassVar = ["rl", "sampling"]
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
-    pretraining = None
+    pretraining: Examples[Tokens] | None = None
     servers: Servers | None = None
     interaction: Interaction | None = None
     sampler_class: Callable[..., Sampler] = LocalSampler
@@ -91,6 +96,22 @@ class RLJob(Job[Prompt]):
     def critic_size(self) -> int:
         return _parameters(self.critic.config) if self.config.rl.critic else 0
 
+    @property
+    def longest_episode(self) -> int:
+        """Held-out prompts count too, and an environment may add to a prompt."""
+        if self.interaction:
+            return self.interaction.max_tokens
+        return max([*self.train.longest, *self.held_out.longest]) + self.longest_response
+
+    def choose_lengths(self, defaults: Defaults) -> None:
+        config, is_stored = defaults.config, bool(self.checkpoint)
+        readers = [] if is_stored else reward_readers(config, config.rewards)
+        if config.rl.critic and not is_stored and (context := describe(config.rl.critic).context):
+            readers.append(Reader("the critic", context))
+        defaults.for_sampling(readers, tool_schemas(config, self.corpus.columns, self.given.functions))
+        if self.data.pretraining:
+            defaults.for_examples(is_plain_text=not self.data.pretraining.has_conversations)
+
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
         with problems.collect():
@@ -131,23 +152,30 @@ class RLJob(Job[Prompt]):
                 self.served_reference = TritonReference(
                     address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
                 )
-        if config.sampling.server:
-            tokens = self.interaction.max_tokens if self.interaction else self.max_tokens
-            self.servers = Servers(config, self.description, self.chat, self.world, tokens)
-            with problems.collect():
-                self.servers.check(problems)
         if config.rl.critic:
             with problems.collect():
                 self._check_critic(config.rl.critic)
 
     def check_examples(self) -> None:
+        problems = Problems()
+        if not self.checkpoint:  # a stored run goes on with the limits that it has
+            self.reward_set.check_lengths(self.longest_episode, self.longest_response, problems)
+        if self.config.rl.critic and (self.critic.context or 2**31) < self.longest_episode:
+            problems.add(
+                f"`rl.critic` {self.critic.name} must be a reward model with {self.longest_episode} positions."
+            )
+        if self.config.sampling.server:
+            self.servers = Servers(self.config, self.description, self.chat, self.world, self.longest_episode)
+            with problems.collect():
+                self.servers.check(problems)
+        problems.raise_any()
         for prompts in (self.train, self.held_out):
             self.reward_set.check_templates(prompts, prompts.key)
         if corpus := self.data.pretraining:
             limit = min(self.config.train.max_tokens, self.description.context or 2**31)
-            self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit))
-            for tally in corpus.tallies:
-                tally.report()
+            side: Side = "none" if self.config.train.truncation_side == "none" else "left"
+            self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit, side=side))
+            report_tallies(corpus.tallies, self.config, "sft")
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         frozen = [
@@ -158,6 +186,12 @@ class RLJob(Job[Prompt]):
         return costs.estimate_memory(
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
+
+    def evaluation_code(self) -> dict[str, Json]:
+        scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
+        code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
+        code += [self.interaction.environment.kind] if self.interaction and self.interaction.environment else []
+        return {"reward code": self.world.on_main(lambda: list(map(source_checksum, code)))}
 
     def load_helpers(self) -> None:
         self.reward_set.load(self.config.memory, self.trial_prompts)
@@ -189,9 +223,11 @@ class RLJob(Job[Prompt]):
             stages=stages,
         )
         if not self.held_out:
-            log.warning("No prompts are held out, so evaluation uses training prompts. Set `val_split`.")
+            log.info("No prompts are held out, so evaluation uses training prompts.")
         data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
         algorithm = ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
+        algorithm.stops_at_cuts = stops_at_cuts(self.choices, config, self.chat)
+        algorithm.recomputes_logprobs = needs_recomputing(config, trainee.precision.name)
         algorithm.watched = [reward for reward in self.reward_set.rewards if reward.watched]
         if (settings := config.eval_sampling) != config.sampling:
             algorithm.eval_sampler = self.sampler_class(
@@ -220,9 +256,8 @@ class RLJob(Job[Prompt]):
                 f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
                 "model that was trained from the same base, or unset it."
             )
-        tokens = self.interaction.max_tokens if self.interaction else self.max_tokens
-        if self.critic.config.num_labels != 1 or (self.critic.context or 2**31) < tokens:
-            raise InputError(f"`rl.critic` {name} must be a reward model with one score and {tokens} positions.")
+        if self.critic.config.num_labels != 1:
+            raise InputError(f"`rl.critic` {name} must be a reward model with one score.")
 
     def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
         if self.config.rl.algorithm != "ppo":

@@ -34,12 +34,9 @@ class RewardModelJob(Job[Ranking]):
         return super().export_state(algorithm, engine) | found
 
     def finish(self, algorithm: Any, engine: Engine) -> Callable[[Any], None]:
-        """The loss fixes only differences, so the scores are centred. The tokenizer keeps the trained length."""
-        if self.config.train.export == "best":
-            algorithm.evaluated = None  # that was of the last weights
+        """The loss fixes only differences, so the scores are centred."""
         with engine.layerwise() as model:
             mean, found = algorithm.mean_score(model), algorithm.verdict(model)
-        self.chat.tokenizer.model_max_length, self.chat.tokenizer.truncation_side = self.max_tokens, "left"
         if doubt := verdict.doubt("of this run", found):
             log.warning(doubt)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from rlhf import __version__
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, brief
+from rlhf.intervals import is_higher
 from rlhf.jobs.distill import DistillJob
 from rlhf.jobs.dpo import DPOJob
 from rlhf.jobs.early_checks import Given, RunData
@@ -27,6 +29,7 @@ from rlhf.jobs.sft import SFTJob
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.precision import Precision
+from rlhf.models.prompting import Prompting
 from rlhf.models.scalar import ScalarModel
 from rlhf.models.trained import model_prefix
 from rlhf.reporting import hub
@@ -39,6 +42,7 @@ from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.checkpoints.store import Checkpoints, publish
 from rlhf.training.engines.choice import engine_class, shares_weights
 from rlhf.training.loop import Loop
+from rlhf.types import Json
 from rlhf.world import World, explain_lost_ranks
 
 log = logging.getLogger(__name__)
@@ -72,10 +76,8 @@ def run(job: Job) -> RunFolder:
                 loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
             ):
                 loop.run()
-            step = loop.progress.step
-            if config.train.export == "best":
-                step = loop.snapshots.load_best_weights().state["progress"]["step"]
-            _export(job, trainee, loop, folder, step)
+            exported = loop.snapshots.load_weights_to_export(loop.progress)
+            _export(job, trainee, loop, folder, exported.step)
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"The GPU ran out of memory. {advice(job, job.setup, ran_out=True)} Any checkpoints are whole: continue "
@@ -85,7 +87,12 @@ def run(job: Job) -> RunFolder:
         raise RunError(
             f"A file could not be read or written ({brief(error)}). Mend that, then continue with --train.resume true."
         ) from error
-    loop.reporter.print_outcome(step)
+    loop.reporter.print_outcome(exported.step)
+    if config.hub.repo and is_higher(exported.first_scores, exported.eval_scores):
+        raise RunError.everywhere(
+            "The model was not pushed, since it scored clearly worse than the one that the run started from. "
+            f"To publish it all the same: rlhf push {shlex.quote(str(folder.path))}"
+        )
     if config.hub.repo and world.is_main:
         hub.push(folder.model, config.hub.repo, config.hub.private)
     return folder
@@ -131,6 +138,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     check = PathCheck(world, partial(_probe, job, trainee.precision))
     trainee.before_use = lambda model: check.run(trainee.sample(world.device) if trainee.lazy else model)
     algorithm = world.locally(lambda: job.build(trainee))
+    algorithm.evaluates_on_training_data = not job.held_out or job.corpus.evaluates_on_training_data
     paths = check.agree()
     if checkpoint:
         resume.check_identity(checkpoint, identity)
@@ -149,8 +157,14 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     )
 
     reporter = Reporter(config, world.is_main)
-    header = {"version": __version__, "identity": identity, "precision": asdict(trainee.precision), "fast_paths": paths}
-    header["evaluation"] = evaluation = resume.evaluation_settings(config, job.name, algorithm.evaluated_examples)
+    header: dict[str, Json] = {
+        "version": __version__,
+        "identity": identity,
+        "precision": asdict(trainee.precision),
+        "fast_paths": paths,
+    }
+    evaluation = resume.evaluation_settings(config, job.name, algorithm.evaluated_examples) | job.evaluation_code()
+    header |= {"evaluation": evaluation, "data_rules": job.corpus.rules}
     checkpoints = Checkpoints(reporter.folder.checkpoints, checkpoint.path if checkpoint else None, evaluation)
     snapshots = Snapshots(
         checkpoints,
@@ -163,7 +177,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         partial(job.export_state, algorithm, engine),
     )
     in_place = checkpoint and resume.continues_in_place(config)
-    world.on_main(lambda: _prepare_folder(reporter.folder, config, clear=not in_place))
+    world.on_main(lambda: _prepare_folder(reporter.folder, job, clear=not in_place))
     progress = Progress()
     if checkpoint:
         progress = snapshots.restore(checkpoint, of_another_run=not in_place)
@@ -174,10 +188,11 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     )
 
 
-def _prepare_folder(folder: RunFolder, config: Config, clear: bool) -> None:
-    check_nothing_is_lost(config)  # again, since loading takes a while
+def _prepare_folder(folder: RunFolder, job: Job, clear: bool) -> None:
+    check_nothing_is_lost(job.config)  # again, since loading takes a while
     folder.clear(scratch_only=not clear)
-    folder.write_config(config)
+    folder.write_config(job.config)
+    folder.write_trained_prompts(job.corpus.trained_questions())
     for lines in (folder.metrics, folder.samples):
         folder.ledger.create(lines)
 
@@ -192,7 +207,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
     def write() -> None:
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
-            trainee.export(partial_model, last_change, stream)
+            trainee.export(partial_model, last_change, Prompting.of(job.config, job.name, job.corpus.system), stream)
             loader = job.description.loader(job.scores)
             card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets, step)
             (partial_model / "README.md").write_text(card, encoding="utf-8")

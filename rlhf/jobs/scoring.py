@@ -1,5 +1,6 @@
 """What `compare`, `eval` and `generate` share: finished models, a config's prompts, and its rewards."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -12,11 +13,16 @@ from reward_models.reward_set import RewardSet, score
 from rlhf.config.schema import Config, Reward
 from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Examples, Source
-from rlhf.errors import InputError, RunError
+from rlhf.data.records import RULES
+from rlhf.errors import InputError, Problems, RunError
+from rlhf.jobs.defaults import report_choices, report_tallies
+from rlhf.jobs.history import History
 from rlhf.jobs.inference import InferenceModel
 from rlhf.reporting.console import hide_library_bars
 from rlhf.types import Prompt, Record
 from rlhf.world import World
+
+log = logging.getLogger(__name__)
 
 
 class Scoring:
@@ -31,10 +37,17 @@ class Scoring:
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
                 "Pass --configs, or name the folder of an RL run."
             )
-        self.config, self.world = config, World(World.join().device)
-        self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl")
+        self.world, self.histories = World(World.join().device), [History.of(name) for name in names]
+        # A run's own data is read as the run read it, so that the same prompts are held out.
+        own = self.histories[-1]
+        is_own = own and own.checkpoint and own.config.datasets == config.datasets
+        rules = own.checkpoint.data_rules if own and own.checkpoint and is_own else RULES
+        self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl", rules)
         columns, has_environment = self.corpus.columns, bool(config.environment)
-        self.models = [InferenceModel(name, config, self.corpus.has_conversations, columns) for name in names]
+        last = InferenceModel(names[-1], config, self.corpus, [*config.rewards, *judges])
+        self.config = config = last.config
+        self.models = [*(InferenceModel(name, config, self.corpus) for name in names[:-1]), last]
+        report_choices(last.choices)
         chat, self.interaction = self.models[-1].chat, self.models[-1].interaction
         sets = {
             name: RewardSet(specs, chat, columns, self.world, has_environment=has_environment)
@@ -48,9 +61,32 @@ class Scoring:
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
         """The training and the held-out prompts, as `rlhf rl` has them."""
         prompts = self.corpus.split(self.models[-1].encoder)
-        for tally in self.corpus.tallies:
-            tally.report()
+        report_tallies(self.corpus.tallies, self.config, "rl")
         return prompts
+
+    def unseen(self) -> tuple[Examples[Prompt], bool | None]:
+        """The prompts that the models' runs did not train on, and whether that is known of any run.
+
+        A data set that is for training only is left out. Where what a model trained on is unknown, so is the training
+        part of a data set that names its split, or that the model's run may have had.
+        """
+        found = [history.trained_questions() for history in self.histories if history]
+        if None in found:
+            log.warning(
+                "What the run trained on is not known, since its data has moved or changed. So only the held-out share "
+                "of a data set is scored, unless it has `use: eval`."
+            )
+        whole = [
+            spec.use == "both"
+            and not spec.max_val
+            and None not in found
+            and (bool(found) or "val_split" not in spec.model_fields_set)
+            for spec in self.config.datasets
+        ]
+        trained = set[int]().union(*filter(None, found))
+        prompts = self.corpus.unseen(self.models[-1].encoder, trained, whole)
+        report_tallies(self.corpus.tallies, self.config, "rl")
+        return prompts, True if found or not any(whole) else None
 
     def encode(self, model: InferenceModel, records: Sequence[Record]) -> list[Prompt]:
         try:
@@ -61,6 +97,11 @@ class Scoring:
     def load_rewards(self, prompts: Examples[Prompt] | list[Prompt]) -> None:
         """Tries them all before any loads, and before the far larger model does."""
         trial = prompts[:2] if isinstance(prompts, list) else prompts.first(2)
+        response, problems = self.config.sampling.max_new_tokens, Problems()
+        longest = self.interaction.max_tokens if self.interaction else max(map(len, prompts)) + response
+        for reward_set in self.reward_sets.values():
+            reward_set.check_lengths(longest, response, problems)
+        problems.raise_any()
         for reward_set in self.reward_sets.values():
             reward_set.try_out(trial, turns=self.interaction.try_out(trial) if self.interaction else ())
             reward_set.check_templates(prompts)

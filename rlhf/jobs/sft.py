@@ -9,6 +9,7 @@ from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, Problems
+from rlhf.jobs.defaults import Defaults
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.rollout.local_sampler import LocalSampler
@@ -18,6 +19,12 @@ from rlhf.types import Metrics, Prompt, Tokens
 class SFTJob(Job[Tokens]):
     name = "sft"
     method = "SFT"
+
+    def choose_lengths(self, defaults: Defaults) -> None:
+        super().choose_lengths(defaults)
+        if self.given.metric_fn:
+            defaults.corpus = None  # its records are not the prompts
+            defaults.for_sampling()
 
     def check_method(self, problems: Problems) -> None:
         if self.chat.tokenizer.eos_token is None:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from rlhf.models.descriptions import Description, text_config
 from rlhf.models.offload import move_all_but_blocks
 from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.prediction import Distribution
+from rlhf.models.prompting import Prompting, set_template_defaults
 from rlhf.models.scalar import ScalarModel
 from rlhf.models.streaming import Named, merged_weights, write_weights
 from rlhf.training.checkpoints.store import is_finite
@@ -170,9 +172,11 @@ class Trainee:
         self,
         folder: Path,
         last_change: Callable[[PreTrainedModel], None] | None,
+        prompting: Prompting,
         stream: Iterator[Named] | None = None,
     ) -> None:
-        model, tokenizer = self.model, self.description.tokenizer
+        model, tokenizer = self.model, copy.deepcopy(self.description.tokenizer)
+        set_template_defaults(tokenizer, self.config.model, prompting.system)
         deque(_finite(model.named_parameters()) if stream is None else (), maxlen=0)
         lora = self.config.model.lora
         dtype = torch.float32 if lora else self.precision.weight_dtype  # 16 bits would round an adapter's changes away
@@ -202,9 +206,13 @@ class Trainee:
         if not self.scores:
             generation = copy.deepcopy(self.description.generation_config)
             generation.eos_token_id = list(self.description.end_ids) or None
+            if prompting.stop is not None:
+                generation.stop_strings = prompting.stop or None
             # `save_pretrained` would refuse what many checkpoints hold, such as a temperature without `do_sample`.
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
+        for path in self.description.processor_files() if model.config.sub_configs else ():
+            shutil.copyfile(path, folder / path.name)
 
     def _narrows(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
         config = self.description.config if model is None else model.config

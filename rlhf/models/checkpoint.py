@@ -16,7 +16,7 @@ from rlhf.checksums import file_checksum
 from rlhf.config.schema import Config
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.validation import validate
-from rlhf.errors import InputError, brief
+from rlhf.errors import InputError, brief, redact
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,9 +59,35 @@ class Checkpoint:
     def eval_score(self) -> float | None:
         return self.state[SCORE]
 
+    @property
+    def eval_scores(self) -> list[float | None]:
+        """Of each example. Release 0.1 kept none."""
+        return self.state["progress"].get("eval_scores", [])
+
+    @property
+    def data_rules(self) -> int:
+        """The version of the rules by which its run reads and splits data."""
+        return self.state.get("data_rules", 1)
+
+    @property
+    def stored_config(self) -> Config | None:
+        """As its run had it. None for a checkpoint of format 1 that was moved out of its run."""
+        if "config" not in self.state and not (self.run / "config.yaml").is_file():
+            return None
+        return validate(stack([self.config_source], {}, None, "rl", needs_secrets=False))
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The settings that its score depends on, as far as it says. Release 0.1 left the rewards out of them."""
+        # It also stored null for a limit that is now worked out and stored.
+        settings = {key: value for key, value in self.state.get("evaluation", {}).items() if value is not None}
+        if "rewards" in settings or "config" not in self.state or self.state["identity"]["trainer"] != "rl":
+            return settings
+        return settings | {"rewards": rewards_digest(self.state["config"])}
+
     def scored_under(self, settings: dict[str, Any] | None) -> bool:
-        """Whether it was evaluated with them, as far as it says."""
-        return settings is None or self.state.get("evaluation", settings) == settings
+        own = self.evaluation
+        return all(own.get(key, value) == value for key, value in (settings or {}).items())
 
     def verify(self) -> None:
         for name, checksum in self.state["files"].items():
@@ -149,6 +175,21 @@ def warn_if_outdated(run: Path) -> None:
             log.warning(
                 "%s has trained on since it exported its model. For the newer weights name %s.", run, newest.path
             )
+
+
+def rewards_digest(config: dict[str, Any]) -> int:
+    """Of what a stored config says that its scores mean. Where a reward's code, model or server lives is no part."""
+
+    def name(source: str | None) -> str:
+        path = Path((source or "").rpartition(":")[2])
+        return path.parent.name if path.name == "model" else path.name
+
+    described = [[name(config.get("environment")), config.get("environment_args") or {}]]
+    for reward in config["rewards"]:
+        if reward.get("use", "train") == "train":
+            settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")
+            described.append([name(reward["function"] or reward["model"]), *map(reward.get, settings)])
+    return zlib.crc32(redact(json.dumps(described, sort_keys=True)).encode())
 
 
 def state_checksum(state: dict[str, Any]) -> int:

@@ -11,14 +11,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import GIVEN, Config
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
 from rlhf.models.checkpoint import Checkpoint, checkpoint_at, warn_if_outdated
 from rlhf.models.families import family_of
+from rlhf.models.prompting import set_template_defaults
 from rlhf.models.trained import Trained, chat_format_of
 
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 OPEN_ASSISTANT_REWARD_MODEL = "gpt_neox_reward_model"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKEN_TABLE = re.compile(
+    r"(?:^|\.)(?:embed_tokens|embed_in|wte|word_embeddings|shared|lm_head|embed_out)\."
+    r"(weight|base_layer\.weight|lora_B\.weight|lora_embedding_A)$"
+)
 _SCORING_HEAD = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
 
@@ -44,6 +51,7 @@ class Description:
     resumed_tensors: tuple[str, ...] = ()  # the names in the checkpoint that a run continues from
     in_memory: "InMemory | None" = None  # holds the weights, if no folder does
     trained: Trained | None = None  # if `name` is a checkpoint
+    adapter_rows: int | None = None  # of the embeddings that an adapter holds or adapts
 
     @property
     def has_new_tokens(self) -> bool:
@@ -55,7 +63,12 @@ class Description:
 
     @property
     def context(self) -> int | None:
-        return getattr(text_config(self.config), "max_position_embeddings", None)
+        text = text_config(self.config)
+        positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        if not positions or positions < 0:
+            return None
+        # RoBERTa and its kin count their positions from 2.
+        return positions - 2 if self.tokenizer.model_max_length == positions - 2 else positions
 
     @property
     def is_classifier(self) -> bool:
@@ -68,6 +81,17 @@ class Description:
         """The class of transformers that loads the trained model."""
         writer = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
         return "AutoModelForSequenceClassification" if scores else writer
+
+    def processor_files(self) -> list[Path]:
+        """What a model that also reads images or sound has beside its tokenizer."""
+        if self.trained:
+            return self.trained.start.processor_files()
+        for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
+            with suppress(OSError, ValueError):  # a model that was given in Python may have no files
+                found = (optional_file(name.removeprefix(GIVEN), file, revision) for file in _PROCESSOR_FILES)
+                if paths := [Path(path) for path in found if path]:
+                    return paths
+        return []
 
     def separate_pad_token(self) -> None:
         """transformers reads a classifier at the last token that is not padding, and that must be the final EOS."""
@@ -95,6 +119,8 @@ class Description:
         if self.trained:
             generation = copy.deepcopy(self.trained.start.generation_config)
             generation.eos_token_id = list(self.trained.start.end_ids) or None
+            if (stop := self.trained.prompting.stop) is not None:
+                generation.stop_strings = stop or None
             return generation
         try:
             for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
@@ -152,8 +178,8 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
             (adapter["base_model_name_or_path"], adapter.get("revision")) if adapter else (name, revision)
         )
         config = _config(base, base_revision)
-        may_score = adapter.get("task_type") == "SEQ_CLS" or adapter.get("modules_to_save")
-        head = _adapter_head(name, revision, config) if may_score else ()
+        shapes = _adapter_shapes(name, revision) if adapter else {}
+        head = _adapter_head(shapes, config)
     except Exception as error:  # transformers and the Hub client share no error type
         raise InputError(
             f"The model `{name}` was not found{f' at revision `{revision}`' * bool(revision)}, or is not one that "
@@ -163,8 +189,9 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
     has_own = base == name or optional_file(name, "tokenizer_config.json", revision)
     source = tokenizer_name or (name if has_own else base)
     tokenizer = load_tokenizer(source, config, {base: base_revision, name: revision}.get(source))
-    known = len(tokenizer) if adapter else min(len(tokenizer), text_config(config).vocab_size)
-    return Description(name, base, config, tokenizer, known, (), revision, base_revision, head)
+    rows = _adapter_rows(shapes)
+    known = min(len(tokenizer), rows or (len(tokenizer) if adapter else text_config(config).vocab_size))
+    return Description(name, base, config, tokenizer, known, (), revision, base_revision, head, adapter_rows=rows)
 
 
 def as_trained(checkpoint: Checkpoint, config: Config) -> Trained:
@@ -183,17 +210,18 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained:
     start.resumed_tensors = tuple(checkpoint.state["tensors"])
     if trained.scores:
         start.separate_pad_token()
-        start.tokenizer.model_max_length, start.tokenizer.truncation_side = config.train.max_tokens, "left"
     return trained
 
 
 def _as_exported(trained: Trained, tokenizer_name: str | None) -> Description:
     name, config = str(trained.checkpoint.path), copy.deepcopy(trained.start.config)
     text = text_config(config)
-    text.vocab_size = max(text.vocab_size, len(trained.start.tokenizer))
+    text.vocab_size = max(trained.start.adapter_rows or text.vocab_size, len(trained.start.tokenizer))
     if trained.scores:
         config.num_labels = 1
     tokenizer = load_tokenizer(tokenizer_name, config) if tokenizer_name else copy.deepcopy(trained.start.tokenizer)
+    if not tokenizer_name:
+        set_template_defaults(tokenizer, trained.config.model, trained.prompting.system)
     return Description(name, name, config, tokenizer, min(len(tokenizer), text.vocab_size), trained=trained)
 
 
@@ -231,13 +259,29 @@ def _adapter_config(name: str, revision: str | None) -> dict[str, Any]:
     return json.loads(Path(adapter).read_text(encoding="utf-8")) if adapter else {}
 
 
-def _adapter_head(name: str, revision: str | None, config: PreTrainedConfig) -> tuple[str, ...]:
-    """Also gives `config` the head's number of labels, which only the adapter's weights tell."""
-    from peft import load_peft_weights
+def _adapter_shapes(name: str, revision: str | None) -> dict[str, tuple[int, ...]]:
+    if path := optional_file(name, "adapter_model.safetensors", revision):
+        with safe_open(path, "pt") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    else:
+        from peft import load_peft_weights
 
-    stored = load_peft_weights(name, device="cpu", revision=revision)
-    weights = {key.removeprefix("base_model.model."): value for key, value in stored.items() if "lora_" not in key}
+        shapes = {key: value.shape for key, value in load_peft_weights(name, device="cpu", revision=revision).items()}
+    return {key.removeprefix("base_model.model."): tuple(shape) for key, shape in shapes.items()}
+
+
+def _adapter_head(shapes: dict[str, tuple[int, ...]], config: PreTrainedConfig) -> tuple[str, ...]:
+    """Also gives `config` the head's number of labels, which only the adapter's weights tell."""
+    weights = [key for key in shapes if "lora_" not in key]
     if not (head := next(filter(_SCORING_HEAD.fullmatch, weights), None)):
         return ()
-    config.num_labels = len(weights[head])
+    config.num_labels = shapes[head][0]
     return tuple(weights)
+
+
+def _adapter_rows(shapes: dict[str, tuple[int, ...]]) -> int | None:
+    """People resize the embeddings to their tokenizer, or to a round number, before they add adapters."""
+    for key, shape in shapes.items():
+        if found := _TOKEN_TABLE.search(key):
+            return shape[1] if found[1] == "lora_embedding_A" else shape[0]
+    return None

@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.backends.modules import replace_module
-from rlhf.errors import InputError, brief
+from rlhf.config.schema import Model
+from rlhf.errors import InputError, brief, suggest
 from rlhf.models.descriptions import Description, buildable, optional_file, text_config
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layout import can_pack
@@ -49,6 +50,31 @@ def check_family(description: Description, scores: bool) -> None:
             + "; a reward model need not share the policy's." * scores
             + "." * (not scores)
         )
+
+
+def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
+    """Adds the adapters to a model with no weights, so that a name that matches nothing is refused at once."""
+    if not settings.lora or isinstance(settings.lora.target_modules, str):
+        return
+    writer = (
+        transformers.AutoModelForSeq2SeqLM
+        if description.config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = (transformers.AutoModelForSequenceClassification if scores else writer).from_config(
+            buildable(description.config)
+        )
+        names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+        # peft translates the names that experts had before transformers stacked them.
+        left = add_lora(model, settings.lora, settings).active_peft_config.target_modules
+    for target in settings.lora.target_modules:
+        if target in left and not any(f".{name}".endswith(f".{target}") for name in names):
+            known = {name.rpartition(".")[2] for name in names} - {"", "weight", "bias"}
+            raise InputError(
+                f"`model.lora.target_modules`: {description.name} has no `{target}`. "
+                + suggest(target, (name for name in known if not name.isdecimal()))
+            )
 
 
 def load_language_model(
@@ -181,7 +207,9 @@ def _loader_of(
 
 def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:
     peft = import_peft()
-    _grow_embeddings(model, description.known_tokens)  # to the size that the adapter was saved with
+    if description.adapter_rows:
+        model.resize_token_embeddings(description.adapter_rows, mean_resizing=False)
+    _grow_embeddings(model, description.known_tokens)
     settings = peft.PeftConfig.from_pretrained(description.name, revision=description.revision)
     if not description.adapter_head:
         settings.task_type = None  # a language model's adapter may go on a classifier

@@ -11,6 +11,7 @@ from rlhf.config.schema import Config
 from rlhf.data.chat import OPEN_ASSISTANT_TOKENS
 from rlhf.errors import InputError
 from rlhf.models.checkpoint import Checkpoint, Damaged, state_checksum
+from rlhf.models.prompting import Prompting
 
 if TYPE_CHECKING:
     from rlhf.models.descriptions import Description
@@ -36,6 +37,10 @@ class Trained:
     @property
     def scores(self) -> bool:
         return self.trainer == "rm"
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting.of_checkpoint(self.checkpoint, self.config)
 
     @property
     def weights(self) -> dict[str, str]:

@@ -96,6 +96,7 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         r=lora.r,
         lora_alpha=lora.alpha,
         target_modules=None if lora.target_modules == "peft_default" else lora.target_modules,
+        target_parameters=_expert_targets(model, lora, resumed) or None,
         exclude_modules=rf"({'|'.join(paths)})(\..*)?" if paths else None,
         fan_in_fan_out=family_of(model.config).transposed_weights,
     )
@@ -109,6 +110,19 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         parameter.requires_grad_(True)
     model.eval()
     return wrapper
+
+
+def _expert_targets(model: PreTrainedModel, lora: Lora, resumed: Collection[str]) -> list[str]:
+    """Stacked experts are parameters and no modules, and peft finds them by itself only in some families."""
+    wanted = lora.target_modules
+    stacked = [name for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
+    if not stacked or wanted == "peft_default" or (resumed and not any(".experts." in key for key in resumed)):
+        return []  # a run of release 0.1 may have had no adapters there
+    if isinstance(wanted, str):
+        stacked = [name for name in stacked if wanted == "all-linear" or re.fullmatch(wanted, name)]
+    else:
+        stacked = [name for name in stacked if any(f".{name}".endswith(f".{target}") for target in wanted)]
+    return sorted({name[name.index("experts.") :] for name in stacked})
 
 
 def merge_adapters(wrapper: "PeftModel") -> PreTrainedModel:

@@ -14,9 +14,10 @@ from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
 from rlhf.models.checkpoint import checkpoint_at
+from rlhf.reporting.evaluations import comparable
 from rlhf.reporting.html import first_and_last, render
 from rlhf.reporting.run_folder import RunFolder, read_lines
-from rlhf.types import Json
+from rlhf.types import ON_TRAINING_DATA, Json
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,9 @@ def model_card(
         given_tokenizer=(config.model.tokenizer or "").startswith(GIVEN),
         stopped=_moment(metrics[-1]) if metrics and metrics[-1].get("stopped") else None,
         earlier=_moment(metrics[-1]) if 0 < len(metrics) < len(logged) else None,
+        reset=_moment(fresh[0]) if len(fresh := comparable(metrics)) < len(metrics) else None,
+        on_training_data=any(row.get(ON_TRAINING_DATA) for row in metrics),
+        stop_strings=_json(exported, "generation_config.json").get("stop_strings"),
         random_init=config.model.random_init,
         method=method,
         version=__version__,

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from rlhf.reporting.evaluations import true_label
 from rlhf.types import Json, Metrics
 
 Runs = dict[str, list[Metrics]]
@@ -59,11 +60,12 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
     with matplotlib.rc_context(_STYLE):
         for title, curves in ({"Reward": _REWARD} | _reward_parts(runs) | _CHARTS).items():
             if any(x in row and y in row for _, x, y in curves for rows in runs.values() for row in rows):
-                axes = _lines(runs, curves)
+                rows = [row for own in runs.values() for row in own]
+                axes = _lines(runs, [(true_label(label, rows), x, y) for label, x, y in curves])
                 if title.startswith("Share"):
                     top = max(axes.dataLim.ymax, 0.01)
                     axes.set_ylim(-0.03 * top, 1.05 * top)
-                yield title, _svg(axes)
+                yield true_label(title, rows), _svg(axes)
         prefix = "over_optimised/"
         for key in dict.fromkeys(
             key for rows in runs.values() for row in rows for key in row if key.startswith(prefix)

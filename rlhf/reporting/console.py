@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.errors import excerpt, printable
+from rlhf.reporting.evaluations import true_label
 from rlhf.types import Metrics
 
 IN_NOTEBOOK = Console().is_jupyter
@@ -75,7 +76,8 @@ def is_main_process() -> bool:
 
 
 def headline(metrics: Metrics) -> str:
-    return "  ".join(f"{label} {metrics[key]:.3f}" for key, label in _HEADLINES.items() if key in metrics)
+    line = "  ".join(f"{label} {metrics[key]:.3f}" for key, label in _HEADLINES.items() if key in metrics)
+    return true_label(line, [metrics])
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str | float]]) -> None:

@@ -17,7 +17,7 @@ Passage = tuple[str, str, str]  # its style, its label and its text
 
 @dataclass
 class Response:
-    reward: float
+    reward: float | None  # None if it was not scored
     parts: dict[str, float]
     finished: bool
     passages: list[Passage]
@@ -30,8 +30,9 @@ class Group:
     responses: list[Response]
 
     @property
-    def mean(self) -> float:
-        return sum(response.reward for response in self.responses) / len(self.responses)
+    def mean(self) -> float | None:
+        rewards = [response.reward for response in self.responses if response.reward is not None]
+        return sum(rewards) / len(rewards) if rewards else None
 
 
 @dataclass
@@ -76,7 +77,7 @@ def _group(rows: list[dict[str, Json]]) -> Group:
         shared += 1
     responses = [
         Response(
-            float(row["reward"]),
+            None if row["reward"] is None else float(row["reward"]),
             {name: float(value) for name, value in row["parts"].items() if value is not None},
             row["finished"],
             _passages(row["messages"][shared:]),
@@ -84,7 +85,9 @@ def _group(rows: list[dict[str, Json]]) -> Group:
         )
         for row in rows
     ]
-    return Group(_passages(first[:shared]), sorted(responses, key=lambda response: -response.reward))
+    return Group(
+        _passages(first[:shared]), sorted(responses, key=lambda each: math.inf if each.reward is None else -each.reward)
+    )
 
 
 def _passages(messages: list[dict[str, Json]]) -> list[Passage]:

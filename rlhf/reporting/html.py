@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from rlhf.errors import redact
+from rlhf.reporting.evaluations import comparable, true_label
 from rlhf.reporting.groups import Rollouts, read_rollouts
 from rlhf.reporting.run_folder import RunFolder, read_lines
 from rlhf.types import Json, Metrics
@@ -38,8 +39,9 @@ def _template(name: str) -> jinja2.Template:
 
 
 def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
+    metrics = comparable(metrics)
     series = {label: [row[key] for row in metrics if key in row] for key, label in HEADLINES.items()}
-    return [(label, values[0], values[-1]) for label, values in series.items() if values]
+    return [(true_label(label, metrics), values[0], values[-1]) for label, values in series.items() if values]
 
 
 def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool = True) -> None:

@@ -35,7 +35,7 @@ class TerminalProgress:
             self._shown_at = time.monotonic()
             console.print(f"{self.round_name} {done}/{self.rounds}  {headline(metrics)}", soft_wrap=True)
         if samples and 0 < done < self.rounds:
-            print_table("Held-out samples", list(samples[0]), [list(row.values()) for row in samples[:_SAMPLES]])
+            print_table("Evaluation samples", list(samples[0]), [list(row.values()) for row in samples[:_SAMPLES]])
 
 
 class NotebookProgress:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rlhf.config.schema import Config
 from rlhf.errors import printable, redact
 from rlhf.reporting.console import IN_NOTEBOOK, console, print_table
+from rlhf.reporting.evaluations import comparable
 from rlhf.reporting.html import write_report
 from rlhf.reporting.progress import NotebookProgress, TerminalProgress
 from rlhf.reporting.rollout_log import RolloutLog
@@ -77,16 +78,16 @@ class Reporter:
         """Of the model that was exported after `last_step`."""
         if not self.active:
             return
-        if samples := [row for row in read_lines(self.folder.samples) if row["step"] <= last_step]:
+        logged = comparable([row for row in read_lines(self.folder.metrics) if row["step"] <= last_step])
+        first_step = logged[0]["step"] if logged else 0
+        if samples := [row for row in read_lines(self.folder.samples) if first_step <= row["step"] <= last_step]:
             first, last = ([row for row in samples if row["step"] == end["step"]] for end in (samples[0], samples[-1]))
             rows = [
                 [a["prompt"], a["output"], a["reward"], b["output"], b["reward"]]
                 for a, b in zip(first, last, strict=False)
             ]
             print_table("Before and after", ["prompt", "before", "reward", "after", "reward"], rows[:_SHOWN_SAMPLES])
-        evaluated = [
-            row for row in read_lines(self.folder.metrics) if "time/evaluation" in row and row["step"] <= last_step
-        ]
+        evaluated = [row for row in logged if "time/evaluation" in row]
         for key in evaluated[-1] if evaluated else ():
             if key.startswith(("reward/", "eval/", "metrics/")) and key in evaluated[0]:
                 console.print(f"{printable(key)}: {evaluated[0][key]:.3f} -> {evaluated[-1][key]:.3f}")

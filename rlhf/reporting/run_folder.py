@@ -29,6 +29,7 @@ class RunFolder:
         self.samples = self.path / "samples.jsonl"
         self.rollouts = self.path / "rollouts.jsonl"
         self.report = self.path / "report.html"
+        self.trained_prompts = self.path / ".trained_prompts"
         self.lock = self.path / ".lock"
         self.error = self.path / "error.txt"
         self.checkpoints = self.path / "checkpoints"
@@ -40,7 +41,16 @@ class RunFolder:
     def targets(self) -> list[Path]:
         """The places where a run must write under that very name."""
         numbered = sorted(checkpoints_in(self.checkpoints))
-        return [self.config, self.metrics, self.samples, self.report, self.ledger.path, self.model, *numbered]
+        return [
+            self.config,
+            self.metrics,
+            self.samples,
+            self.report,
+            self.trained_prompts,
+            self.ledger.path,
+            self.model,
+            *numbered,
+        ]
 
     @property
     def contents(self) -> list[Path]:
@@ -105,6 +115,19 @@ class RunFolder:
         values = public_values(config)
         values["overwrite"] = values["train"]["resume"] = False
         self.ledger.write(self.config, redact(dump_yaml(values)))
+
+    def write_trained_prompts(self, hashes: Iterable[int]) -> None:
+        """So that a later evaluation can leave them out, wherever the data has gone."""
+        self.ledger.write(self.trained_prompts, "".join(f"{each:016x}\n" for each in hashes))
+
+    def read_trained_prompts(self) -> set[int] | None:
+        """None for a run of release 0.1, which did not write them."""
+        if not self.trained_prompts.is_file():
+            return None
+        try:
+            return {int(line, 16) for line in self.trained_prompts.read_bytes().split()}
+        except ValueError:
+            raise InputError(f"{self.trained_prompts} is damaged. Remove it.") from None
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Json]]) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from reward_models.contract import Sample, Turns
 from reward_models.event_loop import user_loop
+from rlhf.data.call_forms import Malformed
 from rlhf.data.cells import LeftOut
-from rlhf.data.tool_calls import Malformed
 from rlhf.errors import RunError, excerpt
 from rlhf.rollout.calls import Caller
 from rlhf.rollout.environments import Environment
@@ -56,6 +56,7 @@ class Dialogue:
     def react(self) -> futures.Future[None] | None:
         turn, record = self.turn, self.record
         record.messages.append(reply := as_reply(turn.text))
+        record.texts.append(turn.text)
         record.lengths.append(len(turn.ids))
         calls, fault = self._calls_in(turn, reply)
         if (calls or fault) and (self.environment or len(self.turns) < self.settings.max_turns):
@@ -144,6 +145,8 @@ class Dialogue:
         for index, call in enumerate(calls, start=events["calls"] - len(calls)):
             text, kind = await answer(call, tools, self.caller)
             events.update([kind] if kind else [])
+            if kind in (None, "errors", "timeouts"):
+                self.record.results.append((call["name"], text if kind else None))
             self._observations.append(tool_result(call["name"], index, text))
 
     async def _step(self, environment: Environment, reply: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from reward_models.contract import Sample, Turns, plain
 from rlhf.config.schema import Config
-from rlhf.errors import InputError, RunError, ToolkitError, excerpt, raised, suggest
+from rlhf.errors import InputError, RunError, ToolkitError, brief, excerpt, raised, suggest
 from rlhf.plugins import import_named
 from rlhf.rollout.calls import Caller, TimedOut
 from rlhf.rollout.tools import Tools, as_text, import_tools
@@ -39,9 +39,10 @@ class EnvironmentClass:
             self._bind(self._method("get_reward"), "needs `get_reward(self)`")
         parameters = inspect.signature(self._method("reset")).parameters.values()
         self._named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._required = [p.name for p in parameters if p.name in self._named and p.default is p.empty]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         available = {"prompt", *(column.lower() for column in columns)}
-        for name in (p.name for p in parameters if p.name in self._named and p.default is p.empty):
+        for name in self._required:
             if name.lower() not in available:
                 hint = suggest(name, available)
                 raise InputError(f"`{self.name}.reset` needs `{name}`, which is not a column of the data. {hint}")
@@ -61,7 +62,7 @@ class EnvironmentClass:
         offered = ({"prompt": prompt} if "prompt" in self._named or not self.steps else {}) | record.columns
         named = {name: value for name in self._named for key, value in offered.items() if key.lower() == name.lower()}
         others = {key: value for key, value in offered.items() if key.lower() not in map(str.lower, named)}
-        return copy.deepcopy(named | (others if self._takes_all else {}))
+        return copy.deepcopy(dict.fromkeys(self._required) | named | (others if self._takes_all else {}))
 
     def _method(self, name: str) -> Callable[..., object]:
         found = inspect.getattr_static(self.kind, name)
@@ -109,7 +110,12 @@ class Environment:
         observation, reward, done = result
         if observation is None and not done:
             raise self._error("step", "returned no observation, though the episode goes on; return text")
-        return as_text(observation), self._number("step", reward), bool(done)
+        try:
+            return as_text(observation), self._number("step", reward), bool(done)
+        except (ValueError, RecursionError) as error:
+            raise self._error(
+                "step", f"returned an observation that cannot be written as text ({brief(error)})"
+            ) from None
 
     async def final_reward(self) -> float | None:
         if not hasattr(self.instance, "get_reward"):

@@ -29,6 +29,7 @@ class Episode:
     advantages: Floats = field(default_factory=_unset)
     returns: Floats = field(default_factory=_unset)  # what the critic learns to predict
     sampler_logprobs: Floats | None = None  # if a server or older weights sampled them
+    is_current: bool = False  # no weight has moved since `logprobs`, so in this step its ratios are exactly 1
     weights: tuple[float, float] = (1.0, 1.0)  # of its tokens in this step's loss, and in the entropy bonus
 
     @property

@@ -28,7 +28,6 @@ from rlhf.types import Json, Message, Prompt, Record
 log = logging.getLogger(__name__)
 
 
-_USUAL_EPISODE_TOKENS = 4096
 _CLOSING_SECONDS = 5
 
 
@@ -45,10 +44,8 @@ class Interaction:
     ) -> None:
         self.settings, self.chat, self.in_step = config.sampling, encoder.chat, config.train.deterministic
         self.tools, self.environment = import_own_code(config, columns, given)
-        described = self.tools | (self.environment.described_tools if self.environment else {})
-        self.encoder = replace(encoder, tools=[schema_of(tool) for tool in described.values()])
-        usual = max(_USUAL_EPISODE_TOKENS, 2 * (encoder.max_tokens + self.settings.max_new_tokens))
-        self.max_tokens = self.settings.max_episode_tokens or min(usual, context or usual)
+        self.encoder = replace(encoder, tools=tool_schemas(config, columns, given))
+        self.max_tokens = self.settings.max_episode_tokens or context or 2**31
         if self.max_tokens > (context or self.max_tokens):
             raise InputError(f"`sampling.max_episode_tokens` is above the model's {context} positions. Lower it.")
         self.between, self.slots = BetweenTurns(self.chat), asyncio.Semaphore(self.settings.tool_concurrency)
@@ -128,6 +125,12 @@ class Interaction:
                 f"{name} cannot use tools: {cause}. Give `model.tokenizer` a chat template with tools, and if need be "
                 "a `response_template`; docs/episodes.md shows how."
             ) from None
+
+
+def tool_schemas(config: Config, columns: Collection[str], given: Mapping[str, Json] = {}) -> list[Json]:
+    """Of the functions and the environment's methods that the policy may call."""
+    tools, environment = import_own_code(config, columns, given)
+    return [schema_of(tool) for tool in (tools | (environment.described_tools if environment else {})).values()]
 
 
 async def _drop(dialogues: Sequence[Dialogue]) -> None:

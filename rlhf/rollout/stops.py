@@ -32,10 +32,10 @@ class StopRules:
 
     def text(self, prompt: Sequence[int], response: Sequence[int], ending: Ending) -> str:
         """What a reward sees: no special tokens, and nothing from the stop string on."""
-        text = self.chat.decode(response[:-1] if ending == "eos" else response, prompt)
+        text = self.chat.reply_text(response[:-1] if ending == "eos" else response, prompt)
         if ending != "stop":
             return text
-        earlier = self.chat.decode(response[:-1], prompt)
+        earlier = self.chat.reply_text(response[:-1], prompt)
         fresh = [text.find(string, max(0, len(earlier.rstrip("\ufffd")) - len(string) + 1)) for string in self.strings]
         return text[: min((start for start in fresh if start >= 0), default=len(text))].rstrip()
 

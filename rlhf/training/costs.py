@@ -74,9 +74,9 @@ class Size:
             trainable = trainable * (top or layers) // layers
         elif top is not None:
             trainable = blocks * top // layers + head
-        kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
-            getattr(text, "head_dim", None) or width // heads
-        )
+        # Gemma 4's sizes differ by layer.
+        each = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+        kv_width = sum(map(_kv_width, each)) // len(each)
         packs = can_pack(config) and not family_of(config).logit_cap(text)
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
         return cls(
@@ -332,6 +332,13 @@ def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
 
 def _attention_bytes(setup: Setup) -> int:
     return (setup.precision.attention_dtype or setup.precision.weight_dtype).itemsize
+
+
+def _kv_width(layer: transformers.PreTrainedConfig) -> int:
+    heads = getattr(layer, "num_attention_heads", 1)
+    return (getattr(layer, "num_key_value_heads", None) or heads) * (
+        getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    )
 
 
 def _power_of_two(count: int) -> int:

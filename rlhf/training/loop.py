@@ -20,7 +20,7 @@ from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.engines.base import Engine, StepResult
 from rlhf.training.optimizers import lr_factor
 from rlhf.training.signals import StopRequest
-from rlhf.types import Evaluation, Metrics
+from rlhf.types import ON_TRAINING_DATA, SCORES_RESET, Evaluation, Metrics
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -76,20 +76,21 @@ class Loop:
         self._seed("round")
         steps = self.algorithm.plan(progress.round, self.seeds, self._lend)
         self._state_is_whole, planned = False, time.perf_counter()
-        results, terms = [], []
+        results, terms, loss_scale = [], list[Term](), None
         for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
             factor = lr_factor(position, self.algorithm.total_steps, self.config.optimizer)
-            result = self.engine.step(step, factor)
             progress.step += 1
-            self._guard(result)
-            results += [] if result.skipped else [result.metrics]
-            terms += step
+            if step:
+                self._guard(result := self.engine.step(step, factor))
+                results += [] if result.skipped else [result.metrics]
+                terms, loss_scale = terms + step, result.loss_scale
         end = time.perf_counter()
-        progress.round, progress.eval_score, progress.has_ended = progress.round + 1, None, False
+        progress.round, progress.has_ended = progress.round + 1, False
+        progress.eval_score, progress.eval_scores = None, []
         progress.unreported = {
             **self.algorithm.summarize(results),
             **self.throughput(terms, end - start),
-            **({"loss_scale": result.loss_scale} if result.loss_scale else {}),
+            **({"loss_scale": loss_scale} if loss_scale else {}),
             "learning_rate": self.config.optimizer.lr * factor,
             "guards/skipped_steps": progress.skipped_steps,
             "guards/rollbacks": progress.rollbacks,
@@ -119,7 +120,10 @@ class Loop:
             metrics["stopped"] = 1
         self.reporter.record(position, metrics, evaluation.samples if evaluation else [])
         progress.unreported, progress.eval_score = None, evaluation.eval_score if evaluation else None
-        progress.first_score = progress.first_score if progress.round else progress.eval_score
+        progress.eval_scores = evaluation.scores if evaluation else []
+        progress.scores_are_reset &= evaluation is None
+        if not progress.round:
+            progress.first_score, progress.first_scores = progress.eval_score, progress.eval_scores
         progress.has_ended = last or stopping
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if progress.has_ended or (progress.round and wanted and not progress.skips_in_a_row):
@@ -152,7 +156,12 @@ class Loop:
         if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
         if evaluation:
+            flags = {
+                ON_TRAINING_DATA: self.algorithm.evaluates_on_training_data,
+                SCORES_RESET: self.progress.scores_are_reset,
+            }
             metrics |= evaluation.metrics | {"time/evaluation": time.perf_counter() - start}
+            metrics |= {name: 1 for name, holds in flags.items() if holds}
         return evaluation
 
     def _seed(self, use: str) -> None:
@@ -181,12 +190,10 @@ class Loop:
         target = self.snapshots.last_good(progress.sound_round)
         if self._rollbacks >= self.config.guards.max_rollbacks or not progress.step:
             self.snapshots.set_aside_after(target)  # so that a resume does not start from the bad weights
-            error = RunError(
+            raise RunError.everywhere(
                 f"{where}. It was rolled back {self._rollbacks} times, and nothing was exported. Lower `optimizer.lr`, "
                 "or in RL raise `rl.kl_coef`; then continue with --train.resume true. In fp16, start again in bf16."
             )
-            error.on_all_ranks = True
-            raise error
         self._rollbacks += 1
         self.progress = self.snapshots.restore(target)
         self.progress.rollbacks, self.progress.sound_round = progress.rollbacks + 1, self.progress.round

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.backends import backend_for
+from rlhf.config.fields import AUTO
 from rlhf.config.schema import Optimizer
 
 _HEADS = ("score", "out_proj", "classifier")
@@ -19,7 +20,7 @@ def parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, An
         if parameter.requires_grad:
             *outer, module, _ = ["", *name.split(".")]
             is_head = module in _HEADS and not any(part.isdecimal() for part in outer)
-            lr = settings.head_lr if is_head and settings.head_lr is not None else settings.lr
+            lr = settings.head_lr if is_head and settings.head_lr not in (None, AUTO) else settings.lr
             groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
     return [
         {"params": params, "lr": lr, "peak_lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()

@@ -18,22 +18,22 @@ class Health:
         self.max_kl = max_kl
         self._warned: set[str] = set()
 
-    def check_kl(self, kl: float, length: float, as_trained: bool = True) -> None:
+    def check_kl(self, kl: float, length: float, as_trained: bool = True, to: str = "the reference") -> None:
         """A limit that the user chose for training rollouts may be too tight for responses sampled in another way."""
         if self.max_kl is None:
             return
         automatic = max(50.0, 4 * length)
         limit = automatic if self.max_kl == "auto" else self.max_kl if as_trained else max(self.max_kl, automatic)
         if not kl <= limit:
-            raise Diverged(f"the KL to the reference is {kl:.4g} nats a response, past `guards.max_kl` ({limit:.4g})")
+            raise Diverged(f"the KL to {to} is {kl:.4g} nats a response, past `guards.max_kl` ({limit:.4g})")
 
     def warn_of_collapse(self, summary: Metrics, first: list[float] | None) -> list[float]:
         """Returns the first iteration's length and variety, which later calls take as `first`."""
         length, distinct = first or (summary["length"], summary["distinct"])
         self._warn(
             "constant",
-            summary["std"] <= 1e-9 * max(1, abs(summary["mean"])),
-            f"Every rollout got the same reward ({summary['mean']:g}), so the policy has nothing to learn from.",
+            summary.get("std", 1) <= 1e-9 * max(1, abs(mean := summary.get("mean", 0))),
+            f"Every rollout got the same reward ({mean:g}), so the policy has nothing to learn from.",
         )
         self._warn(
             "length",

@@ -12,10 +12,19 @@ from reward_models.contract import Reward, Sample, TrainerState
 from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
 from rlhf.algorithms.rl.advantages import critic_errors, explained_variance
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
+from rlhf.algorithms.rl.dead_ends import DeadEnds, check_most_finish
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.algorithms.rl.old_logprobs import kl_since, recomputed
 from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
-from rlhf.algorithms.rl.summaries import describe, episode_rows, off_policy_metrics, rollout_metrics, uniform_groups
+from rlhf.algorithms.rl.summaries import (
+    are_alike,
+    describe,
+    episode_rows,
+    off_policy_metrics,
+    rollout_metrics,
+    uniform_groups,
+)
 from rlhf.algorithms.rl.update import Update
 from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.config.schema import RL, Config
@@ -28,6 +37,7 @@ from rlhf.rollout.sampling import Sampler
 from rlhf.types import Evaluation, Floats, Metrics, Prompt
 
 EVAL_PROMPTS = 64
+_GUARD_EPISODES = 4
 
 
 @dataclass
@@ -48,6 +58,7 @@ class _State:
     first_variety: list[float] | None = None
     ahead: tuple[int, ...] = ()  # the places in the data order of the prompts that are drawn, and not yet trained on
     peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
+    has_had_signal: bool = False  # some iteration's rewards have told responses apart
 
 
 class OnPolicy(Algorithm):
@@ -55,6 +66,8 @@ class OnPolicy(Algorithm):
     round_name = "iteration"
     eval_sampler: Sampler | None = None  # if evaluation has settings of its own
     watched: Sequence[Reward] = ()  # rewards that only evaluation scores
+    stops_at_cuts = False  # if most of the first evaluation is cut
+    recomputes_logprobs = False  # the ratios start from the trainer's log-probs, and not the sampler's
 
     def __init__(self, config: Config, policy: Policy, collector: Collector, data: RLData) -> None:
         self.config, self.settings, self.model, self.collector, self.data = config, config.rl, policy, collector, data
@@ -64,7 +77,8 @@ class OnPolicy(Algorithm):
         self.state, sampler = _State(self.settings.kl_coef), collector.sampler
         longest = config.sampling.max_new_tokens * (config.sampling.max_turns if config.has_turns else 1)
         self.update = Update(policy, objective_of(config.rl), sampler.distribution, config.rl, longest)
-        self.health = Health(config.guards.max_kl)
+        self.health, self.dead_ends = Health(config.guards.max_kl), DeadEnds(config)
+        self._latest: list[Episode] = []  # a few of the last iteration's, for a guard that has no reference
         self.rollout_metrics: Metrics = {}
         self._in_flight: list[InFlight] = []
         if data.eval_prompts is not data.prompts:
@@ -82,20 +96,25 @@ class OnPolicy(Algorithm):
         settings, state = self.settings, replace(self.state, weights_version=round_index)
         self.collector.trainer_state = self._trainer_state(state)
         with unsharded() as policy:
+            self._check_last_update(policy)
             episodes = self._next_batch(policy, state, seeds)
             summary, seconds = self._summary(episodes), dict(self.collector.seconds)
-            state.moments = state.moments.including(np.array([episode.score.total for episode in episodes]))
-            state.first_std = state.moments.std if state.first_std is None else state.first_std
+            if scores := [episode.score.total for episode in episodes if episode.score.scored]:
+                state.moments = state.moments.including(np.array(scores))
+                state.first_std = state.moments.std if state.first_std is None else state.first_std
             uniform = uniform_groups(episodes, settings.responses_per_prompt)
             sampled = self._resample(episodes, policy, state, seeds, seconds)
-        saturated = self._find_advantages(episodes, state)
+            self.dead_ends.check(episodes, is_last=round_index + 1 == self.rounds)
+            saturated = self._find_advantages(episodes, state)
+            state.has_had_signal = state.has_had_signal or self._has_signal(episodes)
+            batches = self._batches(episodes, policy, round_index, seeds, state.has_had_signal)
         self.rollout_metrics = rollout_metrics(summary, state.moments, state.kl_coef, seconds) | {
             **({"rollout/uniform_groups": float(uniform.mean())} if settings.responses_per_prompt > 1 else {}),
             **({"rollout/sampled": sampled} if settings.resample else {}),
             **({"rollout/saturated": saturated} if settings.clip_reward else {}),
         }
-        if self.model.critic is not None:
-            self.rollout_metrics["critic/explained_variance"] = explained_variance(episodes, self._in_force(state))
+        if self.model.critic is not None and (scored := [episode for episode in episodes if episode.score.scored]):
+            self.rollout_metrics["critic/explained_variance"] = explained_variance(scored, self._in_force(state))
         if settings.staleness or self.collector.sampler.is_remote:
             self.rollout_metrics |= off_policy_metrics(episodes, round_index, settings.importance_cap)
         self.logged = episode_rows(episodes, settings.responses_per_prompt, settings.logged_rollouts)
@@ -103,10 +122,12 @@ class OnPolicy(Algorithm):
         self.health.warn_of_cuts(summary, self.config)
         self.update.settings = settings.model_copy(update={"kl_coef": state.kl_coef})
         state.kl_coef = adapted_kl_coef(
-            state.kl_coef, summary.get("kl", 0), settings.kl_target, len(episodes), settings.kl_horizon
+            state.kl_coef, summary.get("kl", 0), settings.kl_target, len(scores), settings.kl_horizon
         )
+        if not self.collector.reference and self.config.guards.max_kl is not None:
+            self._latest = episodes[:: -(-len(episodes) // _GUARD_EPISODES)]
         self.state = replace(state, weights_version=round_index + 1)
-        return self._steps(episodes, round_index, seeds)
+        return self._steps(batches, round_index, seeds)
 
     def loss(self, micro_batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.update.loss(micro_batch)
@@ -124,28 +145,39 @@ class OnPolicy(Algorithm):
         if self.eval_sampler:  # a low temperature would magnify the KL, so that is measured at the training's
             collector = replace(collector, sampler=self.eval_sampler, kl_under=collector.sampler.distribution)
         with unsharded() as policy:
+            self._check_last_update(policy)
             episodes = collector.collect(policy, prompts, generators, self.state.weights_version)
+        if self.stops_at_cuts and not self.state.weights_version:
+            check_most_finish([episode.sample for episode in episodes], self.config.sampling.max_new_tokens)
         summary = self._summary(episodes, as_trained=not self.eval_sampler)
-        metrics = {"reward/mean": summary["mean"], "reward/std": summary["std"]}
-        metrics |= {f"reward/{key}": value for key, value in summary.items() if key.startswith("parts/")}
+        metrics = {
+            f"reward/{key}": value for key, value in summary.items() if key.startswith(("mean", "std", "parts/"))
+        }
+        metrics |= {"eval/unscored": summary["unscored"]} if summary["unscored"] else {}
         metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished") if key in summary}
         metrics |= {f"eval/{key}": summary[key] for key in ("episodes/turns", "tools/calls") if key in summary}
         if metric_fn := self.data.metric_fn:
             metrics |= self.collector.world.on_main(lambda: metric_fn([episode.sample for episode in episodes]))
         samples = [
-            {"prompt": e.sample.prompt.text, "output": e.sample.shown, "reward": e.score.total} for e in episodes
+            {"prompt": e.sample.prompt.as_seen.text, "output": e.sample.shown, "reward": e.score.value}
+            for e in episodes
         ]
         metrics |= self._watch(episodes)
-        return Evaluation(metrics, self._eval_score(summary, collector.rewards), samples)
+        scores = self._eval_scores(episodes, collector.rewards)
+        given = [score for score in scores if score is not None]
+        return Evaluation(metrics, float(np.mean(given)) if given else None, samples, scores)
 
-    def forget_evaluations(self) -> None:
+    def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.state.peaks = {}
+        if rewards_changed:
+            self.state.moments, self.state.first_std = Moments(), None
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close(seconds=None)
+        self._latest, state = [], {"has_had_signal": True} | state  # release 0.1 does not say
         self.state = replace(_State(**state), moments=Moments(**state["moments"]), ahead=tuple(state.get("ahead", ())))
         if not self.settings.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.settings.kl_coef  # a fixed coefficient is a setting, not state
@@ -160,7 +192,7 @@ class OnPolicy(Algorithm):
         for reward in self.watched:
             scores = [episode.score.parts.get(reward.name) for episode in episodes]
             signed = [score and score * math.copysign(1, reward.weight) for score in scores]
-            now = Reading(self.state.weights_version, [episode.score.total for episode in episodes], signed)
+            now = Reading(self.state.weights_version, [episode.score.value for episode in episodes], signed)
             peak = Reading(*peaks[reward.name]) if reward.name in peaks else now
             fooled = is_over_optimised(peak, now)
             self.health.warn_of_over_optimisation(fooled, reward.name, peak, now)
@@ -168,12 +200,32 @@ class OnPolicy(Algorithm):
         self.state.peaks = peaks
         return metrics
 
-    def _eval_score(self, summary: Metrics, rewards: Sequence[Reward]) -> float | None:
+    def _eval_scores(self, episodes: list[Episode], rewards: Sequence[Reward]) -> list[float | None]:
+        """What the best checkpoint goes by, for each prompt. Higher is better."""
         if not (name := self.config.train.best_by):
-            return summary["mean"]
+            return [episode.score.value for episode in episodes]
         sign = math.copysign(1, next(reward.weight for reward in rewards if reward.name == name))
-        self.health.warn_of_no_score(f"parts/{name}" not in summary, name)
-        return sign * summary[f"parts/{name}"] if f"parts/{name}" in summary else None
+        scores = [episode.score.parts.get(name) for episode in episodes]
+        self.health.warn_of_no_score(all(score is None for score in scores), name)
+        return [score and sign * score for score in scores]
+
+    def _check_last_update(self, policy: Policy) -> None:
+        """With no reference to measure from, the guard measures from the policy of the iteration before."""
+        if episodes := self._latest:
+            budget, self._latest = self.config.memory.micro_batch_tokens, []
+            kl = kl_since(episodes, policy.language_model, self.update.distribution, budget)
+            length = float(np.mean([len(episode.logprobs) for episode in episodes]))
+            self.health.check_kl(self.collector.world.gather(kl)[0], length, to="the policy before the last iteration")
+
+    def _has_signal(self, episodes: list[Episode]) -> bool:
+        """Until there is one, the policy is the reference. Its KL penalty is rounding, which Adam would scale up."""
+        settings = self.settings
+        if settings.advantage or settings.loss or settings.entropy_coef or self.data.pretraining:
+            return True
+        if any(e.rewards[:-1].any() or (settings.gamma < 1 and e.rewards.any()) for e in episodes if e.score.scored):
+            return True
+        totals = [episode.rewards.sum() if episode.score.scored else None for episode in episodes]
+        return not are_alike(totals, size if (size := settings.responses_per_prompt) > 1 else len(totals)).all()
 
     def _trainer_state(self, state: _State) -> TrainerState:
         step, size = min(state.weights_version * self.steps_per_round, self.total_steps), len(self.data.prompts)
@@ -223,7 +275,8 @@ class OnPolicy(Algorithm):
     def _summary(self, episodes: list[Episode], as_trained: bool = True) -> Metrics:
         summary = describe(episodes)
         if self.collector.reference:
-            self.health.check_kl(summary["kl"], summary["length"], as_trained)
+            kl, length = np.mean([(episode.kl.sum(), len(episode.kl)) for episode in episodes], 0)  # scored or not
+            self.health.check_kl(kl, length, as_trained)
         else:
             del summary["kl"]
         return summary
@@ -240,29 +293,51 @@ class OnPolicy(Algorithm):
         for episode in episodes:
             episode.rewards = (episode.score.per_token / divisor).clip(-limit, limit)
             episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
+        for start in range(0, len(episodes), settings.responses_per_prompt):
+            # A user's advantage function may not know of unscored episodes. Their group's mean changes it least.
+            group = episodes[start : start + settings.responses_per_prompt]
+            totals = [episode.rewards.sum() for episode in group if episode.score.scored]
+            for episode in (episode for episode in group if not episode.score.scored):
+                episode.rewards[-1] = np.mean(totals or [0.0])
         for episode, *estimates in zip(episodes, *self._estimates(episodes, settings), strict=True):
             episode.advantages, episode.returns = estimates
-        return float(np.mean([np.abs(episode.score.per_token).max() > limit * divisor for episode in episodes]))
+        clipped = [np.abs(e.score.per_token).max() > limit * divisor for e in episodes if e.score.scored]
+        return float(np.mean(clipped or [0]))
 
     def _estimates(self, episodes: list[Episode], settings: RL) -> tuple[list[Floats], list[Floats]]:
         """The advantages, and the critic's targets."""
         advantages, has_critic = self.update.objective.advantages(episodes, settings), self.model.critic is not None
         return advantages, [e.values + (critic_errors(e, settings) if has_critic else 0) for e in episodes]
 
-    def _steps(self, episodes: list[Episode], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
-        size, step = self.config.train.batch_size, round_index * self.steps_per_round
+    def _batches(
+        self, episodes: list[Episode], policy: Policy, round_index: int, seeds: Seeds, has_signal: bool
+    ) -> list[list[Episode]]:
+        """The episodes of each step: those that are scored, and none before there is anything to learn."""
+        size, epochs = self.config.train.batch_size, self.settings.epochs
         groups = np.arange(len(episodes)).reshape(-1, self.settings.responses_per_prompt)
-        for epoch in range(self.settings.epochs):
+
+        def shuffled(epoch: int) -> list[list[Episode]]:
             # Groups stay in one piece, since responses that meet in a micro-batch share the pass over their prompt.
             order = seeds.generator("minibatches", round_index, epoch).permutation(groups).flatten()
-            for start in range(0, len(order), size):
-                if step >= self.total_steps:
-                    return
-                batch = self.update.weighted([episodes[index] for index in order[start : start + size]])
-                term = Term(batch, self.loss, sum(len(episode.logprobs) for episode in batch))
-                # The term that uses every parameter goes last, where the engines expect all gradients.
-                yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
-                step += 1
+            batches = ([episodes[index] for index in order[at : at + size]] for at in range(0, len(order), size))
+            return [[episode for episode in batch if episode.score.scored and has_signal] for batch in batches]
+
+        if not self.recomputes_logprobs:
+            return [batch for epoch in range(epochs) for batch in shuffled(epoch)]
+        # Every epoch has the same batches, since another batch would round otherwise.
+        first, *others = shuffled(0)
+        options = policy.language_model, self.update.distribution, self.config, self.collector.world
+        again = [batch and recomputed(batch, *options) for batch in [first if epochs > 1 else [], *others]]
+        return [[replace(episode, is_current=True) for episode in again[0] or first], *(again * epochs)[1:]]
+
+    def _steps(self, batches: list[list[Episode]], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
+        for step, batch in zip(range(round_index * self.steps_per_round, self.total_steps), batches, strict=False):
+            if not any(episode.sample.finished or not self.settings.mask_truncated for episode in batch):
+                yield []
+                continue
+            term = Term(self.update.weighted(batch), self.loss, sum(len(episode.logprobs) for episode in batch))
+            # The term that uses every parameter goes last, where the engines expect all gradients.
+            yield [*self._pretraining(step, seeds), with_balancing(term, self.model.language_model.model)]
 
     def _pretraining(self, step: int, seeds: Seeds) -> list[Term]:
         if not (examples := self.data.pretraining):

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from reward_models.contract import Sample
+from reward_models.totals import score_means
 from rlhf.algorithms.rl.controls import Moments
 from rlhf.rollout.dialogue import ENDINGS
 from rlhf.rollout.episode import Episode
@@ -15,20 +17,16 @@ from rlhf.types import Json, Metrics
 
 
 def describe(rollouts: Sequence[Episode]) -> Metrics:
-    scores = np.array([episode.score.total for episode in rollouts])
-    parts: dict[str, list[float]] = {}
-    for name, value in (part for episode in rollouts for part in episode.score.parts.items()):
-        parts.setdefault(f"parts/{name}", []).append(value)  # a reward need not apply to every episode
+    """The means leave out what is not scored. If nothing is, there is no `mean` and no `std`."""
+    scored = [episode for episode in rollouts if episode.score.scored] or rollouts
     summary = {
-        "mean": scores.mean(),
-        "std": scores.std(),
-        "kl": np.mean([episode.kl.sum() for episode in rollouts]),
-        "entropy": -np.concatenate([episode.logprobs for episode in rollouts]).mean(),
-        "length": np.mean([len(episode.logprobs) for episode in rollouts]),
+        **score_means([episode.score for episode in rollouts]),
+        "kl": np.mean([episode.kl.sum() for episode in scored]),
+        "entropy": -np.concatenate([episode.logprobs for episode in scored]).mean(),
+        "length": np.mean([len(episode.logprobs) for episode in scored]),
         "finished": np.mean([episode.sample.finished for episode in rollouts]),
         "unscored": np.mean([not episode.score.scored for episode in rollouts]),
-        "distinct": len({episode.sample.output for episode in rollouts}) / len(rollouts),
-        **{name: np.mean(values) for name, values in parts.items()},
+        "distinct": len({episode.sample.output for episode in scored}) / len(scored),
         **turn_metrics([episode.sample for episode in rollouts]),
     }
     return {key: float(value) for key, value in summary.items()}
@@ -61,7 +59,13 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
 
 def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
     """Which groups have one score throughout, and so nothing to teach."""
-    return np.ptp(np.reshape([episode.score.total for episode in episodes], (-1, size)), axis=1) < 1e-9
+    return are_alike([episode.score.value for episode in episodes], size)
+
+
+def are_alike(values: Sequence[float | None], size: int) -> NDArray[np.bool_]:
+    """For each group of `size` values: whether those that are not None are all the same."""
+    groups = np.array(values, float).reshape(-1, size)
+    return ~(np.fmax.reduce(groups, 1) - np.fmin.reduce(groups, 1) >= 1e-9)
 
 
 def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds: Metrics) -> Metrics:
@@ -90,8 +94,8 @@ def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> li
     return [
         {
             "group": index // group_size,
-            "messages": episode.messages,
-            "reward": episode.score.total,
+            "messages": replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages,
+            "reward": episode.score.value,
             "parts": episode.score.parts,
             "finished": episode.sample.finished,
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),

@@ -49,17 +49,20 @@ class Update:
                 i,
                 *e.weights,
                 e.importance(settings.importance_cap),
+                e.logprobs if e.sampler_logprobs is None else e.sampler_logprobs,
             )
             for i, e in enumerate(episodes)
         ]
         table = to_device(np.concatenate(columns, 1), prediction.hidden.device, torch.float32)
-        old_logprobs, advantages, old_values, returns, reference, episode, weight, entropy_weight, importance = table
+        old_logprobs, advantages, old_values, returns, reference, episode, weight, entropy_weight = table[:-2]
+        importance, sampled = table[-2:]
 
         def token_losses(logprobs: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
-            inputs = losses.LossInputs(logprobs, old_logprobs[rows], advantages[rows], episode[rows].long())
+            old = logprobs.detach() if episodes[0].is_current else old_logprobs[rows]
+            inputs = losses.LossInputs(logprobs, old, advantages[rows], episode[rows].long())
             values, statistics = self.objective.token_losses(inputs, settings)
             if has_kl:
-                values = values + settings.kl_coef * losses.kl_loss(logprobs, old_logprobs[rows], reference[rows])
+                values = values + settings.kl_coef * losses.kl_loss(logprobs, old, reference[rows])
             return values * (weight * importance)[rows], statistics
 
         def entropy(logits: Tensor, rows: slice) -> Tensor:
@@ -72,7 +75,7 @@ class Update:
             "losses/policy_loss": total,
             **{f"policy/{name}": values.sum() for name, values in token_losses(logprobs, slice(None))[1].items()},
             "policy/approx_kl": losses.approximate_kl(logprobs, old_logprobs).sum(),
-            "policy/sampler_drift": (logprobs - old_logprobs).abs().sum(),
+            "policy/sampler_drift": (logprobs - sampled).abs().sum(),
         }
         if settings.entropy_coef:
             statistics["losses/entropy"] = prediction.loss_of_logits(entropy)

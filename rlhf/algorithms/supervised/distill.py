@@ -48,5 +48,6 @@ class Distillation(Supervised):
             return [part.sum(0).tolist() for part in torch.stack(table, 1).cpu().split([len(t.targets) for t in batch])]
 
         with self.teacher.in_use():
-            loss, kl = np.sum(self.for_each(examples, read), 0) / sum(len(tokens.targets) for tokens in examples)
-        return Evaluation({"eval/loss": float(loss), "eval/teacher_kl": float(kl)}, -float(kl))
+            sums, tokens = np.array(self.for_each(examples, read)), sum(len(tokens.targets) for tokens in examples)
+        (loss, kl), scores = sums.sum(0) / tokens, (-sums[:, 1] * len(examples) / tokens).tolist()
+        return Evaluation({"eval/loss": float(loss), "eval/teacher_kl": float(kl)}, -float(kl), scores=scores)

@@ -27,7 +27,7 @@ def evaluation_of(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Eval
     lists = [str(index) for index, row in enumerate(wins) for _ in row]  # a list's pairs are not independent
     interval = rate_with_interval(np.concatenate(wins, dtype=np.float64), lists)
     metrics |= {"eval/accuracy_low": interval["low"], "eval/accuracy_high": interval["high"]}
-    return Evaluation(metrics, metrics["eval/accuracy"])
+    return Evaluation(metrics, metrics["eval/accuracy"], scores=[float(row.mean()) for row in wins])
 
 
 def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
@@ -56,6 +56,9 @@ class RewardModeling(Supervised):
         if not self.held_out:
             return None
         return summary((self.evaluated or self.assess(model, self.held_out.first(self.eval_size))).metrics)
+
+    def forget_evaluations(self, rewards_changed: bool = False) -> None:
+        self.evaluated = None
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         self.evaluated = None

@@ -47,5 +47,7 @@ class SFT(Supervised):
             parts = torch.cat(sums).cpu().double().split([len(tokens.targets) for tokens in batch])
             return [part.sum(0).tolist() for part in parts]
 
-        loss, accuracy = np.sum(self.for_each(examples, read), 0) / sum(len(tokens.targets) for tokens in examples)
-        return Evaluation({"eval/loss": float(loss), "eval/accuracy": float(accuracy)}, -float(loss))
+        sums, tokens = np.array(self.for_each(examples, read)), sum(len(tokens.targets) for tokens in examples)
+        loss, accuracy = sums.sum(0) / tokens
+        scores = (-sums[:, 0] * len(examples) / tokens).tolist()
+        return Evaluation({"eval/loss": float(loss), "eval/accuracy": float(accuracy)}, -float(loss), scores=scores)

@@ -135,7 +135,7 @@ def _rl(t: Translation, base_file: Path) -> None:
     if name := t.get("rank_config.model_name", str, fallback):
         precision = "fp32" if server else _precision(t, "rank_config.dtype").replace("auto", "fp32")
         reward = {"triton": server, "tokenizer": name} if server else {"model": name, "precision": precision}
-        t.put("rewards", [reward], "rank_config")
+        t.put("rewards", [reward | {"append_eos": True}], "rank_config")  # its reward models always get an EOS
     for section in ("sft_config", "rank_config"):
         t.refuse(f"{section}.quantization")
         names = (

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Collection, Iterator
 from importlib.util import find_spec
+from pathlib import Path
 
+from rlhf.config import launcher
 from rlhf.config.fields import Json, read_switch
 from rlhf.config.layers import Merged, flatten
 from rlhf.config.yaml_files import read_number
@@ -76,6 +78,19 @@ class Translation:
             if read_number(read_switch(self.get(key))) not in harmless:
                 self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
 
+    def keep_defaults(self) -> None:
+        """What the dialect leaves unset has the values that its users expect, and is not derived."""
+        defaults: dict[str, Json] = {"rl.lam": 0.95, "optimizer.head_lr": None, "train.max_tokens": 512}
+        defaults |= {"train.truncation_side": "left", "train.export": "last"}
+        known = flatten(self.native.values)
+        file = known.get("train.deepspeed") or launcher.setting("DEEPSPEED_CONFIG_FILE")
+        theirs = flatten(launcher.read_deepspeed_file(Path(file))) if file and "optimizer.lr" not in known else {}
+        if not any(key.endswith((".lr", ".warmup_max_lr")) and value != "auto" for key, value in theirs.items()):
+            defaults["optimizer.lr"] = 1e-5
+        for key, value in defaults.items():
+            if key not in known:
+                self.native.set(key, value, f"{self.dialect}'s default for `{key}`")
+
     def track_with(self, tracker: str, because: str) -> None:
         if find_spec(tracker):
             self.put(f"tracking.{tracker}", True, because)
@@ -87,6 +102,7 @@ class Translation:
             )
 
     def finish(self) -> None:
+        self.keep_defaults()
         for key in self._unread():
             self.problems.add(f"{self.source(key)} is not a key of {self.dialect}. {suggest(key, self._read)}")
         self.problems.raise_any()

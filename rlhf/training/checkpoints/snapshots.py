@@ -37,9 +37,12 @@ class Progress:
     best_score: float | None = None
     evaluations_since_best: int = 0
     has_ended: bool = False  # so the run goes on to export its model
+    eval_scores: list[float | None] = field(default_factory=list)  # of each example, behind `eval_score`
+    first_scores: list[float | None] = field(default_factory=list)  # and behind `first_score`
+    scores_are_reset: bool = False  # the next evaluation cannot be compared with those before it
 
     def stored(self) -> dict[str, Json]:
-        return {key.replace("eval_score", SCORE): value for key, value in asdict(self).items()}
+        return {SCORE if key == "eval_score" else key: value for key, value in asdict(self).items()}
 
     @classmethod
     def from_stored(cls, values: dict[str, Json]) -> Self:
@@ -156,7 +159,16 @@ class Snapshots:
     def set_aside_after(self, checkpoint: Checkpoint | None) -> None:
         self.world.on_main(lambda: self.checkpoints.set_aside_after(checkpoint.round if checkpoint else 0))
 
-    def load_best_weights(self) -> Checkpoint:
+    def load_weights_to_export(self, progress: Progress) -> Progress:
+        """Those of the best checkpoint where `train.export` asks for them. Returns how far the run was then."""
+        export = self.settings.export
+        if export == "best" or (
+            export == "auto" and self.world.on_main(lambda: self.checkpoints.beats(progress.eval_scores))
+        ):
+            return Progress.from_stored(self._load_best_weights().state["progress"])
+        return progress
+
+    def _load_best_weights(self) -> Checkpoint:
         def choose() -> Checkpoint:
             if not (best := next(iter(self.checkpoints.bests()), None)):
                 raise RunError(
@@ -170,7 +182,8 @@ class Snapshots:
             return best
 
         best = self.world.on_main(choose)
-        log.info("Exporting the best checkpoint, %s.", best.path)
+        why = "" if self.settings.export == "best" else ", since the last weights scored clearly worse"
+        log.info("Exporting the best checkpoint, %s%s.", best.path, why)
         if (first := best.state["progress"].get("first_score")) is not None and best.state[SCORE] <= first:
             log.warning("Even the best checkpoint was evaluated as no better than the model that the run started from.")
         if self._on_disk and (highest := self._on_disk.best_score) is not None and highest > best.state[SCORE]:
@@ -180,18 +193,21 @@ class Snapshots:
                 *(highest, best.state[SCORE]),
             )
         self._load(best.tensor, {})
+        self.algorithm.forget_evaluations()  # they were of the last weights
         return best
 
     def _forget_scores(self, progress: Progress, checkpoint: Checkpoint) -> None:
-        then, now = checkpoint.state["evaluation"], self.header["evaluation"]
+        then, now = checkpoint.evaluation, self.header["evaluation"]
+        changed = [key for key in now if then.get(key, now[key]) != now[key]]
         log.warning(
-            "Evaluations now have another %s, so earlier scores no longer count for the best checkpoint, "
+            "Evaluations now differ in %s, so earlier scores no longer count for the best checkpoint, "
             "`train.patience` or the alarm. The best so far stays on disk.",
-            ", ".join(f"`{key}`" for key in now if then.get(key) != now[key]),
+            ", ".join(f"`{key}`" for key in changed),
         )
         progress.eval_score = progress.first_score = progress.best_score = None
-        progress.evaluations_since_best = 0
-        self.algorithm.forget_evaluations()
+        progress.eval_scores, progress.first_scores, progress.evaluations_since_best = [], [], 0
+        progress.scores_are_reset = True
+        self.algorithm.forget_evaluations(rewards_changed=any(key.startswith("reward") for key in changed))
 
     def _load(self, on_main: Callable[[str], Tensor], engine_state: dict[str, Any]) -> None:
         def read(kind: str, name: str, shape: torch.Size) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import Diverged, RunError, brief, redact
+from rlhf.intervals import is_higher
 from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
 from rlhf.reporting.ledger import Ledger
 from rlhf.training.engines.base import Piece
@@ -65,11 +66,20 @@ class Checkpoints:
         """Of those that were evaluated as the run is now, or if that is not known, as the latest was."""
         return next((best for best in self.bests() if best.scored_under(self._evaluation)), None)
 
+    def beats(self, scores: Sequence[float | None]) -> bool:
+        """Whether the best checkpoint is better, beyond noise, than weights that got these scores."""
+        best = self.best()
+        return best is not None and is_higher(best.eval_scores, scores)
+
+    def to_export(self, last: Checkpoint, setting: str) -> Checkpoint | None:
+        """The one that `train.export` picks, of a run that ends at `last`."""
+        return self.best() if setting == "best" or (setting == "auto" and self.beats(last.eval_scores)) else last
+
     def bests(self) -> list[Checkpoint]:
         """One for each way that the run has been evaluated in, the latest first."""
         rated, bests = [checkpoint for checkpoint in self._readable() if checkpoint.eval_score is not None], []
         while rated:
-            settings = rated[0].state.get("evaluation")
+            settings = rated[0].evaluation
             bests.append(max((each for each in rated if each.scored_under(settings)), key=lambda c: c.state[SCORE]))
             rated = [each for each in rated if not each.scored_under(settings)]
         return bests

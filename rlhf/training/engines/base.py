@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
-from rlhf.data.batching import across_ranks, by_token_budget
+from rlhf.data.batching import micro_batches
 from rlhf.models.gathered import GatheredCopy
 from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
 from rlhf.training.optimizers import moment_names
@@ -178,11 +178,7 @@ class Engine(ABC):
 
     def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
         """This rank's micro-batches. All ranks must run as many, so some run a stand-in that counts for nothing."""
-        lengths = [len(example) for example in term.examples]
-        plans = [
-            [[share[i] for i in group] for group in by_token_budget([lengths[i] for i in share], self.token_budget)]
-            for share in across_ranks(lengths, self.replicas)
-        ]
+        plans = micro_batches([len(example) for example in term.examples], self.replicas, self.token_budget)
         mine = [([term.examples[index] for index in group], True) for group in plans[self.replica]]
         return mine + [([min(term.examples, key=len)], False)] * (max(map(len, plans)) - len(mine))
 

@@ -1,0 +1,78 @@
+"""Stops a run whose rollouts cannot teach it anything: most are unscored or cut, or a tool never works."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from reward_models.contract import Sample
+from rlhf.config.schema import Config
+from rlhf.errors import RunError, excerpt
+from rlhf.rollout.episode import Episode
+
+_ENOUGH_EPISODES, _ENOUGH_ITERATIONS = 32, 3  # a small batch may be bad by chance
+_ENOUGH_CALLS, _ENOUGH_CALLS_AT_THE_END = 16, 2
+
+
+class DeadEnds:
+    """It counts afresh in a resumed run, whose cause may have been fixed."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._recent: deque[Counter[str]] = deque(maxlen=_ENOUGH_ITERATIONS)
+        self._failures = Counter[str]()  # of each tool, since the last iteration in which it worked
+        self._has_worked: set[str] = set()
+
+    def check(self, episodes: Sequence[Episode], is_last: bool) -> None:
+        """All ranks have the same episodes, and so all raise."""
+        if cause := self._failing_tool(episodes, is_last) or self._nothing_to_train_on(episodes, is_last):
+            raise RunError.everywhere(cause)
+
+    def _nothing_to_train_on(self, episodes: Sequence[Episode], is_last: bool) -> str | None:
+        unscored = [episode for episode in episodes if not episode.score.scored]
+        trained = sum(e.score.scored and (e.sample.finished or not self.config.rl.mask_truncated) for e in episodes)
+        self._recent.append(Counter(all=len(episodes), unscored=len(unscored), trained=trained))
+        counts = Counter[str]()
+        for iterations, earlier in enumerate(reversed(self._recent), start=1):
+            counts += earlier
+            if counts["all"] >= _ENOUGH_EPISODES or iterations == _ENOUGH_ITERATIONS:
+                break
+        else:
+            if not is_last:
+                return None
+        if unscored and 2 * counts["unscored"] > counts["all"]:
+            return (
+                f"{counts['unscored']} of the last {counts['all']} responses were not scored, since every reward gave "
+                f"None or a judge failed. Give a number for a bad response, and a reward for each data set. One of "
+                f"them: {unscored[0].sample}."
+            )
+        if not counts["trained"]:
+            return (
+                f"All of the last {counts['all']} responses were cut or unscored, so `rl.mask_truncated` leaves "
+                "nothing to train on. Raise `sampling.max_new_tokens`, or set `rl.mask_truncated: false`."
+            )
+        return None
+
+    def _failing_tool(self, episodes: Sequence[Episode], is_last: bool) -> str | None:
+        results = [result for episode in episodes if episode.sample.turns for result in episode.sample.turns.results]
+        worked = {name for name, error in results if error is None}
+        self._has_worked |= worked
+        self._failures.update(name for name, _ in results)
+        for name in worked:
+            del self._failures[name]
+        for name, error in dict(results).items():
+            enough = _ENOUGH_CALLS_AT_THE_END if is_last and name not in self._has_worked else _ENOUGH_CALLS
+            if self._failures[name] >= enough:
+                return (
+                    f"The tool `{name}` failed on each of its last {self._failures[name]} calls, the latest with "
+                    f"{excerpt(str(error), 300)!r}. Fix it. If it is meant to fail, have it return its message."
+                )
+        return None
+
+
+def check_most_finish(samples: Sequence[Sample], limit: int) -> None:
+    """For a first evaluation under a limit that nobody chose. Its scores would be those of the limit."""
+    cut = sum(sample.turns.ending == "max_new_tokens" if sample.turns else not sample.finished for sample in samples)
+    if 2 * cut > len(samples):
+        raise RunError.everywhere(
+            f"{cut} of the first {len(samples)} responses were cut at {limit:,} tokens, so their scores would say "
+            f"little. Set `sampling.max_new_tokens`: higher if the model needs more, or to {limit} to go on as it is."
+        )

@@ -1,0 +1,101 @@
+"""The columns beside a question that belong in its prompt: a passage, the options to choose from, and earlier turns."""
+
+import re
+import string
+from collections.abc import Iterator
+
+from rlhf.data import layouts
+from rlhf.data.cells import Fields, holds_messages, is_empty, parsed
+from rlhf.data.rows import Row
+from rlhf.types import Json, Record
+
+_PASSAGES, _OPTIONS = ("context", "passage"), ("options", "choices")
+_LETTERED = re.compile(r"\s*\(?[A-Za-z]\s?[.):]")
+
+
+def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
+    """Adds them to `record`, and returns their names. A column whose place is not clear is refused."""
+    name = layouts.context_name(fields) or "text"
+    question = fields.get(name)
+    is_text = isinstance(question, str) and not holds_messages(question)
+    # A conversation is complete as it is, and many sets repeat a part of it under another name.
+    others = ("input", *layouts.PROMPT_NAMES, *layouts.SYSTEM_NAMES) if is_text else ()
+    joined = set()
+    for part in (*_PASSAGES, *_OPTIONS, "history", *others):
+        value = fields.get(part)
+        value = value if part in others else parsed(value)
+        if part == name or _is_within(value, record) or _is_within(fields[part], record):
+            continue
+        if part in _OPTIONS and not (isinstance(value, str) or _options(value)):
+            continue  # settings of some kind, for a reward
+        if not (is_text and _join(record, question, part, value, row)):
+            how = f"To add it, set `columns: {{instruction: {name}, input: {part}}}`"
+            how = how if is_text and isinstance(value, str) else f"If it should be, write it into `{name}`"
+            raise row.error(
+                f"`{part}` is not part of the prompt in `{name}`. {how}. To keep it from the model, and give it only "
+                f"to rewards, set `columns: {{{part}: null}}`."
+            )
+        joined.add(part)
+    return joined
+
+
+def _join(record: Record, question: Json, part: str, value: Json, row: Row) -> bool:
+    asked = [i for i, m in enumerate(record.messages) if m["role"] == "user" and question in m["content"]]
+    if not asked:
+        return False
+    message = record.messages[asked[-1]]
+    if part in _PASSAGES and (passages := _texts([value] if isinstance(value, str) else value)):
+        message["content"] = "\n\n".join([*passages, message["content"]])
+    elif part in _OPTIONS and (options := _options(value)):
+        message["content"] += "\n\n" + "\n".join(options)
+    elif part == "history" and isinstance(value, list):
+        record.messages[asked[-1] : asked[-1]] = layouts.earlier_turns(value, row)
+        record.plain = False
+    else:
+        return False
+    return True
+
+
+def _options(value: Json) -> list[str]:
+    """A line for each, with its letter. They come as a list, as a mapping from letters, or as ARC writes them."""
+    letters: Json = []
+    if isinstance(value, dict):
+        given = {key: item for key, item in value.items() if item is not None}
+        letters, value = (
+            (given["label"], given["text"]) if given.keys() == {"label", "text"} else (given, [*given.values()])
+        )
+        if not (letters := _texts(list(letters))) or any(len(letter) > 1 for letter in letters):
+            return []
+    texts = _texts(value)
+    if len(texts) < 2 or len(texts) > len(letters or string.ascii_uppercase):
+        return []
+    if all(map(_LETTERED.match, texts)) and len({text.strip("( ")[0] for text in texts}) == len(texts):
+        return texts
+    return [f"{letter}. {text}" for letter, text in zip(letters or string.ascii_uppercase, texts, strict=False)]
+
+
+def _texts(value: Json) -> list[str]:
+    is_flat = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
+    return [str(item) for item in value] if is_flat else []
+
+
+def _is_within(value: Json, record: Record) -> bool:
+    """Whether the conversation holds all of it already. A list of short options may be in a question by chance."""
+    if not (leaves := [leaf for leaf in _leaves(value) if leaf]):
+        return True
+    text = " ".join(word for message in record.messages for word in message["content"].split())
+    if options := _options(value):
+        first = re.escape(_LETTERED.sub("", options[0], count=1).strip())
+        if not (re.search(rf"\w\s?[.):\]]\s*{first}", text) or min(map(len, leaves)) > 12):
+            return False
+    return all(leaf in text for leaf in leaves)
+
+
+def _leaves(value: Json) -> Iterator[str]:
+    if holds_messages(value) and isinstance(value, dict):
+        value = [item for key, item in value.items() if key.lower() not in ("role", "from")]
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif not is_empty(value):
+        yield " ".join(str(value).split())

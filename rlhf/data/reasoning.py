@@ -1,0 +1,66 @@
+"""How a model marks its reasoning, and a reply's text with `<think>` tags in place of those marks."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ReasoningMarks:
+    opening: str = OPEN
+    closing: str = CLOSE
+    next_header: str = ""  # where reasoning is a message of its own: what starts the next message
+    answer_opening: str = ""  # where the answer has a channel too: what names that
+
+    @property
+    def are_tags(self) -> bool:
+        return (self.opening, self.closing) == (OPEN, CLOSE)
+
+    def answer_start(self, text: str, in_reasoning: bool = False) -> int:
+        """Where the last reasoning ends, which is the end of `text` if it never does."""
+        opened = text.rfind(self.opening)
+        if self.are_tags and (closed := text.rfind(CLOSE)) > opened:
+            return closed + len(CLOSE)
+        if opened < 0 and not in_reasoning:
+            return 0
+        return len(text) if (closed := text.find(self.closing, opened + 1)) < 0 else closed + len(self.closing)
+
+    def as_tags(self, text: str) -> str:
+        text = self._thought.sub(lambda found: OPEN + found[1].strip("\n") + CLOSE * bool(found[2]), text)
+        return self._headers.sub("", text)
+
+    @cached_property
+    def _thought(self) -> re.Pattern[str]:
+        return re.compile(rf"{re.escape(self.opening)}(.*?)(?:({re.escape(self.closing)})|\Z)", re.DOTALL)
+
+    @cached_property
+    def _headers(self) -> re.Pattern[str]:
+        headers = [re.escape(header) for header in (self.answer_opening, self.next_header) if header]
+        if "<|channel|>" in self.opening:  # harmony's headers may also name a tool and a format
+            headers.append(r"(?: ?to=[\w.-]+)?<\|channel\|>.{0,200}?(?:<\|message\|>|\Z)")
+        return re.compile("|".join(headers) or "(?!)")
+
+
+# For models whose template does not write the reasoning back, with the token that tells each.
+_KNOWN = {
+    "[/THINK]": ReasoningMarks("[THINK]", "[/THINK]"),
+    "<channel|>": ReasoningMarks("<|channel>thought", "<channel|>"),
+    "<|channel|>": ReasoningMarks(
+        "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+    ),
+    "<|END_THINKING|>": ReasoningMarks("<|START_THINKING|>", "<|END_THINKING|>"),
+    "</seed:think>": ReasoningMarks("<seed:think>", "</seed:think>"),
+}
+
+
+def known_marks(tokens: Collection[str]) -> ReasoningMarks:
+    return next((marks for token, marks in _KNOWN.items() if token in tokens), ReasoningMarks())
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The `<think>` block that a reply starts with, and its answer."""
+    thought, closed, answer = text.lstrip().partition(CLOSE)
+    return (thought.removeprefix(OPEN).strip(), answer.lstrip()) if closed and thought.startswith(OPEN) else ("", text)

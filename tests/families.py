@@ -1,0 +1,60 @@
+"""A tiny random model of each family that people train."""
+
+import kit
+import torch
+import transformers
+
+_LAYERS = 2
+_SIZES = {
+    **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim", "attention_hidden_size"], 32),
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], _LAYERS),
+    **dict.fromkeys(["num_attention_heads", "n_head", "n_heads"], 4),
+    **dict.fromkeys(["intermediate_size", "ffn_dim", "ffn_hidden_size", "intermediate_size_mlp", "lru_width"], 32),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 16),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["max_position_embeddings", "n_positions", "max_seq_len", "context_length"], 128),
+    **dict.fromkeys(["head_dim", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 8),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "qk_rope_head_dim", "rotary_dim"], 8),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "linear_num_key_heads"], 2),
+    **{"linear_num_value_heads": 4, "sliding_window": 6, "initializer_range": 0.15},
+    **{"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1},
+}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_LATENT = {"num_key_value_heads": 4}
+_PER_LAYER = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+
+# What each needs beside those sizes.
+FAMILIES = {
+    **{kind: {} for kind in "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe phi phi3 phimoe gemma".split()},
+    **{kind: {} for kind in "gpt2 gpt_neox gptj opt bloom falcon starcoder2 stablelm cohere olmo2 olmoe".split()},
+    **{kind: {} for kind in "granite granitemoe glm4 glm4_moe smollm3 apertus seed_oss ernie4_5 minimax_m2".split()},
+    **dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss", "olmo3", "cohere2", "exaone4"], _SLIDING),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _LINEAR),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _LATENT),
+    "gemma4_text": _SLIDING | _PER_LAYER | {"global_head_dim": 16},
+    "llama4_text": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"], "mamba_num_heads": 8, "mamba_head_dim": 8}
+    | {"n_groups": 1, "ssm_state_size": 8, "chunk_size": 8},
+    "mamba": {},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "falcon_mamba": {},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 6},
+    "rwkv": {},
+}
+
+
+def make_family(folder, kind):
+    kind_of_config = transformers.CONFIG_MAPPING[kind]
+    known = kind_of_config().to_dict()
+    torch.manual_seed(0)
+    config = kind_of_config(**{key: value for key, value in _SIZES.items() if key in known} | FAMILIES[kind])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    kit.make_tokenizer().save_pretrained(folder)
+    return str(folder)
