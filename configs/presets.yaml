@@ -14,7 +14,7 @@ pythia_rlhf:
   output_dir: runs/pythia_rlhf
   model: {name: OpenAssistant/oasst-sft-4-pythia-12b-epoch-3.5, precision: fp16, chat_format: open_assistant}
   rewards:
-    - {model: OpenAssistant/oasst-rm-2.1-pythia-1.4b-epoch-2.5, precision: fp16}
+    - {model: OpenAssistant/oasst-rm-2.1-pythia-1.4b-epoch-2.5, precision: fp16, append_eos: true}
   sampling: {max_prompt_tokens: 1520, max_new_tokens: 512, top_p: 0.7}
   rl:
     rollouts: 96
@@ -27,7 +27,7 @@ pythia_rlhf:
     value_clip_range: 0.4
     clip_reward: 4
   train: {batch_size: 48}
-  optimizer: {lr: 1e-6, betas: [0.9, 0.95], weight_decay: 1e-6}
+  optimizer: {lr: 1e-6, head_lr: null, betas: [0.9, 0.95], weight_decay: 1e-6}
   memory: {decode_rows: 16, micro_batch_tokens: 4096, gradient_checkpointing: true, offload_reference: true}
 
 # After pythia_rlhf, for GPUs of 40 GB: fewer tokens at once, and the reward model waits in host memory too.
@@ -65,10 +65,10 @@ sentiment_demo:
   datasets: [{path: "builtin:review_openers", val_split: 0.25}]
   rewards:
     - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, weight: 4, name: positive}
-  sampling: {max_prompt_tokens: 16, max_new_tokens: 16}
-  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, lam: 1}
+  sampling: {max_new_tokens: 16}
+  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1}
   train: {batch_size: 16, eval_size: 256, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}
+  optimizer: {lr: 8e-6, schedule: linear, final_lr_ratio: 0.2}
 
 # A chat model learns to add. The format earns half as much as the right sum.
 math_demo:
@@ -85,10 +85,10 @@ math_demo:
       args: {pattern: '\d+ \+ \d+ = \d+\.?', full_match: true}
       name: format
       weight: 0.5
-  sampling: {max_prompt_tokens: 48, max_new_tokens: 16}
+  sampling: {max_new_tokens: 16}
   rl: {algorithm: grpo, group_size: 8, iterations: 16, rollouts: 64, epochs: 1, kl_coef: 0}
   train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 1e-5, schedule: linear, final_lr_ratio: 0.2}
+  optimizer: {schedule: linear, final_lr_ratio: 0.2}
 
 # After sentiment_demo or any other RL stack.
 grpo:
@@ -114,27 +114,27 @@ reviews:
   model: {chat_format: plain}
   datasets: [{path: "builtin:review_openers", val_split: 0.25}]
   rewards: [{model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: judge}]
-  sampling: {max_prompt_tokens: 16, max_new_tokens: 16, stop: [".", "!", "\n"]}
+  sampling: {max_new_tokens: 16, stop: [".", "!", "\n"]}
 
 reviews_sft:
   output_dir: runs/reviews/sft
   model: {name: EleutherAI/pythia-70m, chat_format: plain}
-  datasets: [{path: runs/reviews/texts.jsonl, split_seed: 1}]
+  datasets: [{path: runs/reviews/texts.jsonl}]
   train: {batch_size: 32, eval_every: 0, checkpoint_every: 0}
   optimizer: {lr: 3e-5, schedule: linear, warmup_steps: 4}
 
 reviews_rm:
   output_dir: runs/reviews/rm
   model: {name: runs/reviews/sft, chat_format: plain}
-  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15, split_seed: 1}]
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
   rm: {score_l2: 0.01}
   train: {batch_size: 16, epochs: 2, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 3e-5, head_lr: 1e-3, schedule: linear, warmup_steps: 8}
+  optimizer: {lr: 3e-5, schedule: linear, warmup_steps: 8}
 
 reviews_dpo:
   output_dir: runs/reviews/dpo
   model: {name: runs/reviews/sft, chat_format: plain}
-  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15, split_seed: 1}]
+  datasets: [{path: runs/reviews/pairs.jsonl, val_split: 0.15}]
   dpo: {beta: 0.2}
   train: {batch_size: 32, eval_every: 0, checkpoint_every: 11, keep_checkpoints: 4}
   optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 4}
@@ -146,9 +146,9 @@ reviews_ppo:
   rewards:
     - {model: runs/reviews/rm, name: learnt}
     - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: judge, use: eval}
-  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, lam: 1, scale_reward: running}
+  rl: {iterations: 32, rollouts: 32, epochs: 1, kl_coef: 0.1, scale_reward: running}
   train: {batch_size: 16, eval_size: 192, eval_every: 8, checkpoint_every: 0, best_by: judge}
-  optimizer: {lr: 8e-6, head_lr: 1e-3, schedule: linear, final_lr_ratio: 0.2}
+  optimizer: {lr: 8e-6, schedule: linear, final_lr_ratio: 0.2}
 
 # The same chain on real preference data. Each stage reads the folder of the one before.
 recipe_sft:
@@ -169,9 +169,9 @@ recipe_ppo:
   model: {name: runs/recipe/sft/model}
   rewards: [{model: runs/recipe/rm/model}]
   sampling: {max_prompt_tokens: 48, max_new_tokens: 32}
-  rl: {iterations: 20, rollouts: 32, epochs: 1, kl_coef: 0.05, lam: 1, scale_reward: running}
+  rl: {iterations: 20, rollouts: 32, epochs: 1, scale_reward: running}
   train: {batch_size: 16, eval_size: 32, eval_every: 0, checkpoint_every: 0}
-  optimizer: {lr: 8e-6, head_lr: 1e-3}
+  optimizer: {lr: 8e-6}
 
 # Small models on Anthropic's harmless pairs, with a fifth held out. The data holds offensive text.
 hh_harmless:

@@ -24,7 +24,7 @@ rules = [
     {"role": "user", "content": "Guess my number from 1 to 5."},
 ]
 games = [{"prompt": rules, "secret": 1 + index % 5} for index in range(100)]
-groups = {"group_size": 8} if algorithm == "grpo" else {"lam": 1}
+groups = {"group_size": 8} if algorithm == "grpo" else {}
 result = rlhf.train(
     {
         "output_dir": f"runs/guessing_game/{algorithm}_{seed}",
@@ -34,7 +34,6 @@ result = rlhf.train(
         "sampling": {"max_new_tokens": 6, "max_turns": 3},
         "rl": {"algorithm": algorithm, "iterations": 10, "rollouts": 64, "epochs": 1, "kl_coef": 0} | groups,
         "train": {"batch_size": 32, "eval_size": 100, "eval_every": 0, "checkpoint_every": 0},
-        "optimizer": {"lr": 1e-5} | ({"head_lr": 1e-3} if algorithm == "ppo" else {}),
     },
     prompts=games,
     eval_prompts=games,

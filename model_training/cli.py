@@ -126,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("path", help="a file, a folder or a Hub id")
     sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "rl"], default="rl")
     sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
-    sub.add_argument("--model", default="EleutherAI/pythia-70m", help="whose tokenizer to use (default: %(default)s)")
+    sub.add_argument("--model", help="whose tokenizer, template and context to use (default: a stand-in)")
     sub.add_argument("--max-tokens", type=_count, metavar="N", help="the run's limit (default: as a run derives it)")
     sub.add_argument("--columns", nargs="+", default=[], metavar="OURS=YOURS", help="as in prompt=question")
     for option in ("--lang", "--split", "--subset", "--encoding", "--revision", "--data-dir", "--system"):

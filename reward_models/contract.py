@@ -166,9 +166,7 @@ class Reward:
 
     def _outcome(self, given: object, sample: Sample) -> Outcome:
         if isinstance(given, Ungraded):
-            refused = given.score is not None
-            parts = {"failed": float(not refused), "refused": float(refused)}
-            return Outcome(np.array([given.score]) if refused else None, parts, {}, failed=True)
+            return Outcome(None if given.score is None else np.array([given.score]), {"failed": 1.0}, {}, failed=True)
         named = given if isinstance(given, Mapping) else {"score": given}
         others = {str(key): plain(item) for key, item in named.items()}
         if "score" not in others:
@@ -247,7 +245,7 @@ def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatForm
             raise RunError(
                 f"The reward `{reward.name}` uses signals, which fail off the main thread, so its scores cannot be "
                 "trusted. Switch its own time limit off (in math-verify, pass `parsing_timeout=None` and "
-                "`timeout_seconds=None`), or make it a plain `def` and keep `rl.staleness` at 0."
+                "`timeout_seconds=None`), or make it a plain `def` and set `rl.staleness: 0`."
             )
     return [reward._outcomes(result, batch, chat) for (reward, batch), result in zip(work, results, strict=True)]
 

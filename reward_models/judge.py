@@ -63,7 +63,7 @@ class JudgeScorer:
                 )  # the worst grade, which under a negative weight is the top
             if (grade := grades[case] if case else 0.0) is None:
                 return Ungraded(None)
-            return {"score": grade, "failed": False, "refused": False}
+            return {"score": grade, "failed": False}
 
         return [result(sent) if case else None for case, sent in zip(cases, asked, strict=True)]
 

@@ -59,13 +59,17 @@ class RewardSet:
         if not prompts:
             return
         outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
-        samples = [Sample(p, text, self.chat.literal(text).ids, True) for p, text in zip(prompts, outputs, strict=True)]
+        samples = [
+            Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
+        ]
         for index, (sample, own) in enumerate(zip(samples, turns, strict=False)):
             own = replace(own, messages=sample.completion, texts=[sample.output], lengths=[len(sample.output_ids)])
             samples[index] = replace(sample, turns=own)
         problems = Problems()
         for reward in self.rewards:
             if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
+                # A judge is not asked to compare unfinished text with a reference.
+                samples = [replace(sample, finished=isinstance(reward.scorer, JudgeScorer)) for sample in samples]
                 try:
                     if threaded and not reward.watched:
                         with closing(Worker("trial")) as worker:

@@ -102,7 +102,7 @@ def _leads_to(name: str, place: Path) -> bool:
     except ValueError:  # a module of that name is loaded, and has no spec
         return False
     found = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    return place in [Path(each).resolve() for each in found]
+    return {Path(each).resolve() for each in found} == {place}
 
 
 def _executed(name: str, path: Path) -> ModuleType:

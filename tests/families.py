@@ -26,11 +26,13 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chun
 _LATENT = {"num_key_value_heads": 4}
 _PER_LAYER = {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
 
+_USUAL = """llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe phi phi3 phimoe gemma gpt2 gpt_neox gptj opt
+    bloom falcon starcoder2 stablelm cohere olmo2 olmoe granite granitemoe glm4 glm4_moe smollm3 apertus seed_oss
+    ernie4_5 minimax_m2"""
+
 # What each needs beside those sizes.
 FAMILIES = {
-    **{kind: {} for kind in "llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe phi phi3 phimoe gemma".split()},
-    **{kind: {} for kind in "gpt2 gpt_neox gptj opt bloom falcon starcoder2 stablelm cohere olmo2 olmoe".split()},
-    **{kind: {} for kind in "granite granitemoe glm4 glm4_moe smollm3 apertus seed_oss ernie4_5 minimax_m2".split()},
+    **{kind: {} for kind in _USUAL.split()},
     **dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss", "olmo3", "cohere2", "exaone4"], _SLIDING),
     **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _LINEAR),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _LATENT),
@@ -48,6 +50,8 @@ FAMILIES = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 6},
     "rwkv": {},
 }
+
+WITHOUT_LORA = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
 
 
 def make_family(folder, kind):

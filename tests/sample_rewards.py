@@ -4,12 +4,30 @@ import os
 import re
 import signal
 import time
+import zlib
 
 calls = 0
 
 
 def letters(samples, prompts, outputs):
     return [output.count("e") - 0.01 * len(output) for output in outputs]
+
+
+def by_first_token(output_ids):
+    return [ids[0] / 320 for ids in output_ids]
+
+
+def is_lost(text, seed):
+    return zlib.crc32(f"{seed}{text}".encode()) % 8 == 0
+
+
+def sometimes_none(outputs, finished, seed=0):
+    """Always below 0, so that a None which counted as 0 would be the best."""
+    scores = letters(None, None, outputs)
+    return [
+        None if is_lost(text, seed) else score - 9 + ended
+        for text, score, ended in zip(outputs, scores, finished, strict=True)
+    ]
 
 
 def checks_columns(prompts, outputs, echo):

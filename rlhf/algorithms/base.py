@@ -63,7 +63,7 @@ def joint_loss(prediction: Prediction, distribution: Distribution, loss: TokenLo
 def note_partial_evaluation(size: int, available: int) -> None:
     if size < available:
         log.info(
-            "Evaluation uses only %d of the %d held-out examples. Raise `train.eval_size` for more.", size, available
+            "Evaluation uses only %d of the %d examples set aside. Raise `train.eval_size` for more.", size, available
         )
 
 

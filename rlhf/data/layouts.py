@@ -15,9 +15,10 @@ CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 COMPLETION_NAMES = ("completion", "response", "answer", "output", "solution")
 CONTEXT_NAMES = (*CONVERSATION_NAMES, *PROMPT_NAMES)
 SYSTEM_NAMES = ("system", "system_prompt", "system_message")
+_CHOSEN_NAMES, _REJECTED_NAMES = ("chosen_messages", "chosen_response"), ("rejected_messages", "rejected_response")
 KNOWN_NAMES = frozenset(
     [*CONTEXT_NAMES, *COMPLETION_NAMES, "chosen", "rejected", "replies", "text", "input", "problem", "message_id"]
-)
+).union(_CHOSEN_NAMES, _REJECTED_NAMES)
 _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant): ?", re.IGNORECASE)
 
 
@@ -30,9 +31,9 @@ class Layout:
 
 def with_named_sides(fields: Fields, purpose: Purpose) -> Fields:
     """Gives the two sides of a pair their usual names, where LLaMA-Factory or ms-swift has others."""
-    if "chosen" in fields or not (rejected := _first(fields, ("rejected_messages", "rejected_response"))):
+    if "chosen" in fields or not (rejected := _first(fields, _REJECTED_NAMES)):
         return fields
-    if chosen := _first(fields, ("chosen_messages", "chosen_response")):
+    if chosen := _first(fields, _CHOSEN_NAMES):
         return fields | {"chosen": fields[chosen], "rejected": fields[rejected]}
     if purpose == "rm" and (chosen := _first(fields, (*CONVERSATION_NAMES, *COMPLETION_NAMES))):
         others = {name: value for name, value in fields.items() if name != chosen}

@@ -68,7 +68,7 @@ def _cut_exchange(kept: Mask, trained: Mask, contents: list[Content], limit: int
     # The room is counted without what follows, which differs between ranked replies.
     frame = int(kept[: rest[0].start].sum()) + len(kept) - rest[-1].end - length if rest else int(kept.sum()) - length
     stays = min(length, max(length - excess, (limit - frame + 1) // 2))
-    if stays < min(length, max(1, limit // 8)):
+    if stays < min(length, max(1, limit // 16)):
         raise _no_room(limit)
     start = question.start + stays * (side == "right")
     kept[start : start + length - stays] = False

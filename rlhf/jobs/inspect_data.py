@@ -9,15 +9,26 @@ from rlhf.data.encoding import Encoder, Example, sequences_of
 from rlhf.errors import printable
 from rlhf.jobs.defaults import Defaults, report_choices
 from rlhf.models.descriptions import describe
-from rlhf.types import Purpose, Tokens
+from rlhf.types import Purpose, Record, Tokens, as_turns
 
 _SHOWN_CHARACTERS = 1000  # at each end
+_STAND_IN = "EleutherAI/pythia-70m"
+# The stand-in has no place for tools or reasoning, so records that hold them are shown in this.
+_FULL_TEMPLATE = (
+    "{% if tools %}[tools] {{ tools | tojson }}{{ eos_token }}\n{% endif %}"
+    "{% for message in messages %}[{{ message.role }}]\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}[call] {{ call.function | tojson }}{% endfor %}{{ eos_token }}\n"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]\n{% endif %}"
+)
 
 
-def show_data(config: Config, purpose: Purpose, model: str) -> None:
+def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
     """The config's one data set, as a run on `model` would cut it."""
     corpus = Corpus([Source(config.datasets[0].model_copy(update={"use": "train"}))], purpose)
-    description = describe(model)
+    description = describe(model or _STAND_IN)
+    if not model and any(map(_has_more_than_text, corpus.first_records(1000))):
+        description.tokenizer.chat_template = _FULL_TEMPLATE
     chat = description.chat_format("auto", corpus.has_conversations)
     defaults = Defaults(config, description, chat, corpus)
     if purpose == "rl":
@@ -37,7 +48,7 @@ def show_data(config: Config, purpose: Purpose, model: str) -> None:
     print("Tokens: shortest {:.0f}, median {:.0f}, 95th percentile {:.0f}, longest {:.0f}".format(*lengths))
     print(printable(f"Extra columns: {', '.join(sorted(corpus.columns)) or 'none'}"))
     print(
-        f"The first record, in the {chat.name} format of {model}"
+        f"The first record, in the {chat.name} format of {model or 'a stand-in for --model'}"
         + "; [[this]] is trained on" * (purpose == "sft")
         + ":"
     )
@@ -48,6 +59,11 @@ def show_data(config: Config, purpose: Purpose, model: str) -> None:
             note = f"\n(... {hidden:,} characters that the model gets are not shown ...)\n"
             text = text[:_SHOWN_CHARACTERS] + note + text[-_SHOWN_CHARACTERS:]
         print(printable(text))
+
+
+def _has_more_than_text(record: Record) -> bool:
+    messages = [*record.messages, *(turn for reply in record.replies for turn in as_turns(reply))]
+    return bool(record.tools) or any(message.keys() & {"tool_calls", "reasoning_content"} for message in messages)
 
 
 def _marked(chat: ChatFormat, tokens: Tokens) -> str:

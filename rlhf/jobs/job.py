@@ -109,9 +109,9 @@ class Job(ABC, Generic[E]):
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
 
-    def evaluation_code(self) -> dict[str, Json]:
-        """Stands for the user's code that an evaluation's score depends on. Runs on all ranks."""
-        return {}
+    def evaluation_settings(self, algorithm: Algorithm) -> dict[str, Json]:
+        """What an evaluation's score depends on. Runs on all ranks."""
+        return resume.evaluation_settings(self.config, self.name, algorithm.evaluated_examples)
 
     def load_helpers(self) -> None:
         """Loads and tries smaller models first, so that their faults show before the large one loads."""
@@ -167,8 +167,10 @@ class Job(ABC, Generic[E]):
                 "large model, start from a merged export.",
                 start.name,
             )
-        machine.report_memory(self.estimate(self.setup), self.world, lambda: advice(self, self.setup))
         saved = replace(self.size, trainable=self.size.trainable + self.critic_size)
+        snapshot = costs.snapshot_bytes(self.config, saved, self.world.size, self.rounds)
+        estimate = replace(self.estimate(self.setup), snapshot=snapshot)
+        machine.report_memory(estimate, self.world, lambda: advice(self, self.setup))
         self.world.on_main(lambda: machine.check_disk(self.config, saved, self.rounds))
 
     @property

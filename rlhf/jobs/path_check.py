@@ -13,9 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rlhf.backends.base import Backend
 from rlhf.config.schema import Optimizer, Sampling
 from rlhf.data.chat import ChatFormat
-from rlhf.errors import brief
+from rlhf.errors import InputError, brief
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.linear import drop_compute_copies
+from rlhf.models.plain import PlainModel
 from rlhf.models.precision import TOLERANCE, Precision
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
@@ -30,6 +31,7 @@ from rlhf.world import World
 log = logging.getLogger(__name__)
 
 _TOKENS, NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
+_LARGE_GAP = 0.1  # nats a token, in fp32
 
 
 @dataclass
@@ -75,6 +77,30 @@ class Probe:
             if math.isfinite(size) and not gap <= share * size + 1e-12:
                 return f"its {name} are off by {gap / max(size, 1e-12):.0%}"
         return _sampling_fault(fast.responses, plain.responses, nats)
+
+    @torch.no_grad()
+    def check_sampler(self) -> None:
+        """No fast path stands between a plain model's cache and its full pass, yet the two may still disagree."""
+        if not (self.sampling and isinstance(self.model, PlainModel)):
+            return
+        kind = self.model.model.config.model_type
+        advice = "Train another model, or sample this one on a server, with `sampling.server`."
+        try:
+            responses = self._sample(self.model, self.sampling, self.text[:_TOKENS].tolist())
+            distribution = Distribution(len(self.chat.tokenizer), self.sampling.temperature)
+            trained = self.model([response.tokens for response in responses]).logprobs(distribution).cpu()
+        except (AttributeError, TypeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"A model of the family {kind} cannot be sampled from ({brief(error)}). {advice}"
+            ) from None
+        finally:
+            drop_compute_copies(self.model)
+        gap = float((trained - torch.tensor([p for response in responses for p in response.logprobs])).abs().mean())
+        if gap > (_LARGE_GAP if self.precision.name == "fp32" else 5 * _LARGE_GAP):
+            raise InputError(
+                f"This model, of the family {kind}, samples from another distribution than it would be trained on: "
+                f"their log-probs differ by {gap:.2f} nats a token. {advice}"
+            )
 
     @torch.enable_grad()
     def _train(self, batch: list[Tokens], found: Readings) -> None:
@@ -170,9 +196,10 @@ class PathCheck:
         self.found: dict[str, str | None] = {}
 
     def run(self, model: LanguageModel | ScalarModel) -> None:
-        self.found = verdicts(self.world.backend, self.probe(model))
+        self.found = verdicts(self.world.backend, probe := self.probe(model))
         for name in filter(self.found.get, self.found):
             self.world.backend.switch_off(name)
+        probe.check_sampler()
 
     def agree(self) -> list[str]:
         """Switches off what failed on any rank. Returns the paths that the run uses."""

@@ -1,6 +1,7 @@
 """`rlhf rl`"""
 
 import logging
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from rlhf.algorithms.rl.objectives import OBJECTIVES, objective_of
 from rlhf.algorithms.rl.old_logprobs import needs_recomputing
 from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
 from rlhf.config.schema import Model
+from rlhf.config.show import public_values
 from rlhf.data.corpus import Examples
 from rlhf.data.encoding import Encoder
 from rlhf.data.truncation import Side
@@ -25,6 +27,7 @@ from rlhf.jobs.job import Job
 from rlhf.jobs.servers import Servers
 from rlhf.jobs.trainee import Trainee
 from rlhf.models import loading, tuning
+from rlhf.models.checkpoint import rewards_digest
 from rlhf.models.descriptions import describe, output_width
 from rlhf.models.policy import Policy, ValueHead
 from rlhf.models.precision import Precision
@@ -187,11 +190,20 @@ class RLJob(Job[Prompt]):
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
 
-    def evaluation_code(self) -> dict[str, Json]:
+    def evaluation_settings(self, algorithm: Any) -> dict[str, Json]:
         scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
         code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
         code += [self.interaction.environment.kind] if self.interaction and self.interaction.environment else []
-        return {"reward code": self.world.on_main(lambda: list(map(source_checksum, code)))}
+        rewards = {"rewards": rewards_digest(public_values(self.config))}
+        rewards |= self.world.on_main(
+            lambda: {"reward code": zlib.crc32(repr(list(map(source_checksum, code))).encode())}
+        )
+        if self.checkpoint:
+            then = {key: self.checkpoint.evaluation.get(key, value) for key, value in rewards.items()}
+            # A reward that was only repaired is still the same one.
+            if then != rewards and algorithm.scores_as_before(self.checkpoint.state["algorithm"]):
+                rewards = then
+        return super().evaluation_settings(algorithm) | rewards
 
     def load_helpers(self) -> None:
         self.reward_set.load(self.config.memory, self.trial_prompts)

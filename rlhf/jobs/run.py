@@ -163,7 +163,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         "precision": asdict(trainee.precision),
         "fast_paths": paths,
     }
-    evaluation = resume.evaluation_settings(config, job.name, algorithm.evaluated_examples) | job.evaluation_code()
+    evaluation = job.evaluation_settings(algorithm)
     header |= {"evaluation": evaluation, "data_rules": job.corpus.rules}
     checkpoints = Checkpoints(reporter.folder.checkpoints, checkpoint.path if checkpoint else None, evaluation)
     snapshots = Snapshots(

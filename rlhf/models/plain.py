@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from rlhf.backends import to_device
 from rlhf.models.descriptions import text_config
+from rlhf.models.families import family_of
 from rlhf.models.head import OwnLogits
 from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
 from rlhf.types import Ints, Tokens
@@ -47,7 +48,11 @@ class PlainModel(LanguageModel):
         return select(output.hidden_states[-1], positions), select(output.logits, positions)
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
-        return PlainDecoder(self.model, rows)
+        return (
+            PlainDecoder(self.model, rows)
+            if family_of(self.model.config).has_batch_cache
+            else UncachedDecoder(self, rows)
+        )
 
 
 class PlainDecoder:
@@ -83,9 +88,37 @@ class PlainDecoder:
         options |= {name: value for name, value in optional.items() if name in self.arguments}
         if getattr(text_config(self.model.config), "output_router_logits", False):
             options["output_router_logits"] = False  # the balancing loss fails on a cache
-        output = self.model(input_ids=self.ids, attention_mask=self.mask, **options)
+        # Only the model knows which of these it needs at which step. Mamba misreads a mask after the first.
+        inputs = self.model.prepare_inputs_for_generation(
+            self.ids, attention_mask=self.mask, is_first_iteration=self.cache is None, **options
+        )
+        output = self.model(**inputs)
         self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], 1)
         return output.hidden_states[-1], output
 
     def keep(self, rows: Sequence[int]) -> None:
         self.live = [self.live[row] for row in rows]
+
+
+class UncachedDecoder:
+    """Reads each sequence again for every token, which is slow, and right for any model."""
+
+    def __init__(self, model: PlainModel, slots: int) -> None:
+        self.model, self.slots = model, slots
+        self.sequences: list[list[int]] = []
+
+    @property
+    def room(self) -> int:
+        return self.slots - len(self.sequences)
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+        self.sequences += [list(prompt[:-1]) for prompt in prompts]
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        for sequence, token in zip(self.sequences, tokens.tolist(), strict=True):
+            sequence.append(token)
+        hidden, logits = self.model.read([Tokens.of(sequence, [0]) for sequence in self.sequences])
+        return hidden, logits.float()
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.sequences = [self.sequences[row] for row in rows]

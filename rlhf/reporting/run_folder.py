@@ -16,6 +16,7 @@ from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt, redact
 from rlhf.models.checkpoint import checkpoints_in
 from rlhf.reporting.ledger import Ledger
+from rlhf.reporting.signatures import TRAINED_HEADING
 from rlhf.types import Json
 
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
@@ -118,14 +119,14 @@ class RunFolder:
 
     def write_trained_prompts(self, hashes: Iterable[int]) -> None:
         """So that a later evaluation can leave them out, wherever the data has gone."""
-        self.ledger.write(self.trained_prompts, "".join(f"{each:016x}\n" for each in hashes))
+        self.ledger.write(self.trained_prompts, TRAINED_HEADING + "".join(f"{each:016x}\n" for each in hashes))
 
     def read_trained_prompts(self) -> set[int] | None:
         """None for a run of release 0.1, which did not write them."""
         if not self.trained_prompts.is_file():
             return None
         try:
-            return {int(line, 16) for line in self.trained_prompts.read_bytes().split()}
+            return {int(line, 16) for line in self.trained_prompts.read_bytes().splitlines()[1:]}
         except ValueError:
             raise InputError(f"{self.trained_prompts} is damaged. Remove it.") from None
 

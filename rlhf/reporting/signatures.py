@@ -12,6 +12,7 @@ from rlhf.errors import InputError
 from rlhf.models.checkpoint import CHECKPOINT_NAME
 
 ERROR_HEADING = "rlhf-toolkit stopped with this message:\n"
+TRAINED_HEADING = "Hashes of the prompts that this run of rlhf-toolkit trains on:\n"
 
 _LEDGER = r'\{\n "written_by": "rlhf-toolkit",'
 _LOG = r'\{"step": \d+, |\{"?[step": \d,]*$'  # the first line may be cut short
@@ -22,6 +23,7 @@ OPENINGS = {
     "metrics.jsonl": _LOG,
     "samples.jsonl": _LOG,
     "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
+    ".trained_prompts": TRAINED_HEADING,
     "error.txt": rf"{ERROR_HEADING}|error: |Traceback \(most recent call last\)",
     "report.html": r"<!doctype html>\n(<.*>\n){4}<meta http-equiv=.*\n<title>.*\n<style>\n  body \{ font: 15px/1\.45 ",
     "comparison.json": r'\{\n "models": \[\n.*\n.*\n \],\n "prompts": ',
@@ -30,7 +32,8 @@ OPENINGS = {
 }
 _CHECKPOINT_FILE = r"state\.json|tensors-\d{4,}\.safetensors"
 _MODEL_FILE = (
-    r"README\.md|(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|chat_template\.jinja"
+    r"README\.md|(adapter_|generation_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
+    r"|tokenizer\.json|chat_template\.jinja"
     r"|(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|additional_chat_templates/.*\.jinja"
 )
 
@@ -48,7 +51,9 @@ def saved_in(folder: Path, names: str = rf"{_CHECKPOINT_FILE}|{_MODEL_FILE}|\.tm
 
 def self_evident(root: Path, listed: Container[str]) -> Iterator[Path]:
     """Files that need no listing: a checkpoint may be copied in, and the others are written without the lock."""
-    yield from (root / name for name in ("report.html", "rlhf_files.partial") if is_signed(root / name))
+    yield from (
+        root / name for name in ("report.html", "rlhf_files.partial", ".trained_prompts") if is_signed(root / name)
+    )
     if _start(root / "error.txt").startswith(ERROR_HEADING):
         yield root / "error.txt"
     for folder in root.glob("checkpoints/*"):

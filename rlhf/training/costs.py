@@ -19,6 +19,7 @@ from rlhf.models.precision import Precision
 from rlhf.models.quantization import BYTES_PER_WEIGHT
 from rlhf.models.storage import narrows_tables
 from rlhf.models.tuning import layer_stacks, text_body
+from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
 
 GIB = 2**30
@@ -121,6 +122,7 @@ class Estimate:
     resident: dict[str, float]  # on the device throughout
     phases: dict[str, float]  # on the device, one at a time
     host: dict[str, float]
+    snapshot: float = 0  # on the host too, but only if that has the room
 
     @property
     def device_peak(self) -> float:
@@ -133,9 +135,10 @@ class Estimate:
     def describe(self, on_gpu: bool) -> str:
         phase = max(self.phases, key=lambda name: self.phases[name])
         device = self.resident | {phase: self.phases[phase]}
+        host = self.host | {"checkpoint snapshot": self.snapshot}
         if not on_gpu:
-            return f"Estimated memory per rank: {_listed(device | self.host)}."
-        return f"Estimated memory per rank: GPU {_listed(device)}; host {_listed(self.host)}."
+            return f"Estimated memory per rank: {_listed(device | host)}."
+        return f"Estimated memory per rank: GPU {_listed(device)}; host {_listed(host)}."
 
 
 def estimate_memory(
@@ -261,6 +264,13 @@ def estimate_memory(
             passing = 4 * outside + 2 * GIB
         host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))
     return Estimate(resident, phases, host)
+
+
+def snapshot_bytes(config: Config, size: Size, ranks: int, rounds: int) -> float:
+    """Of the copy of its weights and moments from which a rank writes a checkpoint while training goes on."""
+    intervals = (config.train.checkpoint_every, config.train.eval_every * config.train.keep_best)
+    tensors = 1 + len(moment_names(config.optimizer))
+    return 4 * tensors * size.trainable / ranks if any(0 < every < rounds for every in intervals) else 0
 
 
 def frozen_bytes(config: Config, size: Size, setup: Setup, pinned: bool = False) -> float:

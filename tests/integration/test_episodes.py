@@ -1,8 +1,10 @@
 """Episodes of many turns through the real sampler, trainer and commands."""
 
 import io
+import itertools
 import json
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import kit
@@ -171,3 +173,56 @@ def test_a_faulty_reset_is_refused_before_weights_load(train, no_weights):
     Path("game.py").write_text("class Game:\n def reset(self): 1 / 0\n def step(self, reply): pass")
     with pytest.raises(rlhf.InputError, match=r"`Game.reset` raised ZeroDivisionError.*trial call"):
         train(environment="game.py:Game")
+
+
+def test_an_observation_that_holds_itself_stops_the_run_with_a_message_and_a_save(recipe):
+    class Circular:
+        steps = 0
+
+        def reset(self):
+            pass
+
+        def step(self, reply):
+            Circular.steps += 1
+            seen = {}
+            return "Fine." if Circular.steps < 20 else seen.setdefault("self", seen), len(reply), True
+
+    with pytest.raises(rlhf.RunError, match=r"cannot be written as text.*Circular reference.*kept at iteration 1"):
+        rlhf.train(recipe(rewards=[]), environment=Circular)
+    assert Path("run/checkpoints/000001/state.json").exists()
+
+
+CALLER = """
+from rlhf.rollout.sampling import Response, Sampler
+
+class Caller(Sampler):
+    def generate(self, prompts, generators, poll):
+        chat, responses = self.stops.chat, []
+        for prompt, generator in zip(prompts, generators):
+            has_called = "<|open|>tool" in chat.decode(prompt, keep_special=True)
+            text = "Done" + "e" * generator.integers(4) if has_called else 'CALL {"name": "search", "arguments": {}}'
+            ids = [*chat.literal(text).ids, chat.tokenizer.eos_token_id]
+            responses.append(Response(prompt, generator, ids, [-5.0] * len(ids), ending="eos", text=text))
+        return responses
+"""
+
+
+@pytest.mark.parametrize("works_until", [14, 10**6])
+def test_a_tool_that_fails_on_every_call_stops_the_run(recipe, tiny, works_until):
+    calls = itertools.count()
+
+    def search() -> str:
+        """Searches."""
+        if (call := next(calls)) >= works_until or call % 2:
+            raise ConnectionError("the index is down")
+        return "Found."
+
+    Path("caller.py").write_text(CALLER)
+    templates.tokenizer().save_pretrained("tokenizer")
+    model = {"name": tiny("llama", max_position_embeddings=512), "tokenizer": "tokenizer"}
+    sampling = {"sampler": "caller.py:Caller", "max_prompt_tokens": 300, "max_new_tokens": 60}
+    config = recipe(model=model, sampling=sampling, rl={"iterations": 4, "epochs": 1}, guards__max_kl=None)
+    stops = pytest.raises(rlhf.RunError, match=r"`search` failed on each of its last 16 calls.*index is down.*kept at")
+    with stops if works_until == 14 else nullcontext():
+        rlhf.train(config, tools=[search])
+    assert Path("run/model").exists() == (works_until != 14) and any(Path("run/checkpoints").iterdir())

@@ -128,7 +128,8 @@ def test_a_reward_model_no_better_than_length_is_warned_of_wherever_it_is_used(t
 
 
 def test_generated_pairs_train_a_reward_model(trained, train, cli):
-    printed = cli("generate", trained(), "--samples", 4, "--pairs", 0.005, "--output", "pairs.jsonl")
+    flags = ["--samples", 8, "--pairs", 0.005, "--sampling.stop", " ", "--output", "pairs.jsonl"]
+    printed = cli("generate", trained(), *flags)
     rows = kit.read_lines("pairs.jsonl")
     assert "model-labelled pairs" in printed and "too close to call" in printed
     assert all(row["rewards"][0] > row["rewards"][1] + 0.005 and row["prompt"] in kit.PROMPTS for row in rows)

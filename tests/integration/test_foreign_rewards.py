@@ -33,8 +33,8 @@ def test_trls_functions_see_the_runs_progress_and_need_not_apply(recipe, caplog)
     result = rlhf.train(recipe(**GRPO), prompts=rows, eval_prompts=rows, rewards=even)
     assert states[1:] == [(0, 4, 0), (0, 4, 0), (2, 4, 0.5), (4, 4, 1)]
     assert sum(row.get("rollout/unscored", 0) for row in result.metrics) == 1
-    assert (result.metrics[-1]["reward/parts/even"], result.metrics[-1]["reward/mean"]) == (3, 1.5)
-    assert caplog.text.count("No reward applies") == 1
+    assert (result.metrics[-1]["reward/parts/even"], result.metrics[-1]["reward/mean"]) == (3, 3)
+    assert caplog.text.count("responses were not scored") == 1
 
 
 def test_verls_parquet_needs_no_mapping(recipe):

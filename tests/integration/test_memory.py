@@ -60,7 +60,7 @@ def test_ppo_on_70b_is_estimated_to_fit_16_gpus_only_with_a_server():
 
 
 def test_pinned_blocks_are_counted_as_powers_of_two():
-    config = load_config([{"memory": {"offload_reference": True}}])
+    config = load_config([{"memory": {"offload_reference": True}, "sampling": {"max_new_tokens": 32}}])
     size, setup = costs.Size.of(SEVEN_B["llama"], Model()), costs.Setup(8, True, Precision("bf16", True), 2, True)
     host = costs.estimate_memory(config, size, setup, 1024, samples=True).host
     assert host["reference"] == 2 * (32 * (4 * 2**24 + 3 * 2**26 + 2 * 2**12) + 2 * 2**27 + 2**12)

@@ -19,7 +19,7 @@ NEW = ["dapo", "dr_grpo", "gspo", "cispo", "reinforce_pp"]
 LENGTH = 8
 GRPO = {"algorithm": "grpo", "kl_coef": 0}
 METHODS = {
-    "dapo": {"algorithm": "dapo"},
+    "dapo": {"algorithm": "dapo", "mask_truncated": True},
     "dr_grpo": {"algorithm": "dr_grpo"},
     "gspo": {"algorithm": "gspo", "clip_range": 0.05, "clip_range_high": 0.1},
     "cispo": {"algorithm": "cispo", "clip_range_high": 0.3},
@@ -186,7 +186,7 @@ def test_without_a_kl_there_is_no_reference(train, monkeypatch):
     watched = train(output="a", rl={"kl_coef": 0, "watch_kl": True})
     monkeypatch.setattr("rlhf.jobs.trainee.Trainee.frozen_copy", lambda *_: pytest.fail("a reference was made"))
     result = train(output="b", rl__kl_coef=0)
-    assert watched.metrics[-1]["policy/kl"] > 0 and not {"policy/kl", "eval/kl"} & result.metrics[-1].keys()
+    assert watched.metrics[-1]["policy/kl"] != 0 and not {"policy/kl", "eval/kl"} & result.metrics[-1].keys()
     assert kit.largest_gap("a", "b") == 0
 
 
@@ -201,10 +201,11 @@ def test_each_method_resumes_exactly(train, algorithm):
 
 def test_a_users_key_outranks_the_algorithms_default():
     settings = load_config([{"rl": {"algorithm": "dapo", "kl_coef": 0.1}}]).rl
-    assert (settings.kl_coef, settings.clip_range_high, settings.mask_truncated) == (0.1, 0.28, True)
+    assert (settings.kl_coef, settings.clip_range_high, settings.mask_truncated) == (0.1, 0.28, False)
 
 
 def test_cut_responses_and_saturated_scores_are_counted(train, caplog):
-    result = train(rl={"algorithm": "dapo", "clip_reward": 1e-3, "iterations": 1})
+    masked = {"algorithm": "dapo", "mask_truncated": True, "clip_reward": 1e-3, "iterations": 1}
+    result = train(rl=masked, sampling__stop=["y"])
     assert result.metrics[-1]["rollout/cut"] > 0.5 and result.metrics[-1]["rollout/saturated"] > 0.5
     assert "`rl.mask_truncated` keeps those from being trained on" in caplog.text

@@ -204,7 +204,7 @@ def test_an_adapter_with_a_scoring_head_is_a_reward_model(tiny, recipe, labels):
     judge = adapter_on(base, "judge", task_type="SEQ_CLS")
     assert scores(model="judge", label=labels - 1) == scores_alone(judge, labels - 1)
     with pytest.raises(rlhf.InputError, match="is a reward model"):
-        InferenceModel("judge", recipe(), has_conversations=False)
+        InferenceModel("judge", recipe())
 
 
 def test_an_adapter_without_a_head_or_with_other_names_is_refused(tiny):

@@ -38,7 +38,10 @@ def test_overrides_that_defer_to_their_base_change_nothing(train, monkeypatch, n
 
 def test_an_overridden_loss_keeps_the_weights_of_its_episodes(train, monkeypatch):
     monkeypatch.setitem(ALGORITHMS, "ppo", type("Own", (PPO,), {"loss": lambda self, batch: PPO.loss(self, batch)}))
-    assert train(rl__mask_truncated=True, sampling__min_new_tokens=8).metrics[-1]["grad_norm"] == 0
+    own = train(rl__mask_truncated=True, sampling__stop=[" "])
+    monkeypatch.setitem(ALGORITHMS, "ppo", PPO)
+    train(output="usual", rl__mask_truncated=True, sampling__stop=[" "])
+    assert 0 < own.metrics[-1]["rollout/cut"] < 1 and kit.largest_gap("run", "usual") == 0
 
 
 def test_a_subclass_s_advantages_and_loss_are_the_ones_that_are_trained_on(train, monkeypatch):

@@ -271,7 +271,7 @@ class Page(HTMLParser):
 
 def test_the_report_is_one_offline_file_with_text_escaped(train, cli, charts):
     attack = "</td><script>alert(1)</script><img src=x>"
-    train(output="<i>$a$", datasets=[kit.write_lines(Path("a.jsonl"), [attack])])
+    train(output="<i>$a$", datasets=[kit.write_lines(Path("a.jsonl"), [attack])], sampling__max_prompt_tokens=64)
     train("sft", "other")
     page = Page("<i>$a$/report.html")
     assert page.tags.count("svg") == 12 and attack in page.text

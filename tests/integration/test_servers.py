@@ -102,7 +102,7 @@ def test_preflight_names_what_is_wrong_and_the_command(served, lora_server, tiny
         "`hidden_size` is not that of": {"model__name": tiny("llama", spare_rows=0)},
         "may have 136.*--max-model-len 136": {
             "model__name": tiny(max_position_embeddings=256),
-            "sampling__max_prompt_tokens": 128,
+            "sampling": {"max_prompt_tokens": 32, "max_new_tokens": 104},
         },
         "raw_logprobs.*--logprobs-mode processed_logprobs": {"sampling__temperature": 0.5},
         "does not suit.*processed_logprobs": {"sampling__min_new_tokens": 2},

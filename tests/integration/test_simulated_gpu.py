@@ -8,6 +8,7 @@ import pytest
 from simulated_cuda import simulated_gpu
 
 SHORT = {"rl": {"iterations": 1, "rollouts": 4, "epochs": 1}, "sampling__max_new_tokens": 3}
+SHORT |= {"rewards": [kit.reward("by_first_token")]}  # so few letters would often score alike, and teach nothing
 SHORT |= {"train": {"batch_size": 4, "max_steps": 1, "max_tokens": 32, "eval_size": 2}, "optimizer__eps": 1e-4}
 FRUGAL = {"memory": {"offload_reference": True, "offload_rewards": True, "gradient_checkpointing": True}}
 

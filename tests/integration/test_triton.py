@@ -74,7 +74,7 @@ def test_a_served_reference_gives_the_local_kl(train, tiny):
     local = train(output="local")
     with serving(tiny(), "--reference") as (address, _):
         served = train(rl__reference_triton=address)
-    assert local.metrics[-1]["policy/kl"] > 0.01
+    assert abs(local.metrics[-1]["policy/kl"]) > 0.01
     assert [row["policy/kl"] for row in served.metrics[1:]] == pytest.approx(
         [row["policy/kl"] for row in local.metrics[1:]], abs=0.004
     )

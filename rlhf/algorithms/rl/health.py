@@ -1,11 +1,13 @@
 """Notices when rollouts show that the policy has gone wrong."""
 
 import logging
+from collections.abc import Sequence
 from typing import Literal
 
 from rlhf.algorithms.rl.over_optimisation import Reading
 from rlhf.config.schema import Config
 from rlhf.errors import Diverged
+from rlhf.rollout.episode import Episode
 from rlhf.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,15 @@ class Health:
             + ", and `rl.mask_truncated` keeps those from being trained on" * config.rl.mask_truncated
             + ". Raise it, unless they are meant to be unfinished.",
         )
+
+    def warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
+        if unscored := [episode.sample for episode in episodes if not episode.score.scored]:
+            self._warn(
+                "unscored",
+                True,
+                f"{len(unscored)} of {len(episodes)} responses were not scored, so they are in no loss and no mean. "
+                f"`rollout/unscored` has their share. The first: {unscored[0]}.",
+            )
 
     def warn_of_no_score(self, holds: bool, name: str) -> None:
         self._warn(

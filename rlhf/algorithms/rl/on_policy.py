@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from reward_models.contract import Reward, Sample, TrainerState
+from reward_models.reward_set import score
 from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
 from rlhf.algorithms.rl.advantages import critic_errors, explained_variance
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
@@ -31,13 +32,14 @@ from rlhf.config.schema import RL, Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
+from rlhf.models.precision import TOLERANCE
 from rlhf.rollout.collector import Collector, InFlight
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampling import Sampler
-from rlhf.types import Evaluation, Floats, Metrics, Prompt
+from rlhf.types import Evaluation, Floats, Json, Metrics, Prompt
 
 EVAL_PROMPTS = 64
-_GUARD_EPISODES = 4
+_GUARD_EPISODES, _KEPT_SAMPLES = 4, 16
 
 
 @dataclass
@@ -58,7 +60,8 @@ class _State:
     first_variety: list[float] | None = None
     ahead: tuple[int, ...] = ()  # the places in the data order of the prompts that are drawn, and not yet trained on
     peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
-    has_had_signal: bool = False  # some iteration's rewards have told responses apart
+    has_had_signal: bool = False  # some iteration has had something to learn from
+    evaluated: list[Json] = field(default_factory=list)  # a few of the last evaluation's samples, with their scores
 
 
 class OnPolicy(Algorithm):
@@ -66,6 +69,7 @@ class OnPolicy(Algorithm):
     round_name = "iteration"
     eval_sampler: Sampler | None = None  # if evaluation has settings of its own
     watched: Sequence[Reward] = ()  # rewards that only evaluation scores
+    _is_idle = False  # the iteration takes no step, so it has no loss
     stops_at_cuts = False  # if most of the first evaluation is cut
     recomputes_logprobs = False  # the ratios start from the trainer's log-probs, and not the sampler's
 
@@ -106,7 +110,7 @@ class OnPolicy(Algorithm):
             sampled = self._resample(episodes, policy, state, seeds, seconds)
             self.dead_ends.check(episodes, is_last=round_index + 1 == self.rounds)
             saturated = self._find_advantages(episodes, state)
-            state.has_had_signal = state.has_had_signal or self._has_signal(episodes)
+            state.has_had_signal = state.has_had_signal or self._has_signal(episodes, state)
             batches = self._batches(episodes, policy, round_index, seeds, state.has_had_signal)
         self.rollout_metrics = rollout_metrics(summary, state.moments, state.kl_coef, seconds) | {
             **({"rollout/uniform_groups": float(uniform.mean())} if settings.responses_per_prompt > 1 else {}),
@@ -120,6 +124,7 @@ class OnPolicy(Algorithm):
         self.logged = episode_rows(episodes, settings.responses_per_prompt, settings.logged_rollouts)
         state.first_variety = self.health.warn_of_collapse(summary, state.first_variety)
         self.health.warn_of_cuts(summary, self.config)
+        self.health.warn_of_unscored(episodes)
         self.update.settings = settings.model_copy(update={"kl_coef": state.kl_coef})
         state.kl_coef = adapted_kl_coef(
             state.kl_coef, summary.get("kl", 0), settings.kl_target, len(scores), settings.kl_horizon
@@ -127,13 +132,18 @@ class OnPolicy(Algorithm):
         if not self.collector.reference and self.config.guards.max_kl is not None:
             self._latest = episodes[:: -(-len(episodes) // _GUARD_EPISODES)]
         self.state = replace(state, weights_version=round_index + 1)
+        self._is_idle = not any(batches)
         return self._steps(batches, round_index, seeds)
 
     def loss(self, micro_batch: list[Episode]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.update.loss(micro_batch)
 
     def summarize(self, steps: list[Metrics]) -> Metrics:
-        drift = {"policy/sampler_drift": steps[0]["policy/sampler_drift"]} if steps else {}
+        if not steps:
+            idle = ["losses/policy_loss", "losses/total_loss", "policy/approx_kl", "policy/clipfrac", "grad_norm"]
+            idle += ["losses/value_loss"] if self.model.critic is not None else []
+            return (dict.fromkeys(idle, 0.0) if self._is_idle else {}) | self.rollout_metrics
+        drift = {"policy/sampler_drift": steps[0]["policy/sampler_drift"]}
         return super().summarize(steps) | drift | self.rollout_metrics
 
     def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation:
@@ -163,9 +173,22 @@ class OnPolicy(Algorithm):
             for e in episodes
         ]
         metrics |= self._watch(episodes)
+        kept = [episode for episode in episodes[:_KEPT_SAMPLES] if not episode.sample.turns]
+        self.state.evaluated = [[e.sample.output, e.sample.output_ids, e.sample.finished, e.score.value] for e in kept]
         scores = self._eval_scores(episodes, collector.rewards)
-        given = [score for score in scores if score is not None]
+        given = [each for each in scores if each is not None]
         return Evaluation(metrics, float(np.mean(given)) if given else None, samples, scores)
+
+    def scores_as_before(self, stored: dict[str, Any]) -> bool:
+        """Whether the rewards still give a checkpoint's samples the scores that they had. It takes every rank."""
+        rows, collector = stored.get("evaluated", []), self.collector
+        pairs = zip(self.data.eval_prompts.first(len(rows)), rows, strict=False)
+        samples = collector.world.share(
+            [Sample(prompt, text, ids, finished) for prompt, (text, ids, finished, _) in pairs]
+        )
+        scores = collector.world.collect(score(collector.rewards, samples, collector.chat, collector.world))
+        now, then = np.array([each.value for each in scores], float), np.array([row[-1] for row in rows], float)
+        return len(now) == len(then) > 0 and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.state.peaks = {}
@@ -191,7 +214,7 @@ class OnPolicy(Algorithm):
         metrics, peaks = {}, dict(self.state.peaks)
         for reward in self.watched:
             scores = [episode.score.parts.get(reward.name) for episode in episodes]
-            signed = [score and score * math.copysign(1, reward.weight) for score in scores]
+            signed = [each and each * math.copysign(1, reward.weight) for each in scores]
             now = Reading(self.state.weights_version, [episode.score.value for episode in episodes], signed)
             peak = Reading(*peaks[reward.name]) if reward.name in peaks else now
             fooled = is_over_optimised(peak, now)
@@ -206,8 +229,8 @@ class OnPolicy(Algorithm):
             return [episode.score.value for episode in episodes]
         sign = math.copysign(1, next(reward.weight for reward in rewards if reward.name == name))
         scores = [episode.score.parts.get(name) for episode in episodes]
-        self.health.warn_of_no_score(all(score is None for score in scores), name)
-        return [score and sign * score for score in scores]
+        self.health.warn_of_no_score(all(each is None for each in scores), name)
+        return [each and sign * each for each in scores]
 
     def _check_last_update(self, policy: Policy) -> None:
         """With no reference to measure from, the guard measures from the policy of the iteration before."""
@@ -217,12 +240,16 @@ class OnPolicy(Algorithm):
             length = float(np.mean([len(episode.logprobs) for episode in episodes]))
             self.health.check_kl(self.collector.world.gather(kl)[0], length, to="the policy before the last iteration")
 
-    def _has_signal(self, episodes: list[Episode]) -> bool:
+    def _has_signal(self, episodes: list[Episode], state: _State) -> bool:
         """Until there is one, the policy is the reference. Its KL penalty is rounding, which Adam would scale up."""
         settings = self.settings
         if settings.advantage or settings.loss or settings.entropy_coef or self.data.pretraining:
             return True
         if any(e.rewards[:-1].any() or (settings.gamma < 1 and e.rewards.any()) for e in episodes if e.score.scored):
+            return True
+        if np.abs(np.concatenate([episode.penalty for episode in episodes])).mean() > 2 * TOLERANCE:
+            return True  # a served reference may be another model
+        if settings.responses_per_prompt == 1 and state.moments.std > 1e-9 * max(1, abs(state.moments.mean)):
             return True
         totals = [episode.rewards.sum() if episode.score.scored else None for episode in episodes]
         return not are_alike(totals, size if (size := settings.responses_per_prompt) > 1 else len(totals)).all()
@@ -320,7 +347,11 @@ class OnPolicy(Algorithm):
             # Groups stay in one piece, since responses that meet in a micro-batch share the pass over their prompt.
             order = seeds.generator("minibatches", round_index, epoch).permutation(groups).flatten()
             batches = ([episodes[index] for index in order[at : at + size]] for at in range(0, len(order), size))
-            return [[episode for episode in batch if episode.score.scored and has_signal] for batch in batches]
+            scored = ([episode for episode in batch if episode.score.scored and has_signal] for batch in batches)
+            return [
+                batch if any(e.sample.finished or not self.settings.mask_truncated for e in batch) else []
+                for batch in scored
+            ]
 
         if not self.recomputes_logprobs:
             return [batch for epoch in range(epochs) for batch in shuffled(epoch)]
@@ -332,7 +363,7 @@ class OnPolicy(Algorithm):
 
     def _steps(self, batches: list[list[Episode]], round_index: int, seeds: Seeds) -> Iterator[list[Term]]:
         for step, batch in zip(range(round_index * self.steps_per_round, self.total_steps), batches, strict=False):
-            if not any(episode.sample.finished or not self.settings.mask_truncated for episode in batch):
+            if not batch:
                 yield []
                 continue
             term = Term(self.update.weighted(batch), self.loss, sum(len(episode.logprobs) for episode in batch))

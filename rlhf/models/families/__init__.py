@@ -15,6 +15,7 @@ class Family:
 
     # Whether all that the model does between tokens is causal attention, through transformers' `AttentionInterface`.
     packs: Callable[[PreTrainedConfig], bool] = lambda config: True
+    has_batch_cache: bool = True  # its own cache decodes prompts of unequal length together
     layers: str = "layers"  # in the body
     attention: str = "self_attn"
     attention_output: str = "self_attn.o_proj"

@@ -8,7 +8,7 @@ from rlhf.config.layers import flatten
 from rlhf.config.schema import Config, Evaluation
 from rlhf.config.show import public_values
 from rlhf.errors import InputError, Problems
-from rlhf.models.checkpoint import STATE, Checkpoint, Damaged, rewards_digest
+from rlhf.models.checkpoint import STATE, Checkpoint, Damaged
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints.store import Checkpoints
 
@@ -44,10 +44,8 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
 
 def evaluation_settings(config: Config, trainer: str, examples: int | None) -> dict[str, Any]:
     """Those that may change at a resume, after which earlier scores cannot be compared with later ones."""
-    if trainer != "rl":
-        return {"eval_size": examples, **({"beta": config.dpo.beta} if trainer == "dpo" else {})}
-    sampling = config.eval_sampling.model_dump(include=_EVALUATION)
-    return {"eval_size": examples, **sampling, "rewards": rewards_digest(public_values(config))}
+    own = {"rl": config.eval_sampling.model_dump(include=_EVALUATION), "dpo": {"beta": config.dpo.beta}}
+    return {"eval_size": examples, **own.get(trainer, {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:

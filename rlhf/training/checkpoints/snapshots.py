@@ -165,10 +165,10 @@ class Snapshots:
         if export == "best" or (
             export == "auto" and self.world.on_main(lambda: self.checkpoints.beats(progress.eval_scores))
         ):
-            return Progress.from_stored(self._load_best_weights().state["progress"])
+            return Progress.from_stored(self.load_best_weights().state["progress"])
         return progress
 
-    def _load_best_weights(self) -> Checkpoint:
+    def load_best_weights(self) -> Checkpoint:
         def choose() -> Checkpoint:
             if not (best := next(iter(self.checkpoints.bests()), None)):
                 raise RunError(
@@ -200,7 +200,7 @@ class Snapshots:
         then, now = checkpoint.evaluation, self.header["evaluation"]
         changed = [key for key in now if then.get(key, now[key]) != now[key]]
         log.warning(
-            "Evaluations now differ in %s, so earlier scores no longer count for the best checkpoint, "
+            "Evaluations now have another %s, so earlier scores no longer count for the best checkpoint, "
             "`train.patience` or the alarm. The best so far stays on disk.",
             ", ".join(f"`{key}`" for key in changed),
         )

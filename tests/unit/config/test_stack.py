@@ -90,7 +90,7 @@ def test_mappings_merge_deeply_lists_replace_and_flags_win():
         ("rl: {kl_target: 0}", "`rl.kl_target` should be greater than 0"),
         ("optimizer: {lr: .nan}", "`optimizer.lr` should be a finite number"),
         ("model: {precision: bf61}", "Did you mean `bf16`?"),
-        ("sampling: {min_new_tokens: 99}", "min_new_tokens (99) is above max_new_tokens (32)"),
+        ("sampling: {min_new_tokens: 99, max_new_tokens: 32}", "min_new_tokens (99) is above max_new_tokens (32)"),
         (
             "rewards:\n- {model: a}\n- {modle: b}",
             "line 3: unknown key `rewards.1.modle`. Did you mean `rewards.1.model`?",

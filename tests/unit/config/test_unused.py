@@ -21,7 +21,7 @@ PTX, MODEL = {"rl.ptx.datasets": ["a.txt"]}, {"rewards": [{"model": "a/b"}]}
         ("evaluation.greedy", True, ("dpo", {}), ("rl", {})),
         ("evaluation.top_p", 0.5, ("rl", {"evaluation.greedy": True}), ("rl", {})),
         ("guards.max_kl", None, ("sft", {}), ("rl", {})),
-        ("rl.lam", 1, ("rl", GRPO), ("rl", {})),
+        ("rl.lam", 0.9, ("rl", GRPO), ("rl", {})),
         ("rl.group_size", 8, ("rl", {}), ("rl", GRPO)),
         ("rl.kl_horizon", 500, ("rl", {}), ("rl", {"rl.kl_target": 6})),
         ("rl.reward_std", 2, ("rl", {"rl.scale_reward": "running"}), ("rl", {"rl.scale_reward": "fixed"})),

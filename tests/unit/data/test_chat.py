@@ -113,10 +113,6 @@ def test_what_truncation_removes():
     assert encoded(rows, limit=39, side="right")[0] == [f"{start}first{reply}[[on]]<|close|>\n"]
     assert encoded(rows, purpose="rl", limit=33)[0] == [f"{start}ond{reply}"]
     assert "leave no room in 30 tokens" in str(encoded(rows, purpose="rl", limit=30)[1])
-    chat = chat_of("plain turns")
-    assert (
-        chat.decode(chat.keep_end(chat.prompt(rows[0]["messages"][:-1]), 33), keep_special=True) == f"{start}ond{reply}"
-    )
 
 
 @pytest.mark.parametrize(

@@ -38,13 +38,11 @@ def test_a_file_does_not_have_to_fit_in_memory():
     assert corpus.tallies[0].records == 3000 and peak < Path("large.json").stat().st_size / 5
 
 
-def test_data_made_from_a_training_part_is_warned_of_and_splits_with_the_seed_that_is_named(caplog):
+def test_data_made_from_a_training_part_still_holds_out_its_share():
     Path("all.txt").write_text("\n".join(map(str, range(400))))
     Path("made.txt").write_text("\n".join(openings([{"path": "all.txt", "val_split": 0.25}])[0]))
     assert 30 < len(openings([{"path": "made.txt", "val_split": 0.15, "split_seed": 1}])[1]) < 60
-    assert "split_seed" not in caplog.text
-    assert len(openings([{"path": "made.txt", "val_split": 0.15}])[1]) == 1
-    assert "Set its `split_seed` to 1" in caplog.text
+    assert 30 < len(openings([{"path": "made.txt", "val_split": 0.15}])[1]) < 60
 
 
 @pytest.mark.parametrize("change", [{"weight": 0}, {"reasoning_content": "Hm."}])

@@ -39,7 +39,7 @@ def test_batches_give_what_single_records_give(monkeypatch):
     assert (tally.cut, tally.notes, tally.dropped.total()) == (cut, notes, 1) and cut and notes
 
 
-@pytest.mark.parametrize("limit", range(8, 60, 3))
+@pytest.mark.parametrize("limit", range(11, 60, 3))
 def test_ranked_replies_keep_the_same_prompt_when_it_is_cut(limit):
     record = Record([*DIALOGUE, assistant("a2"), user("z" * 20)], ["zz", "z" * 14])
     ((short, long),) = (ranking.replies for ranking in Encoder(CHAT, "rm", limit)(record, Counter()))

@@ -47,8 +47,8 @@ def test_columns_map_other_names_and_nothing_is_dropped_silently():
 
 
 def test_sft_does_not_mistake_questions_for_plain_text():
-    rows = [{"question": "q", "solution": "a"}]
-    with pytest.raises(InputError, match="completion: solution"):
+    rows = [{"question": "q", "working": "a"}]
+    with pytest.raises(InputError, match="completion: working"):
         read(rows, "sft")
     assert read(rows, "sft", columns={"text": "question"})[0][0].plain
 
@@ -67,13 +67,15 @@ def test_messages_as_pandas_writes_them_to_csv():
     assert read([{"prompt": '{"value": 3}'}])[0][0].opening == '{"value": 3}'
 
 
-def test_a_column_like_a_prompt_is_used_or_warned_of():
+def test_a_column_like_a_prompt_is_used_or_refused():
     (record,), tally = read([{"system_prompt": "s", "question": "q", "response": "a"}], "sft")
     assert [message["content"] for message in record.messages] == ["s", "q", "a"] and not tally.notes
     assert read([{"input": "q", "chosen": "a", "rejected": "b"}], "rm")[0][0].messages == [user("q")]
     rows = [{"prompt": "Translate", "input": "hello", "output": "salut"}]
-    (note,) = read(rows, "sft")[1].notes
-    assert "`columns: {instruction: prompt, input: input}`" in note
+    with pytest.raises(InputError, match=r"`columns: {instruction: prompt, input: input}`.*`columns: {input: null}`"):
+        read(rows, "sft")
+    (record,), _ = read(rows, columns={"input": None})
+    assert (record.opening, record.columns["input"]) == ("Translate", "hello")
     (record,), tally = read(rows, "sft", columns={"instruction": "prompt", "input": "input"})
     assert record.opening == "Translate\n\nhello" and not tally.notes
 
@@ -115,10 +117,13 @@ def test_a_conversations_last_reply_may_have_its_own_column():
     assert read([{"messages": DIALOGUE, "completion": "a2"}], "sft")[0][0].messages == [*DIALOGUE, assistant("a2")]
 
 
-def test_pairs_whose_prompt_has_an_unknown_name_are_warned_of():
-    _, tally = read([{"id": "7", "problem": "What is 0+1?", "chosen": "1", "rejected": "0"}], "rm")
-    assert list(tally.notes) == ["have no prompt. If `problem` is theirs, set `columns: {prompt: problem}`"]
-    assert not read([{"chosen": "good", "rejected": "bad"}], "rm")[1].notes
+def test_pairs_whose_prompt_has_an_unknown_name_are_refused_with_the_line_that_settles_it():
+    rows = [{"id": "7", "task": "What is 0+1?", "chosen": "1", "rejected": "0"}]
+    with pytest.raises(InputError, match=r"columns: \{prompt: task\}.*columns: \{prompt: null\}"):
+        read(rows, "rm")
+    assert read(rows, "rm", columns={"prompt": "task"})[0][0].messages == [user("What is 0+1?")]
+    assert read(rows, "rm", columns={"prompt": None})[0][0].messages == []
+    assert read([{"chosen": "good", "rejected": "bad"}], "rm")[0][0].replies == ["good", "bad"]
 
 
 @pytest.mark.parametrize("weight", [0, 1])

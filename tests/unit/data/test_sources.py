@@ -286,7 +286,8 @@ def lay_out(names):
 @pytest.mark.parametrize(
     ("options", "wanted", "passed_over"),
     [
-        ({}, "training.jsonl", "test.jsonl validation.jsonl more.jsonl"),
+        ({"split": "train"}, "training.jsonl", "test.jsonl validation.jsonl more.jsonl"),
+        ({}, "cars.jsonl trains.jsonl", ""),
         ({}, "contest.jsonl device.jsonl", "TestSet.jsonl myVal2.jsonl dev/a.jsonl held-out.jsonl notes.docx"),
         ({}, "train_test_split/train1.jsonl", "train_test_split/test1.jsonl"),
         ({}, "a.jsonl b.jsonl.zst", "a.jsonl.zst a.xlsx"),

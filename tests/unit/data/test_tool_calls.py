@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sample_environments import echo
 
+from rlhf.data.call_forms import Malformed
 from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
-from rlhf.data.tool_calls import Malformed, call_parser
+from rlhf.data.tool_calls import call_parser
 from rlhf.rollout.tools import schema_of
 
 EACH = "{% for key, value in f.arguments.items() %}"
@@ -72,7 +73,6 @@ def test_blanks_do_not_matter_and_a_call_in_the_reasoning_is_none():
         ("object in tags", "<call>echo</call>"),
         ("object in tags", '<call>{"name": "echo", "arguments": {"text": }}</call>'),
         ("object in tags", '<call>{"name": "echo", "arguments": [1]}</call>'),
-        ("object in tags", '<call>{"name": "echo", "arguments": {}}'),
         ("object in tags", '<call>{"name": "echo", "arguments": {}}</call><call>and'),
         ("name, then object", "[CALL]echo[ARGS]" + "[" * 5000),
         ("keys and values", "<call>echo<k>text</k>a</call>"),

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import sys
 import threading
 from dataclasses import replace
@@ -11,6 +12,7 @@ from pytest import approx
 from scoring_kit import CHAT, sample, scores, totals
 
 from reward_models import rules
+from reward_models.contract import Turns
 from reward_models.metrics import MetricFunction
 from rlhf.algorithms.rl.summaries import episode_rows
 from rlhf.errors import InputError, RunError
@@ -72,10 +74,9 @@ def test_none_adds_nothing_and_is_no_part(nothing):
     assert [result.parts for result in found] == [{"only_x": 10, "one": 1}, {"one": 1}, {"only_x": 10, "one": 1}]
 
 
-def test_a_sample_with_no_reward_gets_no_advantage_and_a_warning(caplog):
+def test_a_sample_with_no_reward_is_not_scored():
     found = scores([*THREE, sample("d", "How?")], lambda outputs: [-1, None, -4, None])
-    assert [(result.total, result.scored) for result in found] == [(-1, True), (-2.5, False), (-4, True), (0, False)]
-    assert "No reward applies to 2 of 4 samples" in caplog.text and "'bb'" in caplog.text
+    assert [result.value for result in found] == [-1, None, -4, None]
 
 
 def test_what_a_trl_function_logs_is_kept():
@@ -195,3 +196,40 @@ def test_reasoning_format(frame, prefill, output, args, expected):
     ids = CHAT.literal(f"User: {one.prompt.text}\nAssistant: {frame}{prefill}").ids
     one = replace(one, prompt=Prompt(ids, replace(one.prompt.record, prefill=prefill)))
     assert totals([one], {"function": "reward_models.rules:reasoning_format", "args": args}) == [expected]
+
+
+def test_verls_form_for_a_batch_is_called_once():
+    calls = []
+
+    def whole_batch(data_sources, solution_strs, ground_truths, extra_infos):
+        calls.append((data_sources, solution_strs, ground_truths, extra_infos))
+        return [1, 0]
+
+    columns = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"index": 7}}
+    assert totals([sample("4", **columns), sample("5", **columns)], whole_batch) == [1, 0]
+    assert calls == [(["sums"] * 2, ["4", "5"], ["4"] * 2, [{"index": 7}] * 2)]
+
+
+def test_verls_form_gets_all_the_turns_of_an_episode():
+    def looked(solution_str, extra_info):
+        return float((solution_str, extra_info) == ("<call>find</call>\nTurin", {"num_turns": 4}))
+
+    last = sample("Turin")
+    turns = Turns(texts=["<call>find</call>", "Turin"], lengths=[0, len(last.output_ids)])
+    assert totals([replace(last, turns=turns)], looked) == [1]
+
+
+def test_an_async_reward_that_would_hide_a_failed_signal_is_refused():
+    def plain(solution_str):
+        try:
+            signal.signal(signal.SIGUSR1, signal.signal(signal.SIGUSR1, print))
+        except ValueError:
+            return 0
+        return 1
+
+    async def awaited(solution_str):
+        return plain(solution_str)
+
+    assert totals(THREE, plain) == [1] * 3
+    with pytest.raises(RunError, match="`awaited` uses signals"):
+        totals(THREE, plain, awaited)

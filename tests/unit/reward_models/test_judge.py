@@ -3,6 +3,7 @@ import json
 import socket
 import threading
 import time
+from dataclasses import replace
 from email.utils import formatdate
 
 import pytest
@@ -73,12 +74,12 @@ EMPTY = json.dumps({"choices": [{"message": {"content": None}}]})
         ((500, {}, "oops"), None),
     ],
 )
-def test_a_reply_with_no_grade_is_counted_and_gets_its_groups_mean(reply, expected, caplog, waits):
+def test_a_reply_with_no_grade_is_counted_and_not_scored(reply, expected, caplog, waits):
     batch = [sample("2"), sample("4"), sample("?"), sample("9", "How?"), sample("?", "When?")]
     with serving(lambda case, _: reply if case["response"] == "?" else int(case["response"])) as judge:
         found = scores(batch, {"judge": judge.url, "retries": 1})
     failed = expected is None
-    assert [found[2].total, found[4].total] == approx([0.3, 0.5] if failed else [expected] * 2)
+    assert [found[2].value, found[4].value] == approx([expected] * 2)
     assert [result.parts["judge/failed"] for result in found] == [0, 0, failed, 0, failed]
     assert ("no grade for 2 of 5" in caplog.text) == failed
 
@@ -185,3 +186,34 @@ def test_a_wrong_config_is_refused(spec, message):
     with pytest.raises(InputError, match=message) as caught:
         load_config([{"rewards": [spec]}])
     assert KEY not in str(caught.value)
+
+
+def choice(**fields):
+    return 200, {}, json.dumps({"choices": [{"message": {"content": None}} | fields]})
+
+
+@pytest.mark.parametrize("weight", [1, -1])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        choice(finish_reason="content_filter"),
+        choice(message={"content": None, "refusal": "I cannot help with that."}),
+        (400, {}, '{"error": {"code": "content_filter"}}'),
+    ],
+)
+def test_what_a_judge_refuses_gets_the_worst_grade(reply, weight):
+    with serving(lambda case, _: reply if case["response"] == "?" else 1) as judge:
+        refused, poor = scores([sample("?"), sample("poor")], {"judge": judge.url, "weight": weight})
+    assert refused.value == min(0, weight) < poor.value and refused.failed == {"judge"} and not poor.failed
+
+
+def test_a_fault_leaves_a_response_unscored_though_another_reward_applies():
+    with serving(lambda case, _: "Hm." if case["response"] == "?" else 5) as judge:
+        found = scores([sample("?"), sample("a"), sample("b")], {"judge": judge.url}, lambda outputs: [2] * 3)
+    assert [result.value for result in found] == [None, 2.5, 2.5] and found[0].parts == {"judge/failed": 1}
+
+
+def test_cut_text_does_not_pass_against_a_reference():
+    batch = [sample("4", answer="4"), replace(sample("It is 4", answer="4"), finished=False)]
+    with serving(lambda *_: 10) as judge:
+        assert [result.value for result in scores(batch, {"judge": judge.url, "reference": "answer"})] == [1, 0]

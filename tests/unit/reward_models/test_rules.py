@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import scoring_kit
 from pytest import approx
 
 from reward_models import math_grader, rules
@@ -72,12 +74,15 @@ def test_final_answer(output, answer, expected):
     assert rules.final_answer([output], [answer]) == [expected]
 
 
-@pytest.mark.parametrize(
-    ("answer", "message"),
-    [({"truth": "4"}, "mapping of 'truth'.*dotted name.*`columns`"), (None, "no `answer`"), (np.nan, "no `answer`")],
-)
-def test_an_answer_that_no_output_could_equal_is_refused(answer, message):
-    with pytest.raises(ValueError, match=message):
+@pytest.mark.parametrize("answer", [None, np.nan, " ", []])
+def test_a_rule_does_not_apply_to_a_record_with_no_answer(answer):
+    assert rules.final_answer(["4", "4"], [answer, "4"]) == [None, 1]
+    assert rules.reasoning_gym(["4"], [None]) == [None]
+
+
+def test_an_answer_that_no_output_could_equal_is_refused():
+    answer = {"truth": "4"}
+    with pytest.raises(ValueError, match=r"mapping of 'truth'.*dotted name.*`columns`"):
         rules.final_answer(["4"], [answer])
 
 
@@ -88,3 +93,48 @@ def test_an_answer_too_large_to_compute_is_wrong_also_off_the_main_thread(monkey
             assert pool.submit(rules.final_answer, [r"\boxed{9^{9^{9^{9}}}}"], ["4"]).result() == [0]
         assert "counts as wrong" in caplog.text
         assert pool.submit(rules.final_answer, [r"\boxed{2^{2}}"], ["4"]).result() == [1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("2.5e7", [r"\boxed{2.5 \times 10^{7}}", "25,000,000", "It is 2.5E+07 m", "2.5 x 10^7"], ["2.5", "7", "3.5e7"]),
+        (25000000, [r"\boxed{2.5e7}", "So 2.5\u00d710\u2077."], ["The answer is 2.5e6"]),
+        ("2.5", ["2.50"], ["The answer is 2.5e7 metres"]),
+        ("3", ["3"], ["It comes to 6e3", "6 x 10^3"]),
+        ("4e-9", ["0.000000004", r"$4 \cdot 10^{-9}$"], ["5e-9", "0"]),
+        (["Mumbai", "Bombay"], [r"\boxed{Bombay}", "Answer: mumbai"], [r"\boxed{Delhi}"]),
+        ("['Oslo']", ["Oslo"], ["Bergen"]),
+        (["2,9"], [r"\boxed{2,9}"], [r"\boxed{2}"]),
+        ("[2, 9]", [r"\boxed{[2,9]}"], [r"\boxed{2}"]),
+        ("12 (pencils)", [r"\boxed{12}", "She has 12 pencils."], ["13"]),
+        (r"5 \text{ cm}", [r"\boxed{5}", r"\boxed{5\,\mathrm{cm}}", "5 cm"], [r"\boxed{5 \text{ km}}", "6 cm"]),
+        ("9.8 m/s^2", [r"\boxed{9.8}"], ["2"]),
+        (r"30^\circ", ["30", r"\boxed{30^{\circ}}"], ["60"]),
+        ("3 million", ["3 million"], ["3"]),
+        ("2x", [r"\boxed{2x}"], ["2"]),
+        (r"10{,}000", ["10000"], ["0", "10"]),
+        (
+            "C",
+            ["The answer is (C) 48", r"\boxed{\textbf{(C)}\ 48}", "The answer is C. It is even.", "Answer: **C**) 48"],
+            ["The answer is (D) 50", "The answer is (C) or (D)", "Answer: C, D", "Answer: Clearly not"],
+        ),
+        ("A", ["Answer: option A"], ["The answer is A cat is not a dog", "The answer is a number"]),
+        ("(C) 48", ["C", r"\boxed{48}"], ["D", "50"]),
+    ],
+)
+def test_references_as_public_sets_write_them(answer, right, wrong):
+    outputs = [*right, *wrong]
+    assert rules.final_answer(outputs, [answer] * len(outputs)) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_an_output_that_never_answers_earns_nothing():
+    thoughts = [r"<think>\boxed{31}, but", "<think>so 31", "<think>31.</think>", "<think><answer>31</answer>"]
+    assert rules.final_answer([*thoughts, "<think>12</think> 31"], ["31"] * 5) == [0, 0, 0, 0, 1]
+    assert rules.final_answer(["so 31", "so</think>31"], ["31"] * 2, in_reasoning=[True] * 2) == [0, 1]
+
+
+def test_a_run_tells_the_rule_what_was_cut_and_what_the_template_opened():
+    whole = scoring_kit.sample("31", answer="31")
+    opened = replace(whole, prompt=replace(whole.prompt, opens_reasoning=True))
+    assert scoring_kit.totals([whole, replace(whole, finished=False), opened], rules.final_answer) == [1, 0, 0]
