@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from typing import Any
 
 log = logging.getLogger("rlhf.rewards")
 
@@ -61,6 +62,17 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
         worker.kill()
 
 
+def _small_and_apart(*formulas: Any) -> bool:
+    """math-verify rounds to six places, after which all small numbers are equal."""
+    if not all(getattr(formula, "is_number", False) for formula in formulas):
+        return False
+    try:
+        first, second = (complex(formula.doit()) for formula in formulas)
+    except (TypeError, OverflowError):
+        return False
+    return max(abs(first), abs(second)) < 1e-3 and abs(first - second) > 5e-3 * abs(first)
+
+
 def _serve() -> None:
     import resource
 
@@ -76,7 +88,7 @@ def _serve() -> None:
             parse(rf"\boxed{{{formula}}}", [LatexExtractionConfig()], "first_match", "first_match", parsing_timeout=0)
             for formula in formulas
         )
-        equal = verify(expected, given, timeout_seconds=None)
+        equal = verify(expected, given, timeout_seconds=None) and not _small_and_apart(expected[0], given[0])
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(equal), flush=True)
 
