@@ -91,7 +91,7 @@ def ours(name, data, scorer, precision, options, folder):
         "model": {"name": workloads.POLICY, "precision": precision, "chat_format": "raw"},
         "datasets": [{"path": str(data), "use": "train"}],
         "train": {"batch_size": workloads.SUPERVISED_BATCH, "eval_size": 1, "eval_every": 0, "checkpoint_every": 0},
-        "optimizer": {"lr": workloads.LEARNING_RATE},
+        "optimizer": {"lr": workloads.LEARNING_RATE, "head_lr": None},  # TRL has one rate
     }
     if work := workloads.RL.get(name):
         length = {"stop": [work.stop]} if work.stop else {"min_new_tokens": work.new_tokens}
@@ -107,7 +107,7 @@ def ours(name, data, scorer, precision, options, folder):
             "rollouts": work.rollouts,
             "epochs": work.epochs,
             "kl_coef": workloads.KL_COEF,
-            **({"algorithm": "grpo", "group_size": work.group} if work.group else {}),
+            **({"algorithm": "grpo", "group_size": work.group} if work.group else {"lam": 0.95}),
         }
     if work and work.verifiable:
         config["model"] = {"name": workloads.CHAT_POLICY, "precision": precision}

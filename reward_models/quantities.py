@@ -21,7 +21,8 @@ _UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(",") for name in
 _UNITS |= {name + "s": symbol for name, symbol in _UNITS.items() if name != symbol or name == "lb"}
 _UNITS |= {"mph": "mi/h", "kph": "km/h"}
 _SURE_UNIT = "|".join(re.escape(name) for name in _UNITS if len(name) > 1 and name != "in")
-IN_PROSE = rf"{NUMBER}{_EXPONENT}?(?:%|(?: (?:{_SCALE})\b)?(?: (?:{_SURE_UNIT})\b(?![/^\u00b2\u00b3]| (?:per|an?|squared|cubed)\b))?)"
+_SIMPLE_UNIT = rf" (?:{_SURE_UNIT})\b(?![/^\u00b2\u00b3]| (?:per|an?|squared|cubed)\b)"
+IN_PROSE = rf"{NUMBER}{_EXPONENT}?(?:%|(?: (?:{_SCALE})\b)?(?:{_SIMPLE_UNIT})?)"
 _QUANTITY = re.compile(
     rf"(?P<number>{NUMBER})(?P<exponent>{_EXPONENT})?(?P<gap> ?)(?:(?P<scale>{_SCALE})\b ?)?(?P<unit>.*)"
 )

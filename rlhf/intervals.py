@@ -28,6 +28,12 @@ def rate_with_interval(wins: Floats, groups: Sequence[str]) -> dict[str, float]:
     return {"rate": rate, "low": max(0.0, centre - margin), "high": min(1.0, centre + margin)}
 
 
+def beats_clearly(scores: Sequence[float | None], than: Sequence[float | None], errors: float = 2.0) -> bool:
+    """Like `is_higher`, with the wider margin that Student's t asks of few examples."""
+    count = sum(first is not None and second is not None for first, second in zip(scores, than, strict=False))
+    return is_higher(scores, than, errors + (errors**3 + errors) / (4 * max(1, count - 1)))
+
+
 def is_higher(
     scores: Sequence[float | None], than: Sequence[float | None], errors: float = 2.0, least: int = 2
 ) -> bool:

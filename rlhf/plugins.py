@@ -83,9 +83,11 @@ def _import_file(path: Path) -> ModuleType:
             root = root.parent
         _make_importable(path.parent)
         _make_importable(root)
-        top, *inner = path.relative_to(root).with_suffix("").parts
+        root = root if has_relative_imports else path.parent  # a package's `__init__` may need what is not installed
+        top, *inner = (part.replace(".", "_") for part in path.relative_to(root).with_suffix("").parts)
         if not _leads_to(top, root / top if inner else path):
-            place, top = root / top, "rlhf_plugin_" + hashlib.sha256(bytes(root / top)).hexdigest()[:12]
+            place = root / path.relative_to(root).parts[0]
+            top = "rlhf_plugin_" + hashlib.sha256(bytes(place)).hexdigest()[:12]
             if inner:
                 package = ModuleSpec(top, None, is_package=True)
                 package.submodule_search_locations = [str(place)]
@@ -98,7 +100,7 @@ def _leads_to(name: str, place: Path) -> bool:
     """Whether importing `name` would give that file or folder."""
     importlib.invalidate_caches()
     try:
-        spec = importlib.util.find_spec(name) if name.isidentifier() else None
+        spec = importlib.util.find_spec(name)
     except ValueError:  # a module of that name is loaded, and has no spec
         return False
     found = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []

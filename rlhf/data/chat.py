@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from rlhf.data.cells import LeftOut
 from rlhf.data.drafts import Draft, Encoded
 from rlhf.data.reasoning import CLOSE, OPEN
-from rlhf.data.rendering import DROPPED_REASONING, TYPED_CONTROL, Rendering
+from rlhf.data.rendering import DROPPED_REASONING, LOST_REASONING, LOST_TOOLS, TYPED_CONTROL, Rendering
 from rlhf.data.template import Refused, Span, Template, any_of
 from rlhf.data.truncation import Content
 from rlhf.errors import InputError, excerpt
@@ -57,7 +57,7 @@ class ChatFormat:
         end_ids: Sequence[int] = (),
     ) -> None:
         """`end_ids` are those at which the model is known to stop, beside the tokenizer's EOS."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.is_chosen = tokenizer, choice != "auto"
         vocabulary = tokenizer.get_vocab()
         framing = f"{tokenizer.chat_template}{OPEN_ASSISTANT_TOKENS}"
         words = [token for token in added_tokens if choice != "raw" and token not in framing]
@@ -104,7 +104,7 @@ class ChatFormat:
 
     def inputs(self) -> list[object]:
         """What decides the tokens of a text, as the cache takes it."""
-        own = type(self).__name__, self.name, self._eos, sorted(self._starts, key=str), self.control_ids
+        own = type(self).__name__, self.name, self.is_chosen, self._eos, sorted(self._starts, key=str), self.control_ids
         return [own, self._backend.to_str(), *self.template.inputs()]
 
     def draft_prompt(self, record: Record) -> Draft:
@@ -257,9 +257,11 @@ class ChatFormat:
         if self.name != "raw" and self._control.search(text):
             notes.add(TYPED_CONTROL)
         if any("reasoning_content" in message for message in messages):
-            notes.add(DROPPED_REASONING)
-        if record.tools or record.options:
-            notes.add(f"have tools or template options, which the {self.name} format leaves out")
+            notes.add(LOST_REASONING if "reasoning_content" in messages[-1] else DROPPED_REASONING)
+        if record.tools:
+            notes.add(LOST_TOOLS)
+        if record.options:
+            notes.add(f"have template options, which the {self.name} format leaves out")
         return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
 
     def _framed(self, draft: Draft, encoding: Encoding) -> Encoded:

@@ -19,7 +19,7 @@ from rlhf.data.cells import LeftOut
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.records import RULES, Tally, as_records, rows_of
 from rlhf.data.rows import Rows
-from rlhf.data.splits import held_out_trees, question_hashes, trees_of
+from rlhf.data.splits import hash_with_system, held_out_trees, question_hashes, trees_of
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
 from rlhf.types import Ints, Json, Purpose, Record, as_turns
@@ -70,6 +70,7 @@ class _Summary:
     parts: list[_Part]
     hashes: Ints  # the `question_hashes` of all records, end to end
     starts: Ints  # where each record's start, and where the last ones end
+    with_system: Ints  # each record's `hash_with_system`
     has_conversations: bool
     system: str | None
     fingerprint: str
@@ -88,13 +89,13 @@ class Corpus:
         problems, found = Problems(), []
         for source in sources:
             with problems.collect():
-                found.append((source, rows_of(source.spec, source.rows)))
+                found.append((source, rows_of(source.spec, source.rows, rules)))
         problems.raise_any()
         inputs = [value for source, rows in found for value in (source.spec, source.may_overlap, *rows.inputs)]
         entry = cached(lambda: [purpose, rules, *inputs], partial(_read, found, purpose, rules))
         self._records, self._key, self.rules, summary = entry.items, entry.key, rules, entry.summary
         self._parts, self.has_conversations, self.system = summary.parts, summary.has_conversations, summary.system
-        self._hashes, self._starts = summary.hashes, summary.starts
+        self._hashes, self._starts, self._with_system = summary.hashes, summary.starts, summary.with_system
         self.fingerprint, self.detail_fingerprint = summary.fingerprint, summary.detail_fingerprint
 
     @property
@@ -122,10 +123,10 @@ class Corpus:
         return train, Examples(store.part(count, len(store)), longest[count:], key and f"{key} held out")
 
     def trained_questions(self) -> list[int]:
-        """The `question_hashes` of the records that a run on this data trains on."""
+        """The hashes of the records that a run on this data trains on."""
         trains = np.zeros(len(self._records), bool)
         trains[np.concatenate([self._training(part) for part in self._parts])] = True
-        return np.unique(self._hashes[np.repeat(trains, np.diff(self._starts))]).tolist()
+        return np.union1d(self._hashes[np.repeat(trains, np.diff(self._starts))], self._with_system[trains]).tolist()
 
     def unseen(self, encoder: Encoder[E], trained: Collection[int], whole: Sequence[bool]) -> Examples[E]:
         """The held-out examples, then the others of each data set that counts `whole`, without the `trained` ones."""
@@ -133,7 +134,7 @@ class Corpus:
         taken = {place for place, _ in chosen}
         others = [(at, n) for n, part in enumerate(self._parts) if whole[n] for at in part.places if at not in taken]
         chosen += [others[position] for position in np.random.default_rng(0).permutation(len(others))]
-        chosen = [(place, number) for place, number in chosen if self._questions(place)[-1] not in trained]
+        chosen = [(place, number) for place, number in chosen if self._identity(place) not in trained]
         examples = Examples[E]()
         for example in encoder.encode_all((self._record(place), self._parts[number].tally) for place, number in chosen):
             examples.store.append(example)
@@ -160,18 +161,24 @@ class Corpus:
 
     def _record(self, place: int) -> Record:
         record = self._records[int(place)]
-        record.among_conversations = self.has_conversations
+        record.among_conversations, record.must_be_whole = self.has_conversations, self.rules > 1
         return record
 
     def _questions(self, place: int) -> list[int]:
         return self._hashes[self._starts[place] : self._starts[place + 1]].tolist()
+
+    def _identity(self, place: int) -> int:
+        """The same question is the same prompt, unless the system messages are what tells the records apart."""
+        tree = int(self._trees[place])
+        return tree if tree == int(self._with_system[place]) else self._questions(place)[-1]
 
     @cached_property
     def _trees(self) -> Ints:
         openings = self._hashes[self._starts[:-1]]
         # Open-Assistant's trees are real ones, however large.
         splits = [self.rules > 1 and not part.tally.layout.startswith("oasst") for part in self._parts]
-        return trees_of(openings, np.repeat(splits, [len(part.places) for part in self._parts]), self._questions)
+        may_split = np.repeat(splits, [len(part.places) for part in self._parts])
+        return trees_of(openings, self._with_system, may_split, self._questions)
 
     @cached_property
     def _is_held_out(self) -> NDArray[np.bool_]:
@@ -226,6 +233,7 @@ class Corpus:
 def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: DiskList[Record]) -> _Summary:
     parts, has_conversations, digest, problems = [], False, hashlib.sha256(), Problems()
     details, systems, hashes, starts = hashlib.sha256(), set[str](), array("Q"), array("q", [0])
+    with_system = array("Q")
     for source, rows in found:
         spec, tally, start = source.spec, Tally(source.spec.path), len(into)
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
@@ -234,6 +242,7 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
                 into.append(record)
                 hashes.extend(question_hashes(record))
                 starts.append(len(hashes))
+                with_system.append(hash_with_system(record, hashes[-1]))
                 messages = [*record.messages, *(turn for reply in record.replies for turn in as_turns(reply))]
                 digest.update("\0".join(message["content"] for message in messages).encode())
                 others = [message | {"content": ""} for message in messages]
@@ -248,7 +257,8 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
     problems.raise_any()
     system = systems.pop() if len(systems) == 1 else ""
     fingerprints = digest.hexdigest()[:16], details.hexdigest()[:16]
-    return _Summary(parts, np.array(hashes), np.array(starts), has_conversations, system or None, *fingerprints)
+    arrays = np.array(hashes), np.array(starts), np.array(with_system)
+    return _Summary(parts, *arrays, has_conversations, system or None, *fingerprints)
 
 
 def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:

@@ -11,6 +11,7 @@ from rlhf.data.cells import LeftOut
 from rlhf.data.chat import ChatFormat
 from rlhf.data.drafts import Draft, Encoded
 from rlhf.data.records import Tally
+from rlhf.data.rendering import LOSSES
 from rlhf.data.truncation import Side, TooLong
 from rlhf.types import Json, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
 
@@ -20,6 +21,10 @@ E = TypeVar("E", bound=Example)
 _Batch = list[tuple[Record, Tally, list[Draft] | LeftOut]]
 _BATCH_CHARACTERS = 1 << 17
 _REMOVED = {"left": "text", "right": "end", "none": "earlier exchanges"}
+
+
+class Incomplete(LeftOut):
+    """The chat format drops a part of the record that it cannot do without."""
 
 
 def sequences_of(example: Example) -> Sequence[Prompt | Tokens]:
@@ -61,6 +66,7 @@ class Encoder(Generic[E]):
                     except LeftOut as reason:
                         tally.leave_out(str(reason))
                         tally.too_long += isinstance(reason, TooLong)
+                        tally.incomplete += isinstance(reason, Incomplete)
 
     def _batches(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[_Batch]:
         batch: _Batch = []
@@ -87,6 +93,9 @@ class Encoder(Generic[E]):
         return [self.chat.draft(last_only.answered(list(side)), not record.plain, not self.scores) for side in sides]
 
     def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
+        lost = sorted({LOSSES[note] for sequence in encoded for note in sequence.draft.notes if note in LOSSES})
+        if lost and record.must_be_whole and not (self.chat.is_chosen or self.scores):
+            raise Incomplete(f"the {self.chat.name} format would drop their {' and '.join(lost)}")
         if is_document := self.purpose == "sft" and record.plain:
             ids, size = encoded[0].ids, self.max_tokens
             # Pieces overlap by one token, so that every token but the first is predicted once.

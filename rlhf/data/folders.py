@@ -30,7 +30,8 @@ def held_out(name: str) -> bool:
     return _split_of(name) not in (None, "train")
 
 
-def data_files(folder: Path, spec: Dataset) -> list[Path]:
+def data_files(folder: Path, spec: Dataset, only_named: bool = False) -> list[Path]:
+    """With `only_named`, as for a run of release 0.1, a name like "train" or "trains" rules out the other files."""
     paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_symlink() or path.is_file()]
     found = [path for path in paths if not any(part.startswith((".", "~$")) for part in path.parts)]
     files = [file for file in found if unpacked(file).suffix in SUFFIXES and _named(file, spec.subset)]
@@ -41,10 +42,11 @@ def data_files(folder: Path, spec: Dataset) -> list[Path]:
         # Beside structured files, text files are READMEs and licences.
         structured = [file for file in files if unpacked(file).suffix != ".txt"]
         others = [file for file in usable if file in structured] if structured else usable
-        named = [file for file in files if _in_split(file, "train")]
+        as_named = {file: Path(re.sub(r"(?i)(?<=train)s", "", str(file))) if only_named else file for file in files}
+        named = [file for file in files if _in_split(as_named[file], "train")]
         kinds = {unpacked(file).suffix for file in named}
         unnamed = [file for file in others if file not in named and unpacked(file).suffix in kinds]
-        if unnamed := [file for file in unnamed if file.name not in _NOT_DATA]:
+        if unnamed := [file for file in unnamed if file.name not in _NOT_DATA and not only_named]:
             raise InputError(
                 f"{folder}: the name of {_listed(named)} says that it is for training, and that of {_listed(unnamed)} "
                 "says nothing. Set `split: train` to read only the former, or list the files under `datasets`."

@@ -1,11 +1,12 @@
 """What a column `label` means beside a reply: that the reply is good or bad, or the class that the reply names."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rlhf.data import layouts
 from rlhf.data.cells import Fields, is_empty
-from rlhf.data.rows import Row
+from rlhf.data.rows import ROWS_TO_JUDGE_BY, Row
 
 _VERDICT = re.compile(r"\W*(?:(yes|true|1|positive)|no|false|0|negative)\b", re.IGNORECASE)
 
@@ -16,16 +17,29 @@ def is_undesirable(fields: Fields) -> bool:
     return label == "false" or (label in ("0", "0.0") and "completion" in fields)
 
 
-def labels_are_classes(rows: Sequence[tuple[Fields, Row]]) -> bool:
-    """Goes by the first rows of a data set, and refuses it if they leave a doubt."""
+def without_class_labels(rows: Iterator[tuple[Fields, Row]]) -> Iterator[tuple[Fields, Row]]:
+    """Hides `label` if it names classes. That is decided at the first negative one, since a file may be sorted."""
+    first: list[tuple[Fields, Row]] = []
+    for fields, row in rows:
+        if is_undesirable(fields):
+            ahead = [(fields, row), *itertools.islice(rows, ROWS_TO_JUDGE_BY)]
+            hidden: Fields = {"label": None} if _are_classes(first + ahead) else {}
+            yield from ((later | hidden, place) for later, place in itertools.chain(ahead, rows))
+            return
+        first += [(fields, row)] * (len(first) < ROWS_TO_JUDGE_BY)
+        yield fields, row
+
+
+def _are_classes(rows: Sequence[tuple[Fields, Row]]) -> bool:
+    """Refuses rows that leave a doubt."""
     labelled = [(fields, row) for fields, row in rows if not is_empty(fields.get("label"))]
-    if not (negative := [(fields, row) for fields, row in labelled if is_undesirable(fields)]):
-        return False
+    negative = [(fields, row) for fields, row in labelled if is_undesirable(fields)]
     bad = [layouts.last_reply(fields, row) for fields, row in negative]
     good = [layouts.last_reply(fields, row) for fields, row in labelled if not is_undesirable(fields)]
     says_no = all((found := _VERDICT.match(reply)) and not found[1] for reply in bad)
     says_yes = all((found := _VERDICT.match(reply)) and found[1] for reply in good)
-    one_name = len(bad) > 1 and len(set(bad)) == 1 and len(set(good)) < len(good) / 2 and bad[0] not in good
+    few_names = len(set(good)) < len(good) / 2 or len(bad) > ROWS_TO_JUDGE_BY
+    one_name = len(bad) > 1 and len(set(bad)) == 1 and few_names and bad[0] not in good
     if (says_no and says_yes) or one_name:
         return True
     if _label(negative[0][0]) == "false":

@@ -131,7 +131,7 @@ def _call(value: Json, row: Row) -> ToolCall:
 
 def _is_trained(weight: Json, row: Row) -> bool:
     word = str(weight).strip().lower()
-    if word not in ("none", "1", "1.0", "true", "0", "0.0", "false"):
+    if row.checks_weights and word not in ("none", "1", "1.0", "true", "0", "0.0", "false"):
         raise row.error(f"a message's weight is {weight!r}. Use 1 to train on it and 0 not to.")
     return word not in ("0", "0.0", "false")
 

@@ -1,15 +1,18 @@
 """The columns beside a question that belong in its prompt: a passage, the options to choose from, and earlier turns."""
 
+import itertools
 import re
 import string
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rlhf.data import layouts
 from rlhf.data.cells import Fields, holds_messages, is_empty, parsed
-from rlhf.data.rows import Row
+from rlhf.data.rows import ROWS_TO_JUDGE_BY, Row
 from rlhf.types import Json, Record
 
 _PASSAGES, _OPTIONS = ("context", "passage"), ("options", "choices")
+_LABELLED = ({"key", "value"}, {"label", "text"})
 _LETTERED = re.compile(r"\s*\(?[A-Za-z]\s?[.):]")
 
 
@@ -20,13 +23,15 @@ def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
     is_text = isinstance(question, str) and not holds_messages(question)
     # A conversation is complete as it is, and many sets repeat a part of it under another name.
     others = ("input", *layouts.PROMPT_NAMES, *layouts.SYSTEM_NAMES) if is_text else ()
-    joined = set()
+    asked = list(itertools.dropwhile(lambda message: message["role"] == "assistant", reversed(record.messages)))
+    joined, prompt = set(), " ".join(message["content"] for message in reversed(asked))
     for part in (*_PASSAGES, *_OPTIONS, "history", *others):
         value = fields.get(part)
         value = value if part in others else parsed(value)
-        if part == name or _is_within(value, record) or _is_within(fields[part], record):
+        if part == name or _is_within(value, prompt) or _is_within(fields[part], prompt):
             continue
-        if part in _OPTIONS and not (isinstance(value, str) or _options(value)):
+        is_list = isinstance(value, list) and len(value) > 1
+        if part in _OPTIONS and not (isinstance(value, str) or is_list or _options(value)):
             continue  # settings of some kind, for a reward
         if not (is_text and _join(record, question, part, value, row)):
             how = f"To add it, set `columns: {{instruction: {name}, input: {part}}}`"
@@ -36,7 +41,39 @@ def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
                 f"to rewards, set `columns: {{{part}: null}}`."
             )
         joined.add(part)
+        prompt = " ".join([prompt, *_leaves(value)])
     return joined
+
+
+def with_lettered_answers(rows: Iterator[tuple[Fields, Row]]) -> Iterator[tuple[Fields, Row]]:
+    """Where the options get their letters here, an `answer` that counts them becomes a letter too, as for MMLU."""
+    first = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
+    numbered = [(*found, row) for fields, row in first if (found := _numbered_answer(fields))]
+    if all(str(number) in options for number, options, _ in numbered):  # they are the options' own text
+        yield from itertools.chain(first, rows)
+        return
+    starts = [n for n in (0, 1) if all(0 <= number - n < len(options) for number, options, _ in numbered)]
+    for fields, row in itertools.chain(first, rows):
+        if found := _numbered_answer(fields):
+            if len(starts) != 1 or not 0 <= found[0] - starts[0] < len(found[1]):
+                raise row.error(
+                    f"`answer` is {found[0]}, and the data does not show whether it counts the options from 0 or from "
+                    "1. Write the option's letter there."
+                )
+            letter = string.ascii_uppercase[found[0] - starts[0]]
+            value = {name: letter if str(name).strip().lower() == "answer" else v for name, v in row.value.items()}
+            fields, row = fields | {"answer": letter}, replace(row, value=value)
+        yield fields, row
+
+
+def _numbered_answer(fields: Fields) -> tuple[int, list[str]] | None:
+    """The number, and the options that the question lacks."""
+    if not re.fullmatch(r"[0-9]{1,2}", str(fields.get("answer")).strip()):
+        return None
+    question = str(fields.get(layouts.context_name(fields) or "text"))
+    lists = (value for name in _OPTIONS if isinstance(value := parsed(fields.get(name)), list))
+    options = next((_texts(value) for value in lists if _options(value) and not _is_within(value, question)), [])
+    return (int(fields["answer"]), options) if options else None
 
 
 def _join(record: Record, question: Json, part: str, value: Json, row: Row) -> bool:
@@ -57,8 +94,10 @@ def _join(record: Record, question: Json, part: str, value: Json, row: Row) -> b
 
 
 def _options(value: Json) -> list[str]:
-    """A line for each, with its letter. They come as a list, as a mapping from letters, or as ARC writes them."""
+    """A line for each, with its letter. They come as a list, as a mapping from letters, or as ARC or MedQA has them."""
     letters: Json = []
+    if isinstance(value, list) and all(isinstance(item, dict) and item.keys() in _LABELLED for item in value):
+        value = {item.get("key", item.get("label")): item.get("value", item.get("text")) for item in value}
     if isinstance(value, dict):
         given = {key: item for key, item in value.items() if item is not None}
         letters, value = (
@@ -79,11 +118,11 @@ def _texts(value: Json) -> list[str]:
     return [str(item) for item in value] if is_flat else []
 
 
-def _is_within(value: Json, record: Record) -> bool:
-    """Whether the conversation holds all of it already. A list of short options may be in a question by chance."""
+def _is_within(value: Json, prompt: str) -> bool:
+    """Whether the prompt holds all of it already. A list of short options may be in a question by chance."""
     if not (leaves := [leaf for leaf in _leaves(value) if leaf]):
         return True
-    text = " ".join(word for message in record.messages for word in message["content"].split())
+    text = " ".join(prompt.split())
     if options := _options(value):
         first = re.escape(_LETTERED.sub("", options[0], count=1).strip())
         if not (re.search(rf"\w\s?[.):\]]\s*{first}", text) or min(map(len, leaves)) > 12):

@@ -4,15 +4,15 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from rlhf.config.schema import Dataset
 from rlhf.data import layouts, oasst
 from rlhf.data.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, parsed
-from rlhf.data.labels import is_undesirable, labels_are_classes
+from rlhf.data.labels import is_undesirable, without_class_labels
 from rlhf.data.messages import as_tools
-from rlhf.data.prompt_parts import join_prompt_parts
+from rlhf.data.prompt_parts import join_prompt_parts, with_lettered_answers
 from rlhf.data.rows import Row, Rows, numbered
 from rlhf.data.sources import find_rows
 from rlhf.errors import InputError, excerpt, suggest
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
 _MEDIA_FILE = re.compile(r"(?i)^data:(image|audio|video)/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac)$")
-_ROWS_TO_JUDGE_BY = 200
+_CELL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!")
 _MANY = 0.2
 # The version of the rules by which data is read and split. A checkpoint names its own, and its run keeps them, or a
 # resume would train on other records, some of them held out. Version 1 is that of release 0.1.
@@ -42,6 +42,7 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
     encoded: int = 0  # the records that became examples
     too_long: int = 0  # and those that did not fit
+    incomplete: int = 0  # and those that the chat format cannot hold
     prompt_parts: set[str] = field(default_factory=set)  # the columns that were added to the prompts
 
     def leave_out(self, reason: str, count: int = 1) -> None:
@@ -51,12 +52,13 @@ class Tally:
 
     def add(self, later: "Tally") -> None:
         self.records, self.encoded, self.too_long = self.records + later.records, later.encoded, later.too_long
+        self.incomplete = later.incomplete
         for counts, more in ((self.dropped, later.dropped), (self.cut, later.cut), (self.notes, later.notes)):
             counts.update(more)
 
-    @property
-    def loses_many_to_length(self) -> bool:
-        return self.too_long > _MANY * (self.encoded + self.too_long)
+    def is_many(self, count: int) -> bool:
+        """Of the records that were to become examples."""
+        return count > _MANY * (self.encoded + self.too_long + self.incomplete)
 
     def warn(self) -> None:
         for note, count in self.notes.items():
@@ -80,16 +82,19 @@ def read_records(
     return as_records(rows_of(spec, given).rows, spec, purpose, tally)
 
 
-def rows_of(spec: Dataset, given: Iterable[Json] | None) -> Rows:
+def rows_of(spec: Dataset, given: Iterable[Json] | None, rules: int = RULES) -> Rows:
     """`given` holds the rows if they come from memory instead of `spec.path`."""
     if given is not None:
         return Rows(numbered(given, spec.path), [None])
-    return find_rows(spec, layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values() if name})
+    names = layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values() if name}
+    return find_rows(spec, names, only_named=rules == 1)
 
 
 def as_records(
     rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally, rules: int = RULES
 ) -> Iterator[Record]:
+    if purpose == "rl" or rules == 1:
+        rows = (replace(row, checks_weights=False) for row in rows)
     named = ((layouts.with_named_sides(_fields(row, spec), purpose), row) for row in rows)
     for record in _parse(named, spec, purpose, tally, rules):
         try:
@@ -159,8 +164,9 @@ def _parse(
         )
     mapped, reads_labels = {name.lower() for name in spec.columns}, purpose == "sft"
     if reads_labels and rules > 1 and "label" in first[0] and "label" not in mapped:
-        sample = list(itertools.islice(rows, _ROWS_TO_JUDGE_BY))
-        rows, reads_labels = itertools.chain(sample, rows), not labels_are_classes(sample)
+        rows = without_class_labels(rows)
+    if rules > 1 and "answer" in first[0]:
+        rows = with_lettered_answers(rows)
     consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
     for fields, row in rows:
         if missing := [name for name in layout.needs if name not in fields]:
@@ -172,7 +178,7 @@ def _parse(
             if rules == 1 and any(isinstance(reply, list) for reply in record.replies):
                 raise LeftOut("the two sides differ before their last reply")
             if rules > 1 and isinstance(row.value, dict):
-                _check_usable(fields, purpose)
+                _check_usable(fields, layout.needs, purpose)
                 if others and layout.name == "preferences" and not record.messages and "prompt" not in mapped:
                     raise _lacks_a_prompt(max(others, key=lambda other: len(first[0][other])), row)
                 if record.messages and (layout.name != "text" or purpose == "rl"):
@@ -182,14 +188,16 @@ def _parse(
             continue
         record.where = row.where
         if isinstance(row.value, dict):
-            _read_template_inputs(record, fields, row, tally)
+            _read_template_inputs(record, fields, row, tally, rules)
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours, theirs in spec.columns.items() if theirs}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
         yield record
 
 
-def _check_usable(fields: Fields, purpose: Purpose) -> None:
+def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> None:
+    if any(isinstance(cell := fields.get(name), str) and cell in _CELL_ERRORS for name in (*needed, "answer")):
+        raise LeftOut("a spreadsheet's error, such as #N/A")
     if any(
         _is_media(fields[name], name)
         for name in ("image", "audio", "video", "images", "audios", "videos")
@@ -218,7 +226,7 @@ def _lacks_a_prompt(likeliest: str, row: Row) -> InputError:
     )
 
 
-def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally) -> None:
+def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally, rules: int) -> None:
     tools = as_tools(fields.get("tools") or fields.get("functions"), row)
     if tools is None:
         tally.notes["have `tools` that are not function schemas, so the model does not see them"] += 1
@@ -226,7 +234,7 @@ def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally
     if not isinstance(options, dict):
         raise row.error(f"`chat_template_kwargs` should be an object, not {excerpt(repr(options), 60)}.")
     beside = {name: fields[name] for name in _TEMPLATE_COLUMNS if not is_empty(fields.get(name))}
-    if "enable_thinking" in beside:
+    if "enable_thinking" in beside and rules > 1:
         beside["enable_thinking"] = as_switch(beside["enable_thinking"], "enable_thinking", row)
     record.tools = tools or []
     record.options = beside | {name: value for name, value in options.items() if value is not None}

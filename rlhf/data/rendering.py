@@ -20,6 +20,11 @@ T = TypeVar("T")
 
 TYPED_CONTROL = "hold control tokens, which stay text. If you formatted the text yourself, set `model.chat_format: raw`"
 DROPPED_REASONING = "hold reasoning that the chat format leaves out, so it is not trained"
+# Without these a reply answers another prompt, or skips the reasoning that the data is there to teach.
+LOST_SYSTEM = "have a system message that the chat template leaves out"
+LOST_TOOLS = "have tools, which the chat format leaves out"
+LOST_REASONING = "hold reasoning in their last reply that the chat format leaves out, so it is not trained"
+LOSSES = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
 _UNCLEAR = "its turns cannot be told apart in the chat template's text"
 
 
@@ -57,10 +62,12 @@ class Rendering:
             if doubtful and self._ignores([m | {"content": self._mark} if m["role"] == role else m for m in messages]):
                 if role != "system":
                     raise LeftOut(f"the chat template does not render {role} messages")
-                self.notes.add("have a system message that the chat template leaves out")
+                self.notes.add(LOST_SYSTEM)
         for name in self.options:
             if not self.template.reads(name):
-                self.notes.add(f"have `{name}`, which the chat template does not read")
+                self.notes.add(
+                    LOST_TOOLS if name == "tools" else f"have `{name}`, which the chat template does not read"
+                )
 
     def reply(self, index: int, close: bool = True) -> Reply | None:
         """None if the template's own marks leave it untrained. With `close`, `text` gains a stop that it lacks."""
@@ -149,7 +156,7 @@ class Rendering:
             raise LeftOut("the chat template does not render tool calls")
         inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
         if any(thought.strip() not in trained for thought in (inline, message.get("reasoning_content", ""))):
-            self.notes.add(DROPPED_REASONING)
+            self.notes.add(LOST_REASONING if index == len(self.messages) - 1 else DROPPED_REASONING)
         if _answer(message) in trained:
             return
         changed = [*self.messages[:index], message | {"content": message["content"] + "x"}, *self.messages[index + 1 :]]

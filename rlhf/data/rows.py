@@ -10,6 +10,7 @@ from rlhf.types import Json
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 200
+ROWS_TO_JUDGE_BY = 200  # what a column means
 MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a record at a time
 
 
@@ -18,6 +19,7 @@ class Row:
     value: Json
     where: str  # the file and line, for messages
     from_arrow: bool = False  # which gives every object of a column the keys of all the others
+    checks_weights: bool = True  # of its messages, which only training on replies reads
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")

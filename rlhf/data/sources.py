@@ -27,7 +27,7 @@ def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
     return find_rows(spec, known_names).rows
 
 
-def find_rows(spec: Dataset, known_names: Collection[str]) -> Rows:
+def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = False) -> Rows:
     path = Path(spec.path).expanduser()
     folder, suffix = path / (spec.data_dir or ""), unpacked(path).suffix
     if spec.path.startswith("builtin:"):
@@ -49,7 +49,7 @@ def find_rows(spec: Dataset, known_names: Collection[str]) -> Rows:
         return datasets_rows(spec, saved=folder)
     if folder.is_dir():
         _warn_of_options(spec, "a folder", used="data_dir split subset encoding")
-        files = data_files(folder, spec)
+        files = data_files(folder, spec, only_named)
         return Rows((row for file in files for row in _file_rows(file, spec.encoding, known_names)), [*files])
     if path.is_dir():
         raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")

@@ -21,10 +21,17 @@ def question_hashes(record: Record) -> list[int]:
     return list(map(_hash, texts))
 
 
-def trees_of(openings: Ints, may_split: Ints, questions_at: Callable[[int], list[int]]) -> Ints:
+def hash_with_system(record: Record, questions: int) -> int:
+    """Of its system messages too. `questions` is the last of its `question_hashes`."""
+    system = "".join(message["content"].strip() for message in record.messages if message["role"] == "system")
+    return _hash(f"{questions}|{system}") if system else questions
+
+
+def trees_of(openings: Ints, with_system: Ints, may_split: Ints, questions_at: Callable[[int], list[int]]) -> Ints:
     """A hash for each record, which those that must stay together share.
 
-    That is the hash of the opening, unless many records share it: those are told apart by their later questions.
+    That is the hash of the opening, unless many records share it: those are told apart by their later questions,
+    and then by their system messages if they have many, as where each holds a document.
     """
     trees = openings.copy()
     _, inverse, sizes = np.unique(openings, return_inverse=True, return_counts=True)
@@ -40,6 +47,11 @@ def trees_of(openings: Ints, may_split: Ints, questions_at: Callable[[int], list
         }
         if not crowded:
             break
+    distinct, systems = np.unique(np.unique([trees, with_system], axis=1)[0], return_counts=True)
+    has_many = np.isin(trees, distinct[systems > _LARGEST_TREE]) & may_split
+    for place in np.flatnonzero(has_many).tolist():
+        if trees[place] == questions_at(place)[-1]:
+            trees[place] = with_system[place]
     return trees
 
 

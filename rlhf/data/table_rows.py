@@ -83,7 +83,7 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
                 raise InputError(f"{path} has no sheet `{name}`; set `subset`. {suggest(name, names)}")
             if others := [other for other in results.sheetnames if other != name]:
                 log.warning("%s: reading the sheet `%s`, and not %s. `subset` picks one.", path, name, others)
-            warned, errors = False, list[str]()
+            warned = False
             for number, (cells, sources) in enumerate(zip(results[name], typed[name].values, strict=True), start=1):
                 texts = []
                 for cell, source in zip(cells, sources, strict=True):
@@ -91,8 +91,6 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
                     text = str(value).upper() if isinstance(value, bool) else "" if value is None else str(value)
                     texts.append(unescape(text).replace("\r\n", "\n").removesuffix(" 00:00:00" * cell.is_date))
                     formatted = cell.data_type in "nd" and cell.number_format not in ("General", "@", "0")
-                    if cell.data_type == "e":
-                        errors.append(cell.coordinate)
                     if text and not warned and (warned := formatted or value != cell.value):
                         log.warning(
                             "%s, cell %s: read as %r. Formats are not applied and formulas are not run, so save the "
@@ -102,10 +100,6 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
                             excerpt(texts[-1]),
                         )
                 yield Row(texts, f"{path}, row {number}")
-            if errors:
-                log.warning(
-                    "%s: %d cells, from %s on, hold an error such as #N/A, read as text.", path, len(errors), errors[0]
-                )
     except InputError:
         raise
     except Exception as error:  # the library has no common error type

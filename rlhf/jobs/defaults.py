@@ -12,7 +12,7 @@ from rlhf.config.validation import validate
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
-from rlhf.data.records import Tally
+from rlhf.data.rendering import TYPED_CONTROL
 from rlhf.errors import InputError
 from rlhf.models.descriptions import Description, describe, output_width
 from rlhf.training.costs import Size
@@ -30,6 +30,7 @@ _LARGE_MODEL = 1e9  # parameters
 # A resumed run takes these from its checkpoint: what is derived, and what an earlier release had another default for.
 _KEPT = """sampling.max_prompt_tokens sampling.max_new_tokens sampling.max_episode_tokens sampling.stop train.max_tokens
     train.truncation_side train.export optimizer.lr optimizer.head_lr rl.lam rl.mask_truncated""".split()  # noqa: SIM905
+_RESPONSE_LIMITS = ("sampling.max_new_tokens", "evaluation.max_new_tokens")
 
 
 class Choice(NamedTuple):
@@ -61,6 +62,10 @@ class Defaults:
         """A resumed run goes on with the values that it ran with."""
         then, now = flatten(stored.model_dump()), flatten(self.config.model_dump())
         kept = {key: then[key] for key in _KEPT if self._is_unset(key) and then[key] != AUTO}
+        if stored.train.truncation_side == "none" and any(
+            then[key] != now[key] and not self._is_unset(key) for key in _RESPONSE_LIMITS
+        ):
+            kept.pop("sampling.max_prompt_tokens", None)  # it was what the old response left
         for index, (old, new) in enumerate(zip(stored.datasets, self.config.datasets, strict=False)):
             if old.split_seed and "split_seed" not in new.model_fields_set:
                 kept[f"datasets.{index}.split_seed"] = old.split_seed
@@ -69,6 +74,10 @@ class Defaults:
             inherits = before.append_eos and "append_eos" not in reward.model_fields_set
             if (reward.model or reward.triton) and not reward.append_eos and (data_rules == 1 or inherits):
                 kept[f"rewards.{index}.append_eos"] = True
+            if reward.model and not reward.max_tokens and "max_tokens" not in reward.model_fields_set:
+                # It also cut a reward model's input, at the tokenizer's limit if that was lower.
+                limit = before.max_tokens or (_limit_in_release_1(reward) if data_rules == 1 else None)
+                kept |= {f"rewards.{index}.max_tokens": limit} if limit else {}
         self._apply([Choice(key, value, "as the run had it", is_derived=False) for key, value in kept.items()])
         self.choices = [choice for choice in self.choices if choice.value != now.get(choice.key)]
 
@@ -202,13 +211,22 @@ def reward_readers(config: Config, rewards: Sequence[Reward]) -> list[Reader]:
     is_open = AUTO in (settings.max_prompt_tokens, settings.max_new_tokens) or (
         config.has_turns and not settings.max_episode_tokens
     )
-    specs = [spec for spec in rewards if spec.model and not spec.max_tokens and is_open]
-    found = ((spec, describe(str(spec.model), spec.tokenizer, spec.revision).context) for spec in specs)
-    return [
-        Reader(f"the reward model {spec.model}", context * 9 // 10, spec.input != "output")
-        for spec, context in found
-        if context
-    ]
+    readers = []
+    for spec in (spec for spec in rewards if spec.model and is_open):
+        context = describe(str(spec.model), spec.tokenizer, spec.revision).context
+        if limit := min(filter(None, [context, spec.max_tokens]), default=None):
+            # Its `max_tokens` allows it to cut a prompt, which then keeps half.
+            cuts_prompt = bool(spec.max_tokens) and spec.input != "output"
+            reads_prompt = spec.input != "output" and not cuts_prompt
+            readers.append(
+                Reader(f"the reward model {spec.model}", limit // 2 if cuts_prompt else limit * 9 // 10, reads_prompt)
+            )
+    return readers
+
+
+def _limit_in_release_1(reward: Reward) -> int | None:
+    model = describe(str(reward.model), reward.tokenizer, reward.revision)
+    return limit if (limit := min(model.tokenizer.model_max_length, model.context or 2**31)) < 2**31 else None
 
 
 def report_choices(choices: Sequence[Choice]) -> None:
@@ -216,14 +234,24 @@ def report_choices(choices: Sequence[Choice]) -> None:
         log.info("Chose %s: %s (%s).", key, "null" if value is None else value, reason)
 
 
-def report_tallies(tallies: Sequence[Tally], config: Config, purpose: Purpose) -> None:
-    """Refuses data of which much is too long, unless the user chose to cut it."""
-    for tally in tallies:
-        if tally.loses_many_to_length and config.train.truncation_side == "none":
+def report_tallies(corpus: Corpus, chat: ChatFormat, config: Config, purpose: Purpose) -> None:
+    """Refuses data of which much is too long or does not suit the chat format, unless the user chose so."""
+    for tally in corpus.tallies:
+        if tally.is_many(tally.too_long) and config.train.truncation_side == "none":
             fewer = "Lower `sampling.max_new_tokens`, use" if purpose == "rl" else "Use"
             raise InputError(
                 f"{tally}. Over a fifth of it is too long. {fewer} a model with a longer context, or set "
                 "`train.truncation_side: left` to cut long messages."
+            )
+        if tally.is_many(tally.incomplete):
+            raise InputError(
+                f"{tally}. That is over a fifth of it. Write those parts into the text of a user's message or of the "
+                f"reply, use a model whose template has them, or set `model.chat_format: {chat.name}` to do without."
+            )
+        if 2 * tally.notes[TYPED_CONTROL] > tally.encoded and corpus.rules > 1 and not chat.is_chosen:
+            raise InputError(
+                f"{tally.path}: most records hold the model's control tokens. If you formatted the text yourself, set "
+                f"`model.chat_format: raw`. To have them read as plain words, set `model.chat_format: {chat.name}`."
             )
         tally.report()
 

@@ -71,6 +71,14 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         samples += scoring.sample(model, repeated[part], generators[part])
         if stops_at_cuts(model.choices, config, model.chat):
             check_most_finish(samples, model.config.sampling.max_new_tokens)
+    if 2 * (cut := sum(not sample.finished for sample in samples)) > len(samples) and not config.has_turns:
+        log.warning(
+            "%d of %d responses were cut at %d tokens. Raise `sampling.max_new_tokens`, or set `sampling.stop` if the "
+            "model does not end them.",
+            cut,
+            len(samples),
+            model.config.sampling.max_new_tokens,
+        )
     scores = scoring.score(model, samples)
     scored = [sample for sample, score in zip(samples, scores, strict=True) if score.scored]
     metrics: dict[str, SupportsFloat | None] = {

@@ -289,8 +289,10 @@ class Job(ABC, Generic[E]):
                 if self.purpose == "rl"
                 else "`train.max_tokens`"
             )
+            limit = "sampling.max_prompt_tokens" if self.purpose == "rl" else "train.max_tokens"
             problems.add(
-                f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it."
+                f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it, or "
+                f"set `{limit}: auto`."
             )
 
     def _note_unused_template(self) -> None:
@@ -303,7 +305,7 @@ class Job(ABC, Generic[E]):
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
-        report_tallies(self.corpus.tallies, self.config, self.purpose)
+        report_tallies(self.corpus, self.chat, self.config, self.purpose)
         if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
         if self.config.train.patience and not self.held_out and self.purpose != "rl":

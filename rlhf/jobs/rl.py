@@ -178,7 +178,7 @@ class RLJob(Job[Prompt]):
             limit = min(self.config.train.max_tokens, self.description.context or 2**31)
             side: Side = "none" if self.config.train.truncation_side == "none" else "left"
             self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit, side=side))
-            report_tallies(corpus.tallies, self.config, "sft")
+            report_tallies(corpus, self.chat, self.config, "sft")
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         frozen = [
@@ -203,7 +203,15 @@ class RLJob(Job[Prompt]):
             # A reward that was only repaired is still the same one.
             if then != rewards and algorithm.scores_as_before(self.checkpoint.state["algorithm"]):
                 rewards = then
-        return super().evaluation_settings(algorithm) | rewards
+        return super().evaluation_settings(algorithm) | rewards | self.world.on_main(self._deciding_reward)
+
+    def _deciding_reward(self) -> dict[str, Json]:
+        """A watched reward may change freely, unless the best checkpoint goes by it."""
+        for spec, reward in zip(public_values(self.config)["rewards"], self.reward_set.rewards, strict=False):
+            if reward.watched and reward.name == self.config.train.best_by:
+                code = source_checksum(reward.scorer.function) if isinstance(reward.scorer, FunctionScorer) else None
+                return {"train.best_by": [rewards_digest({"rewards": [spec | {"use": "train"}]}), code]}
+        return {}
 
     def load_helpers(self) -> None:
         self.reward_set.load(self.config.memory, self.trial_prompts)

@@ -15,10 +15,11 @@ from safetensors import SafetensorError
 from rlhf import __version__
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, brief
-from rlhf.intervals import is_higher
+from rlhf.intervals import beats_clearly
 from rlhf.jobs.distill import DistillJob
 from rlhf.jobs.dpo import DPOJob
 from rlhf.jobs.early_checks import Given, RunData
+from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.machine import check_nothing_is_lost
 from rlhf.jobs.memory_advice import advice
@@ -88,7 +89,7 @@ def run(job: Job) -> RunFolder:
             f"A file could not be read or written ({brief(error)}). Mend that, then continue with --train.resume true."
         ) from error
     loop.reporter.print_outcome(exported.step)
-    if config.hub.repo and is_higher(exported.first_scores, exported.eval_scores):
+    if config.hub.repo and beats_clearly(exported.first_scores, exported.eval_scores):
         raise RunError.everywhere(
             "The model was not pushed, since it scored clearly worse than the one that the run started from. "
             f"To publish it all the same: rlhf push {shlex.quote(str(folder.path))}"
@@ -190,9 +191,12 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
 def _prepare_folder(folder: RunFolder, job: Job, clear: bool) -> None:
     check_nothing_is_lost(job.config)  # again, since loading takes a while
+    # What the starting model trained on is not held out for this one either.
+    earlier = History.of(job.config.model.name) if job.config.model.name else None
+    inherited = (earlier and earlier.folder.read_trained_prompts()) or set()
     folder.clear(scratch_only=not clear)
     folder.write_config(job.config)
-    folder.write_trained_prompts(job.corpus.trained_questions())
+    folder.write_trained_prompts(sorted(inherited.union(job.corpus.trained_questions())))
     for lines in (folder.metrics, folder.samples):
         folder.ledger.create(lines)
 

@@ -61,7 +61,7 @@ class Scoring:
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
         """The training and the held-out prompts, as `rlhf rl` has them."""
         prompts = self.corpus.split(self.models[-1].encoder)
-        report_tallies(self.corpus.tallies, self.config, "rl")
+        report_tallies(self.corpus, self.models[-1].chat, self.config, "rl")
         return prompts
 
     def unseen(self) -> tuple[Examples[Prompt], bool | None]:
@@ -85,7 +85,7 @@ class Scoring:
         ]
         trained = set[int]().union(*filter(None, found))
         prompts = self.corpus.unseen(self.models[-1].encoder, trained, whole)
-        report_tallies(self.corpus.tallies, self.config, "rl")
+        report_tallies(self.corpus, self.models[-1].chat, self.config, "rl")
         return prompts, True if found or not any(whole) else None
 
     def encode(self, model: InferenceModel, records: Sequence[Record]) -> list[Prompt]:

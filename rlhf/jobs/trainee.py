@@ -206,8 +206,7 @@ class Trainee:
         if not self.scores:
             generation = copy.deepcopy(self.description.generation_config)
             generation.eos_token_id = list(self.description.end_ids) or None
-            if prompting.stop is not None:
-                generation.stop_strings = prompting.stop or None
+            prompting.set_stops(generation)
             # `save_pretrained` would refuse what many checkpoints hold, such as a temperature without `do_sample`.
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)

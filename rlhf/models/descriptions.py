@@ -119,8 +119,7 @@ class Description:
         if self.trained:
             generation = copy.deepcopy(self.trained.start.generation_config)
             generation.eos_token_id = list(self.trained.start.end_ids) or None
-            if (stop := self.trained.prompting.stop) is not None:
-                generation.stop_strings = stop or None
+            self.trained.prompting.set_stops(generation)
             return generation
         try:
             for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config, Model
 from rlhf.models.checkpoint import Checkpoint
 from rlhf.types import Json
+
+_FROM_A_RUN = "stop_strings_from_training"  # a key of the generation config
 
 
 class Prompting(NamedTuple):
@@ -23,6 +25,14 @@ class Prompting(NamedTuple):
         systems = {spec.system for spec in config.datasets if spec.use != "eval"}
         system = checkpoint.state.get("system", systems.pop() if len(systems) == 1 else None)
         return cls.of(config, checkpoint.state["identity"]["trainer"], system)
+
+    def set_stops(self, generation: GenerationConfig) -> None:
+        """Training on replies teaches a model to end them, so an earlier run's stop strings then no longer hold."""
+        if vars(generation).pop(_FROM_A_RUN, False) or self.stop is not None:
+            generation.stop_strings = self.stop or None
+        if self.stop:
+            # transformers reads no key of ours from a file that says it was made from the model's config.
+            vars(generation).update({_FROM_A_RUN: True, "_from_model_config": False})
 
 
 def set_template_defaults(tokenizer: PreTrainedTokenizerBase, settings: Model, system: str | None) -> None:

@@ -15,6 +15,7 @@ import rlhf
 from rlhf.config import load_config
 from rlhf.config.yaml_files import read_yaml
 from rlhf.data.encoding import sequences_of
+from rlhf.jobs.defaults import Defaults
 from rlhf.jobs.early_checks import Given
 from rlhf.jobs.run import checked_job
 from rlhf.models.checkpoint import state_checksum
@@ -133,6 +134,8 @@ def test_unset_limits_fit_a_reward_model_and_set_ones_that_cannot_are_refused(mo
     name, reward = model_with(context=4096), [{"model": tiny(labels=1)}]
     job = checked("rl", name, ["a", "b"], rewards=reward)
     assert 64 < job.config.sampling.max_prompt_tokens + job.config.sampling.max_new_tokens <= CONTEXT
+    cutting = checked("rl", name, ["a", "b"], rewards=[reward[0] | {"max_tokens": 100}])
+    assert cutting.config.sampling.max_new_tokens == 50
     with pytest.raises(rlhf.InputError, match=r"reads 128 tokens, and a prompt and its response may have 14\d"):
         checked("rl", name, ["a", "b"], rewards=reward, sampling={"max_prompt_tokens": 64, "max_new_tokens": 128})
 
@@ -146,6 +149,47 @@ def test_a_run_prints_and_stores_what_it_chose_and_its_stored_config_runs_alike(
     assert (stored["train"]["max_tokens"], stored["optimizer"]["lr"]) == (128, 1e-5)
     assert "Chose" not in cli("sft", "--configs", "run/config.yaml", "--output_dir", "again")
     assert kit.untimed("run") == kit.untimed("again")
+
+
+def test_a_derived_prompt_limit_follows_a_later_response_limit(tiny, cli):
+    flags = [
+        "--datasets.0.path",
+        kit.write_lines(Path("a.jsonl"), kit.PROMPTS),
+        "--rewards.0.function",
+        LENGTH["function"],
+    ]
+    flags += ["--model.name", tiny(), "--rl.rollouts", 4, "--train.batch_size", 4, "--output_dir", "run"]
+    cli("rl", *flags, "--rl.iterations", 1, "--sampling.max_new_tokens", 8)
+    printed = cli("eval", "run", "--sampling.max_new_tokens", 12)
+    assert "Chose sampling.max_prompt_tokens: 116" in printed and "responses were cut at 12 tokens" in printed
+    cli("rl", *flags, "--rl.iterations", 2, "--sampling.max_new_tokens", 16, "--train.resume", "true")
+    assert read_yaml(Path("run/config.yaml"))["sampling"]["max_prompt_tokens"] == CONTEXT - 16
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [user("q"), assistant("a", reasoning="Since.")]}, "would drop their reasoning"),
+        ({"messages": [user("q"), assistant("a")], "tools": [{"name": "clock"}]}, "would drop their tools"),
+        ({"prompt": "<|open|>user\nq<|close|>", "completion": "a"}, "chat_format: raw"),
+    ],
+)
+def test_data_that_does_not_suit_the_format_is_refused_until_the_format_is_named(model_with, row, cause):
+    name, rows = model_with(templates._turns("{{ m.content }}").removeprefix(templates._TOOLS), 512), [row] * 9
+    with pytest.raises(rlhf.InputError, match=f"{cause}.*`model.chat_format: template`"):
+        checked("sft", name, rows)
+    assert len(checked("sft", name, rows, model__chat_format="template").train) == 9
+
+
+def test_a_reward_model_of_a_run_of_the_last_release_reads_as_much_as_it_did(tiny):
+    transformers.AutoTokenizer.from_pretrained(
+        shutil.copytree(tiny(labels=1), "rm"), model_max_length=64
+    ).save_pretrained("rm")
+    job = checked("rl", tiny(), ["a", "b"], rewards=[{"model": "rm"}])
+    for rules, limit in ((1, 64), (2, None)):
+        defaults = Defaults(job.config, job.description, job.chat)
+        defaults.keep(job.config, rules)
+        assert defaults.config.rewards[0].max_tokens == limit
 
 
 def test_most_of_a_chat_models_first_evaluation_being_cut_stops_it(model_with, cli):
@@ -224,3 +268,11 @@ def test_the_dialects_keep_their_own_defaults():
     assert (config.rl.lam, config.optimizer.lr, config.optimizer.head_lr) == (0.95, 1e-5, None)
     config = load_config([{"model_name": "m", "peft_model": True}], trainer="sft")
     assert (config.optimizer.lr, config.train.max_tokens, config.train.export) == (1e-5, 512, "last")
+
+
+@pytest.mark.parametrize(("every", "counted"), [(1, True), (0, False)])
+def test_the_estimate_counts_the_snapshot_of_a_checkpoint_that_training_outlasts(tiny, monkeypatch, every, counted):
+    estimates = []
+    monkeypatch.setattr("rlhf.jobs.machine.report_memory", lambda estimate, *_: estimates.append(estimate))
+    job = checked("sft", tiny(), kit.CHATS, train={"checkpoint_every": every, "eval_every": 0, "batch_size": 2})
+    assert estimates[0].snapshot == counted * 12 * job.size.trainable

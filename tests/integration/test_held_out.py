@@ -19,6 +19,7 @@ from rlhf.config.schema import Dataset, Memory, Reward
 from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
+from rlhf.intervals import beats_clearly, is_higher
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.types import Prompt, Record
 
@@ -36,6 +37,19 @@ def test_few_shot_records_are_held_out_at_their_share(sharing, split_seed):
     shots = [user("1 + 1?"), assistant("2"), user("2 + 2?"), assistant("4")]
     train, held = held_out([[*shots * (n < sharing), user(f"{n} + 7?")] for n in range(1000)], split_seed=split_seed)
     assert 25 < len(held) < 80 and len(train | held) == 1000 and not train & held
+
+
+def test_records_that_differ_in_their_system_message_alone_are_split_if_it_holds_the_task():
+    def corpus(systems):
+        rows = [{"system": f"Document {n}", "prompt": "Summarise it."} for n in systems]
+        return Corpus([Source(Dataset(path="rows"), rows)], "rl")
+
+    encoder = Encoder(ChatFormat(kit.make_tokenizer()), "rl", 999)
+    assert 3 < len(corpus(range(200)).split(encoder)[1]) < 25
+    trained = set(corpus(range(200)).trained_questions())
+    assert len(corpus(range(200, 300)).unseen(encoder, trained, [True])) == 100
+    # Under a few other system messages, a question is still the one that was trained on.
+    assert not corpus([500, 501] * 20).unseen(encoder, trained, [True])
 
 
 def test_a_prompt_that_most_records_repeat_is_never_the_held_out_one():
@@ -72,6 +86,9 @@ def test_eval_scores_all_that_the_models_run_did_not_train_on(recipe, tiny, cli)
     assert scored("run") == scored("run/checkpoints/000001") == (100, True)
     assert scored(tiny(), "--configs", "run/config.yaml") == (107, None)
     assert scored("run", "--train.eval_size", 9) == (9, True)
+    later = recipe(output="later", rl__iterations=1, train__eval_size=None, model__name="run")
+    rlhf.train(later, prompts=fresh[:10], eval_prompts=["x"])
+    assert scored("later") == (90, True)
 
 
 def test_eval_of_a_run_that_kept_no_list_asks_its_data(trained, cli):
@@ -125,6 +142,29 @@ def test_a_resume_with_another_reward_starts_its_scores_afresh(train, edit, afre
     card = Path("run/model/README.md").read_text()
     assert ("start afresh at iteration 2" in card) == afresh
     assert f"| Held-out reward | {metrics[2 if afresh else 0]['reward/mean']:.3f} |" in card
+
+
+def test_scores_start_afresh_after_a_change_that_the_stored_samples_cannot_show(train, caplog):
+    watched = {"function": "watched.py:f", "use": "eval", "name": "watched"}
+    options = {"rewards": [{"function": "own_reward.py:f"}, watched], "train": {"eval_every": 1, "best_by": "watched"}}
+    for iterations, (own, other, changed) in enumerate(
+        [(1, 1, ""), (100, 1, "reward code"), (100, 2, "train.best_by")]
+    ):
+        Path("own_reward.py").write_text(
+            f"def f(outputs):\n    return [{own} * float('@@' in text) for text in outputs]"
+        )
+        Path("watched.py").write_text(f"def f(outputs):\n    return [{other} * len(text) for text in outputs]")
+        caplog.clear()
+        train(**options, rl__iterations=iterations + 1, train__resume=bool(iterations))
+        assert not changed or f"`{changed}`" in caplog.text
+
+
+def test_an_export_keeps_the_bases_stop_strings_and_not_an_earlier_runs(train, tiny):
+    train(sampling__stop=["e"], rl__iterations=1)
+    transformers.GenerationConfig(stop_strings=["x"]).save_pretrained(shutil.copytree(tiny(), "base"))
+    for name, stops in (("run", None), ("base", ["x"])):
+        train("sft", f"after_{name}", model__name=name, train__max_steps=1)
+        assert transformers.GenerationConfig.from_pretrained(f"after_{name}/model").stop_strings == stops
 
 
 @pytest.mark.parametrize("source", ["run/model", "exported"])
@@ -205,3 +245,8 @@ def test_a_loaded_classifier_as_a_reward_and_data_with_no_pairs_get_a_right_mess
         rlhf.train(recipe(), rewards=classifier)
     with pytest.raises(rlhf.InputError, match="It holds no ranked replies"):
         rlhf.train(recipe("dpo"), trainer="dpo", prompts=kit.CHATS)
+
+
+def test_a_gap_among_few_examples_must_be_wider_to_count():
+    gaps = [0.3, 1.0, 2.2]  # 2.1 standard errors
+    assert is_higher(gaps, [0] * 3) and not beats_clearly(gaps, [0] * 3) and beats_clearly(gaps * 3, [0] * 9)

@@ -33,8 +33,8 @@ def test_a_file_may_import_its_neighbours_though_another_folder_has_that_name(is
 
 
 def test_a_spawned_process_can_import_the_file():
-    write("pooled_sizes.py", POOLED)
-    assert import_named("pooled_sizes.py:sizes", "reward")(["ab", "c"]) == [2, 1]
+    write("pooled-sizes.py", POOLED)
+    assert import_named("pooled-sizes.py:sizes", "reward")(["ab", "c"]) == [2, 1]
 
 
 def test_a_file_does_not_replace_a_library_of_its_name_and_an_edit_is_read():
@@ -45,3 +45,10 @@ def test_a_file_does_not_replace_a_library_of_its_name_and_an_edit_is_read():
         write("edited_reward.py", f"VALUE = {value}")
         assert import_named("json.py:VALUE", "reward") == import_named("edited_reward.py:VALUE", "reward") == value
     assert __import__("json") is json
+
+
+def test_a_file_in_a_package_needs_nothing_that_the_package_imports():
+    write("heavy/__init__.py", "import not_installed")
+    for name in ("scoring.py", "scoring.v2.py"):
+        write(f"heavy/{name}", f"NAME = {name!r}")
+        assert import_named(f"heavy/{name}:NAME", "reward") == name

@@ -188,7 +188,8 @@ class OnPolicy(Algorithm):
         )
         scores = collector.world.collect(score(collector.rewards, samples, collector.chat, collector.world))
         now, then = np.array([each.value for each in scores], float), np.array([row[-1] for row in rows], float)
-        return len(now) == len(then) > 0 and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
+        tells_apart = len(set(then[~np.isnan(then)])) > 1  # many rewards agree where all the scores are 0
+        return len(now) == len(then) and tells_apart and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.state.peaks = {}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import Diverged, RunError, brief, redact
-from rlhf.intervals import is_higher
+from rlhf.intervals import beats_clearly
 from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
 from rlhf.reporting.ledger import Ledger
 from rlhf.training.engines.base import Piece
@@ -69,7 +69,8 @@ class Checkpoints:
     def beats(self, scores: Sequence[float | None]) -> bool:
         """Whether the best checkpoint is better, beyond noise, than weights that got these scores."""
         best = self.best()
-        return best is not None and is_higher(best.eval_scores, scores)
+        # The best of many evaluations is also the luckiest, so it needs more than the usual two standard errors.
+        return best is not None and beats_clearly(best.eval_scores, scores, errors=2.5)
 
     def to_export(self, last: Checkpoint, setting: str) -> Checkpoint | None:
         """The one that `train.export` picks, of a run that ends at `last`."""

@@ -209,8 +209,9 @@ def test_a_record_that_cannot_be_verified_is_left_out_and_counted(template, mess
 @pytest.mark.parametrize(
     ("row", "note"),
     [
-        ({"messages": [user("q"), assistant("a", reasoning="why")]}, "reasoning that the chat format leaves out"),
-        ({"messages": [user("q"), assistant("a")], "tools": TOOLS}, "`tools`, which the chat template does not read"),
+        ({"messages": [user("q"), assistant("a", reasoning="why")]}, "format would drop their reasoning"),
+        ({"messages": [user("q"), assistant("a", reasoning="why"), user("r"), assistant("b")]}, "is not trained"),
+        ({"messages": [user("q"), assistant("a")], "tools": TOOLS}, "format would drop their tools"),
         ({"text": "<|open|>q<|close|>"}, "chat_format: raw"),
     ],
 )

@@ -37,6 +37,7 @@ def shown(rows, purpose, shape="plain turns"):
         ({"choices": '["Ann", "Bo"]'}, "Who?\n\nA. Ann\nB. Bo"),
         ({"choices": {"text": ["Ann", "Bo"], "label": ["1", "2"]}}, "Who?\n\n1. Ann\n2. Bo"),
         ({"options": {"A": "Ann", "B": "Bo", "C": None}}, "Who?\n\nA. Ann\nB. Bo"),
+        ({"options": [{"key": "A", "value": "Ann"}, {"key": "B", "value": "Bo"}]}, "Who?\n\nA. Ann\nB. Bo"),
         ({"options": ["W", "o"]}, "Who?\n\nA. W\nB. o"),  # in the question only by chance
         ({"options": {"strict": True}, "context": None, "history": []}, "Who?"),
         ({"question": "Who? (A) Ann (B) Bo", "options": ["Ann", "Bo"]}, "Who? (A) Ann (B) Bo"),
@@ -158,3 +159,42 @@ def test_with_no_model_named_a_call_is_still_shown(cli):
     turns = [user("Time?"), assistant("") | {"tool_calls": [CALL]}]
     printed = cli("data", kit.write_lines(Path("a.jsonl"), [{"messages": turns}]), "--for", "sft")
     assert "1 records" in printed and '[[[call] {"name": "clock"' in printed
+
+
+def test_options_that_have_no_place_in_the_prompt_are_refused():
+    listed = {"messages": [user("Who?"), assistant("A) Ann or B) Bo")], "options": ["Ann", "Bo"]}
+    for row in (listed, {"question": "Who?", "options": [{"name": "Ann"}, {"name": "Bo"}]}):
+        with pytest.raises(InputError, match=r"columns: \{options: null\}"):
+            read([row])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_answer_that_counts_the_options_becomes_their_letter(first):
+    rows = [{"question": f"Which {n}?", "choices": ["w", "x", "y"], "Answer": n + first} for n in range(3)]
+    assert [record.columns["Answer"] for record in read(rows, "rl")[0]] == list("ABC")
+    assert [record.messages[-1]["content"] for record in read(rows, "sft")[0]] == list("ABC")
+    with pytest.raises(InputError, match="from 0 or from 1"):
+        read(rows[1:2])
+
+
+def test_an_answer_stays_a_number_where_it_is_an_option_or_the_question_has_the_options():
+    for row in ({"question": "1 + 1?", "choices": [4, 2, 3]}, {"question": "0) w 1) x 2) y", "choices": list("wxy")}):
+        assert read([row | {"answer": 2}], "rl")[0][0].columns["answer"] == 2
+
+
+@pytest.mark.parametrize("names", [("yes", "no"), ("spam", "ham")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_that_is_sorted_by_its_class_keeps_both(names, order):
+    rows = [{"prompt": f"q{n}", "completion": names[n >= 300], "label": n < 300} for n in range(600)]
+    assert len(read(rows[::order], "sft")[0]) == 600
+
+
+def test_a_run_of_the_last_release_reads_what_it_read_then():
+    messages = [user("q"), assistant("a") | {"loss_scale": 0.5}]
+    Path("data").mkdir()
+    kit.write_lines(Path("data/trains.jsonl"), [{"messages": messages, "enable_thinking": "auto"}])
+    kit.write_lines(Path("data/extra.jsonl"), [{"messages": [user("other"), assistant("b")]}])
+    assert [record.opening for record in Corpus([Source(Dataset(path="data"))], "sft", 1).first_records(9)] == ["q"]
+    assert len(read([{"messages": messages}], "rl")[0]) == 1  # RL reads no weights
+    with pytest.raises(InputError, match=r"weight is 0\.5"):
+        read([{"messages": messages}], "sft")

@@ -21,6 +21,7 @@ from hypothesis import given, strategies
 from rlhf.config import load_config
 from rlhf.config.schema import Dataset
 from rlhf.data import arrow_rows, json_rows, table_rows
+from rlhf.data.records import Tally, read_records
 from rlhf.data.sources import read_rows
 from rlhf.errors import InputError
 
@@ -348,10 +349,12 @@ def test_a_blank_after_a_comma_inside_a_quoted_name_strips_no_cell():
     assert record.messages[-1]["content"] == " a"
 
 
-def test_an_error_in_a_sheet_is_warned_of(caplog):
+def test_a_row_that_holds_a_spreadsheets_error_is_left_out():
     book = openpyxl.Workbook()
-    for row in (["prompt"], ["q"], ["#N/A"]):
+    for row in (["prompt", "answer", "note"], ["q", "1", "#REF!"], ["#N/A", "2"], ["r", "#DIV/0!"]):
         book.active.append(row)
     book.save("a.xlsx")
-    read("a.xlsx")
-    assert "1 cells, from A3 on, hold an error" in caplog.text
+    Path("a.csv").write_text("prompt,answer,note\nq,1,#REF!\n#N/A,2,\nr,#DIV/0!,\n")
+    for name in ("a.xlsx", "a.csv"):
+        records = list(read_records(Dataset(path=name), "rl", tally := Tally(name)))
+        assert [record.opening for record in records] == ["q"] and tally.dropped.total() == 2
