@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import cpuinfo
 import kit
 from accelerate.commands.launch import launch_command, launch_command_parser
 
@@ -24,20 +23,16 @@ from rlhf.training.checkpoints import writer
 from rlhf.training.engines.base import LossModule
 from rlhf.training.loop import Loop
 
-# What a run imports only once it is under way. DeepSpeed's check of any optimizer imports Muon, and that the compiler.
-for module in (
-    "rlhf.api",
-    "rlhf.jobs.run",
-    "rlhf.training.engines.deepspeed",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "torch.utils.cpp_extension",
-    "peft",
-    "pytest",  # a child imports its parent's main module
-):
+# What a run imports only once it is under way. A child also imports its parent's main module, pytest.
+for module in ("rlhf.api", "rlhf.jobs.run", "torch.utils.cpp_extension", "peft", "pytest"):
     importlib.import_module(module)
 charts.charts = lambda runs: []
-cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # DeepSpeed asks for each optimizer, and it takes a second
-cpuinfo.get_cpu_info()
+if kit.HAS_DEEPSPEED:
+    importlib.import_module("rlhf.training.engines.deepspeed")
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # its check of any optimizer imports this
+    cpuinfo = importlib.import_module("cpuinfo")
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # it asks for each optimizer, which takes a second
+    cpuinfo.get_cpu_info()
 gc.freeze()
 
 
@@ -60,9 +55,11 @@ def _chunks_of(size, tokens, vocabulary):
 def train_each_on_a_simulated_gpu(*jobs):
     simulated = importlib.reload(importlib.import_module("simulated_cuda.device"))  # which reads this rank's number
     zero = importlib.import_module("simulated_cuda.zero")
-    zero.load()
+    if kit.HAS_DEEPSPEED:
+        zero.load()
     with simulated.simulated_gpu():
-        zero.install()
+        if kit.HAS_DEEPSPEED:
+            zero.install()
         train_each(*jobs)
 
 
@@ -105,6 +102,11 @@ def train_and_note_the_most_that_is_whole(*jobs):
     gathered._fill = counted
     train_each(*jobs)
     Path(f"whole-{os.environ['RANK']}.txt").write_text(str(max(most)))
+
+
+def train_without_the_kernels(*jobs):
+    importlib.import_module("rlhf.backends.cpu.native.library")._library = lambda: None
+    train_each(*jobs)
 
 
 def train_with_a_wrong_gelu_on_rank_1(*jobs):

@@ -1,8 +1,10 @@
 """Tiny models, sample data and ways to start the program, for the tests to share."""
 
 import functools
+import importlib.util
 import json
 import os
+import platform
 import socket
 import subprocess
 import sys
@@ -25,6 +27,7 @@ from rlhf.types import Tokens
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 REWARDS = Path(__file__).with_name("sample_rewards.py")
+HAS_DEEPSPEED = bool(importlib.util.find_spec("deepspeed"))
 EOS = "<|endoftext|>"
 PROMPTS = [" ".join([opener] * (1 + index % 3)) for index, opener in enumerate(review_openers()[::29])]
 CHATS = [{"prompt": prompt, "completion": " good" * (1 + index % 4)} for index, prompt in enumerate(PROMPTS)]
@@ -236,7 +239,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def need_deepspeed():
+    if not HAS_DEEPSPEED:
+        # It is installed with the toolkit there, so its absence is a fault.
+        assert platform.system() != "Linux", "DeepSpeed is not installed"
+        pytest.skip("DeepSpeed is installed only on Linux")
+
+
 def launcher(config=ROOT / "configs/accelerate_config.yaml", ranks=2, bin_folder=BIN):
+    if "DEEPSPEED" in Path(config).read_text():
+        need_deepspeed()
     return [
         bin_folder / "accelerate",
         "launch",

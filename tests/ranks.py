@@ -38,6 +38,7 @@ def job(recipe):
         if engine in OTHER_ENGINES:
             overrides = OTHER_ENGINES[engine] | overrides
         else:
+            kit.need_deepspeed()
             zero = {
                 "stage": int(engine[4]),
                 "cpu_offload": engine.endswith("offload"),

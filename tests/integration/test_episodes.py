@@ -106,7 +106,10 @@ def test_every_algorithm_takes_episodes(train, algorithm):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_resume_is_exact_whenever_the_environment_answers(recipe, deterministic):
+def test_a_resume_is_exact_whenever_the_environment_answers(recipe, deterministic, request):
+    if not deterministic:
+        request.getfixturevalue("cpp")  # PyTorch's products round a row differently in another batch
+
     class Jittery(own.Uneven):
         def step(self, reply):
             threading.Event().wait(np.random.default_rng().uniform(0, 0.02))

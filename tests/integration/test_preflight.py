@@ -206,6 +206,7 @@ def deepspeed_file(monkeypatch):
     ],
 )
 def test_a_conflict_with_the_deepspeed_file_shows_both_values(recipe, deepspeed_file, values, message):
+    kit.need_deepspeed()
     deepspeed_file(**values)
     config = recipe("sft", train__batch_size=40)
     settings = DeepSpeedSettings.find(config)
@@ -215,6 +216,7 @@ def test_a_conflict_with_the_deepspeed_file_shows_both_values(recipe, deepspeed_
 
 
 def test_the_deepspeed_file_fills_in_what_the_config_leaves_open(recipe, deepspeed_file, caplog):
+    kit.need_deepspeed()
     scheduler = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": "8", "total_num_steps": "auto"}}
     deepspeed_file(gradient_clipping="0.5", train_batch_size="auto", scheduler=scheduler, fp16={"enabled": "true"})
     job = checked_job("sft", recipe("sft", model__precision="auto"))
@@ -230,6 +232,7 @@ def test_the_deepspeed_file_fills_in_what_the_config_leaves_open(recipe, deepspe
 
 
 def test_cpu_offload_with_no_compiler_says_so_and_plain_runs_need_none(train, deepspeed_file, monkeypatch):
+    kit.need_deepspeed()
     monkeypatch.setenv("PATH", "/nowhere")
     assert train(output="plain").metrics
     deepspeed_file()

@@ -95,7 +95,7 @@ def test_a_dataset_gives_what_its_rows_give(recipe, caplog):
     }.items():
         rlhf.train(recipe(output=name, **BRIEF), prompts=given, eval_prompts=given, rewards=lambda level: level)
         assert kit.untimed(name) == kit.untimed("rows")
-    assert "is a stream" in caplog.text and f"only 6 of the {len(rows)} held-out" in caplog.text
+    assert "is a stream" in caplog.text and f"only 6 of the {len(rows)} examples" in caplog.text
 
 
 @pytest.mark.parametrize(("trainer", "at"), [("rl", 1), ("sft", 0)])

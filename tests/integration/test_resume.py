@@ -125,6 +125,7 @@ def test_sigkill_loses_nothing(train, trained, config_file, fork, seed):
     assert kit.untimed("run") == kit.untimed("whole")
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="only Linux has a device that is always full")
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, trained, monkeypatch):
     trained(rl__iterations=1)
     write = checkpoints.save_file

@@ -58,6 +58,13 @@ def test_each_family_splits(on_two_ranks, job, alone, tiny, kind):
     assert 0 < kit.read_lines("zero_bubble/metrics.jsonl")[-1]["time/bubble_share"] < 1
 
 
+def test_zero_bubble_gives_one_processs_weights_without_the_kernels(on_two_ranks, job, train, tiny, no_cpp):
+    options = {"model__name": tiny("gpt2")}
+    on_two_ranks(job("split", "zero_bubble", "sft", **options), program="train_without_the_kernels")
+    train("sft", "one", **settings("sft", **options))
+    assert kit.largest_gap("one", "split") < 1e-5
+
+
 @long
 def test_a_family_off_the_fast_path_and_an_adapter_export_under_fsdp2(on_two_ranks, job, alone, tiny):
     plain, adapter = {"model__name": tiny("opt")}, {"model__lora": {"export": "adapter"}}

@@ -26,6 +26,7 @@ def test_each_trainer_gives_the_cpus_update(train, tiny, trainer, caplog):
 def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
     def job(name, trainer, stage=0, offload=False, **overrides):
         if stage:
+            kit.need_deepspeed()
             zero = {"stage": stage, "cpu_offload": offload, "stage3_param_persistence_threshold": 40}
             Path(f"{name}.json").write_text(json.dumps({"zero_optimization": zero | {"reduce_bucket_size": 4096}}))
             overrides["train__deepspeed"] = f"{name}.json"

@@ -20,6 +20,7 @@ NOT_ON_THE_CLASS = re.compile(r"Corpus.fingerprint|Rollout.tokens|Layout.attend"
 
 
 def test_every_name_is_where_it_was_and_takes_the_same_arguments():
+    kit.need_deepspeed()
     for line in (RELEASE / "names.txt").read_text().splitlines():
         module, name, arguments = re.fullmatch(r"(.*):(.*)\((.*)\)", line).groups()
         outer, _, member = name.partition(".")

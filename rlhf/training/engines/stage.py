@@ -87,7 +87,8 @@ class Stage:
         """Makes the postponed gradients of all micro-batches but the last `leaving`."""
         while len(self.postponed) > leaving:
             for weight, gradient in self.postponed.popleft():
-                weight.grad = gradient() if weight.grad is None else weight.grad.add_(gradient())
+                # A product may come back transposed, and fused Adam reads a gradient in the order of its weight.
+                weight.grad = gradient().contiguous() if weight.grad is None else weight.grad.add_(gradient())
 
     def _stand_in(self, module: nn.Module, reads_tokens: bool) -> Callable[..., Any]:
         if reads_tokens:
