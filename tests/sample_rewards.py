@@ -18,7 +18,7 @@ def by_first_token(output_ids):
 
 
 def is_lost(text, seed):
-    return zlib.crc32(f"{seed}{text}".encode()) % 8 == 0
+    return zlib.crc32(f"{seed}{text}".encode()) % 5 == 0
 
 
 def sometimes_none(outputs, finished, seed=0):
