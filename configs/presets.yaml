@@ -114,7 +114,7 @@ reviews:
   model: {chat_format: plain}
   datasets: [{path: "builtin:review_openers", val_split: 0.25}]
   rewards: [{model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, name: judge}]
-  sampling: {max_new_tokens: 16, stop: [".", "!", "\n"]}
+  sampling: {max_new_tokens: 32, stop: [".", "!", "\n"]}
 
 reviews_sft:
   output_dir: runs/reviews/sft

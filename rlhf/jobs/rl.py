@@ -83,7 +83,8 @@ class RLJob(Job[Prompt]):
             return super().longest_example + self.longest_response
         settings = self.config.sampling
         turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
-        return min(settings.max_prompt_tokens + turns, self.interaction.max_tokens)
+        # No observation follows the last turn, so one is to spare for the text that starts an episode.
+        return min(super().longest_example + turns, self.interaction.max_tokens)
 
     @property
     def encoder(self) -> Encoder[Prompt]:
