@@ -71,6 +71,15 @@ def two_threads():
     torch.set_num_threads(usual)
 
 
+@pytest.fixture
+def one_thread():
+    """A forked program has one thread, and PyTorch rounds otherwise with more."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
 @pytest.fixture(autouse=True)
 def _threads_for_the_kernels(request):
     if {"backends", "models", "rollout"} & set(request.path.relative_to(kit.ROOT).parts):

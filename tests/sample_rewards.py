@@ -59,7 +59,7 @@ def troubled(outputs, trouble=None, on_call=0, on_rank=0):
         sum(range(10**13))
     if trouble.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, trouble))
-    if trouble == "hang" or trouble.startswith("SIG"):
+    if trouble == "hang" or trouble.startswith("SIG") or (trouble == "stall" and os.path.exists("stall")):
         time.sleep(600)
     return {"nan": [float("nan"), *scores[1:]], "short": scores[1:]}.get(trouble, scores)
 

@@ -52,7 +52,7 @@ def test_the_demo_and_the_launch_line_run_from_an_installed_copy(tmp_path, confi
         programs / "python",
         "-m",
         "accelerate.commands.launch",
-        *kit.launcher("configs/accelerate_config.yaml")[2:],
+        *kit.launcher(work / "configs/accelerate_config.yaml")[2:],
     ]
     # The same ninja as in the other tests: another version would compile DeepSpeed's ops again, and so would they.
     path = f"{os.environ['PATH']}:{kit.BIN}"

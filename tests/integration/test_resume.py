@@ -100,13 +100,14 @@ def test_a_signal_during_the_updates_saves_at_the_end_of_the_iteration(train, tr
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 24))])
-def test_sigkill_loses_nothing(train, trained, config_file, fork, seed):
+def test_sigkill_loses_nothing(train, trained, config_file, fork, one_thread, seed):
     seeds, options = random.Random(seed), STATEFUL | {"rl__iterations": 8, "train__checkpoint_every": 1}
     if seed >= 20:
         options |= {"environment": f"{sample_environments.__file__}:Uneven", "sampling__max_turns": 3}
     # The last iteration never gets its scores, so the run cannot end before the signal comes.
-    stalls = kit.reward("troubled", args={"trouble": "hang", "on_call": 10})
-    victim = fork("command", "rl", "--configs", config_file(rewards=[stalls], **options))
+    Path("stall").touch()
+    options["rewards"] = [kit.reward("troubled", args={"trouble": "stall", "on_call": 10})]
+    victim = fork("command", "rl", "--configs", config_file(**options))
 
     def wait_for(*names):
         while not any(Path("run", name).exists() for name in names) and victim.process.is_alive():
@@ -119,8 +120,9 @@ def test_sigkill_loses_nothing(train, trained, config_file, fork, seed):
         time.sleep(seeds.uniform(0, 0.002))
     victim.process.kill()
     victim.finish(-signal.SIGKILL)
-    train(rewards=[kit.reward("troubled")], train__resume=True, **options)
-    trained(output="whole", rewards=[kit.reward("troubled")], **options)
+    Path("stall").unlink()
+    train(train__resume=True, **options)
+    train(output="whole", **options)
     assert kit.largest_gap("whole", "run") == 0
     assert kit.untimed("run") == kit.untimed("whole")
 
