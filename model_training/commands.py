@@ -242,15 +242,17 @@ def push(options: Namespace) -> None:
 
 def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: str | None = None) -> Config:
     """With no --configs, that of the model's own run."""
-    if not options.configs:
+    if is_stored := not options.configs:
         path = RunFolder(model).path
         run = RunFolder(path.absolute().parent if path.name == "model" and path.is_dir() else path)
         checkpoint = checkpoint_at(path)
         options.configs = [checkpoint.config_source] if checkpoint else [run.config] * run.config.is_file()
-        # A run that cut nothing had the prompt limit that its response limit left.
-        if load().train.truncation_side == "none" and any(key.endswith("max_new_tokens") for key in options.overrides):
-            options.configs.append({"sampling": {"max_prompt_tokens": "auto"}})
     config = load()
+    # A run that cut nothing had the prompt limit that its response limit left.
+    has_new_limit = any(key.endswith("max_new_tokens") for key in options.overrides)
+    if is_stored and has_new_limit and config.train.truncation_side == "none":
+        options.configs.append({"sampling": {"max_prompt_tokens": "auto"}})
+        config = load()
     _check_pins(options, config, model, other_model)
     return config
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 
-from reward_models.choices import chosen, reference_choice
+from reward_models.choices import TEXT_COMMAND, chosen, reference_choice
 from reward_models.math_grader import same_value
 from reward_models.quantities import IN_PROSE, NUMBER, Quantity
 from rlhf.data.cells import is_empty, parsed
@@ -21,7 +21,6 @@ _PIECE = re.compile(rf"{_FORMULA}|{_BARE_LATEX}|{IN_PROSE}", re.S)
 _WORKING = re.compile(r"[-+*/x\u00d7\u00f7\d\s().,$%]{0,99}=")
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
 _ONLY_MATHS = re.compile(r"(?=.*\w)[-+*/^_=<>()\[\]{}\\.,%a-zA-Z\d \u03c0]+")
-_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
 _NOT = re.compile(r"\bnot $")
 _HEDGE = re.compile(r"(?<![\d./])(\d+),? or (?!\1\b)-?\d+\W{0,9}$")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n]+)")
@@ -136,7 +135,7 @@ def _piece(text: str, first: bool) -> str:
 
 
 def _tidy(text: str) -> str:
-    text = " ".join(_TEXT_COMMAND.sub(r"\1", text).lower().split()).rstrip(".").strip("*$ ").rstrip(".")
+    text = " ".join(re.sub(TEXT_COMMAND, r"\1", text).lower().split()).rstrip(".").strip("*$ ").rstrip(".")
     return re.sub(r"^\(([a-z])\)$", r"\1", text)
 
 

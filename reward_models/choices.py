@@ -2,6 +2,7 @@
 
 import re
 
+TEXT_COMMAND = r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}"
 _LABEL = r"(?i:(?:option|choice) )?(?:[(\[]([A-Ja-j])[)\]]|([A-J])\b)"
 _LABELLED = re.compile(r"(?:\(([A-J])\)|([A-J])(?:[):]|\.(?! [a-z])))(?:\s+(.+))?|([A-J])|\(([a-j])\)", re.S)
 _ANY_LABEL = re.compile(r"(?<![\w\\])[A-J](?![\w'])")
@@ -13,7 +14,7 @@ _PICKED = re.compile(
     r"(?i:\b(?:correct|right|best) (?:option|choice|one) is:?) \(?([A-J])\b(?!\)?,? (?:or|and)\b)"
     r"|(?i:\b(?:option|choice)) \(?([A-J])\)? is (?:the )?(?:correct|right|best)\b"
 )
-_DECORATION = re.compile(r"""\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}|[*$"\u201c\u201d]|\\(?= )""")
+_DECORATION = re.compile(rf"""{TEXT_COMMAND}|[*$"\u201c\u201d]|\\(?= )""")
 
 
 def reference_choice(reference: str) -> tuple[str, str]:

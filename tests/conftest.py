@@ -62,22 +62,23 @@ def _no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", os.fstat)
 
 
+def _with_threads(count):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(usual)
+
+
 @pytest.fixture
 def two_threads():
     """`make test` gives each worker one thread, which would hide a race in a kernel or a sum in changing order."""
-    usual = torch.get_num_threads()
-    torch.set_num_threads(max(usual, 2))
-    yield
-    torch.set_num_threads(usual)
+    yield from _with_threads(max(torch.get_num_threads(), 2))
 
 
 @pytest.fixture
 def one_thread():
     """A forked program has one thread, and PyTorch rounds otherwise with more."""
-    usual = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(usual)
+    yield from _with_threads(1)
 
 
 @pytest.fixture(autouse=True)

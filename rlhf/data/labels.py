@@ -26,7 +26,8 @@ def without_class_labels(rows: Iterator[tuple[Fields, Row]]) -> Iterator[tuple[F
             hidden: Fields = {"label": None} if _are_classes(first + ahead) else {}
             yield from ((later | hidden, place) for later, place in itertools.chain(ahead, rows))
             return
-        first += [(fields, row)] * (len(first) < ROWS_TO_JUDGE_BY)
+        if len(first) < ROWS_TO_JUDGE_BY:
+            first.append((fields, row))
         yield fields, row
 
 

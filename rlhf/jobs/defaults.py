@@ -214,13 +214,13 @@ def reward_readers(config: Config, rewards: Sequence[Reward]) -> list[Reader]:
     readers = []
     for spec in (spec for spec in rewards if spec.model and is_open):
         context = describe(str(spec.model), spec.tokenizer, spec.revision).context
-        if limit := min(filter(None, [context, spec.max_tokens]), default=None):
-            # Its `max_tokens` allows it to cut a prompt, which then keeps half.
-            cuts_prompt = bool(spec.max_tokens) and spec.input != "output"
-            reads_prompt = spec.input != "output" and not cuts_prompt
-            readers.append(
-                Reader(f"the reward model {spec.model}", limit // 2 if cuts_prompt else limit * 9 // 10, reads_prompt)
-            )
+        if not (limit := min(filter(None, [context, spec.max_tokens]), default=None)):
+            continue
+        name, reads_prompt = f"the reward model {spec.model}", spec.input != "output"
+        if reads_prompt and spec.max_tokens:  # which allows it to cut a prompt, and that then keeps half
+            readers.append(Reader(name, limit // 2, False))
+        else:
+            readers.append(Reader(name, limit * 9 // 10, reads_prompt))
     return readers
 
 

@@ -9,15 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from reward_models.contract import Reward, Sample, TrainerState
-from reward_models.reward_set import score
 from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
+from rlhf.algorithms.rl import evaluation
 from rlhf.algorithms.rl.advantages import critic_errors, explained_variance
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor
 from rlhf.algorithms.rl.dead_ends import DeadEnds, check_most_finish
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.objectives import objective_of
 from rlhf.algorithms.rl.old_logprobs import kl_since, recomputed
-from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
+from rlhf.algorithms.rl.over_optimisation import Reading
 from rlhf.algorithms.rl.summaries import (
     are_alike,
     describe,
@@ -39,7 +39,7 @@ from rlhf.rollout.sampling import Sampler
 from rlhf.types import Evaluation, Floats, Json, Metrics, Prompt
 
 EVAL_PROMPTS = 64
-_GUARD_EPISODES, _KEPT_SAMPLES = 4, 16
+_GUARD_EPISODES = 4
 
 
 @dataclass
@@ -159,37 +159,18 @@ class OnPolicy(Algorithm):
             episodes = collector.collect(policy, prompts, generators, self.state.weights_version)
         if self.stops_at_cuts and not self.state.weights_version:
             check_most_finish([episode.sample for episode in episodes], self.config.sampling.max_new_tokens)
-        summary = self._summary(episodes, as_trained=not self.eval_sampler)
-        metrics = {
-            f"reward/{key}": value for key, value in summary.items() if key.startswith(("mean", "std", "parts/"))
-        }
-        metrics |= {"eval/unscored": summary["unscored"]} if summary["unscored"] else {}
-        metrics |= {f"eval/{key}": summary[key] for key in ("kl", "length", "finished") if key in summary}
-        metrics |= {f"eval/{key}": summary[key] for key in ("episodes/turns", "tools/calls") if key in summary}
+        metrics = evaluation.metrics_of(self._summary(episodes, as_trained=not self.eval_sampler))
         if metric_fn := self.data.metric_fn:
             metrics |= self.collector.world.on_main(lambda: metric_fn([episode.sample for episode in episodes]))
-        samples = [
-            {"prompt": e.sample.prompt.as_seen.text, "output": e.sample.shown, "reward": e.score.value}
-            for e in episodes
-        ]
-        metrics |= self._watch(episodes)
-        kept = [episode for episode in episodes[:_KEPT_SAMPLES] if not episode.sample.turns]
-        self.state.evaluated = [[e.sample.output, e.sample.output_ids, e.sample.finished, e.score.value] for e in kept]
-        scores = self._eval_scores(episodes, collector.rewards)
-        given = [each for each in scores if each is not None]
-        return Evaluation(metrics, float(np.mean(given)) if given else None, samples, scores)
+        alarms, self.state.peaks = evaluation.watch(
+            episodes, self.watched, self.state.peaks, self.state.weights_version, self.health
+        )
+        self.state.evaluated = evaluation.kept_samples(episodes)
+        scores = evaluation.deciding_scores(episodes, collector.rewards, self.config.train.best_by, self.health)
+        return evaluation.result(episodes, metrics | alarms, scores)
 
     def scores_as_before(self, stored: dict[str, Any]) -> bool:
-        """Whether the rewards still give a checkpoint's samples the scores that they had. It takes every rank."""
-        rows, collector = stored.get("evaluated", []), self.collector
-        pairs = zip(self.data.eval_prompts.first(len(rows)), rows, strict=False)
-        samples = collector.world.share(
-            [Sample(prompt, text, ids, finished) for prompt, (text, ids, finished, _) in pairs]
-        )
-        scores = collector.world.collect(score(collector.rewards, samples, collector.chat, collector.world))
-        now, then = np.array([each.value for each in scores], float), np.array([row[-1] for row in rows], float)
-        tells_apart = len(set(then[~np.isnan(then)])) > 1  # many rewards agree where all the scores are 0
-        return len(now) == len(then) and tells_apart and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
+        return evaluation.scores_as_before(stored.get("evaluated", []), self.data.eval_prompts, self.collector)
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.state.peaks = {}
@@ -210,28 +191,6 @@ class OnPolicy(Algorithm):
         self._in_flight = []
         self.collector.drop_work(seconds)
         self.collector.sampler.close()
-
-    def _watch(self, episodes: list[Episode]) -> Metrics:
-        metrics, peaks = {}, dict(self.state.peaks)
-        for reward in self.watched:
-            scores = [episode.score.parts.get(reward.name) for episode in episodes]
-            signed = [each and each * math.copysign(1, reward.weight) for each in scores]
-            now = Reading(self.state.weights_version, [episode.score.value for episode in episodes], signed)
-            peak = Reading(*peaks[reward.name]) if reward.name in peaks else now
-            fooled = is_over_optimised(peak, now)
-            self.health.warn_of_over_optimisation(fooled, reward.name, peak, now)
-            peaks[reward.name], metrics[f"over_optimised/{reward.name}"] = higher_of(peak, now), float(fooled)
-        self.state.peaks = peaks
-        return metrics
-
-    def _eval_scores(self, episodes: list[Episode], rewards: Sequence[Reward]) -> list[float | None]:
-        """What the best checkpoint goes by, for each prompt. Higher is better."""
-        if not (name := self.config.train.best_by):
-            return [episode.score.value for episode in episodes]
-        sign = math.copysign(1, next(reward.weight for reward in rewards if reward.name == name))
-        scores = [episode.score.parts.get(name) for episode in episodes]
-        self.health.warn_of_no_score(all(each is None for each in scores), name)
-        return [each and sign * each for each in scores]
 
     def _check_last_update(self, policy: Policy) -> None:
         """With no reference to measure from, the guard measures from the policy of the iteration before."""
