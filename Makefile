@@ -26,7 +26,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/rlhf rl --configs sentiment_demo
+	$(BIN)/rlhf rl --configs sentiment_demo --overwrite true
 
 pins: install
 	.ci/resolve-pins

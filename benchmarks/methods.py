@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from rlhf.reporting.run_folder import read_lines
+from rlhf.json_lines import read_lines
 
 METHODS = {"PPO": [], "GRPO": ["grpo"], "RLOO": ["rloo"]}
 SEEDS = (0, 1, 2)

@@ -19,8 +19,8 @@ from rlhf.backends import backend_for
 from rlhf.config.schema import Dataset
 from rlhf.data.builtin import additions
 from rlhf.data.records import Tally, read_records
+from rlhf.json_lines import read_lines
 from rlhf.models.precision import DTYPES
-from rlhf.reporting.run_folder import read_lines
 from rlhf.world import World
 
 HERE = Path(__file__).resolve().parent

@@ -60,7 +60,6 @@ small:
 
 sentiment_demo:
   output_dir: runs/sentiment_demo
-  overwrite: true
   model: {name: EleutherAI/pythia-70m}
   datasets: [{path: "builtin:review_openers", val_split: 0.25}]
   rewards:
@@ -73,7 +72,6 @@ sentiment_demo:
 # A chat model learns to add. The format earns half as much as the right sum.
 math_demo:
   output_dir: runs/math_demo
-  overwrite: true
   model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
   datasets:
     - path: "builtin:additions"

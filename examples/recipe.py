@@ -14,7 +14,7 @@ from model_training.cli import main
 from rlhf.config import load_config
 from rlhf.data.order import Seeds
 from rlhf.jobs.scoring import Scoring
-from rlhf.reporting.run_folder import read_lines
+from rlhf.json_lines import read_lines
 
 RUNS = Path("runs/reviews")
 

@@ -60,10 +60,10 @@ def _dispatch(arguments: Sequence[str], ending: Exit) -> None:
 def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Config:
     overrides = options.overrides = parse_flags(flags)
     if "output_dir" in overrides:
-        ending.folder = Path(getattr(overrides["output_dir"], "text", "."))
+        ending.folder = Path(getattr(overrides["output_dir"], "text", ".")).absolute()
     needs_secrets = options.run not in (commands.configs, commands.chat)
     merged = options.merged = stack(options.configs, overrides, options.config_dir, options.trainer, needs_secrets)
-    ending.folder = Path(str(merged.values.get("output_dir", Config().output_dir))).expanduser()
+    ending.folder = Path(str(merged.values.get("output_dir", Config().output_dir))).expanduser().absolute()
     config = validate(merged)
     ending.ranks_agree = False
     return config

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 from rlhf.config import Config, load_config
 from rlhf.config.catalog import PRESET_FILE, PRESETS, Catalog
 from rlhf.config.show import annotated
-from rlhf.config.stack import stack
 from rlhf.config.unused import warn_of_unused_keys
-from rlhf.config.validation import validate
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
-from rlhf.models.checkpoint import checkpoint_at, warn_if_outdated
-from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.files import write_text
+from rlhf.json_lines import read_lines
+from rlhf.redaction import redact_values
+from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.signatures import is_signed
 
 if TYPE_CHECKING:
@@ -52,10 +52,12 @@ def _checked_job(options: Namespace, config: Config) -> "Job":
     from rlhf.jobs.early_checks import Given, check_early
 
     warn_of_unused_keys(config, options.merged, options.trainer)
-    data = check_early(options.trainer, config, Given())
+    given = Given()
+    config = given.paths.absolute(config)
+    data = check_early(options.trainer, config, given)
     from rlhf.jobs.run import checked_job
 
-    return checked_job(options.trainer, config, data=data)
+    return checked_job(options.trainer, config, given, data)
 
 
 def sweep(options: Namespace, load: LoadConfig) -> None:
@@ -84,7 +86,7 @@ def init(options: Namespace) -> None:
                 log.info("Kept %s, which is already there.", path)
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            write_text(path, text)
         except OSError as error:
             raise InputError(f"{path} cannot be written ({error.strerror}). Choose another folder.") from None
         log.info("Wrote %s", path)
@@ -156,7 +158,7 @@ def compare(options: Namespace, load: LoadConfig) -> None:
     comparison = compare_models(options.first, options.second, config, judges, options.samples)
     print_comparison(comparison)
     if output:
-        output.write_text(json.dumps(comparison, indent=1), encoding="utf-8")
+        write_text(output, json.dumps(redact_values(comparison), indent=1))
 
 
 def evaluate(options: Namespace, load: LoadConfig) -> None:
@@ -174,22 +176,24 @@ def evaluate(options: Namespace, load: LoadConfig) -> None:
         rule = PassRule(options.pass_reward, options.pass_at)
         result = evaluate_model(options.model, config, options.samples or (1 if rule != PassRule() else None), rule)
     if options.json:
-        print(json.dumps(result))
+        print(json.dumps(redact_values(result)))
     else:
         print_evaluation(result)
 
 
 def generate(options: Namespace, load: LoadConfig) -> None:
-    config, output = _config_for(options.model, options, load), options.output.expanduser()
+    config, output = _config_for(options.model, options, load), options.output.expanduser().absolute()
     if (options.keep_best or 1) > options.samples:
         raise InputError(f"--keep-best {options.keep_best} needs at least as many --samples, not {options.samples}.")
     if options.pairs is not None and (options.samples % 2 or options.keep_best or options.min_reward is not None):
         raise InputError("--pairs needs an even number of --samples, and neither --keep-best nor --min-reward.")
     if options.pairs is not None and config.has_turns:
         raise InputError("--pairs compares single replies. Remove `tools` and `environment`.")
-    if output.suffix != ".jsonl" or not os.access(output.absolute().parent, os.W_OK) or not output.parent.is_dir():
+    if output.suffix != ".jsonl" or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise InputError(f"--output {output}: give a .jsonl file in a folder that exists and can be written.")
-    if os.path.lexists(output):
+    from rlhf.jobs.resumable_output import journal_of
+
+    if os.path.lexists(output) and not journal_of(output).is_file():
         raise InputError(f"{output} is there already. Move it, or give another --output.")
     from rlhf.jobs.generate import Selection, generate_samples
 
@@ -198,9 +202,9 @@ def generate(options: Namespace, load: LoadConfig) -> None:
 
 
 def export(options: Namespace) -> None:
-    output = options.output.expanduser()
-    if os.path.lexists(output) and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output} is there already. Give --output a new or empty folder.")
+    from rlhf.jobs.output_folder import check_is_free
+
+    check_is_free(output := options.output.expanduser().absolute())
     from rlhf.jobs.export import export_checkpoint, find_checkpoint
 
     checkpoint = find_checkpoint(options.source)
@@ -218,35 +222,17 @@ def chat(options: Namespace, load: LoadConfig) -> None:
 
 
 def push(options: Namespace) -> None:
-    checkpoint = checkpoint_at(options.folder)
-    run = RunFolder(options.folder if (options.folder / "model").is_dir() else options.folder.resolve().parent)
-    model = run.model if (options.folder / "model").is_dir() else options.folder
-    configs, overrides = [run.config] * run.config.is_file(), {"hub.repo": options.repo} if options.repo else {}
-    stored = validate(
-        stack([checkpoint.config_source] if checkpoint else configs, overrides, None, "rl", needs_secrets=False)
-    ).hub
-    if not stored.repo:
-        raise InputError("No repository is named. Give --repo you/name.")
-    from rlhf.reporting import hub
+    from rlhf.jobs.push import push_result
 
-    private = stored.private and not options.public
-    hub.check_login(stored.repo, private)
-    if not checkpoint:
-        warn_if_outdated(run.path)
-        hub.push(model, stored.repo, private)
-        return
-    from rlhf.jobs.export import push_checkpoint
-
-    push_checkpoint(checkpoint, stored.repo, private)
+    push_result(options.folder.expanduser(), options.repo, options.public)
 
 
 def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: str | None = None) -> Config:
     """With no --configs, that of the model's own run."""
     if is_stored := not options.configs:
-        path = RunFolder(model).path
-        run = RunFolder(path.absolute().parent if path.name == "model" and path.is_dir() else path)
-        checkpoint = checkpoint_at(path)
-        options.configs = [checkpoint.config_source] if checkpoint else [run.config] * run.config.is_file()
+        from rlhf.jobs.own_runs import trusted_config
+
+        options.configs = [stored] if (stored := trusted_config(model)) else []
     config = load()
     # A run that cut nothing had the prompt limit that its response limit left.
     has_new_limit = any(key.endswith("max_new_tokens") for key in options.overrides)
@@ -285,4 +271,4 @@ def _writable(path: Path, kind: str) -> Path:
         raise InputError(f"--output {path}: give a file in a folder that exists.")
     if path.is_file() and path.stat().st_size and not is_signed(path.resolve(), kind):
         raise InputError(f"{path} is there already, and this command did not write it. Move it, or give --output.")
-    return path
+    return path.absolute()

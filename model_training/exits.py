@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.errors import Interrupted, ToolkitError, printable
+from rlhf.errors import Interrupted, ToolkitError, explain_file_errors, printable
+from rlhf.files import write_text
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import ERROR_HEADING
+from rlhf.training.signals import Terminated, sigterm_as_ctrl_c
 
 _SPEAKER_SECONDS = 5
 
@@ -22,9 +24,12 @@ class Exit:
 
     def status_of(self, program: Callable[[], None]) -> int:
         try:
-            program()
-        except KeyboardInterrupt:
-            return self._report(Interrupted("Stopped by Ctrl-C. Earlier checkpoints are whole."))
+            with sigterm_as_ctrl_c(), explain_file_errors():
+                program()
+        except KeyboardInterrupt as error:
+            return self._report(
+                Interrupted(f"Stopped by {'SIGTERM' if isinstance(error, Terminated) else 'Ctrl-C'}. {error}".strip())
+            )
         except ToolkitError as error:
             return self._report(error)
         except BrokenPipeError:  # the reader of our output, such as `head`, has had enough
@@ -52,4 +57,4 @@ class Exit:
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 if not Ledger(self.folder).foreign(path := self.folder / "error.txt"):
-                    path.write_text(f"{ERROR_HEADING}{message}\n", encoding="utf-8")
+                    write_text(path, f"{ERROR_HEADING}{message}\n")

@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +18,8 @@ from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
 from reward_models.signals import noting_failed_signals
 from rlhf.data.chat import ChatFormat
-from rlhf.errors import RunError, ToolkitError, excerpt, raised
+from rlhf.errors import Interrupted, RunError, ToolkitError, excerpt, raised
+from rlhf.resources import lack_of_descriptors
 from rlhf.types import Floats, Message, Prompt, as_line, as_reply
 
 
@@ -132,7 +134,7 @@ class Reward:
     weight: float = 1.0
     on_main: bool = False
     timeout: float = 1800
-    interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
+    run: Callable[[Callable[[], object]], object] = operator.call  # how a call of the scorer is made
     watched: bool = False  # it is scored in evaluations, and is no part of the total
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
@@ -141,13 +143,15 @@ class Reward:
 
     def _guarded(self, work: Callable[[], object], samples: Sequence[Sample]) -> object:
         try:
-            with time_limit(self.timeout, str(self._overdue(samples))), self.interruptible():
-                return work()
+            with time_limit(self.timeout, str(self._overdue(samples))):
+                return self.run(work)
         except Overdue:
             raise self._overdue(samples) from None
         except ToolkitError:
             raise
         except (Exception, SystemExit) as error:
+            if lack_of_descriptors(error):  # any code may have leaked them
+                raise
             raise self._explain(error, samples) from error
 
     def _outcomes(self, result: object, samples: Sequence[Sample], chat: ChatFormat) -> list[Outcome]:
@@ -208,9 +212,11 @@ class Reward:
     def _fails(self, samples: list[Sample], last_words: str) -> bool:
         try:
             with time_limit(min(self.timeout, 5), last_words, extra_grace=self.timeout):
-                awaited(self.scorer(samples))
+                self.run(lambda: awaited(self.scorer(samples)))
         except Overdue:
             return False
+        except Interrupted:
+            raise
         except (Exception, SystemExit):
             return True
         return False

@@ -1,5 +1,6 @@
 """A time limit for users' code, which stays on the calling thread because it may use signals of its own."""
 
+import contextvars
 import ctypes
 import faulthandler
 import os
@@ -7,11 +8,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-from rlhf.errors import redact
+from rlhf.redaction import redact
+from rlhf.worker import Worker, result_of
 
 _GRACE_SECONDS = 15
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
@@ -19,6 +23,29 @@ _WATCHDOG = Path(__file__).with_name("watchdog.py")
 
 class Overdue(BaseException):
     """Not an `Exception`, so that a user's `except Exception` does not swallow it."""
+
+
+class Abandonable:
+    """Makes calls on a thread of their own, which is left behind if one is overdue.
+
+    Off the main thread no signal arrives, so nothing else could end the wait for a call that sleeps.
+    """
+
+    def __init__(self, prepare_thread: Callable[[], None]) -> None:
+        self._prepare_thread = prepare_thread
+        self._worker: Worker | None = None
+
+    def __call__(self, work: Callable[[], object]) -> object:
+        if not self._worker:
+            self._worker = Worker("reward")
+            self._worker.submit(self._prepare_thread)
+            self._close = weakref.finalize(self, self._worker.close)
+        try:
+            return result_of(self._worker.submit(partial(contextvars.copy_context().run, work)), lambda: None)
+        except Overdue:
+            self._close()
+            self._worker = None
+            raise
 
 
 @contextmanager

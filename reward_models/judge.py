@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from reward_models.contract import Sample, Ungraded
 from reward_models.endpoint import Endpoint, Reply
@@ -17,6 +17,7 @@ from rlhf.types import Json, as_line
 log = logging.getLogger("rlhf.rewards")
 
 _TOP = 10
+_GRADE = rf"\d+(?:\.\d+)?(?:\s*(?:/|out of)\s*{_TOP})?"
 _RUBRIC = "A good response is correct, does what was asked, and is clear. Length earns nothing."
 _REFERENCE_RUBRIC = f"Give {_TOP} if the response's final answer means the same as the reference, and 0 if it does not."
 _INSTRUCTIONS = """You grade a response by this rubric:
@@ -33,7 +34,7 @@ _CONTROL_START = re.compile(r"<(?=[^\s=])|\[(?=/?g?[A-Z_]{3,}\])")
 
 
 class JudgeScorer:
-    def __init__(self, name: str, spec: Reward, columns: Collection[str]) -> None:
+    def __init__(self, name: str, spec: Reward, columns: Collection[str], all_specs: Sequence[Reward] = ()) -> None:
         self.name, self.spec, self.warned = name, spec, False
         self.read_reference = verl_answers(columns).get(spec.reference or "")
         if spec.reference and not self.read_reference and spec.reference.lower() not in map(str.lower, columns):
@@ -41,7 +42,7 @@ class JudgeScorer:
                 f"The judge `{name}` takes its `reference` from `{spec.reference}`, which is not a column of the data. "
                 + suggest(spec.reference, [*columns, *verl_answers(columns)])
             )
-        self.endpoint = Endpoint(name, spec)
+        self.endpoint = Endpoint(name, spec, all_specs)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[dict[str, Json] | Ungraded | None]:
         cases = [self._case(sample) for sample in samples]
@@ -92,14 +93,14 @@ class JudgeScorer:
             label: {"type": "integer", "enum": [*range(_TOP + 1)]},
         }
         schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-        request = {
+        return {
             "model": spec.judge_model,
             "messages": [{"role": "system", "content": instructions}, {"role": "user", "content": case}],
-            "temperature": 0,
-            "max_tokens": spec.max_tokens or 1024,
-            "response_format": {"type": "json_schema", "json_schema": {"name": "grade", "schema": schema}},
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "grade", "strict": True, "schema": schema},
+            },
         }
-        return {key: value for key, value in (request | spec.args).items() if value is not None}
 
     def _report(self, failures: list[Reply], asked: int) -> None:
         first = repr(excerpt(failures[0].text, 300)) if failures[0].usable else failures[0].text
@@ -124,9 +125,32 @@ def _label(case: str) -> str:
 
 
 def _grade(reply: Reply, label: str) -> float | None:
-    """From 0 to 1. It is the last that the reply gives, whether in JSON or as in `Score: 7/10`."""
-    found = re.findall(rf"\b{label}[\"'*]*\s*:[\s\"'*]*(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?", reply.text, re.I)
-    if not (reply.usable and found):
+    """From 0 to 1. None unless the reply, after any reasoning, gives exactly one grade in its place."""
+    text = reply.text
+    if "</think>" in text and not text.lstrip().startswith(("{", "```")):
+        text = text.rpartition("</think>")[2]
+    if not reply.usable or text.lstrip().startswith("<think>"):
         return None
-    grade, scale = float(found[-1][0]), float(found[-1][1] or _TOP)
-    return grade / _TOP if 0 <= grade <= _TOP == scale else None
+    grades = {str(value) for fields in _objects_in(text) for key, value in fields.items() if key.lower() == label}
+    if not grades and "{" not in text.lower().partition(label)[0]:
+        # A judge that ignores the format may still start a line with the grade, as in `Score: 7/10`.
+        grades = set(
+            re.findall(
+                rf"(?im)^[\s*#]*{label}[\s*]*:[\s*]*({_GRADE})(?![\w%/-]|[.,]\d|\s*(?:/|out of|to\b|or\b))", text
+            )
+        )
+    if len(grades) != 1 or not re.fullmatch(_GRADE, given := grades.pop().strip()):
+        return None
+    grade = float(re.split(r"[^\d.]", given)[0])
+    return grade / _TOP if grade <= _TOP else None
+
+
+def _objects_in(text: str) -> Iterator[dict[str, Json]]:
+    """The outermost JSON objects, which may stand in a code fence or among words."""
+    position = 0
+    while (start := text.find("{", position)) >= 0:
+        try:
+            fields, position = json.JSONDecoder(strict=False).raw_decode(text, start)
+            yield fields
+        except (ValueError, RecursionError):
+            position = start + 1

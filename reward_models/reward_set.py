@@ -35,7 +35,10 @@ class RewardSet:
         world: World,
         given: Mapping[str, Callable[..., Any]] = {},
         has_environment: bool = False,
+        all_specs: Sequence[schema.Reward] = (),
     ) -> None:
+        """`all_specs` are those of the whole command, if it has several sets."""
+        self._all_specs = all_specs or specs
         self.chat, self.world, self.has_environment = chat, world, has_environment
         self.rewards: list[Reward] = []
         problems = Problems()
@@ -51,6 +54,12 @@ class RewardSet:
     @property
     def classifiers(self) -> list[ClassifierScorer]:
         return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
+
+    @property
+    def reads_environments(self) -> bool:
+        return any(
+            isinstance(each.scorer, FunctionScorer) and "environments" in each.scorer.wanted for each in self.rewards
+        )
 
     def try_out(
         self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = (), threaded: bool = False
@@ -122,7 +131,7 @@ class RewardSet:
         if spec.model:
             return ClassifierScorer(spec)
         if spec.judge:
-            return JudgeScorer(name, spec, columns)
+            return JudgeScorer(name, spec, columns, self._all_specs)
         return TritonScorer(spec, self.chat)
 
 

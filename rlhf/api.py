@@ -15,8 +15,9 @@ from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.jobs.early_checks import PURPOSES, Given, check_early
+from rlhf.json_lines import read_lines
 from rlhf.reporting.console import set_up_logging
-from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.callbacks import Callback, Event, checked_callbacks
 from rlhf.types import Json, Metrics
 
@@ -120,13 +121,14 @@ def train(
     if in_memory:
         in_memory.check(config)
     given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
+    config = given.paths.absolute(config)
     given.eval_may_overlap = any(isinstance(source, Mapping) and trlx.recognises(dict(source)) for source in sources)
     # Ranks that have PyTorch already lose nothing by checking together, so that all of them raise the same error.
     data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)
     from rlhf.jobs.run import checked_job, run
 
     job = checked_job(trainer, config, given, data)
-    return Result(run(job).path, job.config, trainer)
+    return Result(run(job).path, job.stored_config, trainer)
 
 
 def _rows(rows: Json, name: str) -> Iterable[Json] | None:

@@ -1,12 +1,13 @@
 """The ways a run ends badly, and helpers for wording them."""
 
 import difflib
-import os
-import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
+
+from rlhf.redaction import redact
+from rlhf.resources import advice_for, lack_of_descriptors, os_error_of
 
 
 class ToolkitError(Exception):
@@ -41,6 +42,33 @@ class Diverged(RunError):
     """Training went wrong in a way that rolling back may cure."""
 
 
+class BadSettings(RunError):
+    """The run failed because of its settings, so it would fail again with them."""
+
+
+class FileError(RunError):
+    """A file could not be read or written, as on a full disk. Trying again later may work."""
+
+
+def add_to(error: BaseException, sentence: str) -> None:
+    """For code that knows more of what was kept than the code that raised. It also serves a `KeyboardInterrupt`."""
+    error.args = (f"{error} {sentence}".strip(),)
+
+
+@contextmanager
+def explain_file_errors(failure: str = "A file could not be read or written") -> Iterator[None]:
+    """Turns a system's error into a `FileError`, and also whatever error too many open files led to."""
+    try:
+        yield
+    except (RunError, BrokenPipeError):
+        raise
+    except Exception as error:
+        own = None if isinstance(error, InputError) else os_error_of(error)
+        if cause := own if own and own.errno else lack_of_descriptors(error) or own:
+            raise FileError(f"{failure} ({excerpt(str(cause), 400)}). {advice_for(cause)}") from error
+        raise
+
+
 class Problems:
     """Collects input errors, so that the user sees all of them at once."""
 
@@ -56,6 +84,8 @@ class Problems:
         try:
             yield
         except InputError as error:
+            if lack_of_descriptors(error):  # the input may well be right
+                raise
             for message in error.args[1:] or error.args:
                 self.add(message)
 
@@ -91,25 +121,11 @@ def raised(error: BaseException) -> str:
 
 
 def excerpt(text: str, limit: int = 120) -> str:
+    """Secrets are hidden first, since half of one could no longer be recognised."""
+    text = redact(text[: limit + 4096])
     return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-_SECRET_NAME = re.compile(r"(^|_)((?<!EOS_)(?<!PAD_)(?<!STOP_)TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)$")
-_SECRET_SHAPE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@\"]+:[^/\s@\"]+(?=@)")
-
-
-def names_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name.upper()))
 
 
 def printable(text: str) -> str:
     """Text from a model, a file or its name must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))
-
-
-def redact(text: str) -> str:
-    """Hides Hub tokens, passwords in URLs and the values of secret environment variables."""
-    for name, value in os.environ.items():
-        if len(value) >= 12 and names_a_secret(name):
-            text = text.replace(value, "REDACTED")
-    return _SECRET_SHAPE.sub("REDACTED", text)

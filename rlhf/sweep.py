@@ -1,26 +1,31 @@
 """`rlhf sweep`: Optuna proposes values for some config keys, and each trial is an ordinary run."""
 
+import gc
 import json
 import logging
 import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 
-from rlhf.api import train
 from rlhf.config import Config, launcher
+from rlhf.config.paths import Paths
+from rlhf.config.secrets import without_secrets
 from rlhf.config.show import public_values
 from rlhf.config.space import Range, read_space
 from rlhf.config.stack import ConfigSource, stack
+from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
-from rlhf.errors import InputError, Interrupted, Problems, RunError, printable
+from rlhf.errors import BadSettings, InputError, Problems, RunError, add_to, explain_file_errors, printable
 from rlhf.jobs.early_checks import Given, check_early
+from rlhf.json_lines import append_lines, read_lines
 from rlhf.reporting.console import console, print_table
 from rlhf.reporting.html import write_report
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.signatures import is_signed
 from rlhf.training.callbacks import Event
+from rlhf.training.signals import StopRequest
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -42,9 +47,10 @@ class Sweep:
     ) -> None:
         self.trainer, self.configs, self.config_dir = trainer, configs, config_dir
         self.overrides = {**overrides, "train.resume": False}  # a sweep always goes on from what its folder holds
-        self.space, self.config = read_space(space), self._config({})
-        self.folder = RunFolder(self.config.output_dir)
-        self.journal = self.folder.path / "sweep.jsonl"
+        self.paths, self.space = Paths(), read_space(space)
+        self.config = self._config({})
+        warn_of_unused_keys(self.config, stack(configs, self.overrides, config_dir, trainer), trainer)
+        self.folder, self._stop = RunFolder(self.paths.absolute(self.config).output_dir), StopRequest()
         problems = Problems()
         for key, values in self.space.items():
             for value in [values.low, values.high] if isinstance(values, Range) else values:
@@ -53,34 +59,41 @@ class Sweep:
         problems.raise_any()
         first = {key: values.low if isinstance(values, Range) else values[0] for key, values in self.space.items()}
         needed = {key: value for key, value in first.items() if key.startswith(("model.name", "datasets", "rewards"))}
-        corpus = check_early(trainer, self._config(needed), Given()).corpus
+        corpus = check_early(trainer, self.paths.absolute(self._config(needed)), Given()).corpus
         self.data = corpus.fingerprint + corpus.detail_fingerprint
 
     def run(self, trials: int) -> None:
         """Goes on from the trials that the folder holds."""
         from rlhf.world import World
 
-        world = World.join(self.config.train.timeout)
-        with ExitStack() as stack:
-            world.on_main(lambda: self._open(stack))
-            while proposal := world.on_main(lambda: self._ask(trials)):
-                failure = self._train(*proposal)
-                world.on_main(lambda failure=failure: self._tell(failure))  # type: ignore[misc]
-            world.on_main(self._conclude)
+        self.world = world = World.join(self.config.train.timeout)
+        try:
+            with explain_file_errors(), ExitStack() as stack:
+                world.on_main(lambda: self._open(stack))
+                while values := world.on_main(lambda: self._ask(trials)):
+                    failure = self._train(values)
+                    world.on_main(lambda failure=failure: self._tell(failure))  # type: ignore[misc]
+                    world.each(self._stop.poll)  # a signal in a trial's last step lets that trial finish
+                world.on_main(self._write_report)
+        except (RunError, KeyboardInterrupt) as error:
+            error.args = (str(error).replace("; continue with --train.resume true", ""),)
+            add_to(error, "Run the same command again to go on with the sweep.")
+            raise
+        world.on_main(self._conclude)
 
     def _config(self, values: Mapping[str, Json]) -> Config:
-        return validate(stack(self.configs, {**self.overrides, **values}, self.config_dir, self.trainer))
+        with chdir(self.paths.directory):
+            return validate(stack(self.configs, {**self.overrides, **values}, self.config_dir, self.trainer))
 
     def _open(self, stack: ExitStack) -> None:
         try:
             import optuna
-            from optuna.storages.journal import JournalFileBackend
         except ImportError:
             raise InputError("`rlhf sweep` needs Optuna (pip install 'rlhf-toolkit[sweep]').") from None
-        self.optuna, journal, report = optuna, self.journal, self.folder.report
+        self.optuna, journal, report = optuna, self.folder.path / "sweep.jsonl", self.folder.report
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         is_ours = not journal.exists() or _JOURNAL_START.startswith(
-            journal.read_text(errors="replace")[: len(_JOURNAL_START)]
+            journal.read_text("utf-8-sig", "replace")[: len(_JOURNAL_START)]
         )
         if not journal.exists() and (old := sorted(self.folder.path.glob("trial_*"))):
             raise InputError(f"{old[0]} is left from another sweep. Move it, or choose another --output_dir.")
@@ -89,16 +102,17 @@ class Sweep:
                 f"{self.folder.path} holds a run, or files that no sweep wrote. Choose another --output_dir."
             )
         stack.enter_context(self.folder.locked())
-        backend = JournalFileBackend(str(journal), _NoLock())  # type: ignore[arg-type]
+        self.journal = _Journal(journal)
         self.study = optuna.create_study(
-            storage=optuna.storages.JournalStorage(backend),
+            storage=optuna.storages.JournalStorage(self.journal),  # type: ignore[arg-type]
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
             study_name="sweep",
             direction="maximize",
             load_if_exists=True,
         )
+        space = {key: without_secrets(values, (*key.split("."),)) for key, values in self.space.items()}
         settings = json.dumps(
-            [self.trainer, repr(self.space), public_values(self.config) | {"output_dir": "", "overwrite": ""}]
+            [self.trainer, repr(space), public_values(self.config) | {"output_dir": "", "overwrite": ""}]
         )
         if self.study.user_attrs.get("settings", settings) != settings:
             raise InputError(
@@ -113,10 +127,6 @@ class Sweep:
         self.study.set_user_attr("data", self.data)
         if not self._trials("COMPLETE", "RUNNING"):  # the fault may have been in the set-up, so they are tried again
             self._void = {trial.number for trial in self._finished() if not self._run_of(trial).holds_a_run}
-        for trial in self._trials("RUNNING"):  # its process ended early, so it goes on as a new trial in its old folder
-            self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
-            if "folder" in trial.user_attrs:
-                self.study.enqueue_trial(trial.params, {"folder": trial.user_attrs["folder"]})
 
     def _trials(self, *states: str) -> list[Json]:
         return [trial for trial in self.study.trials if trial.state.name in states]
@@ -128,12 +138,14 @@ class Sweep:
     def _run_of(self, trial: Json) -> RunFolder:
         return RunFolder(self.folder.path / trial.user_attrs["folder"])
 
-    def _ask(self, trials: int) -> tuple[Path, dict[str, Json]] | None:
+    def _ask(self, trials: int) -> dict[str, Json] | None:
+        """The next trial's overrides. A trial that was interrupted goes on."""
         if (done := len(self._finished())) >= trials:
             return None
         seed = (self.config.seed + done) % 2**32  # so that a restart proposes what an unbroken sweep would
         self.study.sampler = self.optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, max(3, trials // 3)))
-        self.trial = trial = self.study.ask()
+        running = self._trials("RUNNING")
+        self.trial = trial = self.optuna.Trial(self.study, running[0]._trial_id) if running else self.study.ask()
         for key, values in self.space.items():
             if isinstance(values, Range) and values.whole:
                 trial.suggest_int(key, int(values.low), int(values.high), log=values.log)
@@ -142,9 +154,9 @@ class Sweep:
             else:
                 trial.suggest_categorical(key, range(len(values)))  # Optuna takes no lists or mappings as choices
         trial.set_user_attr("folder", trial.user_attrs.get("folder", f"trial_{done + 1:03d}"))
-        self._pruned = False
+        self.journal.commit()
         log.info("Trial %d of %d: %s", done + 1, trials, self._flags(trial))
-        return self.folder.path / trial.user_attrs["folder"], self._values(trial)
+        return self._values(trial) | _in_folder(self._run_of(trial))
 
     def _values(self, trial: Json) -> dict[str, Json]:
         """With a drawn number rounded, so that its flag is short and exact."""
@@ -157,37 +169,46 @@ class Sweep:
         texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in self._values(trial).items()}
         return shlex.join(word for key, text in texts.items() for word in (f"--{key}", text))
 
-    def _train(self, folder: Path, values: dict[str, Json]) -> str | None:
-        """Returns why the trial failed, if that may be the fault of its values."""
-        own = {"output_dir": str(folder), "overwrite": False, "hub.repo": None}
-        own |= {"train.resume": True} if RunFolder(folder).holds_a_run else {}
+    def _train(self, values: dict[str, Json]) -> str | None:
+        """Returns why the trial failed, if that is the fault of its values. Any other failure stops the sweep."""
+        from rlhf.jobs.run import checked_job, run
+
+        gc.collect()  # the last trial's models, and its environments, which may hold a server's sessions
         try:
-            self._config(values)
-        except InputError as error:
-            return str(error)
-        try:
-            overrides = {**self.overrides, **values, **own}
-            train(
-                self.configs,
-                trainer=self.trainer,
-                overrides=overrides,
-                config_dir=self.config_dir,
-                callbacks=self._note,
-            )
-        except Interrupted:
-            raise
-        except (InputError, RunError) as error:
+            config = self.paths.absolute(self._config(values))
+            job = checked_job(self.trainer, config, Given(callbacks=[self._note], paths=self.paths))
+            self._stop = job.stop
+            run(job)
+        except (InputError, BadSettings) as error:
             if launcher.ranks() > 1 and not error.on_all_ranks:  # the others would wait for this one
                 raise
+            if isinstance(error, InputError) and (values["train.resume"] or self._known_values_are_refused()):
+                raise RunError.everywhere(f"Values that passed the checks before are now refused. {error}") from None
             return str(error)
         return None
 
+    def _known_values_are_refused(self) -> bool:
+        """If those of a finished trial no longer pass either, something else has changed, such as a reward's server."""
+        from rlhf.jobs.run import checked_job
+
+        if known := self.world.on_main(lambda: [self._values(trial) for trial in self._trials("COMPLETE")]):
+            unused = RunFolder(self.folder.path / "control")  # the checks write nothing there
+            try:
+                checked_job(self.trainer, self.paths.absolute(self._config(known[-1] | _in_folder(unused))))
+            except InputError:
+                return True
+        return False
+
     def _note(self, event: Event) -> None:
         if event.score is not None and event.step:  # at the start all are alike
-            self.trial.report(event.score, event.step if event.iteration is None else event.iteration)
-            self._pruned = not event.is_last and self.trial.should_prune()
-        if self._pruned:
-            event.stop()
+            step = event.step if event.iteration is None else event.iteration
+            if step not in self.study.trials[self.trial.number].intermediate_values:  # a resume repeats some
+                self.trial.report(event.score, step)
+            if not event.is_last and self.trial.should_prune():
+                self.trial.set_user_attr("pruned", True)
+                event.stop()
+            with suppress(OSError):  # the next commit has these lines too
+                self.journal.commit()
 
     def _tell(self, failure: str | None) -> None:
         states, trial, score = self.optuna.trial.TrialState, self.trial, None
@@ -204,13 +225,18 @@ class Sweep:
             from rlhf.training.checkpoints.snapshots import unscored_advice
 
             raise InputError(f"A sweep compares evaluations, but {unscored_advice(self.config.train)}")
-        trial.set_user_attr("outcome", "failed" if failure else "pruned" if self._pruned else "finished")
+        pruned = trial.user_attrs.get("pruned")
+        trial.set_user_attr("outcome", "failed" if failure else "pruned" if pruned else "finished")
         if failure:
             log.warning("The trial failed: %s", failure)
-        if failure or self._pruned:
+        if failure or pruned:
             self.study.tell(trial, state=states.FAIL if failure else states.PRUNED)
         else:
             self.study.tell(trial, score)
+        self.journal.commit()
+        self._write_report()
+
+    def _write_report(self) -> None:
         runs = [self._run_of(each) for each in self._finished()]
         if runs := [run for run in runs if run.metrics.is_file()]:
             write_report(runs, self.folder.report, with_rollouts=False)
@@ -232,11 +258,24 @@ class Sweep:
         )
 
 
-class _NoLock:
-    """The folder's own lock ends with its process, while Optuna's would outlive a kill."""
+def _in_folder(folder: RunFolder) -> dict[str, Json]:
+    return {"output_dir": str(folder.path), "overwrite": False, "hub.repo": None, "train.resume": folder.holds_a_run}
 
-    def acquire(self) -> bool:
-        return True
 
-    def release(self) -> None:
-        pass
+class _Journal:
+    """Optuna's log of a study. Its own file cannot be read after half a line, and its lock would outlive a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.rows = path, read_lines(path)
+        self._written = len(self.rows)
+
+    def read_logs(self, start: int) -> list[dict[str, Json]]:
+        return self.rows[start:]
+
+    def append_logs(self, rows: list[dict[str, Json]]) -> None:
+        self.rows += json.loads(json.dumps(rows))
+
+    def commit(self) -> None:
+        """Writes all that is new or nothing, so that no trial is left half begun or half ended."""
+        append_lines(self.path, self.rows[self._written :])
+        self._written = len(self.rows)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rlhf.backends import backend_for, claim_device
-from rlhf.errors import RunError, ToolkitError, brief
+from rlhf.errors import RunError, ToolkitError, brief, explain_file_errors
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class World:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank and returns all results. If it fails on one rank, every rank raises that error."""
+        work = explain_file_errors()(work)
         if self.size == 1:
             return [work()]
         try:

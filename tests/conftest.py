@@ -43,6 +43,7 @@ def pytest_unconfigure():
 def _own_data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RLHF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("RLHF_CACHE_GB", raising=False)
         yield
 

@@ -1,5 +1,6 @@
 """What `forks` can run. The fork server imports this once, so every child starts with the libraries loaded."""
 
+import errno
 import functools
 import gc
 import importlib
@@ -18,7 +19,7 @@ from model_training.cli import main
 from reward_models.functions import import_function
 from rlhf.models import gathered, head
 from rlhf.models.tuning import layer_stacks
-from rlhf.reporting import charts
+from rlhf.reporting import charts, reporter
 from rlhf.training.checkpoints import writer
 from rlhf.training.engines.base import LossModule
 from rlhf.training.loop import Loop
@@ -77,6 +78,19 @@ def train_saving_in_the_background(*jobs):
 
     writer.WORTH_A_THREAD, writer.write_file = 0, write_or_die
     Loop._train_round = lambda loop: steps.append(step(loop))
+    train_each(*jobs)
+
+
+def train_with_a_log_that_fills_up(*jobs):
+    """The line of step 2 fails until the loop has looked."""
+    append, failures = reporter.append_lines, [OSError(errno.ENOSPC, "No space left")] * 3
+
+    def append_or_fail(path, rows):
+        if rows and rows[0]["step"] == 2 and failures:
+            raise failures.pop()
+        append(path, rows)
+
+    reporter.append_lines = append_or_fail
     train_each(*jobs)
 
 

@@ -65,7 +65,10 @@ ARCHITECTURES = {
 OTHER_ARCHITECTURES = {
     "qwen3_moe": _GATED
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "output_router_logits": True},
+    "mixtral": _GATED | {"num_local_experts": 4},
     "granite": _GATED,
+    "granitemoe": _GATED | {"num_local_experts": 4},
+    "gpt_oss": _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
     "llama4_text": _GATED | {"head_dim": 8, "num_local_experts": 4, "intermediate_size_mlp": 48},
     "gemma3": _GATED | {"head_dim": 8, "sliding_window": 4},
     "gemma3_text": _GATED

@@ -7,6 +7,7 @@ import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+TOKEN = "hf_good" + "x" * 30
 COMMIT = "c0ffee" + "0" * 34
 
 

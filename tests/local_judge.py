@@ -8,17 +8,23 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def serving(answer):
-    """`answer(case, label)` returns a grade, the text of a reply, (status, headers, body), or None to hang up."""
+def serving(answer=None, rules=None):
+    """`answer(case, label)` returns a grade, the text of a reply, (status, headers, body), or None to hang up.
+
+    `rules(request)` takes its place, and sees the whole request.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(SimpleNamespace(path=self.path, key=self.headers["Authorization"], body=body))
+            request = SimpleNamespace(
+                path=self.path, key=self.headers["Authorization"], headers=self.headers, body=body
+            )
+            requests.append(request)
             instructions, case = (message["content"] for message in body["messages"])
             label = instructions.split('"')[-2]
-            if (reply := answer(json.loads(case), label)) is None:
+            if (reply := rules(request) if rules else answer(json.loads(case), label)) is None:
                 return
             if not isinstance(reply, tuple):
                 text = reply if isinstance(reply, str) else json.dumps({"reason": "So it is.", label: reply})

@@ -1,6 +1,7 @@
 """The value types that config sections are made of."""
 
 import codecs
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -21,6 +22,12 @@ def _known_encoding(name: str) -> str:
         raise ValueError("is not an encoding that Python knows") from None
 
 
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
+        raise ValueError("should name an environment variable, like OPENAI_API_KEY, and not hold a key")
+    return name
+
+
 def _split_commas(value: Json) -> Json:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
@@ -36,6 +43,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Names = Annotated[list[Text], BeforeValidator(_split_commas)]
+Variable = Annotated[str, AfterValidator(_variable_name)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 # `rlhf.jobs.defaults` replaces `auto` before a run reads the key, so the rest of the code is typed without it.

@@ -25,6 +25,7 @@ from rlhf.config.fields import (
     Switch,
     Text,
     Texts,
+    Variable,
     read_switch,
 )
 
@@ -123,19 +124,18 @@ class Reward(Section):
     judge_model: Text | None = None
     rubric: Text | None = None
     reference: Text | None = None
-    api_key_env: Text | None = None
+    api_key_env: Variable | None = None
     concurrency: Count = 8
-    retries: Natural = 5
+    retries: Natural | None = None
 
     @model_validator(mode="after")
     def _judge_is_usable(self) -> Self:
         if self.judge and self.model:
             raise ValueError("`model` is a reward of its own; name a judge's model with `judge_model`")
-        if self.judge and not re.fullmatch(_ADDRESS, self.judge):
-            raise ValueError("`judge` should be an address like http://localhost:8080/v1, with no password or query")
-        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z\d_]*", self.api_key_env):
+        if self.judge and not re.fullmatch(rf"{_ADDRESS}(\?api-version=[\w.-]+)?", self.judge):
             raise ValueError(
-                "`api_key_env` should name an environment variable, like OPENAI_API_KEY, and not hold a key"
+                "`judge` should be an address like http://localhost:8080/v1, with no password or query other than "
+                "Azure's api-version"
             )
         return self
 
@@ -159,7 +159,8 @@ class Reward(Section):
         if len(sources := [source for source in keys if getattr(self, source) is not None]) != 1:
             raise ValueError("give exactly one of `function`, `model`, `triton` and `judge`")
         for key in (key for listed in keys.values() for key in listed if key not in keys[sources[0]]):
-            is_stored = key == "precision" and self.precision == "fp32"  # a run folder may hold it for every reward
+            # An earlier release's run folder holds its defaults for every reward.
+            is_stored = (key, getattr(self, key)) in (("precision", "fp32"), ("retries", 5))
             if getattr(self, key) != Reward.model_fields[key].default and not is_stored:
                 raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
         return self
@@ -179,8 +180,10 @@ class Sampling(Section):
     max_observation_tokens: Count = 1024
     tool_timeout: Positive = 60
     tool_concurrency: Count = 64
+    max_environments: Count = 4096
     server: Texts = []
     server_weights: Literal["auto", "folder", "lora", "nccl"] = "auto"
+    server_api_key_env: Variable | None = None
     server_folder: Text | None = None
     server_timeout: Positive = 600
 

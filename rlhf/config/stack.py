@@ -11,7 +11,7 @@ from rlhf.config.layers import Layer, Merged
 from rlhf.config.migration import is_complete, migrated
 from rlhf.config.overrides import Flag
 from rlhf.config.schema import ALGORITHM_DEFAULTS, RL, Config
-from rlhf.config.secrets import check_no_placeholder
+from rlhf.config.secrets import check_no_placeholder, remember_secrets
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
 
@@ -73,6 +73,7 @@ def stack(
         merged.set(key, value, f"--{key}")
     for layer in layers:
         _forget_what_its_algorithm_implied(layer, merged)
+    remember_secrets(merged.values)
     if needs_secrets:
         check_no_placeholder(merged, meant={_CHECKED, *(f"--{key}" for key in overrides)})
     return merged

@@ -1,8 +1,10 @@
 """Conversations as tokens, in the format of one tokenizer."""
 
+import bisect
 import functools
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +15,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 from rlhf.data.cells import LeftOut
 from rlhf.data.drafts import Draft, Encoded
+from rlhf.data.long_texts import WINDOW, encode_in_windows
 from rlhf.data.reasoning import CLOSE, OPEN
 from rlhf.data.rendering import DROPPED_REASONING, LOST_REASONING, LOST_TOOLS, TYPED_CONTROL, Rendering
 from rlhf.data.template import Refused, Span, Template, any_of
@@ -139,21 +142,26 @@ class ChatFormat:
         return self._joined(Record([Message(role="assistant", content=text)]), apart=False)
 
     def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
-        whole = [draft.text for draft in drafts if draft.escape and draft.escape not in draft.text]
+        short = [draft for draft in drafts if len(draft.text) <= WINDOW]
+        whole = [draft.text for draft in short if draft.escape and draft.escape not in draft.text]
         with _switching:
             self._backend.encode_special_tokens = False
             rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
             self._backend.encode_special_tokens = self.name != "raw"
-            plain = iter(self._backend.encode_batch([draft.text for draft in drafts if not draft.escape]))
+            plain = iter(self._backend.encode_batch([draft.text for draft in short if not draft.escape]))
         encoded = []
         for draft in drafts:
-            if not draft.escape:
-                encoded.append(self._framed(draft, next(plain)))
-            elif draft.escape in draft.text:
+            if draft.escape and draft.escape in draft.text:
                 encoded.append(self._in_pieces(draft))
-            else:
+            elif len(draft.text) > WINDOW:
+                encoded.append(self._long(draft))
+            elif draft.escape:
                 encoding = next(rendered)
                 encoded.append(Encoded(draft, encoding.ids, functools.partial(_end_of, encoding)))
+            else:
+                encoding = next(plain)
+                ends = [end for _, end in encoding.offsets]
+                encoded.append(self._framed(draft, encoding.ids, ends, encoding.special_tokens_mask))
         return encoded
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
@@ -264,10 +272,25 @@ class ChatFormat:
             notes.add(f"have template options, which the {self.name} format leaves out")
         return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
 
-    def _framed(self, draft: Draft, encoding: Encoding) -> Encoded:
+    def _long(self, draft: Draft) -> Encoded:
+        def with_control_tokens(text: str) -> Encoding:
+            with _switching:
+                self._backend.encode_special_tokens = False
+                return self._backend.encode(text, add_special_tokens=False)
+
+        ids, ends = encode_in_windows(draft.text, with_control_tokens if draft.escape else self.literal)
+        if draft.escape:
+            return Encoded(draft, ids, ends.__getitem__)
+        frame = self.literal("a", framed=True)
+        own = [index for index, is_added in enumerate(frame.special_tokens_mask) if not is_added]
+        before, after = frame.ids[: own[0]], frame.ids[own[-1] + 1 :]
+        added = [1] * len(before) + [0] * len(ids) + [1] * len(after)
+        return self._framed(draft, [*before, *ids, *after], [0] * len(before) + [*ends] + [0] * len(after), added)
+
+    def _framed(self, draft: Draft, ids: list[int], ends: list[int], added: list[int]) -> Encoded:
         """What the tokenizer puts before the text counts as ending at 0, and what follows as one character more."""
-        ids, added, after = encoding.ids, encoding.special_tokens_mask, len(draft.text) + 1
-        ends = [after if index and added[index] else end for index, (_, end) in enumerate(encoding.offsets)]
+        after = len(draft.text) + 1
+        ends = [after if index and added[index] else end for index, end in enumerate(ends)]
         if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text brought its own
             ids, ends = ids[1:], ends[1:]
         if draft.add_eos and self._eos is not None and ids[-1:] != [self._eos]:
@@ -284,10 +307,10 @@ class ChatFormat:
                 ids.append(self.control_ids[piece])
                 ends.append(offset + len(piece))
             else:
-                encoding = self.literal(piece.replace(draft.escape, ""))
-                ends_at = [0] + [i + 1 for i, character in enumerate(piece) if character != draft.escape]
-                ids += encoding.ids
-                ends += [offset + ends_at[end] for _, end in encoding.offsets]
+                own = encode_in_windows(piece.replace(draft.escape, ""), self.literal)
+                escapes = [found.start() - n for n, found in enumerate(re.finditer(draft.escape, piece))]
+                ids += own.ids
+                ends += [offset + end + bisect.bisect_left(escapes, end) for end in own.ends]
             offset += len(piece)
         return Encoded(draft, ids, ends.__getitem__)
 

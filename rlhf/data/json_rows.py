@@ -11,6 +11,7 @@ from typing import TextIO
 from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, numbered, too_deep, too_large, within_limits
 from rlhf.errors import InputError, excerpt
+from rlhf.text_files import open_bytes
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # joined files keep their byte-orde
 def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collection[str] = ()) -> Iterator[Row]:
     stream = _Stream(file, path)
     if stream.peek() == "{":
-        row = stream.value(limit=MAX_HELD)
+        row = stream.value(may_be_a_table=True)
         table = None if stream.peek() else _table(row, known_names)
         yield from map(within_limits, [row] if table is None else numbered(table, str(path)))
     while first := stream.peek():
@@ -87,6 +88,7 @@ class _Stream:
     def __init__(self, file: TextIO, path: Path) -> None:
         self.file, self.path, self.decoder = file, path, json.JSONDecoder(object_pairs_hook=_unique_keys)
         self.buffer, self.position, self.line = "", 0, 1
+        self._is_all_read = False
 
     @property
     def where(self) -> str:
@@ -116,15 +118,16 @@ class _Stream:
                 raise InputError(f"{self.where}: expected `,` or `]` after a record. Is the file cut short?")
         self.position += 1
 
-    def value(self, limit: int = MAX_RECORD_CHARACTERS) -> Row:
+    def value(self, may_be_a_table: bool = False) -> Row:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
                 unread = len(self.buffer) - error.pos
                 if error.msg.startswith("Unterminated") or unread < 16:
-                    if unread > MAX_RECORD_CHARACTERS or len(self.buffer) - self.position > limit:
-                        raise InputError(f"{too_large(self.where)} If it is a whole table, save it as JSONL.") from None
+                    if len(self.buffer) - self.position > MAX_RECORD_CHARACTERS and not self._is_all_read:
+                        self._read_table(may_be_a_table and unread <= MAX_RECORD_CHARACTERS)
+                        continue
                     if self._read_more():
                         continue
                 line = self.line + self.buffer.count("\n", self.position, error.pos)
@@ -141,6 +144,20 @@ class _Stream:
                 row = Row(value, self.where)
                 self._advance(end)
                 return row
+
+    def _read_table(self, may_be_one: bool) -> None:
+        """For a value that is too long to be a record. The file is measured first, since parsing it takes far more."""
+        if not may_be_one:
+            raise too_large(self.where)
+        with open_bytes(self.path) as file:
+            blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_HELD // _BLOCK + 1)
+            if sum(map(len, blocks)) > MAX_HELD:
+                raise InputError(
+                    f"{self.path} starts with one JSON object, and is over the limit of {MAX_HELD // 10**6} MB for a "
+                    "table in one object. Save it as JSONL."
+                )
+        self.buffer, self.position = self.buffer[self.position :] + self.file.read(), 0
+        self._is_all_read = True
 
     def _advance(self, position: int) -> None:
         self.line += self.buffer.count("\n", self.position, position)

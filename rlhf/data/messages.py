@@ -3,7 +3,7 @@
 import json
 
 from rlhf.data.cells import Fields, LeftOut, as_list, as_role, as_text, lower_keys, parsed
-from rlhf.data.rows import Row
+from rlhf.data.rows import Row, check_message_count
 from rlhf.errors import excerpt
 from rlhf.types import Json, Message, ToolCall
 
@@ -15,7 +15,9 @@ _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a call a turn of 
 
 def as_messages(value: Json, name: str, row: Row) -> list[Message]:
     messages: list[Message] = []
-    for item in [single] if isinstance(single := parsed(value), dict) else as_list(value, name, row):
+    items = [single] if isinstance(single := parsed(value), dict) else as_list(value, name, row)
+    check_message_count(len(items), row)
+    for item in items:
         fields = lower_keys(item, row)
         message = _message(fields, row)
         last = messages[-1] if messages else Message(role="")

@@ -13,7 +13,7 @@ from rlhf.data.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, pa
 from rlhf.data.labels import is_undesirable, without_class_labels
 from rlhf.data.messages import as_tools
 from rlhf.data.prompt_parts import join_prompt_parts, with_lettered_answers
-from rlhf.data.rows import Row, Rows, numbered
+from rlhf.data.rows import Row, Rows, check_message_count, numbered, within_limits
 from rlhf.data.sources import find_rows
 from rlhf.errors import InputError, excerpt, suggest
 from rlhf.types import Json, Message, Purpose, Record
@@ -85,7 +85,7 @@ def read_records(
 def rows_of(spec: Dataset, given: Iterable[Json] | None, rules: int = RULES) -> Rows:
     """`given` holds the rows if they come from memory instead of `spec.path`."""
     if given is not None:
-        return Rows(numbered(given, spec.path), [None])
+        return Rows(map(within_limits, numbered(given, spec.path)), [None])
     names = layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values() if name}
     return find_rows(spec, names, only_named=rules == 1)
 
@@ -173,6 +173,7 @@ def _parse(
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
         try:
             record = row.value if isinstance(row.value, Record) else layout.parse(fields, row)
+            check_message_count(len(record.messages), row)
             if reads_labels and (record.replies or not record.plain) and is_undesirable(fields):
                 raise LeftOut("`label` is false")
             if rules == 1 and any(isinstance(reply, list) for reply in record.replies):

@@ -4,11 +4,14 @@ Templates take replies apart, so a reply is never searched for or marked. It is 
 prompt and the token that ends the turn. The other messages are marked, and the marks must change nothing else.
 """
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import TypeVar
 
 from rlhf.data.cells import LeftOut
@@ -25,6 +28,7 @@ LOST_SYSTEM = "have a system message that the chat template leaves out"
 LOST_TOOLS = "have tools, which the chat format leaves out"
 LOST_REASONING = "hold reasoning in their last reply that the chat format leaves out, so it is not trained"
 LOSSES = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
+_RECENT_MESSAGES = 8
 _UNCLEAR = "its turns cannot be told apart in the chat template's text"
 
 
@@ -58,7 +62,7 @@ class Rendering:
             raise LeftOut("the chat template does not render tool calls")
         for role in ("user", "tool", "system"):
             own = [message["content"].strip() for message in messages if message["role"] == role]
-            doubtful = own and (role == "tool" or not all(text in self.text for text in own))
+            doubtful = own and (role == "tool" or not self._holds_in_order(own))
             if doubtful and self._ignores([m | {"content": self._mark} if m["role"] == role else m for m in messages]):
                 if role != "system":
                     raise LeftOut(f"the chat template does not render {role} messages")
@@ -73,7 +77,9 @@ class Rendering:
         """None if the template's own marks leave it untrained. With `close`, `text` gains a stop that it lacks."""
         message = self.messages[index]
         start, limit = self._region(index)
-        own = [(first, last) for first, last in self._own_spans if first < last and start < last and first < limit]
+        begin = bisect.bisect(self._own_spans, start, key=itemgetter(1))
+        end = bisect.bisect_left(self._own_spans, limit, key=itemgetter(0))
+        own = [(first, last) for first, last in self._own_spans[begin:end] if first < last]
         if self.template.has_own_marks and not own:
             return None
         if own and not (self._floor(start) <= own[0][0] and own[-1][1] <= limit):
@@ -109,29 +115,46 @@ class Rendering:
     def _region(self, index: int) -> Span:
         """From where a reply starts to where the next message's text does."""
         if self._follows_nothing(index):
-            start = next((position for position, code in self._marks if code == 2 * index), None)
-            if start is None or self.messages[index].get("reasoning_content"):
+            if not (places := self._places.get(2 * index)) or self.messages[index].get("reasoning_content"):
                 raise LeftOut(_UNCLEAR)
-            return start, next((at for at, code in self._marks if at >= start and code > 2 * index + 1), len(self.text))
+            later = (self._marks[place] for place in range(places[0], len(self._marks)))
+            return self._marks[places[0]][0], next((at for at, code in later if code > 2 * index + 1), len(self.text))
         if index == len(self.messages) - 1 and not self._own_spans:
             prompt = self.template.render(self.messages[:index], self.options, "new reply")
             if self.text.startswith(prompt):
                 return len(prompt), len(self.text)
-        *before, opening = self.template.render(self._marked[:index], self.options, "new reply").split(self._mark)
-        places = [n for n, (_, code) in enumerate(self._marks) if before and code == int(before[-1])]
-        if not places and before:
+        if len(recent := self._recent(index)) < index:
+            with suppress(LeftOut):  # the template may count the turns, and then needs all of them
+                return self._region_after([self._marked[each] for each in recent])
+        return self._region_after(self._marked[:index])
+
+    def _region_after(self, marked: list[Message]) -> Span:
+        *before, opening = self.template.render(marked, self.options, "new reply").split(self._mark)
+        if before and int(before[-1]) not in self._places:
             raise LeftOut(_UNCLEAR)
-        place = places[-1] if places else -1
-        start = self._marks[place][0] if places else 0
+        place = self._places[int(before[-1])][-1] if before else -1
+        start = self._marks[place][0] if before else 0
         limit = self._marks[place + 1][0] if place + 1 < len(self._marks) else len(self.text)
         for candidate in (opening, opening.removesuffix(self.template.frame(self.options).optional_opening)):
             if self.text.startswith(candidate, start, limit):
                 return start + len(candidate), limit
         raise LeftOut(_UNCLEAR)
 
+    def _recent(self, index: int) -> list[int]:
+        """The first messages and those just before `index`. Rendering all of them for each reply would be quadratic.
+
+        An even number is left out, between two replies, so that the roles still follow each other as they did.
+        """
+        first = next(at for at, message in enumerate(self.messages) if message["role"] == "assistant")
+        for resume in range(index - _RECENT_MESSAGES, max(first, index - 4 * _RECENT_MESSAGES), -1):
+            if self.messages[resume]["role"] == "assistant" and not (resume - first) % 2:
+                return [*range(first), *range(resume, index)]
+        return list(range(index))
+
     def _floor(self, start: int) -> int:
         """Where the text of the message before `start` ends."""
-        return max((position for position, code in self._marks if code % 2 and position <= start), default=0)
+        earlier = reversed(range(bisect.bisect(self._marks, start, key=itemgetter(0))))
+        return next((self._marks[place][0] for place in earlier if self._marks[place][1] % 2), 0)
 
     def _stop(self, index: int, start: int, limit: int, close: bool) -> Span:
         """Where the token that ends a turn lies."""
@@ -159,11 +182,27 @@ class Rendering:
             self.notes.add(LOST_REASONING if index == len(self.messages) - 1 else DROPPED_REASONING)
         if _answer(message) in trained:
             return
-        changed = [*self.messages[:index], message | {"content": message["content"] + "x"}, *self.messages[index + 1 :]]
-        if self._ignores(changed) and names:
+        is_ignored = self._ignores_reply(index)
+        if is_ignored and names:
             self.notes.add("hold text beside a tool call, which the chat template leaves out")
-        elif self._ignores(changed) or self._own_spans:
+        elif is_ignored or self._own_spans:
             raise LeftOut("the chat template does not render or mark the reply")
+
+    def _holds_in_order(self, texts: list[str]) -> bool:
+        position = 0
+        return all((position := self.text.find(text, position)) >= 0 for text in texts)
+
+    def _ignores_reply(self, index: int) -> bool:
+        """Tried on the messages around it, where the template takes them alone."""
+        message, end = self.messages[index], min(index + _RECENT_MESSAGES, len(self.messages))
+        changed = message | {"content": message["content"] + "x"}
+        before, after = [self.messages[each] for each in self._recent(index)], self.messages[index + 1 : end]
+        with suppress(Refused):
+            texts = {
+                self.template.render([*before, own, *after], self.options, self.ending) for own in (message, changed)
+            }
+            return len(texts) == 1
+        return self._ignores([*self.messages[:index], changed, *self.messages[index + 1 :]])
 
     def _ignores(self, changed: list[Message]) -> bool:
         try:
@@ -198,6 +237,14 @@ class Rendering:
         for text, code in zip(pieces[::2], pieces[1::2], strict=False):
             marks.append((position := position + len(text), int(code)))
         return marks
+
+    @cached_property
+    def _places(self) -> dict[int, list[int]]:
+        """Where each code is in `_marks`."""
+        places: dict[int, list[int]] = {}
+        for place, (_, code) in enumerate(self._marks):
+            places.setdefault(code, []).append(place)
+        return places
 
     def _escaped(self, value: T, control: re.Pattern[str]) -> T:
         """Breaks each typed control token with a character that is dropped after tokenizing has passed it over."""

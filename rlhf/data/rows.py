@@ -10,6 +10,7 @@ from rlhf.types import Json
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 200
+MAX_MESSAGES = 50_000
 ROWS_TO_JUDGE_BY = 200  # what a column means
 MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a record at a time
 
@@ -44,6 +45,11 @@ def too_large(where: str) -> InputError:
 
 def too_deep(where: str) -> InputError:
     return InputError(f"{where}: the record nests deeper than the limit of {MAX_NESTING} levels.")
+
+
+def check_message_count(count: int, row: Row) -> None:
+    if count > MAX_MESSAGES:
+        raise row.error(f"the record has {count:,} messages, over the limit of {MAX_MESSAGES:,}. Split it.")
 
 
 def within_limits(row: Row) -> Row:

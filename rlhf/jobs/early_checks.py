@@ -1,5 +1,6 @@
 """What can be refused in a second or two, before PyTorch and transformers take many more to import."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from reward_models.functions import FunctionScorer, import_function, reward_names
 from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.config import launcher
+from rlhf.config.paths import Paths
 from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.records import RULES
@@ -18,6 +21,7 @@ from rlhf.errors import InputError, Problems, suggest
 from rlhf.models.checkpoint import Checkpoint, Damaged, checkpoints_in
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.environment_pool import too_many_environments
 from rlhf.rollout.environments import import_own_code
 from rlhf.training.callbacks import Callback
 from rlhf.types import Json, Purpose
@@ -39,6 +43,7 @@ class Given:
     callbacks: Sequence[Callback] = ()
     in_memory: "InMemory | None" = None
     eval_may_overlap: bool = False  # rows of `eval_data` that are in `data` too are trained on, as in trlx
+    paths: Paths = field(default_factory=Paths)  # what made the config's paths absolute
 
 
 @dataclass
@@ -128,15 +133,22 @@ def _check_model_folders(trainer: str, config: Config, given: Given, problems: P
 def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problems: Problems) -> None:
     with problems.collect():
         objective_of(config.rl)
+    wanted: list[str] = []
     for spec, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         if spec.function and (is_main_process() or spec.run_on != "main"):
             with problems.collect():
                 function = import_function(spec.function, given.functions)
                 if corpus:
                     environments = bool(config.environment) and spec.run_on == "each"
-                    FunctionScorer(name, function, None, corpus.columns, spec.args, environments=environments)
+                    wanted += FunctionScorer(
+                        name, function, None, corpus.columns, spec.args, environments=environments
+                    ).wanted
     if corpus:
         with problems.collect():
             _, environment = import_own_code(config, corpus.columns, given.functions)
             if environment and not (environment.gives_rewards or config.trained_rewards):
                 raise InputError(f"No reward is set. Give `{environment.name}` a `get_reward`, or list `rewards`.")
+            at_once = math.ceil(config.rl.rollouts / launcher.ranks()) * (1 + config.rl.staleness)
+            is_pooled = environment and not environment.steps
+            if is_pooled and "environments" in wanted and at_once > config.sampling.max_environments:
+                raise InputError(too_many_environments(at_once, config.sampling))

@@ -67,10 +67,14 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     seeds, repeats = Seeds(config.seed), range(count or 1)
     generators = [seeds.generator("eval", index, *[k] * (k > 0)) for index in range(len(prompts)) for k in repeats]
     repeated, samples = [prompt for prompt in prompts for _ in repeats], list[Sample]()
-    for part in (slice(scoring.batch_size), slice(scoring.batch_size, None)):
+    scores: list[Score] = []
+    for start in range(0, len(repeated), scoring.batch_size):
+        part = slice(start, start + scoring.batch_size)
         samples += scoring.sample(model, repeated[part], generators[part])
         if stops_at_cuts(model.choices, config, model.chat):
             check_most_finish(samples, model.config.sampling.max_new_tokens)
+        scores += scoring.score(model, samples[part])
+        model.release_environments()
     if 2 * (cut := sum(not sample.finished for sample in samples)) > len(samples) and not config.has_turns:
         log.warning(
             "%d of %d responses were cut at %d tokens. Raise `sampling.max_new_tokens`, or set `sampling.stop` if the "
@@ -79,7 +83,6 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
             len(samples),
             model.config.sampling.max_new_tokens,
         )
-    scores = scoring.score(model, samples)
     scored = [sample for sample, score in zip(samples, scores, strict=True) if score.scored]
     metrics: dict[str, SupportsFloat | None] = {
         **dict.fromkeys(["reward/mean", "reward/std"]),

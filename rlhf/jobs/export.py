@@ -1,18 +1,16 @@
 """`rlhf export`: the model that a run would have exported at a checkpoint."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from reward_models import verdict
 from rlhf.config.schema import Dataset
-from rlhf.errors import InputError, RunError, ToolkitError, brief
+from rlhf.errors import InputError, ToolkitError
+from rlhf.jobs.output_folder import filling
 from rlhf.jobs.run import JOBS
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.checkpoint import Checkpoint, checkpoint_at
@@ -47,7 +45,7 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = N
     hide_library_bars()
     config = checkpoint.config(base)
     trained = as_trained(checkpoint, config)
-    with _filling(output) as folder:
+    with filling(output) as folder:
         trainee = Trainee(config, trained.start, trained.scores, [Precision(**checkpoint.state["precision"])])
         trainee.settle_precision([], _CPU, measure=False)
         trainee.trainable()
@@ -67,35 +65,9 @@ def push_checkpoint(checkpoint: Checkpoint, repo: str, private: bool) -> None:
         export_checkpoint(checkpoint, Path(folder))
         try:
             hub.push(Path(folder), repo, private)
-        except ToolkitError as error:
+        except (ToolkitError, KeyboardInterrupt) as error:
             error.args = (str(error).replace(folder, str(checkpoint.path)),)  # it says where to retry from
             raise
-
-
-@contextmanager
-def _filling(output: Path) -> Iterator[Path]:
-    """A scratch folder, whose files move to `output` once all are written."""
-    is_new = not output.exists()
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=output, prefix="partial-")
-    except OSError as error:
-        raise InputError(f"--output {output} cannot be written ({error.strerror}). Choose another.") from None
-    try:
-        with scratch as folder:
-            yield Path(folder)
-            if any(path.name != Path(folder).name for path in output.iterdir()):
-                raise RunError(f"Something else has written to {output} meanwhile. Choose another --output.")
-            for path in sorted(Path(folder).iterdir()):
-                if path.suffix == ".safetensors":  # which are written with mode 0600
-                    with suppress(OSError):  # some network disks have no modes
-                        path.chmod(output.stat().st_mode & 0o666)
-                path.rename(output / path.name)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"{output} could not be written ({brief(error)}).") from None
-    finally:
-        if is_new and not any(output.iterdir()):
-            output.rmdir()
 
 
 def _card(trained: Trained, exported: Path) -> str:

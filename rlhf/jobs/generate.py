@@ -1,7 +1,6 @@
 """`rlhf generate`: scored samples for the training prompts, or the best of them as SFT data."""
 
 import hashlib
-import json
 import logging
 import shlex
 from collections import Counter
@@ -9,11 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import transformers
+
 from reward_models.contract import Sample, Score
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
-from rlhf.errors import InputError, RunError, brief
+from rlhf.errors import InputError, RunError
+from rlhf.jobs.inputs import imported_code, request_digest
+from rlhf.jobs.resumable_output import resumable_output
 from rlhf.jobs.scoring import Scoring
 from rlhf.types import Json, Prompt, as_reply
 
@@ -28,7 +31,7 @@ class Selection:
     min_reward: float | None = None
     margin: float | None = None  # for pairs: how far apart two scores must be
     left_out: Counter[str] = field(default_factory=Counter)
-    _seen: set[bytes] = field(default_factory=set)
+    seen: dict[str, None] = field(default_factory=dict)  # the digests of what was kept, in order
 
     def choose(self, group: Sequence[Scored]) -> list[Scored]:
         """Of one prompt's responses."""
@@ -69,17 +72,17 @@ class Selection:
             return "empty" if sample.finished else f"cut at `sampling.{ending}`"
         if kept == self.keep_best:
             return "not among the best"
-        key = hashlib.blake2b(repr((sample.prompt.ids, sample.shown.strip())).encode(), digest_size=16).digest()
-        if key in self._seen:
+        key = hashlib.blake2b(repr((sample.prompt.ids, sample.shown.strip())).encode(), digest_size=16).hexdigest()
+        if key in self.seen:
             return "duplicate"
-        self._seen.add(key)
+        self.seen[key] = None
         return None
 
 
 def generate_samples(
     name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None = None
 ) -> None:
-    """`count` responses to each of `limit` prompts. `output` must not exist."""
+    """`count` responses to each of `limit` prompts. `output` must not exist, unless this request left it incomplete."""
     scoring = Scoring([name], config.model_copy(update={"rewards": config.trained_rewards}))
     (model,), (train, _) = scoring.models, scoring.split()
     if not train:
@@ -87,24 +90,21 @@ def generate_samples(
     scoring.load_rewards(train)
     model.load(scoring.world.device)
     chosen = sorted(Seeds(config.seed).draw("generate", len(train), 0, min(limit or len(train), len(train))))
-    options, lines = config.model.template_options if model.chat.templated else {}, 0
-    try:
-        with output.open("x", encoding="utf-8", newline="\n") as file:
-            try:
-                for index, group in _groups(scoring, train, chosen, count):
-                    rows = [{"group": index} | row for row in selection.rows(group, options)]
-                    file.write("".join(json.dumps(row, default=str) + "\n" for row in rows))
-                    file.flush()
-                    lines += len(rows)
-            except (RunError, KeyboardInterrupt):
-                if lines:
-                    log.warning("%s is incomplete. Its %d lines are whole.", output, lines)
-                raise
-            finally:
-                if not lines:
-                    output.unlink()
-    except OSError as error:
-        raise RunError(f"{output} could not be written after {lines} lines ({brief(error)}).") from None
+    options = config.model.template_options if model.chat.templated else {}
+    command = [model.model.model.fingerprint, count, limit, selection.keep_best, selection.min_reward, selection.margin]
+    digest = request_digest(command, config, scoring.corpus, imported_code(scoring.config))
+    with resumable_output(output, digest) as file:
+        for batch in file.batches:
+            selection.left_out = Counter(batch["left_out"])
+            selection.seen |= dict.fromkeys(batch["seen"])
+        size = max(1, scoring.batch_size // count)
+        for start in range(len(file.batches) * size, len(chosen), size):
+            seen_before = len(selection.seen)
+            for index, group in _groups(scoring, train, chosen[start : start + size], count):
+                file.append([{"group": index} | row for row in selection.rows(group, options)])
+            file.end_batch({"left_out": selection.left_out, "seen": list(selection.seen)[seen_before:]})
+            log.info("Sampled %d of %d prompts.", min(start + size, len(chosen)), len(chosen))
+    lines = file.lines
     notes = "".join(f"; {number:,} left out ({reason})" for reason, number in selection.left_out.items())
     if not lines:
         raise RunError(f"No response was kept, so {output} was not written{notes}.")
@@ -117,18 +117,18 @@ def generate_samples(
 
 
 def _groups(
-    scoring: Scoring, train: Examples[Prompt], chosen: Sequence[int], count: int
+    scoring: Scoring, train: Examples[Prompt], indices: Sequence[int], count: int
 ) -> Iterator[tuple[int, list[Scored]]]:
-    (model,), seeds, size = scoring.models, Seeds(scoring.config.seed), max(1, scoring.batch_size // count)
-    for start in range(0, len(chosen), size):
-        indices = chosen[start : start + size]
-        prompts = [prompt for prompt in train.take(indices) for _ in range(count)]
-        generators = [seeds.generator("generate", index, k) for index in indices for k in range(count)]
-        samples = scoring.sample(model, prompts, generators)
-        scored = list(zip(samples, scoring.score(model, samples), strict=True))
-        for position, index in enumerate(indices):
-            yield index, scored[position * count : (position + 1) * count]
-        log.info("Sampled %d of %d prompts.", start + len(indices), len(chosen))
+    (model,), seeds = scoring.models, Seeds(scoring.config.seed)
+    # For rewards that draw random numbers, so that a resumed command gives the same scores.
+    transformers.set_seed(int(seeds.generator("rewards", indices[0]).integers(2**32)))
+    prompts = [prompt for prompt in train.take(indices) for _ in range(count)]
+    generators = [seeds.generator("generate", index, k) for index in indices for k in range(count)]
+    samples = scoring.sample(model, prompts, generators)
+    scored = list(zip(samples, scoring.score(model, samples), strict=True))
+    model.release_environments()
+    for position, index in enumerate(indices):
+        yield index, scored[position * count : (position + 1) * count]
 
 
 def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dict[str, Json]:

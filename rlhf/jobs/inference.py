@@ -85,3 +85,8 @@ class InferenceModel:
         """Like `respond`, with the config's tools and environment."""
         self.sampler.load_weights(self.model, 0)
         return roll_out(self.sampler, self.interaction, prompts, generators)[0]
+
+    def release_environments(self) -> None:
+        """Once all that it rolled out is scored."""
+        if self.interaction:
+            self.interaction.pool.release()

@@ -1,18 +1,36 @@
-"""The local files that a run reads, which it must never remove."""
+"""What a run reads: the local files that it must never remove, and a digest of it all."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from transformers.utils import find_adapter_config_file
 
+from rlhf.config.paths import code_references
 from rlhf.config.schema import Config
+from rlhf.config.show import public_values
+from rlhf.data.corpus import Corpus
 from rlhf.errors import InputError
 from rlhf.models.checkpoint import checkpoint_at
+from rlhf.plugins import import_named, source_checksum
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json
+
+
+def request_digest(command: Json, config: Config, corpus: Corpus, code: Sequence[Callable[..., Json]]) -> str:
+    """Two commands with the same digest give the same result, so one may finish what the other began."""
+    values = public_values(config)
+    values["overwrite"] = False
+    values["train"]["resume"] = isinstance(config.train.resume, str) and config.train.resume
+    request = [command, values, corpus.fingerprint, corpus.detail_fingerprint, list(map(source_checksum, code))]
+    return hashlib.sha256(json.dumps(request, default=str).encode()).hexdigest()
+
+
+def imported_code(config: Config, given: Mapping[str, Callable[..., Json]] = {}) -> list[Callable[..., Json]]:
+    return [given.get(reference) or import_named(reference, "code") for reference in code_references(config)]
 
 
 def check_inputs_survive(config: Config, folder: RunFolder, clears: bool) -> None:

@@ -1,7 +1,6 @@
 """A training job: the checks that need no weights, and what each trainer must add to them."""
 
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +19,7 @@ from rlhf.errors import InputError, Problems
 from rlhf.jobs import machine
 from rlhf.jobs.defaults import Choice, Defaults, report_choices, report_tallies
 from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
+from rlhf.jobs.inputs import request_digest
 from rlhf.jobs.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from rlhf.models.experts import balancing_coef
 from rlhf.models.layout import can_pack
 from rlhf.models.loading import check_family, check_lora_targets
 from rlhf.models.precision import Precision
+from rlhf.reporting import hub
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
@@ -57,6 +58,7 @@ class Job(ABC, Generic[E]):
     deepspeed: DeepSpeedSettings | None = None
     precisions: list[Precision]
     size: costs.Size
+    digest: str  # of what the user asked for; only rank 0 has it
 
     def __init__(self, config: Config, world: World, given: Given | None = None) -> None:
         self.config, self.world, self.given = config, world, given or Given()
@@ -83,11 +85,19 @@ class Job(ABC, Generic[E]):
         return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, side, self.scores)
 
     @property
+    def stored_config(self) -> Config:
+        return self.given.paths.as_typed(self.config)
+
+    def own_code(self) -> list[Callable[..., Json]]:
+        """The user's functions and classes that the result depends on."""
+        return []
+
+    @property
     def identity(self) -> dict[str, Json]:
         # Release 0.1 missed some of these details, such as other names for a weight, and its runs must still resume.
         details = {"datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint}
         content = {"datasets (content and split)": self.corpus.fingerprint}
-        return resume.identity(self.config, self.name) | content | (details if self.corpus.rules > 1 else {})
+        return resume.identity(self.stored_config, self.name) | content | (details if self.corpus.rules > 1 else {})
 
     def stays_on_disk(self, description: Description) -> bool:
         """Whether a model's weights are left in their files until the ranks share them out."""
@@ -104,7 +114,7 @@ class Job(ABC, Generic[E]):
     def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
         """What a checkpoint holds so that it is a model by itself, with no data. Runs on all ranks."""
         prompting = {"chat_format": self.chat.name, "system": self.corpus.system}
-        return {"config": public_values(self.config), "directory": os.getcwd(), **prompting}
+        return {"config": public_values(self.stored_config), "directory": self.given.paths.directory, **prompting}
 
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
@@ -188,6 +198,8 @@ class Job(ABC, Generic[E]):
 
     def _find_checkpoint(self, problems: Problems) -> Checkpoint | None:
         with problems.collect():
+            self.digest = request_digest(self.name, self.stored_config, self.corpus, self.own_code())
+            self.config = resume.taking_up_unfinished(self.config, self.digest)
             return resume.starting_point(self.config)
         return None
 
@@ -279,6 +291,9 @@ class Job(ABC, Generic[E]):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
             )
+        if settings.lora and settings.lora.export == "adapter" and self.config.hub.repo and self.world.is_main:
+            with problems.collect():
+                hub.check_base_survives(self.config.hub.repo, description.base)
 
     def _check_context(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model

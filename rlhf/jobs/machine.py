@@ -189,7 +189,7 @@ def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
 
     folder = RunFolder(config.output_dir)
     spared = Checkpoints(folder.checkpoints).paths()[:1] if continues_in_place(config) else []
-    reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in spared)
+    reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in [*spared, folder.model])
     if needed() <= (free := shutil.disk_usage(folder.nearest_existing).free + reused):
         return
     smaller = {

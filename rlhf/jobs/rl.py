@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from reward_models.deadline import Abandonable
 from reward_models.functions import FunctionScorer
 from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
@@ -23,6 +24,7 @@ from rlhf.data.encoding import Encoder
 from rlhf.data.truncation import Side
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.defaults import Defaults, Reader, report_tallies, reward_readers, stops_at_cuts
+from rlhf.jobs.inputs import imported_code
 from rlhf.jobs.job import Job
 from rlhf.jobs.servers import Servers
 from rlhf.jobs.trainee import Trainee
@@ -107,6 +109,9 @@ class RLJob(Job[Prompt]):
             return self.interaction.max_tokens
         return max([*self.train.longest, *self.held_out.longest]) + self.longest_response
 
+    def own_code(self) -> list[Callable[..., Json]]:
+        return imported_code(self.config, self.given.functions)
+
     def choose_lengths(self, defaults: Defaults) -> None:
         config, is_stored = defaults.config, bool(self.checkpoint)
         readers = [] if is_stored else reward_readers(config, config.rewards)
@@ -140,6 +145,8 @@ class RLJob(Job[Prompt]):
             self.reward_set = RewardSet(
                 config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
             )
+            if self.interaction:
+                self.interaction.pool.keeps_until_scored = self.reward_set.reads_environments
             turns = self.interaction.try_out(self.trial_prompts) if self.interaction else ()
             self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
@@ -226,8 +233,8 @@ class RLJob(Job[Prompt]):
         if config.rl.staleness:
             names = ["generate"] * bool(self.servers) + ["score"]
             stages = {name: BackgroundStage(name, self.world, config.train.timeout) for name in names}
-        for reward in [] if stages else self.reward_set.rewards:
-            reward.interruptible = self.stop.at_once
+        for reward in self.reward_set.rewards:
+            reward.run = Abandonable(self.world.backend.adopt_thread) if stages else self.stop.run_interruptibly
         if self.servers:
             self.sampler_class = partial(ServedSampler, self.servers.pool())
         sampler = self.sampler_class(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)

@@ -10,11 +10,10 @@ from functools import partial
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
 from rlhf import __version__
 from rlhf.config.schema import Config
-from rlhf.errors import InputError, RunError, brief
+from rlhf.errors import BadSettings, FileError, InputError, RunError, add_to, brief, explain_file_errors
 from rlhf.intervals import beats_clearly
 from rlhf.jobs.distill import DistillJob
 from rlhf.jobs.dpo import DPOJob
@@ -23,6 +22,7 @@ from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.machine import check_nothing_is_lost
 from rlhf.jobs.memory_advice import advice
+from rlhf.jobs.own_runs import note_own_run
 from rlhf.jobs.path_check import NEW_TOKENS, PathCheck, Probe
 from rlhf.jobs.rl import RLJob
 from rlhf.jobs.rm import RewardModelJob
@@ -38,9 +38,10 @@ from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
 from rlhf.reporting.reporter import Reporter
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.resources import holding_spare_descriptors
 from rlhf.training.checkpoints import resume
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
-from rlhf.training.checkpoints.store import Checkpoints, publish
+from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.engines.choice import engine_class, shares_weights
 from rlhf.training.loop import Loop
 from rlhf.types import Json
@@ -53,7 +54,7 @@ JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardMod
 
 def checked_job(trainer: str, config: Config, given: Given | None = None, data: RunData | None = None) -> Job:
     hide_library_bars()
-    with explain_lost_ranks():
+    with explain_lost_ranks(), explain_file_errors():
         job = JOBS[trainer](config, World.join(config.train.timeout), given)
         job.preflight(data)
     engine_class(job.config, job.deepspeed)
@@ -63,7 +64,7 @@ def checked_job(trainer: str, config: Config, given: Given | None = None, data: 
 def run(job: Job) -> RunFolder:
     config, world, folder = job.config, job.world, RunFolder(job.config.output_dir)
     try:
-        with explain_lost_ranks(), ExitStack() as stack:
+        with explain_lost_ranks(), explain_file_errors(), ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(folder.locked()))
             stack.callback(world.backend.release_buffers)
             if config.train.deterministic:
@@ -75,20 +76,24 @@ def run(job: Job) -> RunFolder:
             with (
                 job.stop.listening(),
                 loop.reporter.running(algorithm.round_name, algorithm.rounds, loop.progress.round),
+                holding_spare_descriptors(),
             ):
                 loop.run()
             exported = loop.snapshots.load_weights_to_export(loop.progress)
             _export(job, trainee, loop, folder, exported.step)
     except torch.OutOfMemoryError as error:
-        raise RunError(
+        raise BadSettings(
             f"The GPU ran out of memory. {advice(job, job.setup, ran_out=True)} Any checkpoints are whole: continue "
             f"with --train.resume true. ({brief(error)})"
         ) from None
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"A file could not be read or written ({brief(error)}). Mend that, then continue with --train.resume true."
-        ) from error
-    loop.reporter.print_outcome(exported.step)
+    except (FileError, KeyboardInterrupt) as error:
+        if "--train.resume" not in str(error):  # the loop says so itself if it could save
+            add_to(error, "Earlier checkpoints are intact; continue with --train.resume true.")
+        raise
+    try:
+        loop.reporter.print_outcome(exported.step)
+    except OSError as error:  # the run has finished all the same
+        log.warning("The model is in %s, but its results cannot be shown (%s).", folder.model, brief(error))
     if config.hub.repo and beats_clearly(exported.first_scores, exported.eval_scores):
         raise RunError.everywhere(
             "The model was not pushed, since it scored clearly worse than the one that the run started from. "
@@ -194,8 +199,9 @@ def _prepare_folder(folder: RunFolder, job: Job, clear: bool) -> None:
     # What the starting model trained on is not held out for this one either.
     earlier = History.of(job.config.model.name) if job.config.model.name else None
     inherited = (earlier and earlier.folder.read_trained_prompts()) or set()
-    folder.clear(scratch_only=not clear)
-    folder.write_config(job.config)
+    folder.begin(job.digest, clear)
+    folder.write_config(job.stored_config)
+    note_own_run(job.stored_config)
     folder.write_trained_prompts(sorted(inherited.union(job.corpus.trained_questions())))
     for lines in (folder.metrics, folder.samples):
         folder.ledger.create(lines)
@@ -208,6 +214,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
         (trainee := job.world.locally(trainee.again)).trainable()
         stream = trainee.with_trained(lambda name: engine.weight(model_prefix(job.name) + name))
 
+    @explain_file_errors(f"The model {folder.model} could not be written")
     def write() -> None:
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
@@ -215,7 +222,8 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
             loader = job.description.loader(job.scores)
             card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets, step)
             (partial_model / "README.md").write_text(card, encoding="utf-8")
-            publish(partial_model, folder.model, folder.ledger)
+            folder.ledger.publish(partial_model, folder.model, checksums=True)
+        folder.unfinished.unlink(missing_ok=True)
 
     with nullcontext() if engine.shares_weights else engine.gathered():
         job.world.on_main_while(write, stream or iter(()))

@@ -10,6 +10,7 @@ import transformers
 
 from reward_models.contract import Sample, Score
 from reward_models.reward_set import RewardSet, score
+from rlhf.config.paths import Paths
 from rlhf.config.schema import Config, Reward
 from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Examples, Source
@@ -37,10 +38,13 @@ class Scoring:
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
                 "Pass --configs, or name the folder of an RL run."
             )
+        paths, typed = Paths(), config
+        names, config = list(map(paths.locate, names)), paths.absolute(config)
+        judges = paths.absolute(config.model_copy(update={"rewards": list(judges)})).rewards
         self.world, self.histories = World(World.join().device), [History.of(name) for name in names]
         # A run's own data is read as the run read it, so that the same prompts are held out.
         own = self.histories[-1]
-        is_own = own and own.checkpoint and own.config.datasets == config.datasets
+        is_own = own and own.checkpoint and own.config.datasets == typed.datasets
         rules = own.checkpoint.data_rules if own and own.checkpoint and is_own else RULES
         self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl", rules)
         columns, has_environment = self.corpus.columns, bool(config.environment)
@@ -50,10 +54,12 @@ class Scoring:
         report_choices(last.choices)
         chat, self.interaction = self.models[-1].chat, self.models[-1].interaction
         sets = {
-            name: RewardSet(specs, chat, columns, self.world, has_environment=has_environment)
+            name: RewardSet(specs, chat, columns, self.world, {}, has_environment, [*config.rewards, *judges])
             for name, specs in {"reward": config.rewards, "judge": judges}.items()
         }
         sets["reward"].rewards += self.interaction.rewards if self.interaction else []
+        for interaction in filter(None, (model.interaction for model in self.models)):
+            interaction.pool.keeps_until_scored = any(each.reads_environments for each in sets.values())
         self.reward_sets = {name: reward_set for name, reward_set in sets.items() if reward_set.rewards}
         if not self.reward_sets:
             raise InputError("No reward is set. Give the environment a `get_reward`, or list `rewards`.")

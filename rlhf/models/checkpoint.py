@@ -1,7 +1,6 @@
 """Reads a checkpoint: its state, its tensors, and the config of the run that wrote it."""
 
 import json
-import logging
 import os
 import re
 import zlib
@@ -14,18 +13,19 @@ from safetensors import safe_open
 
 from rlhf.checksums import file_checksum
 from rlhf.config.schema import Config
+from rlhf.config.secrets import without_secrets
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.validation import validate
-from rlhf.errors import InputError, brief, redact
+from rlhf.errors import InputError, brief
+from rlhf.resources import lack_of_descriptors
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-log = logging.getLogger(__name__)
-
 FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
 CHECKPOINT_NAME = re.compile(r"\d{6}|[1-9]\d{6,}", re.ASCII)
 STATE = "state.json"
+UNFINISHED = ".unfinished"  # in a run folder, until the run has exported its model
 SCORE = "merit"  # the format's name for the score of an evaluation
 
 
@@ -44,6 +44,8 @@ class Checkpoint:
             state = json.loads((path / STATE).read_text(encoding="utf-8"))
             version, checksum = state["format"], state.pop("checksum", None)
         except (OSError, ValueError, KeyError, TypeError) as error:
+            if lack_of_descriptors(error):
+                raise
             raise Damaged(f"its {STATE} is unreadable ({brief(error)})") from None
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has checkpoint format {version}, but this version reads up to {FORMAT}. Upgrade.")
@@ -166,15 +168,15 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: -int(path.name))
 
 
-def warn_if_outdated(run: Path) -> None:
-    """A finished run that was resumed, and then cut short, still holds the model of its first ending."""
-    numbered = checkpoints_in(run / "checkpoints")
-    with suppress(Damaged):
-        newest = Checkpoint.open(numbered[0]) if numbered else None
-        if newest and not newest.state["progress"].get("has_ended", True):
-            log.warning(
-                "%s has trained on since it exported its model. For the newer weights name %s.", run, newest.path
-            )
+def outdated_model_notice(run: Path) -> str | None:
+    """A run that was resumed or overwritten keeps its earlier model until it ends again."""
+    numbered, is_outdated = checkpoints_in(run / "checkpoints"), (run / UNFINISHED).exists()
+    with suppress(Damaged):  # release 0.1 leaves no mark
+        is_outdated |= bool(numbered) and not Checkpoint.open(numbered[0]).state["progress"].get("has_ended", True)
+    if not is_outdated:
+        return None
+    newer = f" For the newer weights name {numbered[0]}." if numbered else ""
+    return f"{run} has trained on since it exported its model, and has not finished.{newer}"
 
 
 def rewards_digest(config: dict[str, Any]) -> int:
@@ -184,12 +186,13 @@ def rewards_digest(config: dict[str, Any]) -> int:
         path = Path((source or "").rpartition(":")[2])
         return path.parent.name if path.name == "model" else path.name
 
+    config = without_secrets(config)  # an earlier release hid fewer
     described = [[name(config.get("environment")), config.get("environment_args") or {}]]
     for reward in config["rewards"]:
         if reward.get("use", "train") == "train":
             settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")
             described.append([name(reward["function"] or reward["model"]), *map(reward.get, settings)])
-    return zlib.crc32(redact(json.dumps(described, sort_keys=True)).encode())
+    return zlib.crc32(json.dumps(described, sort_keys=True).encode())
 
 
 def state_checksum(state: dict[str, Any]) -> int:

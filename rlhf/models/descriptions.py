@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +17,11 @@ from transformers.utils import cached_file
 from rlhf.config.schema import GIVEN, Config
 from rlhf.data.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
-from rlhf.models.checkpoint import Checkpoint, checkpoint_at, warn_if_outdated
+from rlhf.models.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice
 from rlhf.models.families import family_of
 from rlhf.models.prompting import set_template_defaults
 from rlhf.models.trained import Trained, chat_format_of
+from rlhf.resources import tolerating
 
 if TYPE_CHECKING:
     from rlhf.models.in_memory import InMemory
@@ -87,7 +87,7 @@ class Description:
         if self.trained:
             return self.trained.start.processor_files()
         for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
-            with suppress(OSError, ValueError):  # a model that was given in Python may have no files
+            with tolerating(OSError, ValueError):  # a model that was given in Python may have no files
                 found = (optional_file(name.removeprefix(GIVEN), file, revision) for file in _PROCESSOR_FILES)
                 if paths := [Path(path) for path in found if path]:
                     return paths
@@ -123,7 +123,7 @@ class Description:
             return generation
         try:
             for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
-                with suppress(OSError):
+                with tolerating(OSError):
                     return GenerationConfig.from_pretrained(name, revision=revision)
             values, _ = PreTrainedConfig.get_config_dict(self.base, revision=self.base_revision)
             return GenerationConfig.from_model_config(values)
@@ -160,12 +160,13 @@ def output_width(config: PreTrainedConfig) -> int:
 def describe(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> Description:
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     if (Path(name) / "model" / "tokenizer.json").is_file():
-        warn_if_outdated(Path(name))
         name = str(Path(name) / "model")  # a run folder stands for its result
     elif (Path(name) / "checkpoints").is_dir() and not any(Path(name).glob("*config.json")):
         raise InputError(
             f"The run {name} has exported no model. Name one of the folders in {Path(name, 'checkpoints')}."
         )
+    if Path(name).name == "model" and (notice := outdated_model_notice(Path(name).parent)):
+        log.warning("%s", notice)
     if revision and Path(name).is_dir():
         log.warning("`revision: %s` has no effect on %s, which is a local folder.", revision, name)
         revision = None

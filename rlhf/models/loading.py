@@ -6,6 +6,7 @@ import hashlib
 import logging
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -52,10 +53,9 @@ def check_family(description: Description, scores: bool) -> None:
         )
 
 
-def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
-    """Adds the adapters to a model with no weights, so that a name that matches nothing is refused at once."""
-    if not settings.lora or isinstance(settings.lora.target_modules, str):
-        return
+def adapted_skeleton(description: Description, settings: Model, scores: bool) -> tuple[Any, list[str]]:
+    """The model with its adapters and no weights, and the names of its modules and weights without them."""
+    assert settings.lora
     writer = (
         transformers.AutoModelForSeq2SeqLM
         if description.config.is_encoder_decoder
@@ -66,8 +66,16 @@ def check_lora_targets(description: Description, settings: Model, scores: bool) 
             buildable(description.config)
         )
         names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-        # peft translates the names that experts had before transformers stacked them.
-        left = add_lora(model, settings.lora, settings).active_peft_config.target_modules
+        return add_lora(model, settings.lora, settings), names
+
+
+def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
+    """So that a name that matches nothing is refused at once."""
+    if not settings.lora or isinstance(settings.lora.target_modules, str):
+        return
+    skeleton, names = adapted_skeleton(description, settings, scores)
+    # peft translates the names that experts had before transformers stacked them.
+    left = skeleton.active_peft_config.target_modules
     for target in settings.lora.target_modules:
         if target in left and not any(f".{name}".endswith(f".{target}") for name in names):
             known = {name.rpartition(".")[2] for name in names} - {"", "weight", "bias"}

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -18,25 +19,52 @@ _FILE_BYTES = 1 << 30
 
 def merged_weights(model: PreTrainedModel, whole: Whole = Tensor.detach, untied: bool = False) -> Iterator[Named]:
     """With LoRA's additions. A tied weight comes once, or if `untied` under each of its names."""
-    adapted = {
-        f"{name}.weight": layer for name, layer in model.named_modules() if "default" in getattr(layer, "lora_A", ())
-    }
-    kept = {name.replace(".base_layer.", ".") for name in model.state_dict(keep_vars=True)}
+    adapted, kept = adapted_layers(model), set(map(_unwrapped, model.state_dict(keep_vars=True)))
     for name, tensor in (*model.named_parameters(remove_duplicate=not untied), *model.named_buffers()):
-        if "lora_" in name or (name := name.replace(".base_layer.", ".")) not in kept:
+        if "lora_" in name or (name := _unwrapped(name)) not in kept:
             continue
         weight = whole(tensor) if isinstance(tensor, nn.Parameter) else tensor
         if layer := adapted.get(name):
-            added = whole(layer.lora_B["default"].weight).float() @ whole(layer.lora_A["default"].weight).float()
-            weight = weight.float() + layer.scaling["default"] * (added.t() if layer.fan_in_fan_out else added)
+            weight = weight.float() + layer.scaling["default"] * _addition(layer, whole)
         yield from revert_weight_conversion(model, {name: weight}).items()
 
 
 def adapter_weights(model: PreTrainedModel, whole: Whole = Tensor.detach) -> Iterator[Named]:
-    """As peft saves them."""
+    """In peft's layout, with each module named as in the model's files, which are what a server has loaded."""
     for name, parameter in model.named_parameters():
         if "lora_" in name:
-            yield f"base_model.model.{name.replace('.default', '')}", whole(parameter)
+            for stored, weight in revert_weight_conversion(
+                model, {name.replace(".default", ""): whole(parameter)}
+            ).items():
+                yield f"base_model.model.{stored}", weight
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    """peft's layers, by the name of the weight that each adds to."""
+    return {
+        _unwrapped(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
+        for name, layer in model.named_modules()
+        if "default" in getattr(layer, "lora_A", ()) or "default" in getattr(layer, "lora_embedding_A", ())
+    }
+
+
+def is_stacked(layer: Any) -> bool:
+    """Whether peft's layer adapts the weights of all experts at once."""
+    return getattr(layer, "num_experts", 1) > 1
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
+def _addition(layer: Any, whole: Whole) -> Tensor:
+    if "default" not in layer.lora_A:
+        return (whole(layer.lora_embedding_B["default"]).float() @ whole(layer.lora_embedding_A["default"]).float()).t()
+    a, b = (whole(factor["default"].weight).float() for factor in (layer.lora_A, layer.lora_B))
+    if not is_stacked(layer):
+        return (b @ a).t() if getattr(layer, "fan_in_fan_out", False) else b @ a
+    added = b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1) @ a.unflatten(0, (layer.num_experts, -1))
+    return added.mT if getattr(layer.get_base_layer(), "is_transposed", False) else added
 
 
 def write_weights(weights: Iterable[Named], folder: Path, dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""The model card. It may be published, so local paths are cut down to their last part."""
+"""The model card, which may be published."""
 
 import json
 import logging
@@ -13,10 +13,13 @@ from rlhf import __version__
 from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
+from rlhf.json_lines import read_lines
 from rlhf.models.checkpoint import checkpoint_at
 from rlhf.reporting.evaluations import comparable
 from rlhf.reporting.html import first_and_last, render
-from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.shared_settings import is_hub_id, shared_settings, short_name
+from rlhf.resources import lack_of_descriptors
 from rlhf.types import ON_TRAINING_DATA, Json
 
 log = logging.getLogger(__name__)
@@ -44,15 +47,15 @@ def model_card(
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if "Classification" in loader else "text-generation",
         "tags": ["rlhf-toolkit", method.lower().replace(" ", "-")],
-        "base_model": base if base and _on_hub(base) else None,
-        "datasets": [path for path in dict.fromkeys(trained_on) if _on_hub(path)],
+        "base_model": base if base and is_hub_id(base) else None,
+        "datasets": [path for path in dict.fromkeys(trained_on) if is_hub_id(path)],
         **(_license(base, config.model.revision) if base else {}),
     }
-    settings = config.model_dump(include={"seed", "train", "optimizer", *sections})
+    settings = {
+        key: v for key, v in shared_settings(config).items() if key in ("seed", "train", "optimizer", *sections)
+    }
     settings["train"] = {key: settings["train"][key] for key in ("batch_size", "epochs", "max_steps", "export")}
-    for key in ("ptx", "critic", "reference_triton"):
-        settings.get("rl", {}).pop(key, None)
-    settings.get("distill", {}).pop("teacher", None)
+    settings.get("rl", {}).pop("ptx", None)  # its data is listed with the rest
     rewards = [
         r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.trained_rewards
     ]
@@ -77,7 +80,7 @@ def model_card(
         results=first_and_last(metrics),
         loader=loader.replace("AutoModel", "AutoPeftModel") if adapter else loader,
         adapter=bool(adapter),
-        local_base=not _on_hub(config.model_name),
+        local_base=not is_hub_id(config.model_name),
         open_assistant="GPTNeoXRewardModel" in (saved.get("architectures") or []),
         mean_pooling=saved.get("pooling") == "mean",
         score_offset=saved.get("score_offset"),
@@ -95,28 +98,26 @@ def _json(folder: Path | None, name: str) -> dict[str, Json]:
     return json.loads((folder / name).read_bytes()) if folder and (folder / name).is_file() else {}
 
 
-def _on_hub(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII)) and not Path(name).exists()
-
-
 def _license(base: str, revision: str | None) -> dict[str, object]:
     """What the base model's own card says. Our cards carry it on, from one stage to the next."""
     folder = Path(base).expanduser()
     try:
         if checkpoint := checkpoint_at(folder):
             return _license((config := checkpoint.config()).model_name, config.model.revision)
-        if _on_hub(base):
+        if is_hub_id(base):
             card = Path(hf_hub_download(base, "README.md", revision=revision))
         else:
             card = (folder / "model" if (folder / "model").is_dir() else folder) / "README.md"
         stated = (metadata_load(card) if card.is_file() else None) or {}
     except Exception as error:  # the client's, its HTTP library's or YAML's; none may cost a finished model
+        if lack_of_descriptors(error):
+            raise
         log.warning("The card names no licence, since the card of %s could not be read (%s).", base, brief(error))
         return {}
     link = str(stated.pop("license_link", ""))
     if link.startswith("https://"):
         stated["license_link"] = link
-    elif link and _on_hub(base):  # a file in the base's repository
+    elif link and is_hub_id(base):  # a file in the base's repository
         stated["license_link"] = f"https://huggingface.co/{base}/blob/{revision or 'main'}/{link}"
     return {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}
 
@@ -125,8 +126,7 @@ def _listed(names: Iterable[str]) -> str:
     """Each name as a code span, in which neither Markdown nor HTML is read."""
     spans = []
     for name in dict.fromkeys(names):
-        shown = name if _on_hub(name) else Path(name).name or name
-        shown = "".join(character if character.isprintable() else " " for character in shown)
+        shown = "".join(character if character.isprintable() else " " for character in short_name(name))
         fence, pad = _fence(shown, 1), " " * ("`" in shown)
         spans.append(f"{fence}{pad}{shown}{pad}{fence}")
     return ", ".join(spans)

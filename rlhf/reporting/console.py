@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from rlhf.errors import excerpt, printable
 from rlhf.reporting.evaluations import true_label
+from rlhf.resources import NO_ROOM
 from rlhf.types import Metrics
 
 IN_NOTEBOOK = Console().is_jupyter
@@ -38,10 +40,21 @@ _HEADLINES = {
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = printable(record.getMessage())
-        if record.levelno >= logging.WARNING:
-            print(f"warning: {message}", file=sys.stderr, flush=True)
-        else:
-            console.print(message, soft_wrap=True)
+        with unless_disk_is_full():
+            if record.levelno >= logging.WARNING:
+                print(f"warning: {message}", file=sys.stderr, flush=True)
+            else:
+                console.print(message, soft_wrap=True)
+
+
+@contextmanager
+def unless_disk_is_full() -> Iterator[None]:
+    """The console is often a file, and a line that cannot be shown must not keep a run from saving."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
 
 
 def set_up_logging() -> None:

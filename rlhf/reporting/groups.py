@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlhf.errors import brief
+from rlhf.errors import InputError, brief
+from rlhf.json_lines import rows_of
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -48,17 +49,15 @@ def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
     stride = max(1, math.ceil(path.stat().st_size / max_bytes))
     rows: dict[int, list[dict[str, Json]]] = {}
     try:
-        with path.open(encoding="utf-8") as file:
-            seen = 0
-            # A run that is still writing may have cut the last line short.
-            for row in (json.loads(line) for line in file if line.endswith("\n") and line.strip()):
-                if (iteration := int(row["iteration"])) not in rows:
-                    if seen and (seen - 1) % stride:
-                        rows.popitem()
-                    seen += 1
-                rows.setdefault(iteration, []).append(row)
+        seen = 0
+        for row, _ in rows_of(path):
+            if (iteration := int(row["iteration"])) not in rows:
+                if seen and (seen - 1) % stride:
+                    rows.popitem()
+                seen += 1
+            rows.setdefault(iteration, []).append(row)
         return Rollouts({iteration: _groups(lines) for iteration, lines in rows.items()}, stride)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (InputError, ValueError, LookupError, TypeError, AttributeError) as error:
         log.warning("The report leaves out %s, which has a line that no run wrote (%s).", path, brief(error))
         return Rollouts()
 

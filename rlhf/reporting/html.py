@@ -7,10 +7,12 @@ from pathlib import Path
 
 import jinja2
 
-from rlhf.errors import redact
+from rlhf.files import write_text
+from rlhf.json_lines import read_lines
+from rlhf.redaction import redact
 from rlhf.reporting.evaluations import comparable, true_label
 from rlhf.reporting.groups import Rollouts, read_rollouts
-from rlhf.reporting.run_folder import RunFolder, read_lines
+from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json, Metrics
 
 _PROMPTS, _MOMENTS = 12, 4
@@ -57,12 +59,12 @@ def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool =
             "alarms": _first_alarms(metrics[name]),
             "samples": _samples_by_moment(folder),
             "rollouts": read_rollouts(folder.rollouts, _ROLLOUT_BYTES // len(folders)) if with_rollouts else Rollouts(),
-            "config": folder.config.read_text(encoding="utf-8") if folder.config.is_file() else "",
+            "config": folder.config.read_text("utf-8-sig", "replace") if folder.config.is_file() else "",
         }
         for name, folder in zip(names, folders, strict=True)
     ]
     page = render("report.html.jinja", runs=runs, charts=list(charts(metrics)))
-    path.write_text(page, encoding="utf-8", errors="replace")  # a data set may hold half of a surrogate pair
+    write_text(path, page)
 
 
 def _first_alarms(metrics: list[Metrics]) -> dict[str, float]:

@@ -1,15 +1,18 @@
 """Uploads a result to the Hugging Face Hub."""
 
-import glob
+import json
 import logging
+import os
 import re
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors import safe_open
 
-from rlhf.errors import InputError, RunError, brief
+from rlhf.errors import InputError, RunError, add_to, brief, excerpt
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,7 @@ _READ_ON_LOADING = re.compile(
     | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
     re.VERBOSE,
 )
+_PAPERS = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?")
 _LOG_IN = "Run `hf auth login` with one that can write"
 
 
@@ -97,40 +101,80 @@ def _is_public(repo: str) -> str:
     )
 
 
+def check_base_survives(repo: str, base: str) -> None:
+    """An adapter takes the place of the model that its repository holds."""
+    owner, _, name = base.lower().rpartition("/")
+    if repo.lower() == base.lower() or (repo.lower() == name and not Path(base).exists() and owner == _user_name()):
+        raise InputError(
+            f"The adapter needs its base model, {base}, which pushing it there would remove. Name another repository, "
+            "or train with `model.lora.export: merged`."
+        )
+
+
+def _user_name() -> str | None:
+    with suppress(Exception):  # without the Hub, the push itself checks again
+        return HfApi().whoami()["name"].lower()
+    return None
+
+
 def push(model: Path, repo: str, private: bool) -> str:
-    if not (files := sorted(model.glob("*.safetensors"))):
-        raise InputError(f"{model} holds no model. Give a finished run's folder, or its `model` folder.")
-    for path in files:
-        with safe_open(path, "pt") as file:
-            if broken := next((name for name in file.keys() if not file.get_tensor(name).isfinite().all()), None):  # noqa: SIM118
-                raise InputError(f"{path}: `{broken}` is not finite, so the model was not pushed.")
+    files = _model_files(model)
+    retry = f"The model is safe in {model}. Retry with: rlhf push {shlex.quote(str(model))} --repo {repo}"
+    retry += "" if private else " --public"
     try:
         api = HfApi()
         url = api.create_repo(repo, private=private, exist_ok=True)  # one that exists keeps its visibility
         is_private = api.model_info(url.repo_id).private
         if private and is_private is False:
             raise InputError(f"{_is_public(url.repo_id)} Nothing was pushed, and the model is safe in {model}.")
-        stale = [
-            name
-            for name in api.list_repo_files(url.repo_id)
-            if _READ_ON_LOADING.fullmatch(name) and not (model / name).is_file()
-        ]
-        api.upload_folder(
-            repo_id=url.repo_id,
-            folder_path=model,
-            commit_message="Upload the trained model",
-            delete_patterns=[glob.escape(name) for name in stale] or None,
-        )
+        if adapter := files.get("adapter_config.json"):
+            check_base_survives(url.repo_id, json.loads(adapter.read_bytes()).get("base_model_name_or_path") or "")
+        present = api.list_repo_files(url.repo_id)
+        stale = [name for name in present if _READ_ON_LOADING.fullmatch(name) and name not in files]
+        additions = [CommitOperationAdd(name, _without_local_paths(path)) for name, path in files.items()]
+        operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
+        api.create_commit(url.repo_id, operations, commit_message="Upload the trained model")
     except InputError:
         raise
+    except KeyboardInterrupt as error:
+        add_to(error, retry)
+        raise
     except Exception as error:  # the client raises its own errors and its HTTP library's
-        raise RunError(
-            f"The push to {repo} failed ({brief(error)}). The model is safe in {model}. "
-            f"Retry with: rlhf push {model} --repo {repo}{'' if private else ' --public'}"
-        ) from None
+        raise RunError(f"The push to {repo} failed ({brief(error)}). {retry}") from None
     if stale:
         log.info("Removed an earlier model's files, which stay in the repository's history: %s.", ", ".join(stale))
     if is_private and not private:
         log.warning("%s was private and stays so. Make it public in its settings on the Hub.", url.repo_id)
     log.info("Pushed to %s", url)
     return str(url)
+
+
+def _model_files(model: Path) -> dict[str, Path]:
+    """The files that may go up, by their names in the repository."""
+    found = [*model.glob("*"), *model.glob("additional_chat_templates/*")]
+    named = {path.relative_to(model).as_posix(): path for path in sorted(found) if path.is_file()}
+    files = {name: path for name, path in named.items() if _READ_ON_LOADING.fullmatch(name) or _PAPERS.fullmatch(name)}
+    if not (weights := [path for path in files.values() if path.suffix == ".safetensors"]):
+        raise InputError(f"{model} holds no model. Give a finished run's folder, or its `model` folder.")
+    for path in weights:
+        with safe_open(path, "pt") as file:
+            if broken := next((name for name in file.keys() if not file.get_tensor(name).isfinite().all()), None):  # noqa: SIM118
+                raise InputError(f"{path}: `{broken}` is not finite, so the model was not pushed.")
+    if others := [
+        path.name for path in found if path not in files.values() and path.name != "additional_chat_templates"
+    ]:
+        log.warning("These are no part of a model, and are not pushed: %s.", excerpt(", ".join(sorted(others)), 600))
+    return files
+
+
+def _without_local_paths(path: Path) -> Path | bytes:
+    """A config may name the folder that its model came from, which means nothing to others and may name the user."""
+
+    def shortened(values: dict[str, Json]) -> dict[str, Json]:
+        local = [key for key, value in values.items() if key.endswith(("_path", "_file")) and os.path.isabs(str(value))]
+        return values | {key: Path(values[key]).name for key in local}
+
+    if not path.name.endswith("config.json"):
+        return path
+    values = json.loads(data := path.read_bytes(), object_hook=shortened)
+    return path if values == json.loads(data) else json.dumps(values, indent=2).encode()

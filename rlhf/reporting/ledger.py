@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import RunError
+from rlhf.files import finish_folder, sync, write_text
 from rlhf.reporting import signatures
 
 NAME = "rlhf_files.json"
@@ -66,8 +67,8 @@ class Ledger:
         self.require(file)
         partial = free_name(file.with_suffix(".partial"))
         self._save({self._key(file): None, self._key(partial): None})
-        _replace(file, text, partial)
-        self._save({})
+        write_text(file, text, partial)
+        self._tidy()
 
     @contextmanager
     def scratch(self, wanted: Path) -> Iterator[Path]:
@@ -81,21 +82,40 @@ class Ledger:
                 folder.mkdir(parents=True)
             yield folder
         finally:
-            self.remove(folder)
+            with suppress(OSError):  # the next run removes it
+                self.remove(folder)
 
-    def seal(self, folder: Path, checksums: bool) -> None:
-        """Lists what was written in a scratch folder."""
-        entries = {self._key(path): _checksum(path) if checksums else None for path in _leaves(folder)}
-        self._save(entries, without=f"{self._key(folder)}/")
+    def publish(self, scratch: Path, final: Path, checksums: bool) -> None:
+        """Puts a finished scratch folder in place. What was there stays until then, and half of either never does."""
+        finish_folder(scratch)
+        written = {self._key(path): _checksum(path) if checksums else None for path in _leaves(scratch)}
+        self._save(written, without=f"{self._key(scratch)}/")
+        self.require(final)
+        with _lock:
+            previous, new = free_name(final.with_name(f"{final.name}.previous")), self._moved(scratch, final)
+            # Nothing is written between the two renames, so the list must hold before, between and after them.
+            self._save(new | dict.fromkeys(self._moved(final, final)) | self._moved(final, previous))
+            try:
+                if os.path.lexists(final):
+                    final.rename(previous)
+                scratch.rename(final)
+            finally:
+                if os.path.lexists(previous) and not os.path.lexists(final):
+                    previous.rename(final)
+            self._tidy(new)
+        with suppress(OSError):  # some network disks cannot sync a folder
+            sync(final.parent)
+        with suppress(OSError):  # the next run removes it
+            self.remove(previous)
 
     def move(self, folder: Path, wanted: Path) -> Path:
         """Renames a folder to `wanted`, or to a name like it if that is taken."""
         self.require(folder)
-        target, listed = free_name(wanted), self._listed()
+        target = free_name(wanted)
         with _lock:
-            self._save({self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)})
+            self._save(self._moved(folder, target))
             folder.rename(target)
-        self._save({})
+        self._tidy()
         return target
 
     def discard(self, folder: Path) -> None:
@@ -113,7 +133,17 @@ class Ledger:
             with suppress(OSError):  # it is not an empty folder
                 folder.rmdir()
         if ours or was_folder:
-            self._save({})
+            self._tidy()
+
+    def _moved(self, folder: Path, target: Path) -> Entries:
+        """The entries of a folder's files, as they would be under `target`."""
+        listed = self._listed()
+        return {self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)}
+
+    def _tidy(self, entries: Entries | None = None) -> None:
+        """Drops the entries of files that are gone. The list is safe without this, so a full disk may prevent it."""
+        with suppress(OSError):
+            self._save(entries or {})
 
     def _key(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -122,7 +152,7 @@ class Ledger:
         entries: Entries | None = None
         if signatures.is_signed(self.path):
             with suppress(ValueError, KeyError):
-                entries = json.loads(self.path.read_text(encoding="utf-8"))["files"]
+                entries = json.loads(self.path.read_bytes())["files"]
         if entries is None:
             entries = dict.fromkeys(map(self._key, signatures.of_the_first_release(self.root)))
         return dict.fromkeys(map(self._key, signatures.self_evident(self.root, entries))) | entries
@@ -142,7 +172,7 @@ class Ledger:
             present.pop(without, None)
             self.root.mkdir(parents=True, exist_ok=True)
             text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
-            _replace(self.path, text, free_name(self.path.with_suffix(".partial")))
+            write_text(self.path, text, free_name(self.path.with_suffix(".partial")))
 
 
 def free_name(path: Path) -> Path:
@@ -177,15 +207,3 @@ def _leaves(place: Path, nested: bool = False) -> Iterator[Path]:
             yield from _leaves(child, nested=True)
     elif os.path.lexists(place):
         yield place
-
-
-def _replace(path: Path, text: str, partial: Path) -> None:
-    try:
-        with partial.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise

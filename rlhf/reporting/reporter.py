@@ -2,18 +2,20 @@
 
 import logging
 import math
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 from rlhf.config.schema import Config
-from rlhf.errors import printable, redact
-from rlhf.reporting.console import IN_NOTEBOOK, console, print_table
+from rlhf.errors import FileError, brief, explain_file_errors, printable
+from rlhf.json_lines import append_lines, cut_lines, read_lines
+from rlhf.redaction import redact
+from rlhf.reporting.console import IN_NOTEBOOK, console, print_table, unless_disk_is_full
 from rlhf.reporting.evaluations import comparable
 from rlhf.reporting.html import write_report
 from rlhf.reporting.progress import NotebookProgress, TerminalProgress
 from rlhf.reporting.rollout_log import RolloutLog
-from rlhf.reporting.run_folder import RunFolder, append_lines, read_lines
+from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
 from rlhf.types import Json, Metrics
 
@@ -28,6 +30,7 @@ class Reporter:
         self.run_id = new_run_id()
         self._trackers: list[Tracker] = []
         self._rollouts = RolloutLog(self.folder)
+        self._unwritten: deque[Callable[[], None]] = deque()
 
     @contextmanager
     def running(self, round_name: str, rounds: int, done: int) -> Iterator[None]:
@@ -45,13 +48,10 @@ class Reporter:
                 yield
             failed = False
         finally:
-            for tracker in self._trackers:
-                tracker.close(failed)
-            try:
+            self._tell_trackers(lambda tracker: tracker.close(failed))
+            # After a failure the run's own error, often the same full disk, is the one to show.
+            with suppress(Exception) if failed else nullcontext():
                 self._write_report()
-            except OSError:
-                if not failed:  # otherwise the run's own error, often the same full disk, is the one to show
-                    raise
 
     def _write_report(self) -> None:
         if self.folder.ledger.foreign(self.folder.report):
@@ -64,15 +64,35 @@ class Reporter:
             return
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         samples = [{key: redact(v) if isinstance(v, str) else v for key, v in row.items()} for row in samples]
-        append_lines(self.folder.metrics, [position | metrics])
-        append_lines(self.folder.samples, (position | sample for sample in samples))
-        for tracker in self._trackers:
-            tracker.record(position["step"], position | metrics, samples)
-        self._progress.update(position[self._progress.round_name], metrics, samples)
+        self._write(lambda: append_lines(self.folder.metrics, [position | metrics]))
+        self._write(lambda: append_lines(self.folder.samples, [position | sample for sample in samples]))
+        self._tell_trackers(lambda tracker: tracker.record(position["step"], position | metrics, samples))
+        with unless_disk_is_full():
+            self._progress.update(position[self._progress.round_name], metrics, samples)
 
     def record_rollouts(self, iteration: int, rows: Sequence[dict[str, Json]]) -> None:
         if self.active:
-            self._rollouts.append(iteration, rows)
+            self._write(lambda: self._rollouts.append(iteration, rows))
+
+    def flush(self) -> None:
+        """Writes the lines that could not be written before. The loop calls this where all ranks can stop together."""
+        with explain_file_errors(f"The logs in {self.folder.path} could not be written"):
+            while self._unwritten:
+                self._unwritten[0]()
+                self._unwritten.popleft()
+
+    def _write(self, append: Callable[[], None]) -> None:
+        self._unwritten.append(append)
+        with suppress(FileError):
+            self.flush()
+
+    def _tell_trackers(self, tell: Callable[[Tracker], None]) -> None:
+        for tracker in list(self._trackers):
+            try:
+                tell(tracker)
+            except Exception as error:  # each library has errors of its own, and none is worth a run
+                log.warning("%s failed (%s), so it gets no more of this run.", type(tracker).__name__, brief(error))
+                self._trackers.remove(tracker)
 
     def print_outcome(self, last_step: float = math.inf) -> None:
         """Of the model that was exported after `last_step`."""
@@ -95,14 +115,15 @@ class Reporter:
         console.print(printable(places), soft_wrap=True)
 
     def state_dict(self) -> dict[str, Json]:
-        sizes = {path.name: path.stat().st_size for path in (self.folder.metrics, self.folder.samples) if path.exists()}
-        return {"run_id": self.run_id, "log_bytes": sizes, "rollouts_until": self._rollouts.last_iteration}
+        return {"run_id": self.run_id}
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
-        """Cuts the logs back to where they were, since the run will write those lines again."""
         self.run_id = state.get("run_id", self.run_id)
+
+    def forget_after(self, step: int, iteration: int) -> None:
+        """Cuts the metrics and samples back to `step` and the rollouts to `iteration`, to be written again."""
+        self._unwritten.clear()
         if self.active:
-            self._rollouts.forget_after(state.get("rollouts_until", 0))
-        for path in (self.folder.metrics, self.folder.samples):
-            if self.active and path.exists():
-                os.truncate(path, min(path.stat().st_size, state.get("log_bytes", {}).get(path.name, 0)))
+            self._rollouts.forget_after(iteration)
+            for path in (self.folder.metrics, self.folder.samples):
+                cut_lines(path, lambda row: row.get("step", 0) > step)

@@ -1,13 +1,13 @@
 """rollouts.jsonl: a line for each logged training rollout."""
 
-import json
 import logging
 import math
 import os
 from collections.abc import Sequence
 
-from rlhf.errors import redact
-from rlhf.reporting.run_folder import RunFolder, append_lines
+from rlhf.json_lines import append_lines, cut_lines
+from rlhf.redaction import redact
+from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,6 @@ class RolloutLog:
 
     def __init__(self, folder: RunFolder) -> None:
         self.path, self.ledger = folder.rollouts, folder.ledger
-        self.last_iteration = 0
         self._warned = False
 
     @property
@@ -36,30 +35,13 @@ class RolloutLog:
         if not self.path.exists():
             self.ledger.create(self.path)
         append_lines(self.path, ({"iteration": iteration} | _storable(row) for row in rows))
-        self.last_iteration = iteration
 
     def forget_after(self, iteration: int) -> None:
-        """By iteration and not by size, since people delete a log that has grown large."""
-        self.last_iteration = iteration
         if self.is_foreign or not self.path.exists():
             return
-        kept = 0
-        with self.path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or _iteration_of(line) > iteration:
-                    break
-                kept += len(line)
-        if kept:
-            os.truncate(self.path, kept)
-        else:
+        cut_lines(self.path, lambda row: row.get("iteration", 0) > iteration)
+        if not self.path.stat().st_size:
             self.ledger.remove(self.path)
-
-
-def _iteration_of(line: bytes) -> int:
-    try:
-        return int(json.loads(line)["iteration"])
-    except (ValueError, LookupError, TypeError):
-        return 0  # somebody's own line, which stays
 
 
 def _storable(value: Json) -> Json:

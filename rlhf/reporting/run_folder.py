@@ -1,6 +1,5 @@
 """The files of a run."""
 
-import json
 import os
 import re
 import tempfile
@@ -13,11 +12,10 @@ from filelock import FileLock, Timeout
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
-from rlhf.errors import InputError, excerpt, redact
-from rlhf.models.checkpoint import checkpoints_in
+from rlhf.errors import InputError, excerpt
+from rlhf.models.checkpoint import UNFINISHED, checkpoints_in
 from rlhf.reporting.ledger import Ledger
-from rlhf.reporting.signatures import TRAINED_HEADING
-from rlhf.types import Json
+from rlhf.reporting.signatures import TRAINED_HEADING, UNFINISHED_HEADING
 
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
 
@@ -31,6 +29,7 @@ class RunFolder:
         self.rollouts = self.path / "rollouts.jsonl"
         self.report = self.path / "report.html"
         self.trained_prompts = self.path / ".trained_prompts"
+        self.unfinished = self.path / UNFINISHED
         self.lock = self.path / ".lock"
         self.error = self.path / "error.txt"
         self.checkpoints = self.path / "checkpoints"
@@ -48,6 +47,7 @@ class RunFolder:
             self.samples,
             self.report,
             self.trained_prompts,
+            self.unfinished,
             self.ledger.path,
             self.model,
             *numbered,
@@ -62,7 +62,7 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return bool(set(self.contents) & set(self.targets) - {self.report})
+        return bool(set(self.contents) & set(self.targets) - {self.report, self.unfinished})
 
     @property
     def obstacles(self) -> list[Path]:
@@ -104,18 +104,27 @@ class RunFolder:
         with lock:
             yield
 
-    def clear(self, scratch_only: bool = False) -> None:
-        """Removes the files of earlier runs, and nothing else. The config stays until the next one replaces it."""
-        contents, targets = self.contents, self.targets
+    def begin(self, digest: str, clear: bool) -> None:
+        """Removes leftovers and, with `clear`, an earlier run. Its config and model stay until they are replaced."""
+        previous = self.model.with_suffix(".previous")
+        if previous.is_dir() and not (os.path.lexists(self.model) or self.ledger.foreign(previous)):
+            self.ledger.move(previous, self.model)  # a run was killed as it replaced the model
+        if self.model.is_dir():
+            self.ledger.write(self.unfinished, UNFINISHED_HEADING)
+        targets, stay = self.targets, (self.config, self.model, self.unfinished)
         # The logs go last, so that no checkpoint outlives its lines.
-        for place in sorted(contents, key=lambda place: (place != self.model, place.is_file())):
-            if place == self.error or _SCRATCH.fullmatch(place.name) or not (scratch_only or place == self.config):
+        for place in sorted(self.contents, key=Path.is_file):
+            if place == self.error or _SCRATCH.fullmatch(place.name) or (clear and place not in stay):
                 (self.ledger.discard if place in targets and place.is_dir() else self.ledger.remove)(place)
+        self.ledger.write(self.unfinished, f"{UNFINISHED_HEADING}{digest}\n")
+
+    def was_left_unfinished(self, digest: str) -> bool:
+        return self.unfinished.is_file() and digest.encode() in self.unfinished.read_bytes().split()
 
     def write_config(self, config: Config) -> None:
         values = public_values(config)
         values["overwrite"] = values["train"]["resume"] = False
-        self.ledger.write(self.config, redact(dump_yaml(values)))
+        self.ledger.write(self.config, dump_yaml(values))
 
     def write_trained_prompts(self, hashes: Iterable[int]) -> None:
         """So that a later evaluation can leave them out, wherever the data has gone."""
@@ -129,17 +138,3 @@ class RunFolder:
             return {int(line, 16) for line in self.trained_prompts.read_bytes().splitlines()[1:]}
         except ValueError:
             raise InputError(f"{self.trained_prompts} is damaged. Remove it.") from None
-
-
-def append_lines(path: Path, rows: Iterable[dict[str, Json]]) -> None:
-    with path.open("a", encoding="utf-8", newline="\n") as file:
-        file.writelines(redact(json.dumps(row, allow_nan=False)) + "\n" for row in rows)
-
-
-def read_lines(path: Path) -> list[dict[str, Json]]:
-    """A last line that is cut short, as in a run that is still writing, is not read."""
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.is_file() else []
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{path} holds a line that is not JSON ({error}). Mend or remove it.") from None

@@ -10,9 +10,11 @@ from rlhf.config.migration import is_complete
 from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError
 from rlhf.models.checkpoint import CHECKPOINT_NAME
+from rlhf.resources import tolerating
 
 ERROR_HEADING = "rlhf-toolkit stopped with this message:\n"
 TRAINED_HEADING = "Hashes of the prompts that this run of rlhf-toolkit trains on:\n"
+UNFINISHED_HEADING = "This run of rlhf-toolkit has not finished. The digest of what it was asked to do:\n"
 
 _LEDGER = r'\{\n "written_by": "rlhf-toolkit",'
 _LOG = r'\{"step": \d+, |\{"?[step": \d,]*$'  # the first line may be cut short
@@ -24,6 +26,7 @@ OPENINGS = {
     "samples.jsonl": _LOG,
     "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
     ".trained_prompts": TRAINED_HEADING,
+    ".unfinished": UNFINISHED_HEADING,
     "error.txt": rf"{ERROR_HEADING}|error: |Traceback \(most recent call last\)",
     "report.html": r"<!doctype html>\n(<.*>\n){4}<meta http-equiv=.*\n<title>.*\n<style>\n  body \{ font: 15px/1\.45 ",
     "comparison.json": r'\{\n "models": \[\n.*\n.*\n \],\n "prompts": ',
@@ -51,9 +54,10 @@ def saved_in(folder: Path, names: str = rf"{_CHECKPOINT_FILE}|{_MODEL_FILE}|\.tm
 
 def self_evident(root: Path, listed: Container[str]) -> Iterator[Path]:
     """Files that need no listing: a checkpoint may be copied in, and the others are written without the lock."""
-    yield from (
-        root / name for name in ("report.html", "rlhf_files.partial", ".trained_prompts") if is_signed(root / name)
-    )
+    names = ("report.html", "rlhf_files.partial", ".trained_prompts", ".unfinished")
+    yield from (root / name for name in names if is_signed(root / name))
+    if (partial := root / "rlhf_files.partial").is_file() and not partial.stat().st_size:
+        yield partial
     if _start(root / "error.txt").startswith(ERROR_HEADING):
         yield root / "error.txt"
     for folder in root.glob("checkpoints/*"):
@@ -67,11 +71,11 @@ def self_evident(root: Path, listed: Container[str]) -> Iterator[Path]:
 
 def of_the_first_release(root: Path) -> Iterator[Path]:
     config = root / "config.yaml"
-    try:
+    is_saved = False
+    with tolerating(InputError):
         # `rlhf configs show` gives every key too, but with a comment on each line.
-        if not re.match(r"output_dir: (?!.*  # )", _start(config)) or not is_complete(read_yaml(config)):
-            return
-    except InputError:
+        is_saved = bool(re.match(r"output_dir: (?!.*  # )", _start(config))) and is_complete(read_yaml(config))
+    if not is_saved:
         return
     yield from (config, root / "metrics.jsonl", root / "samples.jsonl")
     yield from (root / "error.txt",) * is_signed(root / "error.txt")
@@ -89,6 +93,6 @@ def of_the_first_release(root: Path) -> Iterator[Path]:
 def _start(path: Path) -> str:
     if not path.is_file() or path.is_symlink():
         return ""
-    with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+    with suppress(PermissionError, FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
         return file.read(1 << 20 if path.name == "config.yaml" else 1 << 14)
     return ""

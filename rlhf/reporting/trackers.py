@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Protocol
 
 from rlhf.config.schema import Config, Tracking
-from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError, Problems, brief
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.reporting.shared_settings import shared_settings
 from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
@@ -64,11 +64,13 @@ class Wandb:
         wandb = _wandb()
         self._table = wandb.Table
         options = config.tracking.model_dump(exclude={"wandb", "tensorboard"})
-        options |= {"id": run_id, "dir": folder.path, "config": dict(read_yaml(folder.config)), "resume": "allow"}
+        options |= {"id": run_id, "dir": folder.path, "config": shared_settings(config), "resume": "allow"}
         # wandb puts its shortcuts over whatever has their names.
         shortcuts = [folder.path / "wandb" / name for name in ("latest-run", "debug.log", "debug-internal.log")]
         free = all(path.is_symlink() or not path.exists() for path in shortcuts)
-        options["settings"] = wandb.Settings(console="off", init_timeout=30, **{} if free else {"symlink": False})
+        # wandb would also send the command line, the console, the git remote and the code, which may all hold keys.
+        private = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
+        options["settings"] = wandb.Settings(init_timeout=30, **private, **{} if free else {"symlink": False})
         try:
             self.run = wandb.init(mode="offline" if _lacks_wandb_login() else None, **options)
         except wandb.Error as error:

@@ -23,7 +23,7 @@ class Caller:
     """One for each episode. Its plain functions all run on one thread, as a database connection needs."""
 
     def __init__(self, seconds: float, slots: asyncio.Semaphore) -> None:
-        self.seconds, self._slots = seconds, slots
+        self.seconds, self._slots, self.has_timed_out = seconds, slots, False
         self._worker: Worker | None = None
 
     async def __call__(self, work: Callable[[], object]) -> object:
@@ -43,6 +43,7 @@ class Caller:
             except TimeoutError:
                 if not limit.expired():
                     raise
+                self.has_timed_out = True
                 self.close()  # nothing can stop a thread, so it is left behind
                 raise TimedOut from None
 

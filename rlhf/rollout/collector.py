@@ -108,7 +108,12 @@ class Collector:
             for transcript in transcripts:
                 transcript.sample = replace(transcript.sample, trainer_state=state)
             with _timed(seconds, "score"):
-                return transcripts, score(self.rewards, [each.sample for each in transcripts], self.chat, world)
+                scores = score(self.rewards, [each.sample for each in transcripts], self.chat, world)
+            if self.interaction:
+                self.interaction.pool.release(
+                    [each.sample.turns.environment for each in transcripts if each.sample.turns]
+                )
+            return transcripts, scores
 
         sampled = sampling.submit(sample)
         return InFlight(version, seconds, scoring.submit(give_scores))
@@ -130,6 +135,8 @@ class Collector:
     def drop_work(self, seconds: float | None = None) -> None:
         for stage in self.stages.values():
             stage.drop_work(seconds)
+        if self.interaction:
+            self.interaction.pool.release()
 
     def _sample(
         self,

@@ -12,7 +12,7 @@ from reward_models.event_loop import user_loop
 from rlhf.data.call_forms import Malformed
 from rlhf.data.cells import LeftOut
 from rlhf.errors import RunError, excerpt
-from rlhf.rollout.calls import Caller
+from rlhf.rollout.environment_pool import Seat
 from rlhf.rollout.environments import Environment
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.tools import answer
@@ -28,10 +28,10 @@ ENDINGS = ("answered", "done", "max_turns", "max_new_tokens", "max_episode_token
 class Dialogue:
     """Its coroutines run on the users' event loop, and all tokenizing on the sampler's thread."""
 
-    def __init__(self, interaction: "Interaction", prompt: Prompt, generator: np.random.Generator) -> None:
+    def __init__(self, interaction: "Interaction", prompt: Prompt, generator: np.random.Generator, seat: Seat) -> None:
         self.interaction, self.settings, self.prompt = interaction, interaction.settings, prompt
-        self.caller, self.generator = Caller(self.settings.tool_timeout, interaction.slots), generator
-        self.environment = interaction.environment and Environment(interaction.environment, self.caller, prompt.record)
+        self.caller, self.generator = seat.caller, generator
+        self.environment = interaction.environment and Environment(interaction.environment, seat, prompt.record)
         self.turns: list[Response] = []
         self.record = Turns()
         self._observations: list[Message] = []
@@ -96,10 +96,9 @@ class Dialogue:
             if self.turns[0].ids and (reward := await self.environment.final_reward()) is not None:
                 self._earn(reward)
             await self.environment.close()
-        self.caller.close()
 
     async def drop(self) -> None:
-        """However the episode ended, its environment may hold a session or a container."""
+        """For an episode that was cut short, whose environment may hold a session or a container."""
         if self._work:
             self._work.cancel()
         self.caller.close()  # its thread may be stuck in a call

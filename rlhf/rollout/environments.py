@@ -13,7 +13,9 @@ from reward_models.contract import Sample, Turns, plain
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, ToolkitError, brief, excerpt, raised, suggest
 from rlhf.plugins import import_named
-from rlhf.rollout.calls import Caller, TimedOut
+from rlhf.resources import lack_of_descriptors
+from rlhf.rollout.calls import TimedOut
+from rlhf.rollout.environment_pool import Seat
 from rlhf.rollout.tools import Tools, as_text, import_tools
 from rlhf.types import Floats, Json, Record
 
@@ -78,11 +80,14 @@ class EnvironmentClass:
 class Environment:
     """One episode's instance. A fault in it is the user's to mend, and so ends the run."""
 
-    instance: Json = None
     _is_closed = False
 
-    def __init__(self, kind: EnvironmentClass, caller: Caller, record: Record) -> None:
-        self.kind, self.caller, self.record = kind, caller, record
+    def __init__(self, kind: EnvironmentClass, seat: Seat, record: Record) -> None:
+        self.kind, self.seat, self.caller, self.record = kind, seat, seat.caller, record
+
+    @property
+    def instance(self) -> Json:
+        return self.seat.instance
 
     @property
     def tools(self) -> Tools:
@@ -91,7 +96,8 @@ class Environment:
     async def reset(self) -> Record:
         """The prompt, with any text that the environment adds to its last user message."""
         record, kind = self.record, self.kind
-        self.instance = await self._call("__init__", partial(kind.kind, **copy.deepcopy(kind.arguments)))
+        if self.instance is None:
+            self.seat.instance = await self._call("__init__", partial(kind.kind, **copy.deepcopy(kind.arguments)))
         text = await self._call("reset", partial(self.instance.reset, **kind.columns_for(record)))
         if not isinstance(text, str | None):
             raise self._error("reset", f"returned {excerpt(repr(text), 60)}; return text or None")
@@ -136,6 +142,8 @@ class Environment:
         except ToolkitError:
             raise
         except Exception as error:
+            if lack_of_descriptors(error):  # any code may have leaked them
+                raise
             raise self._error(method, raised(error)) from error
 
     def _number(self, method: str, value: object) -> float | None:

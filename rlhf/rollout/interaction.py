@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from rlhf.data.tool_calls import call_parser
 from rlhf.errors import InputError, RunError, excerpt
 from rlhf.rollout.calls import attempt, run_to_end, watching_the_loop
 from rlhf.rollout.dialogue import Dialogue, tool_result
+from rlhf.rollout.environment_pool import EnvironmentPool
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
 from rlhf.rollout.sampling import Sampler, Waiting
 from rlhf.rollout.tools import schema_of
@@ -48,7 +50,8 @@ class Interaction:
         self.max_tokens = self.settings.max_episode_tokens or context or 2**31
         if self.max_tokens > (context or self.max_tokens):
             raise InputError(f"`sampling.max_episode_tokens` is above the model's {context} positions. Lower it.")
-        self.between, self.slots = BetweenTurns(self.chat), asyncio.Semaphore(self.settings.tool_concurrency)
+        self.between = BetweenTurns(self.chat)
+        self.pool = EnvironmentPool(self.settings, reuses=bool(self.environment and not self.environment.steps))
         self._check_format()
         self._has_cut_prompts = False
 
@@ -60,16 +63,16 @@ class Interaction:
 
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
         """Resets an environment for each prompt, so that its faults show before any weights load."""
-        dialogues = [Dialogue(self, prompt, np.random.default_rng(0)) for prompt in prompts]
         poll = watching_the_loop(lambda: None, self.settings.tool_timeout)
+        turns = []
         try:
-            self._start(dialogues, poll)
-            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
+            for wave in self._waves(len(prompts)):
+                generators = [np.random.default_rng(0) for _ in prompts[wave]]
+                with self._started(prompts[wave], generators, poll, is_scored=True) as dialogues:
+                    turns += [dialogue.record for dialogue in dialogues]
         except RunError as error:
             raise InputError(f"{error} This was a trial call, before training.") from None
-        finally:
-            attempt(_drop(dialogues), _CLOSING_SECONDS)
-        return [dialogue.record for dialogue in dialogues]
+        return turns
 
     def run(
         self,
@@ -79,15 +82,36 @@ class Interaction:
         poll: Callable[[], None] = lambda: None,
     ) -> tuple[list[Transcript], float]:
         """Also returns the seconds in which the sampler had nothing to do but wait."""
-        dialogues = [Dialogue(self, *pair) for pair in zip(prompts, generators, strict=True)]
         waiting, poll = Waiting(self.in_step), watching_the_loop(poll, self.settings.tool_timeout)
+        transcripts = []
+        for wave in self._waves(len(prompts)):
+            with self._started(prompts[wave], generators[wave], poll) as dialogues:
+                sampler.converse(dialogues, waiting, poll)
+            transcripts += [dialogue.transcript() for dialogue in dialogues]
+        return transcripts, waiting.idle_seconds
+
+    def _waves(self, count: int) -> list[slice]:
+        size = self.settings.max_environments
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    @contextmanager
+    def _started(
+        self,
+        prompts: Sequence[Prompt],
+        generators: Sequence[np.random.Generator],
+        poll: Callable[[], None],
+        is_scored: bool = False,
+    ) -> Iterator[list[Dialogue]]:
+        seats = self.pool.take(len(prompts))
+        dialogues = [Dialogue(self, *each) for each in zip(prompts, generators, seats, strict=True)]
         try:
             self._start(dialogues, poll)
-            sampler.converse(dialogues, waiting, poll)
+            yield dialogues
             run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
-        finally:
+        except BaseException:
             attempt(_drop(dialogues), _CLOSING_SECONDS)
-        return [dialogue.transcript() for dialogue in dialogues], waiting.idle_seconds
+            raise
+        self.pool.put_back(seats, is_scored)
 
     def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
         records, cut = run_to_end(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()

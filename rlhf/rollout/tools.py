@@ -5,8 +5,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from rlhf.errors import InputError, brief, redact
+from rlhf.errors import InputError, brief
 from rlhf.plugins import import_named
+from rlhf.resources import lack_of_descriptors
 from rlhf.rollout.calls import Caller, TimedOut
 from rlhf.types import Function, Json
 
@@ -57,7 +58,9 @@ async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[str, str
     except TimedOut:
         return f"Error: `{name}` gave no answer in {caller.seconds:g} seconds.", "timeouts"
     except Exception as error:
-        return f"Error: {redact(brief(error))}", "errors"
+        if lack_of_descriptors(error):  # every later call would fail too, and so would the run's own files
+            raise
+        return f"Error: {brief(error)}", "errors"
 
 
 def as_text(result: object) -> str:

@@ -13,8 +13,9 @@ import transformers
 from rlhf.algorithms.base import Algorithm, Term
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
-from rlhf.errors import Diverged, RunError
+from rlhf.errors import BadSettings, Diverged, RunError, add_to, explain_file_errors
 from rlhf.reporting.reporter import Reporter
+from rlhf.resources import release_spare_descriptors
 from rlhf.training.callbacks import Callback, notify
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.engines.base import Engine, StepResult
@@ -43,19 +44,20 @@ class Loop:
     _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
 
     def run(self) -> None:
+        # A run that had stopped early, and then failed to export, has only that left to do.
+        self._stopped = self.progress.stopped_early and not self.world.on_main(self.reporter.folder.model.exists)
         while not self._stopped and (
             self.progress.unreported is not None or self.progress.round < self.algorithm.rounds
         ):
             self._state_is_whole = True
             try:
-                if self.progress.unreported is None:
-                    self._train_round()
-                self._close_round()
+                with explain_file_errors():
+                    if self.progress.unreported is None:
+                        self._train_round()
+                    self._close_round()
             except Diverged as cause:
                 self._roll_back(cause)
             except RunError as error:
-                if error.on_all_ranks or self.world.size == 1:
-                    self.snapshots.wait()
                 self._save_before(error)
                 raise
         if not self.progress.has_ended:  # it was resumed with no rounds left
@@ -70,9 +72,14 @@ class Loop:
         self.engine.settle()
         return self.engine.unsharded() if self.algorithm.samples_here else self.engine.layerwise()
 
+    def _poll(self) -> None:
+        self.stop.poll()
+        self.reporter.flush()
+
     def _train_round(self) -> None:
         progress, start = self.progress, time.perf_counter()
-        self.world.each(self.stop.poll)
+        self.world.each(self._poll)
+        self.snapshots.poll()
         self._seed("round")
         steps = self.algorithm.plan(progress.round, self.seeds, self._lend)
         self._state_is_whole, planned = False, time.perf_counter()
@@ -85,7 +92,7 @@ class Loop:
                 results += [] if result.skipped else [result.metrics]
                 terms, loss_scale = terms + step, result.loss_scale
         end = time.perf_counter()
-        progress.round, progress.has_ended = progress.round + 1, False
+        progress.round, progress.has_ended, progress.stopped_early = progress.round + 1, False, False
         progress.eval_score, progress.eval_scores = None, []
         progress.unreported = {
             **self.algorithm.summarize(results),
@@ -124,7 +131,7 @@ class Loop:
         progress.scores_are_reset &= evaluation is None
         if not progress.round:
             progress.first_score, progress.first_scores = progress.eval_score, progress.eval_scores
-        progress.has_ended = last or stopping
+        progress.has_ended, progress.stopped_early = last or stopping, stopping
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if progress.has_ended or (progress.round and wanted and not progress.skips_in_a_row):
             self.snapshots.save(progress, wait=progress.has_ended)
@@ -190,7 +197,7 @@ class Loop:
         target = self.snapshots.last_good(progress.sound_round)
         if self._rollbacks >= self.config.guards.max_rollbacks or not progress.step:
             self.snapshots.set_aside_after(target)  # so that a resume does not start from the bad weights
-            raise RunError.everywhere(
+            raise BadSettings.everywhere(
                 f"{where}. It was rolled back {self._rollbacks} times, and nothing was exported. Lower `optimizer.lr`, "
                 "or in RL raise `rl.kl_coef`; then continue with --train.resume true. In fp16, start again in bf16."
             )
@@ -201,13 +208,19 @@ class Loop:
 
     def _save_before(self, error: RunError) -> None:
         """Saving needs every rank, and weights that no half-finished round has touched."""
-        if self._state_is_whole and (error.on_all_ranks or self.world.size == 1) and not self.snapshots.failed:
+        release_spare_descriptors()
+        if not (self._state_is_whole and (error.on_all_ranks or self.world.size == 1)):
+            return
+        try:
             if self.progress.round:
-                self.snapshots.save(self.progress)
-            name = self.algorithm.round_name
-            error.args = (
-                f"{error} The run is kept at {name} {self.progress.round}; continue with --train.resume true.",
-            )
+                self.snapshots.save_when_possible(self.progress, is_hurried=lambda: bool(self.stop.signal))
+        except RunError as failure:
+            if type(failure) is not type(error):
+                add_to(error, str(failure))
+            add_to(error, "Earlier checkpoints are intact; continue with --train.resume true.")
+        else:
+            where = f"{self.algorithm.round_name} {self.progress.round}"
+            add_to(error, f"The run is kept at {where}; continue with --train.resume true.")
 
 
 def _due(round_index: int, every: int) -> bool:

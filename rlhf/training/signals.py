@@ -4,10 +4,10 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
+from rlhf.config import launcher
 from rlhf.errors import Interrupted
 
 _ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that its ranks already got from the terminal
@@ -16,39 +16,61 @@ _ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that its ranks already got 
 class StopRequest:
     def __init__(self) -> None:
         self.signal: str | None = None
-        self._since, self._at_once, self._process = 0.0, False, os.getpid()
+        self._since, self._at_once = 0.0, False
 
     def poll(self) -> None:
         if self.signal:
             raise Interrupted(f"Stopped by {self.signal}.")
 
-    @contextmanager
-    def at_once(self) -> Iterator[None]:
+    def run_interruptibly(self, work: Callable[[], object]) -> object:
         """For a reward, which may run for longer than a launcher waits, and whose work can simply be dropped."""
         self._at_once = True
         try:
             self.poll()
-            yield
+            return work()
         finally:
             self._at_once = False
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return _handling([signal.SIGINT, signal.SIGTERM], self._note)
 
-    def _note(self, number: int, _: Any) -> None:
-        if os.getpid() != self._process:  # a worker that a reward forked, which must die as usual
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        elif not self.signal:
+    def _note(self, number: int) -> None:
+        if not self.signal:
             self.signal, self._since = signal.Signals(number).name, time.monotonic()
             if self._at_once:
                 self.poll()
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, outside the training loop."""
+
+
+def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
+    """Not for several ranks: their launcher sends SIGTERM when one has failed, and that one has the message."""
+
+    def interrupt(_: int) -> None:
+        raise Terminated
+
+    return _handling([signal.SIGTERM] if launcher.ranks() == 1 else [], interrupt)
+
+
+@contextmanager
+def _handling(numbers: Sequence[int], handler: Callable[[int], None]) -> Iterator[None]:
+    process = os.getpid()
+
+    def handle(number: int, _: object) -> None:
+        if os.getpid() == process:
+            handler(number)
+        else:  # a worker that a reward forked, which must die as usual
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

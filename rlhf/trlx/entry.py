@@ -7,6 +7,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 
 from rlhf import api
 from rlhf.errors import InputError
+from rlhf.files import replacing
 from rlhf.models.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
@@ -54,7 +56,11 @@ class Trainer:
             return
         if keeps_readme := (readme := target / "README.md").exists() and not is_signed(readme):
             log.warning("%s is kept, since it is not a model card of ours. The card is in %s.", readme, source)
-        shutil.copytree(source, target, ignore=lambda *_: [readme.name] * keeps_readme, dirs_exist_ok=True)
+        with ExitStack() as stack:  # so no file is replaced until all are copied
+            for path in (path for path in source.rglob("*") if path.is_file()):
+                if (copy := target / path.relative_to(source)) != readme or not keeps_readme:
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, stack.enter_context(replacing(copy)))
         if stale := [path.name for path in saved_in(target) if not (source / path.relative_to(target)).exists()]:
             log.warning("%s also holds %s of another model, which may change what loads.", target, ", ".join(stale))
 

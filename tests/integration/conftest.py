@@ -1,10 +1,13 @@
 import shutil
+import threading
 from contextlib import chdir
 from pathlib import Path
 
 import kit
 import pytest
 from forks import Fork
+from huggingface_hub import constants
+from local_hub import TOKEN, LocalHub
 from ranks import alone, job, on_two_ranks  # noqa: F401
 
 import rlhf
@@ -64,3 +67,33 @@ def trained(recipe, tmp_path_factory):
         return Path(shutil.copytree(folders[key], output))
 
     return copy
+
+
+@pytest.fixture
+def local_hub(tmp_path):
+    with LocalHub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.options = {
+            "cwd": tmp_path,
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": tmp_path / "home",
+            "HF_HUB_DISABLE_XET": 1,
+            "HF_TOKEN": TOKEN,
+        }
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def hub_here(local_hub, monkeypatch, tmp_path):
+    """Points this process's client at the local Hub."""
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for name, value in {
+        "ENDPOINT": local_hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": local_hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    return local_hub

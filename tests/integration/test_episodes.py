@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -229,3 +230,56 @@ def test_a_tool_that_fails_on_every_call_stops_the_run(recipe, tiny, works_until
     with stops if works_until == 14 else nullcontext():
         rlhf.train(config, tools=[search])
     assert Path("run/model").exists() == (works_until != 14) and any(Path("run/checkpoints").iterdir())
+
+
+def pooled_environment(steps):
+    """A class that counts its instances, and fails if one is used on two threads."""
+
+    class Base:
+        made, live, most_live = 0, 0, 0
+
+        def __init__(self):
+            Base.made, self.thread = Base.made + 1, threading.get_ident()
+
+        def reset(self, echo):
+            assert threading.get_ident() == self.thread
+            self.echo, Base.live = echo, Base.live + 1
+            Base.most_live = max(Base.most_live, Base.live)
+
+        def get_reward(self):
+            return 1.0
+
+    class Game(Base):
+        def step(self, reply):
+            return "", len(reply), True
+
+        def close(self):
+            Base.live -= 1
+
+    return Base, Game if steps else Base
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_environments_in_trls_form_are_reused_once_they_are_scored(recipe, staleness):
+    counts, kind = pooled_environment(steps=False)
+
+    def reward(environments, echo):
+        time.sleep(0.02)  # so that the next batch starts meanwhile
+        assert [each.echo for each in environments] == echo
+        return list(map(len, echo))
+
+    rlhf.train(recipe(rl__iterations=4, rl__staleness=staleness), environment=kind, rewards=reward)
+    assert 8 <= counts.made <= 8 * (1 + staleness) + 6 * staleness
+    with pytest.raises(rlhf.InputError, match=r"8 environments would be open .* limit is 7.*max_environments"):
+        rlhf.train(recipe(output="small", sampling__max_environments=7), environment=kind, rewards=reward)
+
+
+@pytest.mark.parametrize("steps", [False, True])
+def test_no_more_environments_are_live_than_the_limit_and_the_result_is_the_same(recipe, steps):
+    counts, kind = pooled_environment(steps)
+    rlhf.train(recipe(sampling__max_environments=3), environment=kind)
+    assert (counts.most_live if steps else counts.made) == 3
+    rlhf.train(recipe(output="all"), environment=kind)
+    assert [row["messages"] for row in kit.read_lines("run/rollouts.jsonl")] == [
+        row["messages"] for row in kit.read_lines("all/rollouts.jsonl")
+    ]

@@ -124,7 +124,7 @@ def test_a_reward_model_no_better_than_length_is_warned_of_wherever_it_is_used(t
             rl={"iterations": 1, "rollouts": 4, "epochs": 1},
             overwrite=True,
         )
-        assert (f"`{model}` is not shown to be better" in caplog.text) == length_tells
+        assert (f"`{Path(model).absolute()}` is not shown to be better" in caplog.text) == length_tells
 
 
 def test_generated_pairs_train_a_reward_model(trained, train, cli):

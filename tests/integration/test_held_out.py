@@ -126,7 +126,7 @@ def test_a_model_that_is_clearly_worse_than_its_start_is_not_pushed(train, monke
     monkeypatch.setattr("rlhf.reporting.hub.check_login", lambda *_: None)
     monkeypatch.setattr("rlhf.reporting.hub.push", lambda folder, *_: pushed.append(folder.parent.name))
     train("sft", "better", hub__repo="me/model")
-    with pytest.raises(rlhf.RunError, match=r"not pushed, since it scored clearly worse.*rlhf push worse"):
+    with pytest.raises(rlhf.RunError, match=r"not pushed, since it scored clearly worse.*rlhf push \S*worse"):
         train("sft", "worse", hub__repo="me/model", optimizer__lr=3.0)
     assert pushed == ["better"] and Path("worse/model/model.safetensors").exists()
 

@@ -133,7 +133,7 @@ def test_a_file_in_the_way_is_named_before_weights_load(run, train, no_weights, 
 
 def test_a_folder_that_no_run_wrote_is_not_called_a_run(train, no_weights):
     lay(Path("run/config.yaml")), lay(Path("run/model/net.py"))
-    with pytest.raises(InputError, match=r"run/config.yaml, run/model/net.py") as refusal:
+    with pytest.raises(InputError, match=r"run/config.yaml, \S*run/model/net.py") as refusal:
         train()
     assert "earlier run" not in str(refusal.value) and "--overwrite" not in str(refusal.value)
 
@@ -143,7 +143,7 @@ def test_renamed_checkpoints_are_offered_and_never_removed(run, train):
     for name, new in {"000001": "keep", "000002": "000002-best"}.items():
         (run / "checkpoints" / name).rename(run / "checkpoints" / new)
     before = state_of(run.glob("checkpoints/*/*"))
-    with pytest.raises(InputError, match=r"--train\.resume run/checkpoints/000002-best"):
+    with pytest.raises(InputError, match=r"--train\.resume \S*run/checkpoints/000002-best"):
         train(train__resume=True)
     train(**SMALL, train__resume="run/checkpoints/keep")
     train(**SMALL, overwrite=True)
@@ -196,14 +196,14 @@ def test_what_a_run_reads_is_never_replaced(run, train, tiny, no_weights, traine
     Path("adapter/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "run/model"}))
     for file in Path("run/model").iterdir():
         Path("linked", file.name).symlink_to(file.absolute())
-    with pytest.raises(InputError, match=r"would replace run/.*, which it also reads"):
+    with pytest.raises(InputError, match=r"would replace \S*run/.*, which it also reads"):
         train(trainer, overwrite=True, **reads)
 
 
 def test_a_folder_of_the_first_release_is_ours(monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
     stranger = lay(Path("run/checkpoints/000002/notes.txt"))
-    with pytest.raises(InputError, match=f"changed since: {stranger}. Move"):
+    with pytest.raises(InputError, match=f"changed since: {stranger.absolute()}. Move"):
         rlhf.train("run/config.yaml", overrides={"overwrite": True})
     stranger.unlink()
     assert len(rlhf.train("run/config.yaml", overrides={"overwrite": True, "rl.iterations": 1}).metrics) == 2
@@ -217,7 +217,7 @@ def test_a_kill_at_any_change_on_disk_leaves_a_folder_that_resumes(run, train, m
 
     def photographed(change):
         def call(*arguments, **options):
-            if str(arguments[0]).startswith("run/"):
+            if Path(arguments[0]).absolute().is_relative_to(run.absolute()):
                 moments.append(shutil.copytree("run", f"moment{len(moments)}"))
             return change(*arguments, **options)
 

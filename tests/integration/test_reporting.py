@@ -4,7 +4,6 @@ import re
 import shutil
 import struct
 import sys
-import threading
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,8 +11,8 @@ import kit
 import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard, constants
-from local_hub import LocalHub
+from huggingface_hub import ModelCard
+from local_hub import TOKEN
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -29,38 +28,6 @@ from rlhf.models.precision import FP32
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import printable
-
-TOKEN = "hf_good" + "x" * 30
-
-
-@pytest.fixture
-def local_hub(tmp_path):
-    with LocalHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        server.options = {
-            "cwd": tmp_path,
-            "HF_ENDPOINT": server.url,
-            "HF_HOME": tmp_path / "home",
-            "HF_HUB_DISABLE_XET": 1,
-            "HF_TOKEN": TOKEN,
-        }
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def hub_here(local_hub, monkeypatch, tmp_path):
-    """Points this process's client at the local Hub."""
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    for name, value in {
-        "ENDPOINT": local_hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": local_hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    return local_hub
 
 
 def test_a_push_removes_what_would_load_with_the_new_model_and_nothing_else(hub_here, tiny):

@@ -193,7 +193,7 @@ def test_a_model_that_the_run_has_trained_past_is_warned_of(trained, recipe, cli
     assert "has trained on" not in cli("eval", trained())
     with pytest.raises(rlhf.RunError):
         rlhf.train(recipe(train__resume=True, rl__iterations=5), callbacks=fail)
-    assert "For the newer weights name run/checkpoints/000003" in cli("eval", "run")
+    assert f"For the newer weights name {Path.cwd()}/run/checkpoints/000003" in cli("eval", "run")
     rlhf.train(recipe(train__resume=True, rl__iterations=3, train__checkpoint_every=1))
     assert "has trained on" not in cli("eval", "run")
 

@@ -157,7 +157,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(train, trained, caplog, fil
     changed = data.replace(b'"step": 8', b'"step": 9') if file == "state.json" else data[:-1] + b"\1"
     path.unlink() if damage == "gone" else path.write_bytes(data[:200] if damage == "cut" else changed)
     train(train__resume=True)
-    assert "000002 is damaged" in caplog.text and "Resumed from run/checkpoints/000001" in caplog.text
+    assert "000002 is damaged" in caplog.text and f"Resumed from {Path.cwd()}/run/checkpoints/000001" in caplog.text
     assert kit.largest_gap("whole", "run") == 0
 
 

@@ -90,7 +90,7 @@ def test_an_sft_script_run_twice_loses_neither_run(tiny):
         metric_fn=lambda prompts, **_: {"n": [len(prompts[0])]},
         config=config,
     )
-    assert (str(dialogues.result.run_dir), str(texts.result.run_dir)) == ("ckpts", "ckpts-2")
+    assert (dialogues.result.run_dir.name, texts.result.run_dir.name) == ("ckpts", "ckpts-2")
     assert dialogues.result.metrics[-1]["train/loss"] < dialogues.result.metrics[0]["train/loss"] / 2
     assert (texts.result.metrics[-1]["step"], texts.result.metrics[-1]["metrics/n"]) == (6, 3)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from reward_models.contract import Sample
 from rlhf.config.schema import Config
-from rlhf.errors import RunError, excerpt
+from rlhf.errors import BadSettings, RunError, excerpt
 from rlhf.rollout.episode import Episode
 
 _ENOUGH_EPISODES, _ENOUGH_ITERATIONS = 32, 3  # a small batch may be bad by chance
@@ -23,8 +23,10 @@ class DeadEnds:
 
     def check(self, episodes: Sequence[Episode], is_last: bool) -> None:
         """All ranks have the same episodes, and so all raise."""
-        if cause := self._failing_tool(episodes, is_last) or self._nothing_to_train_on(episodes, is_last):
+        if cause := self._failing_tool(episodes, is_last):
             raise RunError.everywhere(cause)
+        if cause := self._nothing_to_train_on(episodes, is_last):
+            raise BadSettings.everywhere(cause)
 
     def _nothing_to_train_on(self, episodes: Sequence[Episode], is_last: bool) -> str | None:
         unscored = [episode for episode in episodes if not episode.score.scored]
@@ -72,7 +74,7 @@ def check_most_finish(samples: Sequence[Sample], limit: int) -> None:
     """For a first evaluation under a limit that nobody chose. Its scores would be those of the limit."""
     cut = sum(sample.turns.ending == "max_new_tokens" if sample.turns else not sample.finished for sample in samples)
     if 2 * cut > len(samples):
-        raise RunError.everywhere(
+        raise BadSettings.everywhere(
             f"{cut} of the first {len(samples)} responses were cut at {limit:,} tokens, so their scores would say "
             f"little. Set `sampling.max_new_tokens`: higher if the model needs more, or to {limit} to go on as it is."
         )

@@ -1,37 +1,52 @@
 """The requests that we make of one vLLM server."""
 
 import asyncio
-import os
+import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 import httpx2
 
-from rlhf.errors import brief, excerpt
+from rlhf.api_keys import ApiKey, is_loopback
+from rlhf.errors import RunError, brief, excerpt
 from rlhf.types import Json
 
+KEY_VARIABLE = "VLLM_API_KEY"
+
 _REQUESTS_AT_ONCE = 256
+_FINAL = (400, 401, 403, 413, 422)  # a 404 may pass: a server that has restarted has lost its adapter
+_ROUNDING = 1e-3  # by which a log-prob may pass 0
 
 
 class Fault(Exception):
     """A server did not answer, or not as it should. It may yet recover."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
+
+class Rejected(RunError):
+    """A server refused the request itself, so sending it again would not help."""
+
+
+@dataclass
+class Completion:
+    ids: list[int]
+    logprobs: list[float]
+    is_cut: bool  # by the request's limit, or by a lower one of the server's own
 
 
 class Client:
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, key: ApiKey | None = None) -> None:
         self.address, self.timeout = address.rstrip("/").removesuffix("/v1"), timeout
-        self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        self._key, self._slots = key or ApiKey(KEY_VARIABLE), asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._http: httpx2.AsyncClient | None = None
 
     async def ask(self, path: str, body: Json = None, timeout: float | None = None) -> Json:
         """A POST if there is a body. Gives the answer's JSON, or its text."""
         if not self._http:
-            key = os.environ.get("VLLM_API_KEY")
             self._http = httpx2.AsyncClient(
-                headers={"Authorization": f"Bearer {key}"} if key else {},
+                headers={"Authorization": f"Bearer {self._key.value}"} if self._key.value else {},
+                trust_env=not is_loopback(self.address),  # a proxy would see the key
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),  # vLLM hangs up after 5 idle seconds
             )
         limit = httpx2.Timeout(timeout or self.timeout, connect=min(10, self.timeout))
@@ -40,8 +55,11 @@ class Client:
                 method = "GET" if body is None else "POST"
                 response = await self._http.request(method, self.address + path, json=body, timeout=limit)
             if not response.is_success:
-                said = excerpt(" ".join(response.text.split()), 300)
-                raise Fault(f"{path} answered HTTP {response.status_code}, {said!r}", response.status_code)
+                said = f"{path} answered HTTP {response.status_code}, {excerpt(' '.join(response.text.split()), 300)!r}"
+                if response.status_code in _FINAL:
+                    advice = self._key.advice if response.status_code in (401, 403) else "Change what it names"
+                    raise Rejected(f"The server {self.address} refuses a request: {said}. {advice}.")
+                raise Fault(said)
             return response.json() if "json" in response.headers.get("content-type", "") else response.text
         except (httpx2.HTTPError, ValueError) as error:
             raise Fault(f"{path} gave no answer ({brief(error)})") from None
@@ -57,6 +75,12 @@ class Client:
         except (LookupError, TypeError, StopIteration):
             raise Fault("/v1/models lists no model") from None
 
+    async def version(self) -> tuple[int, ...] | None:
+        """The first two numbers of its release. None for a build that does not say."""
+        with suppress(Fault, LookupError, TypeError):
+            return release_of((await self.ask("/version"))["version"])
+        return None
+
     async def tag(self) -> str | None:
         """What its weights were last called. A restart forgets it."""
         info = await self.ask("/weight_info")
@@ -70,19 +94,22 @@ class Client:
         if isinstance(answer, dict) and not answer.get("success", True):
             raise Fault("it could not reset its prefix cache")
 
-    async def complete(self, model: str, prompt: Sequence[int], **options: Json) -> tuple[list[int], list[float]]:
+    async def complete(self, model: str, prompt: Sequence[int], **options: Json) -> Completion:
         # Each is spelled out, since vLLM takes its defaults from the model's generation config.
         plain = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+        plain |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
         request = {"model": model, "prompt": list(prompt), "logprobs": 0, "return_token_ids": True} | plain | options
         answer = await self.ask("/v1/completions", request)
         try:
             (choice,) = answer["choices"]
-            ids, logprobs = list(map(int, choice["token_ids"])), list(map(float, choice["logprobs"]["token_logprobs"]))
+            ids, logprobs = choice["token_ids"], list(map(float, choice["logprobs"]["token_logprobs"]))
             if choice["finish_reason"] not in ("stop", "length") or not ids or len(ids) != len(logprobs):
                 raise ValueError
+            if not all(type(token) is int and token >= 0 for token in ids):
+                raise Fault(f"/v1/completions gave ids that no token has: {excerpt(repr(ids), 300)}")
         except (LookupError, TypeError, ValueError):
             raise Fault(f"/v1/completions gave no whole response: {excerpt(repr(answer), 300)}") from None
-        return ids, logprobs
+        return Completion(ids, _checked(logprobs), is_cut=choice["finish_reason"] == "length")
 
     async def read(self, model: str, ids: Sequence[int]) -> list[float]:
         """The log-prob of each id but the first."""
@@ -90,6 +117,17 @@ class Client:
         answer = await self.ask("/v1/completions", request)
         try:
             rows = answer["choices"][0]["prompt_logprobs"]
-            return [float(row[str(token)]["logprob"]) for token, row in zip(ids[1:], rows[1:], strict=True)]
+            return _checked([float(row[str(token)]["logprob"]) for token, row in zip(ids[1:], rows[1:], strict=True)])
         except (LookupError, TypeError, ValueError):
             raise Fault(f"/v1/completions gave no prompt log-probs: {excerpt(repr(answer), 300)}") from None
+
+
+def release_of(version: str) -> tuple[int, ...] | None:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, found.groups())) if found and "dev" not in version else None
+
+
+def _checked(logprobs: list[float]) -> list[float]:
+    if not all(math.isfinite(value) and value <= _ROUNDING for value in logprobs):
+        raise Fault(f"/v1/completions gave log-probs that no probability has: {excerpt(repr(logprobs), 300)}")
+    return logprobs

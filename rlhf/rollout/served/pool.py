@@ -17,12 +17,14 @@ from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.models.streaming import Whole
 from rlhf.rollout.served.client import Client, Fault
-from rlhf.rollout.served.weights import Transfer
+from rlhf.rollout.served.nccl import NcclTransfer
+from rlhf.rollout.served.weights import FolderTransfer
 from rlhf.types import Floats, Tokens
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Transfer = FolderTransfer | NcclTransfer
 
 _FIRST_GAP = 0.1  # nats a token. Later gaps are held to the first, which is that of rounding alone.
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 10.0
@@ -34,6 +36,7 @@ class Weights:
     version: int
     tag: str
     expected: Floats  # the trainer's log-probs of the probe
+    rows: int  # of the output head, which may have more than there are tokens
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Pool:
             self._count += 1
             tag = f"{self._run}-{self._count}"
             self.transfer.publish(model.model, whole, tag, self._in_use.tag if self._in_use else None)
-            self._latest = Weights(version, tag, expected)
+            self._latest = Weights(version, tag, expected, model.head.width)
         return self._latest
 
     async def activate(self, weights: Weights) -> None:

@@ -13,8 +13,9 @@ from rlhf.data.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.calls import attempt, run_to_end
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
-from rlhf.rollout.served.client import Client, Fault
+from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
+from rlhf.rollout.stops import Ending
 from rlhf.world import World, whole
 
 
@@ -80,19 +81,33 @@ class ServedSampler(Sampler):
             "seed": int(response.generator.integers(2**62)),  # so a retry gives the same response
         }
 
-        async def request(client: Client, model: str) -> tuple[list[int], list[float]]:
+        async def request(client: Client, model: str) -> tuple[Completion, Ending]:
             for _ in range(8):
-                ids, logprobs = await client.complete(model, response.prompt, **options)
-                if max(ids) < self.distribution.vocabulary:
-                    return ids, logprobs
+                completion = await client.complete(model, response.prompt, **options)
+                if (highest := max(completion.ids)) < self.distribution.vocabulary:
+                    return completion, self._cut_at_ending(response.prompt, completion, limit)
+                if highest >= self.weights.rows:
+                    raise Fault(f"it sampled the id {highest}, and the model has {self.weights.rows} embeddings")
                 options["seed"] = int(response.generator.integers(2**62))
             raise Fault("it keeps sampling rows of the embedding that have no token")
 
-        ids, logprobs = await self.pool.ask(self.weights, request)
-        for token, logprob in zip(ids[:limit], logprobs, strict=False):
-            response.ids.append(token)
-            response.logprobs.append(logprob)
-            if ending := self.stops.ending(response.prompt, response.ids):
+        completion, response.ending = await self.pool.ask(self.weights, request)
+        response.ids, response.logprobs, response.version = completion.ids, completion.logprobs, self.version
+        response.text = self.stops.text(response.prompt, response.ids, response.ending)
+
+    def _cut_at_ending(self, prompt: Sequence[int], completion: Completion, limit: int) -> Ending:
+        """Ends it where the local sampler would, and says why it ends there."""
+        ids: list[int] = []
+        for token in completion.ids[:limit]:
+            ids.append(token)
+            if ending := self.stops.ending(prompt, ids):
                 break
-        response.ending = ending or ("length" if len(response.ids) == limit else "stop")
-        response.text, response.version = self.stops.text(response.prompt, response.ids, response.ending), self.version
+        completion.ids, completion.logprobs = ids, completion.logprobs[: len(ids)]
+        if ending:
+            return ending
+        if completion.is_cut or len(ids) == limit:
+            return "length"
+        # The server's own decoding may show a stop string where ours does not.
+        if self.settings.stop:
+            return "stop"
+        raise Fault(f"it says that a response stopped, at the id {ids[-1]}, which ends none")

@@ -1,29 +1,58 @@
-"""The ways in which weights reach a server: a shared folder, a LoRA adapter in one, or vLLM's GPU-to-GPU transfer."""
+"""The ways in which weights reach a server: all of them in a shared folder, or a LoRA adapter in one."""
 
 import json
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.config.schema import Lora
-from rlhf.errors import RunError, brief
-from rlhf.models.streaming import Named, Whole, adapter_weights, merged_weights, write_weights
-from rlhf.rollout.calls import run_to_end
-from rlhf.rollout.served.client import Client, Fault
-from rlhf.types import Json
+from rlhf.errors import explain_file_errors
+from rlhf.models.streaming import (
+    Named,
+    Whole,
+    adapted_layers,
+    adapter_weights,
+    is_stacked,
+    merged_weights,
+    write_weights,
+)
+from rlhf.rollout.served.client import Client
 from rlhf.world import World
 
 ADAPTER = "rlhf-policy"
 
 Scratch = Callable[[str], AbstractContextManager[Path]]  # lends an empty folder for the weights with this tag
+
+
+def has_own_head(config: PreTrainedConfig) -> bool:
+    """For these families vLLM always uses the embedding, and a weight named as the head is an error or is dropped."""
+    return not config.model_type.startswith(("gemma2", "gemma3n", "cohere", "lfm2"))
+
+
+def served_weights(model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
+    return merged_weights(model, whole, untied=has_own_head(model.config))
+
+
+@dataclass(frozen=True)
+class AdapterLayout:
+    highest_rank: int
+    expert_ranks: dict[str, int]  # by the name of the stacked parameter
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "AdapterLayout":
+        layers = adapted_layers(model)
+        experts = {name.rpartition(".")[2]: layer.r["default"] for name, layer in layers.items() if is_stacked(layer)}
+        return cls(max(layer.r["default"] for layer in layers.values()), experts)
+
+    @property
+    def suits_vllm(self) -> bool:
+        """It takes adapters on both of the experts' projections, or on neither."""
+        return set(self.expert_ranks) in (set(), {"gate_up_proj", "down_proj"})
 
 
 class FolderTransfer:
@@ -42,13 +71,11 @@ class FolderTransfer:
         folder = self.world.on_main(lambda: stack.enter_context(self.scratch(tag)).absolute())
         self._folders[tag] = folder, stack
 
+        @explain_file_errors(f"The server's weights could not be written to {folder}")
         def write() -> None:
-            try:
-                self._write(weights, folder)
-                for path in (folder, *folder.iterdir()):  # the server may be another user's
-                    path.chmod(path.stat().st_mode | (0o055 if path.is_dir() else 0o044))
-            except (OSError, SafetensorError) as error:
-                raise RunError(f"The server's weights could not be written to {folder} ({brief(error)}).") from None
+            self._write(weights, folder)
+            for path in (folder, *folder.iterdir()):  # the server may be another user's
+                path.chmod(path.stat().st_mode | (0o055 if path.is_dir() else 0o044))
 
         self.world.on_main_while(write, weights)
 
@@ -61,7 +88,7 @@ class FolderTransfer:
             self._folders.popitem()[1][1].close()
 
     def _weights(self, model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
-        return merged_weights(model, whole, untied=True)
+        return served_weights(model, whole)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         write_weights(weights, folder, self.dtype)
@@ -70,90 +97,24 @@ class FolderTransfer:
 class LoraTransfer(FolderTransfer):
     adapter = ADAPTER
 
-    def __init__(self, lora: Lora, scratch: Scratch, world: World) -> None:
+    def __init__(self, lora: Lora, layout: AdapterLayout, scratch: Scratch, world: World) -> None:
         super().__init__(scratch, torch.float32, world)
-        self.lora = lora
+        self.lora, self.layout = lora, layout
 
     async def deliver(self, client: Client, tag: str) -> None:
         request = {"lora_name": ADAPTER, "lora_path": str(self._folders[tag][0]), "load_inplace": True}
-        await client.ask("/v1/load_lora_adapter", request)
+        await client.ask("/v1/load_lora_adapter", request | {"is_3d_lora_weight": bool(self.layout.expert_ranks)})
 
     def _weights(self, model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
         return adapter_weights(model, whole)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         tensors = {name: tensor.to("cpu", self.dtype).contiguous() for name, tensor in weights}
-        targets = sorted({name.split(".")[-3] for name in tensors})
+        targets = sorted({name.replace(".base_layer", "").split(".")[-3] for name in tensors})
         settings = {"peft_type": "LORA", "r": self.lora.r, "lora_alpha": self.lora.alpha, "target_modules": targets}
+        # peft doubles the rank and the alpha of a gate and up projection that are fused.
+        if ranks := {f"experts.{name}": r for name, r in self.layout.expert_ranks.items() if r != self.lora.r}:
+            alphas = {name: self.lora.alpha * rank / self.lora.r for name, rank in ranks.items()}
+            settings |= {"rank_pattern": ranks, "alpha_pattern": alphas}
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(settings | {"bias": "none"}), encoding="utf-8")
-
-
-class NcclTransfer:
-    """By vLLM's own sender, which the trainer must have too. The weights go at once, to one server at a time."""
-
-    adapter = None
-
-    def __init__(self, clients: list[Client], dtype: torch.dtype, world: World) -> None:
-        self.clients, self.dtype, self.world = clients, dtype, world
-        self._senders: dict[Client, Json] = {}
-        self._missed: dict[Client, str] = {}
-        self._stream: Iterator[Named] = iter(())
-        self._shapes: list[tuple[str, tuple[int, ...]]] = []
-
-    def publish(self, model: PreTrainedModel, whole: Whole, tag: str, oldest_needed: str | None) -> None:
-        self._shapes = self._shapes or [
-            (name, tuple(tensor.shape)) for name, tensor in merged_weights(model, whole, untied=True)
-        ]
-        for client in self.clients:
-            self._stream = merged_weights(model, whole, untied=True)
-            self._missed[client] = self.world.on_main_while(partial(self._send, client, tag), self._stream)
-
-    async def deliver(self, client: Client, tag: str) -> None:
-        if self._missed[client] or await client.tag() not in (tag, f"{tag} unchecked"):
-            raise Fault(self._missed[client] or "it has lost its weights, which come again with the next update")
-
-    def close(self) -> None:
-        for sender in self._senders.values():
-            sender.shutdown()
-        self._senders.clear()
-
-    def metadata(self) -> list[Json]:
-        """With `__iter__`, this makes it one of vLLM's sources of weights."""
-        from vllm.distributed.weight_transfer.base import ParamMeta
-
-        return [ParamMeta(name, self.dtype, shape) for name, shape in self._shapes]
-
-    def __iter__(self) -> Iterator[Named]:
-        return ((name, tensor.to(self.world.device, self.dtype)) for name, tensor in self._stream)
-
-    def _send(self, client: Client, tag: str) -> str:
-        """Returns what went wrong, if anything did."""
-        try:
-            if client not in self._senders or not str(run_to_end(client.tag())).startswith(tag.partition("-")[0]):
-                self._senders[client] = self._connect(client)
-            self._senders[client].send_weights()
-            run_to_end(client.set_tag(f"{tag} unchecked"))
-        except (Fault, OSError, RuntimeError) as error:
-            self._senders.pop(client, None)
-            return f"the transfer of the weights failed ({brief(error)})"
-        return ""
-
-    def _connect(self, client: Client) -> Json:
-        from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
-        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
-
-        address = urlsplit(client.address)
-        with socket.create_connection((address.hostname, address.port or 80), 10) as route:
-            host, family = route.getsockname()[0], route.family  # as this server can reach us
-        with socket.create_server((host, 0), family=family) as listener:
-            port = listener.getsockname()[1]
-        ranks = 1 + run_to_end(client.ask("/get_world_size"))["world_size"]
-        return NCCLTrainerWeightTransferEngine.trainer_init(
-            NCCLTrainerInitInfo(master_address=host, master_port=port, world_size=ranks, rank=0),
-            client=HTTPVLLMWeightSyncClient(client.address, client.timeout),
-            source=self,
-        )
-
-
-Transfer = FolderTransfer | NcclTransfer

@@ -61,6 +61,16 @@ def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
     problems.raise_any()
 
 
+def taking_up_unfinished(config: Config, digest: str) -> Config:
+    """The same command goes on with a run that it left unfinished, since starting again would give the same result."""
+    folder = RunFolder(config.output_dir)
+    if config.overwrite or continues_in_place(config) or not folder.was_left_unfinished(digest):
+        return config
+    if not Checkpoints(folder.checkpoints).paths():
+        return config.model_copy(update={"overwrite": True})
+    return config.model_copy(update={"train": config.train.model_copy(update={"resume": True})})
+
+
 def starting_point(config: Config) -> Checkpoint | None:
     """Only looks: nothing on disk changes until the run has passed every check."""
     resume, folder = config.train.resume, RunFolder(config.output_dir)
@@ -89,7 +99,8 @@ def starting_point(config: Config) -> Checkpoint | None:
             f"`train.resume` is set, but {source.path} holds no checkpoint under the name that a run gave it. If "
             f"{others[0]} is one, give `--train.resume {others[0]}`."
         )
-    if resume is not True or not (source.holds_a_run or source.lock.exists()) or source.model.exists():
+    has_finished = source.model.exists() and not source.unfinished.exists()
+    if resume is not True or not (source.holds_a_run or source.lock.exists()) or has_finished:
         raise InputError(f"`train.resume` is set, but {source.path} holds no checkpoint to resume. Check the path.")
     log.warning("%s stopped before its first checkpoint, so it starts again from the beginning.", source.path)
     return None

@@ -1,9 +1,10 @@
 """Moves a run's whole state between the ranks and the checkpoints of rank 0."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Train
-from rlhf.errors import InputError, RunError
+from rlhf.errors import FileError, InputError, RunError, explain_file_errors
 from rlhf.models.checkpoint import SCORE, Checkpoint, Damaged
 from rlhf.reporting.reporter import Reporter
 from rlhf.training.checkpoints.store import Checkpoints
@@ -21,6 +22,8 @@ from rlhf.training.engines.base import Engine
 from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
+
+_NOTICEABLE_WAIT, _LONGEST_WAIT_FOR_ROOM = 5, 1800  # seconds
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Progress:
     best_score: float | None = None
     evaluations_since_best: int = 0
     has_ended: bool = False  # so the run goes on to export its model
+    stopped_early: bool = False  # by a callback or `train.patience`
     eval_scores: list[float | None] = field(default_factory=list)  # of each example, behind `eval_score`
     first_scores: list[float | None] = field(default_factory=list)  # and behind `first_score`
     scores_are_reset: bool = False  # the next evaluation cannot be compared with those before it
@@ -69,10 +73,11 @@ class Snapshots:
             starting_model,
         )
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
-        self.export_state, self.failed, self._is_prepared = export_state, False, False
+        self.export_state, self._is_prepared = export_state, False
         self.paused = 0.0  # the seconds for which saving has held training up
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
+        self._saved_at = (time.monotonic(),) * 2  # of the save before the latest, and of the latest
         self._writer = Writer(checkpoints, settings, self.world)
 
     def is_best(self, progress: Progress) -> bool:
@@ -92,10 +97,34 @@ class Snapshots:
         if self.world.is_main:
             parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
             state |= {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-        self.failed = True
+        self.world.on_main(self.reporter.flush)  # a resume writes no line from before its checkpoint
         self._writer.write(state | {"progress": progress.stored(), SCORE: progress.eval_score}, self.engine, wait)
-        self.failed, self._on_disk = False, replace(progress)
+        self._on_disk, self._saved_at = replace(progress), (self._saved_at[1], time.monotonic())
         self.paused += time.perf_counter() - start
+
+    def save_when_possible(self, progress: Progress, is_hurried: Callable[[], bool]) -> None:
+        """Tries again while the disk fails, but for no longer than the unsaved training took."""
+        with suppress(FileError):
+            self.wait()
+        now = time.monotonic()
+        patience, pause = min(now - self._saved_at[1], _LONGEST_WAIT_FOR_ROOM), 0.25
+        for attempt in itertools.count():
+            try:
+                with explain_file_errors():
+                    self.save(progress)
+                break
+            except FileError as error:
+                if any(self.world.gather(is_hurried() or time.monotonic() > now + patience)):
+                    raise
+                if not attempt and patience > _NOTICEABLE_WAIT:
+                    log.warning("%s The run tries to save for another %.0f s.", error, patience)
+            time.sleep(pause)
+            pause = min(2 * pause, _NOTICEABLE_WAIT)
+
+    def poll(self) -> None:
+        """Raises the failure of a save in the background, without waiting for one that is still under way."""
+        if self._writer.has_finished():
+            self.wait()
 
     def prepare(self) -> None:
         """For a run that will save before its end. It comes once the optimizer has its memory."""
@@ -106,9 +135,13 @@ class Snapshots:
 
     def wait(self) -> None:
         """For a save that is under way, whose failure is raised here."""
-        start, failed, self.failed = time.perf_counter(), self.failed, True
-        self._writer.wait()
-        self.failed, self.paused = failed, self.paused + time.perf_counter() - start
+        start = time.perf_counter()
+        try:
+            self._writer.wait()
+        except RunError:
+            self._on_disk, self._saved_at = None, (self._saved_at[0], self._saved_at[0])
+            raise
+        self.paused += time.perf_counter() - start
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
@@ -122,7 +155,6 @@ class Snapshots:
     def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
         """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
         self.wait()
-        logs: dict[str, Any] = {}
         if checkpoint is None:
             weights = dict(self.starting_model().named_parameters()) if self.world.is_main else {}
             self._load(lambda name: weights[name.partition("/")[2]].detach(), {})
@@ -134,10 +166,11 @@ class Snapshots:
             progress = Progress.from_stored(checkpoint.state["progress"])
             if not checkpoint.scored_under(self.header.get("evaluation")):
                 self._forget_scores(progress, checkpoint)
-            logs = {} if of_another_run else checkpoint.state["reporter"]
+            self.reporter.load_state_dict({} if of_another_run else checkpoint.state["reporter"])
         self.set_aside_after(checkpoint)
-        self.reporter.load_state_dict(logs)
-        self.failed, self._on_disk = False, replace(progress) if checkpoint and not of_another_run else None
+        reported_step = progress.step - (progress.unreported is not None)
+        self.world.on_main(lambda: self.reporter.forget_after(reported_step, progress.round))
+        self._on_disk = replace(progress) if checkpoint and not of_another_run else None
         if of_another_run:
             self.save(progress)  # from here on this run can resume and roll back by itself
         return progress

@@ -3,21 +3,21 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rlhf.checksums import file_checksum
-from rlhf.errors import Diverged, RunError, brief, redact
+from rlhf.errors import Diverged, explain_file_errors
+from rlhf.files import sync
 from rlhf.intervals import beats_clearly
 from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
+from rlhf.redaction import redact_values
 from rlhf.reporting.ledger import Ledger
 from rlhf.training.engines.base import Piece
 
@@ -106,22 +106,15 @@ class Checkpoints:
         with self.explaining(state):
             text = json.dumps(state | {"checksum": state_checksum(state)}, indent=1)
             (partial / STATE).write_text(text, encoding="utf-8")
-            publish(partial, self._place(state), self.ledger)
+            self.ledger.publish(partial, self._place(state), checksums=False)  # a damaged one is still a run's
         return self._place(state)
 
     @staticmethod
     def storable(state: dict[str, Any]) -> dict[str, Any]:
-        return json.loads(redact(json.dumps(state)))
+        return json.loads(json.dumps(redact_values(state)))
 
-    @contextmanager
-    def explaining(self, state: dict[str, Any]) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise RunError(
-                f"The checkpoint {self._place(state)} could not be written ({brief(error)}). Earlier ones are whole. "
-                "Free some disk space, then continue with --train.resume true."
-            ) from None
+    def explaining(self, state: dict[str, Any]) -> AbstractContextManager[None]:
+        return explain_file_errors(f"The checkpoint {self._place(state)} could not be written")
 
     def _place(self, state: dict[str, Any]) -> Path:
         return self.folder / f"{state['progress']['round']:06d}"
@@ -152,23 +145,6 @@ class Checkpoints:
                 continue
 
 
-def publish(partial: Path, final: Path, ledger: Ledger | None = None) -> None:
-    """Puts a finished folder in place, so that a crash at any moment never leaves half of one there."""
-    ledger = ledger or Ledger(final.parent)
-    for path in [*partial.rglob("*"), partial]:
-        if path.is_file():
-            # safetensors writes mode 0600, while the folder's mode follows the umask.
-            with suppress(OSError):  # some network disks have no modes
-                path.chmod(partial.stat().st_mode & 0o666)
-        _sync(path)
-    ledger.seal(partial, checksums=not (partial / STATE).exists())  # a damaged checkpoint is still a run's
-    previous = os.path.lexists(final) and ledger.move(final, final.with_name(f"{final.name}.previous"))
-    ledger.move(partial, final)
-    _sync(final.parent)
-    if previous:
-        ledger.remove(previous)
-
-
 def checked(pieces: Iterable[Piece]) -> Iterator[Piece]:
     for piece in pieces:
         if not is_finite(piece.values):
@@ -196,18 +172,9 @@ def tensors_of(file: Sequence[Piece]) -> dict[str, Tensor]:
 def write_file(path: Path, file: Sequence[Piece]) -> int:
     """Returns its checksum."""
     save_file(tensors_of(file), path)
-    _sync(path)
+    sync(path)
     return file_checksum(path)
 
 
 def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -64,6 +64,10 @@ class Writer:
         if under_way:
             under_way.result()
 
+    def has_finished(self) -> bool:
+        """Whether a save in the background has ended on every rank, so that `wait` would return or raise at once."""
+        return bool(self._under_way and all(self.world.gather(self._under_way.done())))
+
     def outlast(self, seconds: float) -> None:
         futures.wait([self._under_way] if self._under_way else [], seconds)
 

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import socket
 import threading
@@ -15,19 +14,6 @@ from rlhf.config import load_config
 from rlhf.errors import InputError, RunError
 
 KEY = "sk-made-up-1"
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The client's waits, which take no time."""
-    found, sleep = [], asyncio.sleep
-
-    async def note(seconds):
-        found.extend([seconds] * bool(seconds))
-        await sleep(0)
-
-    monkeypatch.setattr(asyncio, "sleep", note)
-    return found
 
 
 def test_an_address_is_enough_and_equal_responses_are_graded_once(monkeypatch):
@@ -122,11 +108,11 @@ def test_requests_overlap_up_to_the_limit():
 
 
 def test_retries_honour_retry_after(waits):
-    date = formatdate(time.time() + 1000, usegmt=True)
+    date = formatdate(time.time() + 400, usegmt=True)
     replies = iter([None, (429, {"Retry-After": "77"}, ""), (503, {"Retry-After": date}, ""), (502, {}, ""), 8])
     with serving(lambda *_: next(replies)) as judge:
         assert totals([sample("a")], {"judge": judge.url}) == [0.8]
-    assert waits == [approx(0.75, abs=0.25), 77, approx(1000, abs=100), approx(6, abs=2)]
+    assert waits == [approx(0.75, abs=0.25), 77, approx(400, abs=100), approx(6, abs=2)]
 
 
 @pytest.mark.parametrize(

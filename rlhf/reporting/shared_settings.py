@@ -1,0 +1,51 @@
+"""The settings that may leave the machine, in a model card or a tracker. Whatever is not listed here stays."""
+
+import re
+import typing
+from pathlib import Path
+
+from rlhf.config.layers import KeyPath, dotted
+from rlhf.config.schema import Config
+from rlhf.config.show import public_values
+from rlhf.config.validation import types_at
+from rlhf.types import Json
+
+# Numbers, switches and choices among fixed words may all leave. Of the keys that take free text, only these may.
+_TEXTS = re.compile(
+    r"(sampling|evaluation)\.stop|model\.(revision|added_tokens|lora\.target_modules)|train\.best_by|hub\.repo"
+    r"|rewards\.(name|label|revision|judge_model|reference)|(rl\.ptx\.)?datasets\.(subset|split|revision|lang)"
+)
+_NAMES = re.compile(  # of which a local path is cut down to its last part
+    r"output_dir|model\.(name|tokenizer)|(rl\.ptx\.)?datasets\.path|rewards\.(function|model)|tools|environment"
+    r"|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
+)
+
+
+def shared_settings(config: Config) -> dict[str, Json]:
+    return _allowed(public_values(config), ())
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII)) and not Path(name).exists()
+
+
+def short_name(name: str) -> str:
+    return name if is_hub_id(name) else Path(name).name
+
+
+def _allowed(value: Json, path: KeyPath) -> Json:
+    if isinstance(value, dict):
+        return {key: _allowed(item, (*path, key)) for key, item in value.items() if _may_leave((*path, key))}
+    if isinstance(value, list):
+        return [_allowed(item, (*path, 0)) for item in value]
+    return short_name(value) if isinstance(value, str) and _NAMES.fullmatch(_key(path)) else value
+
+
+def _may_leave(path: KeyPath) -> bool:
+    kinds = [*types_at(path), *types_at((*path, 0))]
+    is_free = str in kinds or any(typing.get_origin(kind) is dict for kind in kinds)
+    return not is_free or bool(_TEXTS.fullmatch(_key(path)) or _NAMES.fullmatch(_key(path)))
+
+
+def _key(path: KeyPath) -> str:
+    return dotted(tuple(part for part in path if isinstance(part, str)))

@@ -1,0 +1,75 @@
+"""Recognises a full disk or too many open files behind any library's error, and says what to do about it."""
+
+import errno
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+_SPARE_DESCRIPTORS = 24
+
+_spare: list[int] = []
+
+
+def os_error_of(error: BaseException) -> OSError | None:
+    """safetensors and tokenizers give the system's error only as text."""
+    if found := not isinstance(error, OSError) and re.search(r"\(os error (\d+)\)", str(error)):
+        return OSError(int(found[1]), os.strerror(int(found[1])))
+    return error if isinstance(error, OSError) else None
+
+
+def lack_of_descriptors(error: BaseException | None) -> OSError | None:
+    """The cause, if `error` came of too many open files. Libraries often report that as a missing file."""
+    seen = []
+    while error and error not in seen:
+        seen.append(error)
+        if (cause := os_error_of(error)) and cause.errno in _NO_DESCRIPTORS:
+            return cause
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def advice_for(error: OSError) -> str:
+    if error.errno in NO_ROOM:
+        return "Free some disk space."
+    if error.errno not in _NO_DESCRIPTORS:
+        return "Check the disk and the permissions."
+    commonest = "".join(f" {count} of the open files are {name}." for name, count in _open_files().most_common(1))
+    return f"Close the files that a reward, tool or environment leaves open, or raise `ulimit -n`.{commonest}"
+
+
+@contextmanager
+def tolerating(*kinds: type[BaseException]) -> Iterator[None]:
+    """Like `suppress`, for a file that may be absent. Too many open files must not pass for that."""
+    try:
+        yield
+    except kinds as error:
+        if lack_of_descriptors(error):
+            raise
+
+
+@contextmanager
+def holding_spare_descriptors() -> Iterator[None]:
+    """If the user's code leaks all the others, a run can release these and still save."""
+    try:
+        _spare.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS))
+        yield
+    finally:
+        release_spare_descriptors()
+
+
+def release_spare_descriptors() -> None:
+    while _spare:
+        os.close(_spare.pop())
+
+
+def _open_files() -> Counter[str]:
+    """Linux only. Listing the folder would itself need a descriptor."""
+    names = Counter[str]()
+    for descriptor in set(range(1 << 16)).difference(_spare):
+        with suppress(OSError):
+            names[re.sub(r":\[\d+\]$", "s", os.readlink(f"/proc/self/fd/{descriptor}"))] += 1
+    return names
