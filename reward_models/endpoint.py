@@ -31,7 +31,7 @@ _KEY_VARIABLE = "JUDGE_API_KEY"
 _FIRST_WAIT, _LONGEST_WAIT, _NOTICEABLE_WAIT = 0.5, 32, 10
 _WORTH_RETRYING = {408, 409, 429, *range(500, 600)}
 _ABOUT_ONE_REQUEST = {400, 413, 422, 500}  # such as a text that is too long
-_RETRIES_OF_A_500 = 5  # it may be about one text, which must not hold up every batch
+_RETRIES_OF_A_500 = 5
 _FILTERED = re.compile(r"content[_ ](filter|policy|management)|invalid_prompt|ResponsibleAIPolicy", re.IGNORECASE)
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|billing_not_active|spend_limit_(reached|exceeded)")
 _COMPLETE = (None, "stop", "eos", "eos_token", "stop_sequence", "end_turn")
@@ -57,7 +57,8 @@ class Endpoint:
         is_azure = bool(address.query) and not self._key.value.startswith("eyJ")
         headers = {"api-key": self._key.value} if is_azure else {"Authorization": f"Bearer {self._key.value}"}
         self._headers = headers if self._key.value else {}
-        self._has_answered = self._has_accepted = self._has_warned = False
+        self._has_answered = self._has_warned = False
+        self._accepted: dict[str, Json] | None = None  # the latest request that passed
         if self._key.withheld:
             log.warning("%s on the judge `%s`.", self._key.withheld, name)
 
@@ -78,12 +79,12 @@ class Endpoint:
             response = await self._post(client, sent)
             # Once a request has passed, a refusal is about its text, which must not change how others are graded.
             while response.status_code in (400, 422):
-                if not self._has_accepted and (change := self.fields.adapt(sent, response.text)):
+                if not self._accepted and (change := self.fields.adapt(sent, response.text)):
                     log.info("The judge `%s` %s.", self.name, change)
                 if sent == (adapted := self.fields.applied_to(request)):
                     break
                 response = await self._post(client, sent := adapted)
-            self._has_accepted |= response.is_success
+            self._accepted = sent if response.is_success else self._accepted
             reply = self._read(response)
             if reply.is_cut and (longer := self.fields.with_room_to_reason(sent)):
                 return self._read(await self._post(client, longer))
@@ -105,13 +106,13 @@ class Endpoint:
                 if isinstance(error, httpx2.ConnectError) and not self._has_answered:
                     raise self._error(f"{cause}. {advice}") from None
             else:
-                self._has_answered, limit = True, _RETRIES_OF_A_500 if self.spec.retries is None else self.spec.retries
-                if not _may_pass(response) or (response.status_code == 500 and attempt >= limit):
+                self._has_answered = True
+                if not _may_pass(response) or await self._fails_alone(client, response, attempt):
                     return response
                 cause, advice = f"answered {self._said(response)}", "Try a lower `concurrency`, or a longer `timeout`"
                 if (wait := _retry_after(response) or wait) > self.spec.timeout:
                     raise self._error(f"asks for a wait of {wait:.0f} s, which is above its `timeout`")
-            spent += time.monotonic() - start
+            spent += time.monotonic() - start if attempt else 0  # so a request that hangs is sent again
             if attempt == self.spec.retries or spent > self.spec.timeout / 3:
                 raise self._error(f"still {cause} after {attempt} `retries` in {spent:.0f} s. {advice}")
             if (spent := spent + wait) > _NOTICEABLE_WAIT and not self._has_warned:
@@ -121,6 +122,14 @@ class Endpoint:
                 )
             await asyncio.sleep(wait)
         raise AssertionError("the attempts never run out")
+
+    async def _fails_alone(self, client: httpx2.AsyncClient, response: httpx2.Response, attempt: int) -> bool:
+        """A lasting 500 may be about one text, which must not hold up the batch. An earlier request tells."""
+        if response.status_code != 500 or attempt not in (_RETRIES_OF_A_500, self.spec.retries):
+            return False
+        with suppress(httpx2.RequestError):
+            return not self._accepted or (await client.post(self.url, json=self._accepted)).is_success
+        return False
 
     def _read(self, response: httpx2.Response) -> Reply:
         status, said = response.status_code, self._said(response)

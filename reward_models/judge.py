@@ -132,13 +132,10 @@ def _grade(reply: Reply, label: str) -> float | None:
     if not reply.usable or text.lstrip().startswith("<think>"):
         return None
     grades = {str(value) for fields in _objects_in(text) for key, value in fields.items() if key.lower() == label}
-    if not grades and "{" not in text.lower().partition(label)[0]:
-        # A judge that ignores the format may still start a line with the grade, as in `Score: 7/10`.
-        grades = set(
-            re.findall(
-                rf"(?im)^[\s*#]*{label}[\s*]*:[\s*]*({_GRADE})(?![\w%/-]|[.,]\d|\s*(?:/|out of|to\b|or\b))", text
-            )
-        )
+    if not grades and not re.search(r'\{\s*"', text.lower().partition(label)[0]):
+        # A judge that ignores the format may still give the grade a line or a sentence of its own: `Score: 7/10`.
+        end = rf"[ *]*(?:\([^\d)]*{_TOP}\))?(?:\r?$|\.(?!\d))"
+        grades = set(re.findall(rf"(?im)^[ *#]*{label}[ *]*:[ *]*({_GRADE}){end}", text))
     if len(grades) != 1 or not re.fullmatch(_GRADE, given := grades.pop().strip()):
         return None
     grade = float(re.split(r"[^\d.]", given)[0])

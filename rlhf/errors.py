@@ -60,11 +60,11 @@ def explain_file_errors(failure: str = "A file could not be read or written") ->
     """Turns a system's error into a `FileError`, and also whatever error too many open files led to."""
     try:
         yield
-    except (RunError, BrokenPipeError):
+    except RunError:
         raise
     except Exception as error:
-        own = None if isinstance(error, InputError) else os_error_of(error)
-        if cause := own if own and own.errno else lack_of_descriptors(error) or own:
+        own = None if isinstance(error, InputError | ConnectionError | TimeoutError) else os_error_of(error)
+        if cause := own if own and own.errno else lack_of_descriptors(error):
             raise FileError(f"{failure} ({excerpt(str(cause), 400)}). {advice_for(cause)}") from error
         raise
 

@@ -17,8 +17,8 @@ def read_lines(path: Path) -> list[Row]:
     return [row for row, _ in rows_of(path)]
 
 
-def rows_of(path: Path) -> Iterator[tuple[Row, int]]:
-    """Each row, and the byte at which its line ends. A last line that is cut short is skipped."""
+def rows_of(path: Path, strict: bool = True) -> Iterator[tuple[Row, int]]:
+    """Each row, and the byte at which it ends. A broken line is skipped if it is the last, or if not `strict`."""
     if not path.is_file():
         return
     end = 0
@@ -27,7 +27,7 @@ def rows_of(path: Path) -> Iterator[tuple[Row, int]]:
             end += len(data := line.encode(errors="surrogateescape"))
             if (row := _parsed(data)) is not None:
                 yield row, end
-            elif line.strip("\ufeff \t\r\n") and line.endswith(("\r", "\n")):
+            elif strict and line.strip("\ufeff \t\r\n") and line.endswith(("\r", "\n")):
                 raise InputError(f"{path}, line {number}: this is not one JSON object in UTF-8. Fix or remove it.")
 
 
@@ -46,10 +46,10 @@ def append_lines(path: Path, rows: Iterable[Row]) -> None:
             raise
 
 
-def cut_lines(path: Path, is_too_late: Callable[[Row], bool]) -> None:
+def cut_lines(path: Path, is_too_late: Callable[[Row], bool], strict: bool = True) -> None:
     """Removes the first row that is too late, and all that follow it."""
     kept = 0
-    for row, end in rows_of(path):
+    for row, end in rows_of(path, strict):
         if is_too_late(row):
             break
         kept = end

@@ -12,19 +12,16 @@ PLACEHOLDER = "REDACTED"
 
 _SECRET_NAME = re.compile(
     r"(^|_)(api_?keys?|secrets?|passw(or)?d|passphrase|pwd|credentials?|auth(orization)?|bearer|cookies?"
-    r"|(access|api|auth|bearer|github|hf|hub|refresh|secret|session)_?token|(?<!^)key)$"
+    r"|(access|anthropic|api|app|auth|azure|bearer|client|gemini|github|google|grader|hf|hub|judge|license|openai"
+    r"|private|refresh|secret|service|session|subscription|wandb)_?(token|key)s?)$"
 )
 # Around language models most tokens are a tokenizer's, and many keys name a column. There the value decides.
-_AMBIGUOUS_NAME = re.compile(
-    r"(^|_)(token|pass|(answer|column|completion|content|data|field|group|gt|id|input|label|output|prompt|question"
-    r"|reference|response|result|reward|score|solution|sort|target|text|truth)_key)$|^keys?$"
+_AMBIGUOUS_NAME = re.compile(r"(^|_)(token|pass|keys?)$")
+_NAME_OR_MARKER = re.compile(
+    r"[A-Za-z][a-z]{0,13}\d?([_./-]?([A-Z][a-z]{2,13}|(?<=[_./-])[a-z]{1,14}\d?|(?<=_)\d))*|[<\[{#].*"
 )
-_LIKE_A_KEY = re.compile(r"(?!.*[<>\[\]{}#])(?![a-z]+([_.][a-z]+)+$)((?=.*\d)[!-~]{8,}|[!-~]{20,})")
-SECRET_SHAPE = re.compile(
-    r"\b(?P<key>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})"
-    r"|(?<=://)(?P<login>[^/\s:@\"]*:[^/\s\"]+)(?=@)"
-    r"|(?P<kept>[?&](?i:[\w-]{0,40}(key|token|secret|password|auth|sig|signature|credential))=)(?P<value>[^\s&#\"'\\]+)"
-)
+_KEY_OR_LOGIN = re.compile(r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})|(?<=://)[^/\s:@\"<>]*:[^/\s\"<>]+(?=@)")
+_URL_PARAMETER = re.compile(r"(?<=[?&])([\w-]{1,60})=([^\s&#\"'\\<>]+)")
 
 _remembered: set[str] = set()
 
@@ -33,7 +30,18 @@ def is_secret(name: str, value: str) -> bool:
     """Judges an argument, a header or an environment variable. The path of a key file is no secret."""
     if not value or not (kind := _kind_of(name)) or ("/" in value and os.path.exists(os.path.expanduser(value))):
         return False
-    return kind == "secret" or bool(_LIKE_A_KEY.fullmatch(value))
+    return kind == "secret" or looks_like_a_key(value)
+
+
+def looks_like_a_key(value: str) -> bool:
+    is_long = len(value) >= (8 if re.search(r"\d", value) else 20)
+    return is_long and value.isascii() and " " not in value and not _NAME_OR_MARKER.fullmatch(value[:200])
+
+
+def evident_secrets(text: str) -> list[str]:
+    """Whatever has the shape of a key, and the passwords and keys in URLs."""
+    parameters = [found[2] for found in _URL_PARAMETER.finditer(text) if _is_secret_parameter(found)]
+    return _KEY_OR_LOGIN.findall(text) + parameters
 
 
 def names_a_secret(name: str) -> bool:
@@ -55,8 +63,11 @@ def hide_known_secrets(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Also hides whatever has the shape of a key, and passwords and keys in URLs."""
-    return SECRET_SHAPE.sub(lambda found: (found["kept"] or "") + PLACEHOLDER, hide_known_secrets(text))
+    """Also hides the evident secrets."""
+    text = _KEY_OR_LOGIN.sub(PLACEHOLDER, hide_known_secrets(text))
+    return _URL_PARAMETER.sub(
+        lambda found: f"{found[1]}={PLACEHOLDER}" if _is_secret_parameter(found) else found[0], text
+    )
 
 
 def redact_values(value: Any, hide: Callable[[str], str] = redact) -> Any:
@@ -68,10 +79,15 @@ def redact_values(value: Any, hide: Callable[[str], str] = redact) -> Any:
     return hide(value) if isinstance(value, str) else value
 
 
+def _is_secret_parameter(found: re.Match[str]) -> bool:
+    name = found[1].lower()
+    return name in ("key", "token", "sig") or name.endswith("signature") or is_secret(found[1], found[2])
+
+
 @functools.lru_cache(maxsize=4096)
 def _kind_of(name: str) -> str | None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
-    return "ambiguous" if _AMBIGUOUS_NAME.search(words) else "secret" if _SECRET_NAME.search(words) else None
+    return "secret" if _SECRET_NAME.search(words) else "ambiguous" if _AMBIGUOUS_NAME.search(words) else None
 
 
 @functools.lru_cache(maxsize=4096)

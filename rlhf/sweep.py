@@ -9,15 +9,27 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 
+from rlhf import __version__
 from rlhf.config import Config, launcher
+from rlhf.config.layers import dotted
 from rlhf.config.paths import Paths
-from rlhf.config.secrets import without_secrets
+from rlhf.config.secrets import leaves, without_secrets
 from rlhf.config.show import public_values
 from rlhf.config.space import Range, read_space
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
-from rlhf.errors import BadSettings, InputError, Problems, RunError, add_to, explain_file_errors, printable
+from rlhf.errors import (
+    BadSettings,
+    FileError,
+    InputError,
+    Interrupted,
+    Problems,
+    RunError,
+    add_to,
+    explain_file_errors,
+    printable,
+)
 from rlhf.jobs.early_checks import Given, check_early
 from rlhf.json_lines import append_lines, read_lines
 from rlhf.reporting.console import console, print_table
@@ -36,6 +48,7 @@ _JOURNAL_START = '{"op_code":'
 
 class Sweep:
     _void: Collection[int] = ()
+    _earlier_defaults: Mapping[str, Json] = {}
 
     def __init__(
         self,
@@ -110,23 +123,42 @@ class Sweep:
             direction="maximize",
             load_if_exists=True,
         )
-        space = {key: without_secrets(values, (*key.split("."),)) for key, values in self.space.items()}
-        settings = json.dumps(
-            [self.trainer, repr(space), public_values(self.config) | {"output_dir": "", "overwrite": ""}]
-        )
-        if self.study.user_attrs.get("settings", settings) != settings:
-            raise InputError(
-                f"{self.folder.path} holds a sweep of another config or space. Choose another --output_dir."
-            )
+        self._check_settings()
         if self.study.user_attrs.get("data", self.data) != self.data and self._trials("COMPLETE", "PRUNED", "RUNNING"):
             raise InputError(
                 f"The data has changed since the sweep in {self.folder.path} began, so scores would not compare. "
                 "Restore it, or choose another --output_dir."
             )
-        self.study.set_user_attr("settings", settings)
         self.study.set_user_attr("data", self.data)
+        for trial in self._trials("RUNNING"):
+            if trial.user_attrs.get("stopped") and not self._run_of(trial).path.exists():
+                self.optuna.Trial(self.study, trial._trial_id).set_user_attr("outcome", "failed")
+                self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
         if not self._trials("COMPLETE", "RUNNING"):  # the fault may have been in the set-up, so they are tried again
-            self._void = {trial.number for trial in self._finished() if not self._run_of(trial).holds_a_run}
+            self._void = {
+                t.number for t in self._finished() if not (self._run_of(t).holds_a_run or "stopped" in t.user_attrs)
+            }
+
+    def _check_settings(self) -> None:
+        """A sweep that another release began goes on with that release's defaults, so that its trials compare."""
+        space = repr({key: without_secrets(values, (*key.split("."),)) for key, values in self.space.items()})
+        values = public_values(self.config) | {"output_dir": "", "overwrite": ""}
+        if "settings" not in self.study.user_attrs:
+            self.study.set_user_attr("settings", json.dumps([self.trainer, space, values]))
+            self.study.set_user_attr("version", __version__)
+        *kind, stored = json.loads(self.study.user_attrs["settings"])
+        now, chosen = dict(leaves(values)), dict(leaves(self.config.model_dump(exclude_unset=True)))
+        then = dict(leaves(without_secrets(stored)))
+        changed = {key for key in now | then if now.get(key) != then.get(key)}
+        if self.study.user_attrs.get("version") != __version__:
+            self._earlier_defaults = {
+                dotted(key): then[key] for key in changed - chosen.keys() if key in now and key in then
+            }
+            changed = {key for key in changed if key in chosen or key not in now}
+        if changed or kind != [self.trainer, space]:
+            raise InputError(
+                f"{self.folder.path} holds a sweep of another config or space. Choose another --output_dir."
+            )
 
     def _trials(self, *states: str) -> list[Json]:
         return [trial for trial in self.study.trials if trial.state.name in states]
@@ -156,7 +188,7 @@ class Sweep:
         trial.set_user_attr("folder", trial.user_attrs.get("folder", f"trial_{done + 1:03d}"))
         self.journal.commit()
         log.info("Trial %d of %d: %s", done + 1, trials, self._flags(trial))
-        return self._values(trial) | _in_folder(self._run_of(trial))
+        return {**self._earlier_defaults, **self._values(trial), **_in_folder(self._run_of(trial))}
 
     def _values(self, trial: Json) -> dict[str, Json]:
         """With a drawn number rounded, so that its flag is short and exact."""
@@ -185,13 +217,21 @@ class Sweep:
             if isinstance(error, InputError) and (values["train.resume"] or self._known_values_are_refused()):
                 raise RunError.everywhere(f"Values that passed the checks before are now refused. {error}") from None
             return str(error)
+        except RunError as error:
+            if self.world.is_main and not isinstance(error, FileError | Interrupted):
+                self.trial.set_user_attr("stopped", True)
+                self.journal.commit()
+                add_to(error, f"If the trial's values are the cause, delete {values['output_dir']} to give it up.")
+            raise
         return None
 
     def _known_values_are_refused(self) -> bool:
         """If those of a finished trial no longer pass either, something else has changed, such as a reward's server."""
         from rlhf.jobs.run import checked_job
 
-        if known := self.world.on_main(lambda: [self._values(trial) for trial in self._trials("COMPLETE")]):
+        if known := self.world.on_main(
+            lambda: [{**self._earlier_defaults, **self._values(t)} for t in self._trials("COMPLETE")]
+        ):
             unused = RunFolder(self.folder.path / "control")  # the checks write nothing there
             try:
                 checked_job(self.trainer, self.paths.absolute(self._config(known[-1] | _in_folder(unused))))

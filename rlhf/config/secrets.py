@@ -2,33 +2,43 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rlhf.config.fields import Json
 from rlhf.config.layers import KeyPath, Merged, dotted
 from rlhf.errors import Problems
-from rlhf.redaction import PLACEHOLDER, SECRET_SHAPE, is_secret, names_a_secret, redact, remember_secret
+from rlhf.redaction import (
+    PLACEHOLDER,
+    evident_secrets,
+    is_secret,
+    looks_like_a_key,
+    names_a_secret,
+    redact_values,
+    remember_secret,
+)
 
 _FREE_FORM = {"args", "environment_args"}
 _HARMLESS_NAME = re.compile(r"(?i)accept|content[-_]type|user[-_]agent|(.*_)?(revision|commit|sha\d*|checksum)")
-_ASSIGNMENT = re.compile(r"""(?=(?:([\w-]+)=|--([\w-]+) +|\b((?i:bearer)) +)["']?([^\s&;,"']+))(?<![\w-])""")
-_RANDOM = re.compile(r"(?<![\w-])(?=[\w-]*?(?=[^\W_]*\d)(?=[^\W_]*[A-Za-z])[^\W_]{20})[\w-]+", re.ASCII)
+# As in `--api-key X`, `password=X`, `"api_key": "X"` or `Bearer X`. It looks ahead, so that matches may overlap.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?=(--[\w-]+(?= )|[\w-]+(?=["']?[=:])|(?i:bearer)(?= ))(["']?[=:]? *["']?)([^\s&;,"']+))"""
+)
 _URL_USER = re.compile(r"(?<=://)[^/\s:@]+(?=@)")
 _HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] is a text of the user's own
 
 
 def without_secrets(value: Json, path: KeyPath = ()) -> Json:
     if isinstance(value, dict):
-        return {key: without_secrets(item, (*path, key)) for key, item in value.items()}
+        return {redact_values(key): without_secrets(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(item, (*path, index)) for index, item in enumerate(value)]
+        return [without_secrets(item, place) for place, item in _items(value, path)]
     for secret in sorted(_secrets_in(value, path), key=len, reverse=True):
         value = str(value).replace(secret, PLACEHOLDER)
-    return redact(value) if isinstance(value, str) else value
+    return redact_values(value)
 
 
 def remember_secrets(values: dict[str, Json]) -> None:
-    for path, value in _leaves(values):
+    for path, value in leaves(values):
         if str(path[-1]).endswith("api_key_env"):
             remember_secret(os.environ.get(str(value), ""))
         for secret in _secrets_in(value, path):
@@ -39,11 +49,12 @@ def remember_secrets(values: dict[str, Json]) -> None:
 def check_no_placeholder(merged: Merged, meant: set[str]) -> None:
     """`meant` holds the origins that are taken at their word."""
     problems = Problems()
-    for path, value in _leaves(merged.values):
+    for path, value in leaves(merged.values):
         if _HIDDEN.search(f"{dotted(path)} {value}") and (source := merged.source(path)) not in meant:
+            key = dotted(tuple(part for part in path if not str(part).startswith("--")))
             problems.add(
-                f"{source}: `{dotted(path)}` holds {PLACEHOLDER}, which stands for a value that was left out when the "
-                f"config was saved. Give the real one, as in `--{dotted(path)} VALUE` or in a later config."
+                f"{source}: `{key}` holds {PLACEHOLDER}, which stands for a value that was left out when the "
+                f"config was saved. Give the real one, as in `--{key} VALUE` or in a later config."
             )
     problems.raise_any()
 
@@ -53,18 +64,38 @@ def _secrets_in(value: Json, path: KeyPath) -> list[str]:
     names, text = [key for key in path if isinstance(key, str)], str(value)
     if not value or isinstance(value, bool) or not names or "columns" in names or _HARMLESS_NAME.fullmatch(names[-1]):
         return []
-    if is_secret(names[-1], text) or any(map(names_a_secret, names[:-1])) or any(n.endswith("headers") for n in names):
+    is_header = isinstance(path[-1], str) and names[-2:-1] and names[-2].endswith("headers")
+    if is_header or is_secret(names[-1], text) or any(map(names_a_secret, names[:-1])):
         return [text]
-    found = [each["key"] or each["login"] or each["value"] for each in SECRET_SHAPE.finditer(text)]
+    found = evident_secrets(text)
     if isinstance(value, str) and _FREE_FORM & set(names) and not os.path.exists(os.path.expanduser(text)):
-        found += [secret for *name, secret in _ASSIGNMENT.findall(text) if is_secret("".join(name), secret)]
-        found += _RANDOM.findall(text) + _URL_USER.findall(text)
+        for name, sign, secret in _ASSIGNMENT.findall(text):
+            # A colon is also common in prose and in patterns.
+            if is_secret(name, secret) and (":" not in sign or looks_like_a_key(secret)):
+                found.append(secret)
+        found += [word for word in re.findall(r"[\w-]{20,}", text, re.ASCII) if _is_random(word)]
+        found += _URL_USER.findall(text)
     return found
 
 
-def _leaves(value: Json, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Json]]:
-    if not isinstance(value, dict | list | tuple):
+def _is_random(word: str) -> bool:
+    """A long run in which letters and digits alternate, as in no name of a model or a class."""
+    return any(len(run) >= 20 and len(re.findall(r"\d+", run)) >= 3 for run in re.split("[_-]", word))
+
+
+def _items(values: Sequence[Json], path: KeyPath) -> Iterator[tuple[KeyPath, Json]]:
+    """In a command's arguments, a flag names the item that follows it."""
+    for index, item in enumerate(values):
+        flag = str(values[index - 1]) if index else ""
+        yield (*path, index, *([flag] if re.fullmatch(r"--[\w-]+", flag) else [])), item
+
+
+def leaves(value: Json, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Json]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from leaves(item, (*path, key))
+    elif isinstance(value, list | tuple):
+        for place, item in _items(value, path):
+            yield from leaves(item, place)
+    else:
         yield path, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves(item, (*path, key))

@@ -36,6 +36,25 @@ def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collect
             raise InputError(f"{where}: a bare list is not a record. Write an object with named fields on each line.")
 
 
+def refuse_oversized_table(path: Path) -> None:
+    """Before anything slower reads the file. Two objects side by side show that it holds records, and no table."""
+    with open_bytes(path) as file:
+        start = file.read(MAX_RECORD_CHARACTERS)
+    is_one_object = re.match(rb"(\xef\xbb\xbf)?\s*\{[^\0]", start) and not re.search(rb"\}[\s\xef\xbb\xbf]*\{", start)
+    if is_one_object:
+        _check_size(path)
+
+
+def _check_size(path: Path) -> None:
+    with open_bytes(path) as file:
+        blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_HELD // _BLOCK + 1)
+        if sum(map(len, blocks)) > MAX_HELD:
+            raise InputError(
+                f"{path} starts with one JSON object, and is over the limit of {MAX_HELD // 10**6} MB for a table in "
+                "one object. Save it as JSONL."
+            )
+
+
 def _table(row: Row, known_names: Collection[str]) -> Iterable[Json] | None:
     """The records in a file's only object, unless it is itself a record."""
 
@@ -149,13 +168,7 @@ class _Stream:
         """For a value that is too long to be a record. The file is measured first, since parsing it takes far more."""
         if not may_be_one:
             raise too_large(self.where)
-        with open_bytes(self.path) as file:
-            blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_HELD // _BLOCK + 1)
-            if sum(map(len, blocks)) > MAX_HELD:
-                raise InputError(
-                    f"{self.path} starts with one JSON object, and is over the limit of {MAX_HELD // 10**6} MB for a "
-                    "table in one object. Save it as JSONL."
-                )
+        _check_size(self.path)
         self.buffer, self.position = self.buffer[self.position :] + self.file.read(), 0
         self._is_all_read = True
 
@@ -165,6 +178,7 @@ class _Stream:
 
     def _read_more(self) -> bool:
         block = self.file.read(max(_BLOCK, len(self.buffer) - self.position))  # doubling keeps a long record linear
+        block += self.file.readline(MAX_RECORD_CHARACTERS)  # so a record on one line is parsed once
         if block:
             self.buffer, self.position = self.buffer[self.position :] + block, 0
         return bool(block)

@@ -11,7 +11,7 @@ from rlhf.data.arrow_rows import arrow_rows, datasets_rows
 from rlhf.data.builtin import BUILTIN
 from rlhf.data.cells import MESSAGE_LIST
 from rlhf.data.folders import SUFFIXES, data_files, unpacked
-from rlhf.data.json_rows import json_rows
+from rlhf.data.json_rows import json_rows, refuse_oversized_table
 from rlhf.data.reasoning_gym import PREFIX, gym_rows, gym_task
 from rlhf.data.rows import Row, Rows, bounded_lines, numbered
 from rlhf.data.table_rows import sheet_rows, table_rows
@@ -79,6 +79,8 @@ def _file_rows(
     elif suffix == ".xlsx":
         yield from sheet_rows(path, sheet, known_names)
     else:
+        if suffix == ".json":
+            refuse_oversized_table(path)
         with open_text(path, encoding) as file:
             if suffix == ".txt":
                 suffix = _kind_of_text(path, file.encoding, known_names)

@@ -199,7 +199,8 @@ class Job(ABC, Generic[E]):
     def _find_checkpoint(self, problems: Problems) -> Checkpoint | None:
         with problems.collect():
             self.digest = request_digest(self.name, self.stored_config, self.corpus, self.own_code())
-            self.config = resume.taking_up_unfinished(self.config, self.digest)
+            if not self.given.functions:  # what a closure or an object holds cannot be compared
+                self.config = resume.taking_up_unfinished(self.config, self.digest)
             return resume.starting_point(self.config)
         return None
 

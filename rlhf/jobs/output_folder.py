@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from rlhf.errors import FileError, InputError, RunError, add_to, explain_file_errors
 from rlhf.files import finish_folder
+from rlhf.locks import locked
 from rlhf.reporting.signatures import saved_in
 
 _SCRATCH = "rlhf-export.partial"
@@ -48,16 +47,11 @@ def filling(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(scratch: Path) -> Iterator[None]:
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(scratch / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another export is writing to {scratch.parent}. Choose another --output.") from None
-    try:
-        with lock:
+    with locked(scratch / "lock", f"Another export is writing to {scratch.parent}. Choose another --output."):
+        try:
             yield
-    finally:
-        _remove({scratch})
+        finally:
+            _remove({scratch})
 
 
 def _move_all(folder: Path, output: Path) -> None:
@@ -73,9 +67,8 @@ def _move_all(folder: Path, output: Path) -> None:
 
 def _leftovers(output: Path) -> set[Path]:
     """What an export that was killed has left."""
-    if not (output / _SCRATCH).is_dir():
-        return set()
-    return {output / _SCRATCH, *(output / path.relative_to(output).parts[0] for path in saved_in(output))}
+    moved = saved_in(output) if (output / _SCRATCH / "model").is_dir() else []
+    return {output / _SCRATCH, *(output / path.relative_to(output).parts[0] for path in moved)}
 
 
 def _remove(paths: set[Path]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rlhf.errors import InputError, RunError, add_to, explain_file_errors
 from rlhf.files import sync, write_text
 from rlhf.json_lines import Row, append_lines, cut_lines, read_lines, rows_of
+from rlhf.locks import locked
 from rlhf.redaction import hide_known_secrets, redact_values
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,20 @@ class ResumableOutput:
 
 @contextmanager
 def resumable_output(path: Path, digest: str) -> Iterator[ResumableOutput]:
+    lock = path.with_name(f".{path.name}.lock")
+    with (
+        explain_file_errors(),
+        locked(lock, f"Another command is writing to {path}. Stop it, or give another --output."),
+    ):
+        try:
+            with _writing(path, digest) as output:
+                yield output
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path, digest: str) -> Iterator[ResumableOutput]:
     """A file with no lines is removed at the end."""
     try:
         with explain_file_errors(f"{path} could not be written"):

@@ -183,10 +183,15 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
         partial(job.export_state, algorithm, engine),
     )
     in_place = checkpoint and resume.continues_in_place(config)
-    world.on_main(lambda: _prepare_folder(reporter.folder, job, clear=not in_place))
+    if checkpoint and in_place:
+        reporter.load_state_dict(checkpoint.state["reporter"])
+    was_unfinished = world.on_main(reporter.folder.unfinished.exists)
+    world.on_main(lambda: _prepare_folder(reporter.folder, job, reporter.run_id, clear=not in_place))
     progress = Progress()
     if checkpoint:
         progress = snapshots.restore(checkpoint, of_another_run=not in_place)
+        # A run that stopped early goes on when it is resumed, unless it has yet to export what it stopped at.
+        progress.stopped_early &= bool(in_place) and was_unfinished
         log.info("Resumed from %s.", checkpoint.path)
     throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
     return Loop(
@@ -194,14 +199,14 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     )
 
 
-def _prepare_folder(folder: RunFolder, job: Job, clear: bool) -> None:
+def _prepare_folder(folder: RunFolder, job: Job, run_id: str, clear: bool) -> None:
     check_nothing_is_lost(job.config)  # again, since loading takes a while
     # What the starting model trained on is not held out for this one either.
     earlier = History.of(job.config.model.name) if job.config.model.name else None
     inherited = (earlier and earlier.folder.read_trained_prompts()) or set()
     folder.begin(job.digest, clear)
-    folder.write_config(job.stored_config)
-    note_own_run(job.stored_config)
+    folder.write_config(job.stored_config, run_id)
+    note_own_run(run_id, job.stored_config)
     folder.write_trained_prompts(sorted(inherited.union(job.corpus.trained_questions())))
     for lines in (folder.metrics, folder.samples):
         folder.ledger.create(lines)

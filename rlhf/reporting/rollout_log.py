@@ -39,7 +39,7 @@ class RolloutLog:
     def forget_after(self, iteration: int) -> None:
         if self.is_foreign or not self.path.exists():
             return
-        cut_lines(self.path, lambda row: row.get("iteration", 0) > iteration)
+        cut_lines(self.path, lambda row: row.get("iteration", 0) > iteration, strict=False)  # no run reads it
         if not self.path.stat().st_size:
             self.ledger.remove(self.path)
 

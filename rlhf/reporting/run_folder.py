@@ -3,20 +3,20 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt
+from rlhf.locks import locked
 from rlhf.models.checkpoint import UNFINISHED, checkpoints_in
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import TRAINED_HEADING, UNFINISHED_HEADING
 
+_ID_COMMENT = "# The id of this run: "
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
 
 
@@ -92,17 +92,8 @@ class RunFolder:
                 f"`output_dir` {self.path} cannot be written ({error.strerror}). Choose another."
             ) from None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.lock).acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path}. Stop it, or choose another --output_dir."
-            ) from None
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.lock, f"Another run is writing to {self.path}. Stop it, or choose another --output_dir.")
 
     def begin(self, digest: str, clear: bool) -> None:
         """Removes leftovers and, with `clear`, an earlier run. Its config and model stay until they are replaced."""
@@ -121,10 +112,14 @@ class RunFolder:
     def was_left_unfinished(self, digest: str) -> bool:
         return self.unfinished.is_file() and digest.encode() in self.unfinished.read_bytes().split()
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Config, run_id: str) -> None:
         values = public_values(config)
         values["overwrite"] = values["train"]["resume"] = False
-        self.ledger.write(self.config, dump_yaml(values))
+        self.ledger.write(self.config, f"{dump_yaml(values)}{_ID_COMMENT}{run_id}\n")
+
+    def read_run_id(self) -> str:
+        """Empty for a run of release 0.1."""
+        return self.config.read_text("utf-8", "replace").partition(_ID_COMMENT)[2].strip()
 
     def write_trained_prompts(self, hashes: Iterable[int]) -> None:
         """So that a later evaluation can leave them out, wherever the data has gone."""

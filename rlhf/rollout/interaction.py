@@ -17,7 +17,7 @@ from rlhf.data.cells import LeftOut
 from rlhf.data.chat import Seq2SeqFormat
 from rlhf.data.encoding import Encoder
 from rlhf.data.tool_calls import call_parser
-from rlhf.errors import InputError, RunError, excerpt
+from rlhf.errors import BadSettings, InputError, RunError, excerpt
 from rlhf.rollout.calls import attempt, run_to_end, watching_the_loop
 from rlhf.rollout.dialogue import Dialogue, tool_result
 from rlhf.rollout.environment_pool import EnvironmentPool
@@ -119,7 +119,7 @@ class Interaction:
             try:
                 dialogue.begin(dialogue.prompt if record is dialogue.prompt.record else self.encoder(record, cut)[0])
             except LeftOut as cause:
-                raise RunError(
+                raise BadSettings(
                     f"With the environment's text, the prompt {excerpt(record.opening, 80)!r} is of no use: {cause}. "
                     "Raise `sampling.max_prompt_tokens`."
                 ) from None

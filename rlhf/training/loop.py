@@ -39,14 +39,11 @@ class Loop:
     throughput: Callable[[list[Term], float], Metrics]
     progress: Progress
     callbacks: Sequence[Callback] = ()
-    _stopped: bool = False
     _state_is_whole: bool = True
     _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
 
     def run(self) -> None:
-        # A run that had stopped early, and then failed to export, has only that left to do.
-        self._stopped = self.progress.stopped_early and not self.world.on_main(self.reporter.folder.model.exists)
-        while not self._stopped and (
+        while not self.progress.stopped_early and (
             self.progress.unreported is not None or self.progress.round < self.algorithm.rounds
         ):
             self._state_is_whole = True
@@ -135,7 +132,6 @@ class Loop:
         wanted = _due(progress.round, settings.checkpoint_every) or self.snapshots.is_best(progress)
         if progress.has_ended or (progress.round and wanted and not progress.skips_in_a_row):
             self.snapshots.save(progress, wait=progress.has_ended)
-        self._stopped = stopping
 
     def _has_stopped_improving(self, evaluation: Evaluation | None) -> bool:
         progress = self.progress

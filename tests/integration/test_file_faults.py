@@ -21,6 +21,8 @@ import rlhf
 from model_training.cli import main
 from rlhf.config.catalog import Catalog
 from rlhf.errors import InputError, RunError
+from rlhf.jobs.output_folder import filling
+from rlhf.jobs.resumable_output import resumable_output
 from rlhf.json_lines import read_lines
 from rlhf.models.checkpoint import Checkpoint, checkpoints_in
 from rlhf.training.checkpoints import writer
@@ -183,12 +185,14 @@ def test_only_the_very_same_command_goes_on_without_being_told(recipe, caplog):
         rlhf.train(recipe(**own))
 
 
-def test_a_run_that_stopped_early_and_failed_to_export_only_exports(recipe, monkeypatch):
-    config = recipe(rl__iterations=4)
+def test_a_run_that_stopped_early_and_failed_to_export_only_exports(recipe, trained, monkeypatch):
+    trained()
+    config = recipe(rl__iterations=4, overwrite=True)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="model could not be written"):
         patch.setattr("rlhf.jobs.run.model_card", lambda *_: open("/no/such/file"))  # noqa: SIM115
         rlhf.train(config, callbacks=lambda event: event.iteration == 1 and event.stop())
-    assert rlhf.train(config).metrics[-1]["iteration"] == 1 and Path("run/model").is_dir()
+    assert rlhf.train(recipe(rl__iterations=4)).metrics[-1]["iteration"] == 1
+    assert "stopped at iteration 1" in Path("run/model/README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -327,3 +331,39 @@ def test_a_reward_that_sleeps_on_its_own_thread_still_leaves_a_save(train):
     with pytest.raises(RunError, match=r"passed its time limit.*kept at iteration [12]"):
         train(rewards=[trouble], rl__staleness=1, rl__iterations=4)
     assert checkpoints_in(Path("run/checkpoints"))
+
+
+def test_a_trial_that_always_stops_the_sweep_can_be_given_up(config_file, cli):
+    Path("r.py").write_text(
+        "def score(outputs, n, trainer_state):\n    return [1 / (n - trainer_state.global_step)] * len(outputs)"
+    )
+    Path("space.yaml").write_text("rewards.0.args.n: [4]")
+    config = config_file(output="sweep", rewards=[{"function": "r.py:score", "args": {"n": 4}}])
+    command = ["sweep", "rl", "--configs", config, "--space", "space.yaml", "--trials", 1]
+    assert re.search(r"delete \S*trial_001 to give it up", cli(*command, status=1))
+    shutil.rmtree("sweep/trial_001")
+    assert "No trial finished" in cli(*command, status=1) and not Path("sweep/trial_001").exists()
+
+
+def test_a_sweep_of_an_earlier_release_goes_on_with_that_releases_defaults(config_file, cli):
+    Path("space.yaml").write_text("seed: [1, 2]")
+    command = ["sweep", "rl", "--configs", config_file(output="sweep", rl__iterations=1), "--space", "space.yaml"]
+    cli(*command, "--trials", 1)
+    journal = Path("sweep/sweep.jsonl")
+    text = journal.read_text().replace(f'"version": "{rlhf.__version__}"', '"other": 0')
+    journal.write_text(text.replace(r"\"lam\": 1.0", r"\"lam\": 0.95").replace(r"\"max_environments\": 4096, ", ""))
+    assert "another config" in cli(*command, "--trials", 2, "--rl.lam", 0.5, status=2)
+    cli(*command, "--trials", 2)
+    assert "lam: 0.95" in Path("sweep/trial_002/config.yaml").read_text()
+
+
+def test_two_commands_never_write_to_one_output(trained):
+    with resumable_output(path := Path("out.jsonl").absolute(), "digest") as first:
+        first.append([{"group": 0}])
+        with pytest.raises(InputError, match="Another command is writing"), resumable_output(path, "digest"):
+            pass
+    assert read_lines(path) == [{"group": 0}] and os.listdir() == ["out.jsonl"]
+    finished = shutil.copytree(trained() / "model", "out")  # by an export that ended while this one was starting
+    with pytest.raises(RunError, match="Something else has written"), filling(Path(finished)):
+        pass
+    assert sorted(os.listdir("out")) == sorted(os.listdir("run/model"))

@@ -15,8 +15,10 @@ import wandb
 from local_judge import serving
 
 import rlhf
+from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml, read_yaml
 from rlhf.errors import RunError
+from rlhf.redaction import redact
 from rlhf.reporting.shared_settings import shared_settings
 
 REWARD = """
@@ -35,7 +37,7 @@ def planted(seed, monkeypatch):
 
     def secret(extra=""):
         alphabet = string.ascii_letters + string.digits + extra
-        secrets.append("k7" + "".join(seeds.choices(alphabet, k=seeds.choice([8, 14, 40]))))
+        secrets.append("k77" + "".join(seeds.choices(alphabet, k=seeds.choice([8, 14, 40]))))
         return secrets[-1]
 
     def some(*choices):
@@ -49,6 +51,10 @@ def planted(seed, monkeypatch):
         "headers": {name: secret() for name in some("X-Api-Key", "Cookie", "X-Tenant", "Ocp-Apim-Subscription-Key")},
         "client": {"options": [{"Authorization": f"Bearer {secret()}"}]},
         "command": f"grade --api-key {secret()} password={secret()}",
+        "argv": ["grade", "--token", secret()],
+        "body": json.dumps({"api_key": secret()}),
+        "lines": [f"X-Api-Key: {secret()}"],
+        "weights": {f"https://me:{secret()}@a.invalid": 1},
         "grader": secret() + "a1" * 10,
     }
     variables = some(
@@ -99,6 +105,24 @@ def test_planted_secrets_reach_no_file_tracker_push_or_terminal(
     for name, data in hub_here.files.items():
         assert not re.search(rf"{tmp_path.parent}|127\.0\.0\.1".encode(), data), name
     assert b".invalid" not in b"".join(data for name, data in files.items() if "wandb" in name)
+
+
+def test_ordinary_arguments_and_texts_are_not_taken_for_secrets(recipe):
+    arguments = {
+        "required_headers": ["## Answer"],
+        "gold_key": "final_answer",
+        "answer_token": "FINAL_ANSWER:",
+        "metric_key": "rouge2",
+        "key": "extra_info.groundTruth",
+        "cls": "Qwen2VLForConditionalGeneration",
+        "model": "Qwen/Qwen2.5-Math-7B-Instruct",
+        "revision": "c0ffee12" * 5,
+        "pattern": r"password: \w+",
+        "url": "https://a.invalid/?sort_key=price&monkey=1",
+        "text": "a" * 200_000,
+    }
+    assert public_values(recipe(rewards__0__args=arguments))["rewards"][0]["args"] == arguments
+    assert redact("<td>a?key=abc</td><td>0.5</td>") == "<td>a?key=REDACTED</td><td>0.5</td>"
 
 
 def test_the_card_and_the_tracker_name_no_host_and_no_folder(recipe):
@@ -172,9 +196,10 @@ def test_only_a_run_of_this_user_has_its_stored_code_imported(train, cli, monkey
     shutil.move("run", "moved")
     cli(*command.format("moved").split())
     Path("out.jsonl").unlink(missing_ok=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+        train(rewards=[{"function": "r.py:score"}], rl__iterations=1)
     Path("r.py").write_text(f"open('imported', 'w').close()\n{code}")
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
-    shutil.move("moved", "run")
     for model in ("run", "run/model", "run/checkpoints/000001"):
         assert re.search(r"r\.py:score\. Pass --configs", cli(*command.format(model).split(), status=2))
     assert not Path("imported").exists()

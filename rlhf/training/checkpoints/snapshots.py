@@ -166,7 +166,6 @@ class Snapshots:
             progress = Progress.from_stored(checkpoint.state["progress"])
             if not checkpoint.scored_under(self.header.get("evaluation")):
                 self._forget_scores(progress, checkpoint)
-            self.reporter.load_state_dict({} if of_another_run else checkpoint.state["reporter"])
         self.set_aside_after(checkpoint)
         reported_step = progress.step - (progress.unreported is not None)
         self.world.on_main(lambda: self.reporter.forget_after(reported_step, progress.round))

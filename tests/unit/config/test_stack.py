@@ -168,7 +168,7 @@ FIRST_RELEASE = (Path(__file__).parents[2] / "fixtures/format_1/run/config.yaml"
 
 
 def saved_again(config):
-    RunFolder("saved").write_config(config)
+    RunFolder("saved").write_config(config, "id")
     return "saved/config.yaml"
 
 
@@ -233,7 +233,7 @@ def test_escape_codes_in_names_do_not_reach_the_terminal(cli, capsys):
 def test_a_saved_config_under_another_algorithm_is_that_algorithm(then, now):
     earlier = load_config([{"rl": {"algorithm": then, "clip_range": 0.11}}])
     Path("run").mkdir()
-    RunFolder("run").write_config(earlier)
+    RunFolder("run").write_config(earlier, "id")
     expected = load_config([{"rl": {"algorithm": now, "clip_range": 0.11}}]).rl.model_dump()
     for source in ("run/config.yaml", earlier):
         assert load_config([source], {"rl.algorithm": now}).rl.model_dump() == expected

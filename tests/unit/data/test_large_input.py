@@ -104,16 +104,16 @@ def test_a_record_that_is_given_in_python_has_the_limit_of_a_files():
 
 
 def test_a_table_in_one_object_is_measured_before_it_is_parsed(monkeypatch):
-    text = json.dumps({"data": [{"prompt": "hi there"}] * 60_000})
+    text = json.dumps({"data": [{"prompt": "hi there"}] * 15_000})
     Path("big.json.gz").write_bytes(gzip.compress(text.encode()))
     Path("cut.json").write_text(text[:-9])
     monkeypatch.setattr(json_rows, "MAX_RECORD_CHARACTERS", 1000)
-    assert len(read("big.json.gz")[0]) == 60_000
+    assert len(read("big.json.gz")[0]) == 15_000
     with pytest.raises(InputError, match="not valid JSON"):
         read("cut.json")
     parsed, unique = [], json_rows._unique_keys
     monkeypatch.setattr(json_rows, "_unique_keys", lambda pairs: parsed.append(1) or unique(pairs))
-    monkeypatch.setattr(json_rows, "MAX_HELD", 10**6)
-    with pytest.raises(InputError, match=r"over the limit of 1 MB .* JSONL"):
+    monkeypatch.setattr(json_rows, "MAX_HELD", 10**5)
+    with pytest.raises(InputError, match=r"over the limit of \d+ MB .* JSONL"):
         read("big.json.gz")
-    assert len(parsed) < 20_000
+    assert not parsed

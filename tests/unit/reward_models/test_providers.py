@@ -1,6 +1,7 @@
 """The judge, with nothing set, against a server that enforces each provider's rules."""
 
 import json
+import time
 
 import pytest
 from local_judge import serving
@@ -125,7 +126,11 @@ def test_a_refusal_of_one_text_does_not_change_how_the_others_are_graded():
         (answer('{"reason": "A perfect score: 10"}'), None),
         (answer('{"score": true}'), None),
         (answer("It would need a score: 10 to pass."), None),
-        (answer("Score: 7-8"), None),
+        (answer("\\boxed{4} is right.\nScore: 10"), 1),
+        *[
+            (answer(f"Score:{rest}"), None)
+            for rest in ("\n1. Right", " 4 (out of 5)", " 4 of 5", " 3 is harsh", " 7-8")
+        ],
         (answer("Score: 70%"), None),
         (answer("Score: 7/100"), None),
         (answer('<think>{"score": 2}'), None),
@@ -138,6 +143,18 @@ def test_a_grade_is_read_only_from_its_place_in_a_complete_reply(reply, expected
     with serving(lambda case, _: reply if case["response"] == "?" else 5) as judge:
         found, *_ = scores([sample("?"), sample("a"), sample("b")], {"judge": judge.url})
     assert (found.value, found.parts["judge/failed"]) == (expected, not expected)
+
+
+def test_a_request_that_hangs_is_sent_again(waits):
+    delays = iter([1.5, 0])
+    with serving(lambda *_: time.sleep(next(delays)) or 5) as judge:
+        assert totals([sample("a")], {"judge": judge.url, "timeout": 3}) == [0.5]
+
+
+def test_an_outage_with_the_status_500_is_waited_out(waits):
+    replies = iter([5, *[(500, {}, "")] * 10, 7])
+    with serving(lambda *_: next(replies)) as judge:
+        assert totals([sample("a"), sample("b")], {"judge": judge.url, "concurrency": 1}) == [0.5, 0.7]
 
 
 def test_a_rate_limit_is_waited_out_for_minutes_and_no_longer(waits, caplog):
