@@ -196,9 +196,9 @@ class _Handler(BaseHTTPRequestHandler):
 class RealServer:
     """`vllm serve`, by the executable that RLHF_VLLM names."""
 
-    def __init__(self, folder, untied=True):
+    def __init__(self, folder, untied=True, lora=True):
         self.url, self.process = f"http://127.0.0.1:{(port := kit.free_port())}", None
-        flags = f"--host 127.0.0.1 --port {port} --max-model-len 128 --dtype float32 --enable-lora"
+        flags = f"--host 127.0.0.1 --port {port} --max-model-len 128 --dtype float32{' --enable-lora' * lora}"
         self.command = [os.environ["RLHF_VLLM"], "serve", folder, *flags.split(), *_UNTYING * untied]
         self.variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         self.restart()

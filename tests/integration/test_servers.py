@@ -186,6 +186,24 @@ def test_killing_a_real_server_at_ten_moments_loses_nothing(served, model, reque
     assert not moments and rollouts("run") == rollouts("calm") and kit.largest_gap("run", "calm") < 1e-4
 
 
+@REAL[0]
+@REAL[1]
+@pytest.mark.parametrize(
+    ("kind", "changes", "lora"),
+    [
+        ("gemma2", {"head_dim": 64, "sliding_window": 128, "final_logit_softcapping": 30.0}, None),
+        ("qwen3_moe", {"tie_word_embeddings": False, "head_dim": 64, "moe_intermediate_size": 64}, {}),
+    ],
+)
+def test_a_model_with_no_head_and_merged_experts_reach_a_real_server(served, tiny, request, kind, changes, lora):
+    folder = tiny(kind, **TIED | changes)
+    request.addfinalizer((server := RealServer(folder, untied=False, lora=False)).close)
+    last = served(
+        server, model={"name": folder, "lora": lora}, sampling__server_weights="folder", optimizer__lr=5e-3
+    ).metrics[-1]
+    assert last["policy/sampler_drift"] < 2e-3 and abs(last["policy/kl"]) > 0.02
+
+
 @pytest.mark.parametrize("fault", ["errors", *kit.long("hangs", "restarts unseen")])
 def test_a_faulty_servers_requests_go_to_another(served, stand_in, caplog, fault):
     served(stand_in(), output="calm")
