@@ -5,7 +5,7 @@ import sys
 import rlhf
 from rlhf.config.overrides import parse_flags
 
-lora = {"output_dir": "runs/sentiment_lora", "model": {"lora": {"r": 8}}, "optimizer": {"lr": 5e-4}}
+lora = {"output_dir": "runs/sentiment_lora", "overwrite": True, "model": {"lora": {"r": 8}}, "optimizer": {"lr": 5e-4}}
 result = rlhf.train(["sentiment_demo", lora], overrides=parse_flags(sys.argv[1:]))
 
 inputs = result.tokenizer("The movie was", return_tensors="pt")

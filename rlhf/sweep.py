@@ -188,7 +188,11 @@ class Sweep:
         trial.set_user_attr("folder", trial.user_attrs.get("folder", f"trial_{done + 1:03d}"))
         self.journal.commit()
         log.info("Trial %d of %d: %s", done + 1, trials, self._flags(trial))
-        return {**self._earlier_defaults, **self._values(trial), **_in_folder(self._run_of(trial))}
+        return {**self._earlier_defaults, **self._values(trial), **self._in_folder(trial.user_attrs["folder"])}
+
+    def _in_folder(self, name: str) -> dict[str, Json]:
+        own = {"output_dir": os.path.join(self.config.output_dir, name), "overwrite": False, "hub.repo": None}
+        return own | {"train.resume": RunFolder(self.folder.path / name).holds_a_run}
 
     def _values(self, trial: Json) -> dict[str, Json]:
         """With a drawn number rounded, so that its flag is short and exact."""
@@ -232,9 +236,9 @@ class Sweep:
         if known := self.world.on_main(
             lambda: [{**self._earlier_defaults, **self._values(t)} for t in self._trials("COMPLETE")]
         ):
-            unused = RunFolder(self.folder.path / "control")  # the checks write nothing there
+            values = known[-1] | self._in_folder("control")  # the checks write nothing there
             try:
-                checked_job(self.trainer, self.paths.absolute(self._config(known[-1] | _in_folder(unused))))
+                checked_job(self.trainer, self.paths.absolute(self._config(values)))
             except InputError:
                 return True
         return False
@@ -296,10 +300,6 @@ class Sweep:
             printable(f"The best is {place}: {self._flags(best)}\nThe report is in {self.folder.report}"),
             soft_wrap=True,
         )
-
-
-def _in_folder(folder: RunFolder) -> dict[str, Json]:
-    return {"output_dir": str(folder.path), "overwrite": False, "hub.repo": None, "train.resume": folder.holds_a_run}
 
 
 class _Journal:

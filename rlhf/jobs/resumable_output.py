@@ -1,6 +1,7 @@
 """A JSONL file that is written in batches. Until it is complete, a journal beside it lets the same command go on."""
 
 import itertools
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,7 +42,8 @@ class ResumableOutput:
 
     def append(self, rows: list[Row]) -> None:
         # This is training data, so text that only looks like a secret stays.
-        append_lines(self.path, redact_values(rows, hide_known_secrets))
+        holds_a_secret = hide_known_secrets(text := json.dumps(rows, default=str)) != text
+        append_lines(self.path, redact_values(rows, hide_known_secrets) if holds_a_secret else rows)
         self.lines += len(rows)
 
     def end_batch(self, state: Row) -> None:

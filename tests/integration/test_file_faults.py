@@ -246,6 +246,7 @@ def test_code_that_changes_the_working_directory_moves_nothing(recipe, tiny, cli
             cli(*command.split())
     assert not os.listdir("box")
     assert all(map(os.path.exists, ["run/model", "out.jsonl", "out.json", "sweep/trial_002/model"]))
+    assert "output_dir: sweep/trial_002\n" in Path("sweep/trial_002/config.yaml").read_text()
     stored = Checkpoint.open(Path("run/checkpoints/000001")).state
     assert (stored["config"]["model"]["name"], stored["directory"]) == ("base", str(tmp_path))
 

@@ -44,7 +44,7 @@ def installed(source, tmp_path):
 def test_the_demo_and_the_launch_line_run_from_an_installed_copy(tmp_path, config_file, source):
     programs, work = installed(source, tmp_path), tmp_path / "work"
     work.mkdir()
-    assert "The model is in runs/sentiment_demo/model" in kit.run(
+    assert "runs/sentiment_demo/model, and the report" in kit.run(
         [programs / "rlhf", "rl", "--configs", "sentiment_demo", *QUICK], cwd=work
     )
     kit.run([programs / "rlhf", "init"], cwd=work)

@@ -18,6 +18,7 @@ import rlhf
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml, read_yaml
 from rlhf.errors import RunError
+from rlhf.jobs.resumable_output import resumable_output
 from rlhf.redaction import redact
 from rlhf.reporting.shared_settings import shared_settings
 
@@ -123,6 +124,13 @@ def test_ordinary_arguments_and_texts_are_not_taken_for_secrets(recipe):
     }
     assert public_values(recipe(rewards__0__args=arguments))["rewards"][0]["args"] == arguments
     assert redact("<td>a?key=abc</td><td>0.5</td>") == "<td>a?key=REDACTED</td><td>0.5</td>"
+
+
+def test_generated_data_loses_a_known_secret_and_keeps_what_only_looks_like_one(monkeypatch):
+    monkeypatch.setenv("MY_PASSWORD", secret := 'a "long" pässword')
+    with resumable_output(Path("out.jsonl"), "digest") as output:
+        output.append([{"text": f"https://user:pass@example.com {secret}"}])
+    assert kit.read_lines("out.jsonl") == [{"text": "https://user:pass@example.com REDACTED"}]
 
 
 def test_the_card_and_the_tracker_name_no_host_and_no_folder(recipe):

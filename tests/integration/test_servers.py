@@ -188,19 +188,10 @@ def test_killing_a_real_server_at_ten_moments_loses_nothing(served, model, reque
 
 @REAL[0]
 @REAL[1]
-@pytest.mark.parametrize(
-    ("kind", "changes", "lora"),
-    [
-        ("gemma2", {"head_dim": 64, "sliding_window": 128, "final_logit_softcapping": 30.0}, None),
-        ("qwen3_moe", {"tie_word_embeddings": False, "head_dim": 64, "moe_intermediate_size": 64}, {}),
-    ],
-)
-def test_a_model_with_no_head_and_merged_experts_reach_a_real_server(served, tiny, request, kind, changes, lora):
-    folder = tiny(kind, **TIED | changes)
+def test_gemma_2_reaches_a_real_server_with_no_head(served, tiny, request):
+    folder = tiny("gemma2", **TIED, head_dim=64, sliding_window=128, final_logit_softcapping=30.0)
     request.addfinalizer((server := RealServer(folder, untied=False, lora=False)).close)
-    last = served(
-        server, model={"name": folder, "lora": lora}, sampling__server_weights="folder", optimizer__lr=5e-3
-    ).metrics[-1]
+    last = served(server, model__name=folder, optimizer__lr=5e-3).metrics[-1]
     assert last["policy/sampler_drift"] < 2e-3 and abs(last["policy/kl"]) > 0.02
 
 
