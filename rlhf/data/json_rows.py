@@ -39,9 +39,11 @@ def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collect
 def refuse_oversized_table(path: Path) -> None:
     """Before anything slower reads the file. Two objects side by side show that it holds records, and no table."""
     with open_bytes(path) as file:
-        start = file.read(MAX_RECORD_CHARACTERS)
-    is_one_object = re.match(rb"(\xef\xbb\xbf)?\s*\{[^\0]", start) and not re.search(rb"\}[\s\xef\xbb\xbf]*\{", start)
-    if is_one_object:
+        start = file.read(_BLOCK)
+        if not re.match(rb"(\xef\xbb\xbf)?\s*\{[^\0]", start):
+            return
+        start += file.read(MAX_RECORD_CHARACTERS)
+    if not re.search(rb"\}[\s\xef\xbb\xbf]*\{", start):
         _check_size(path)
 
 
@@ -177,8 +179,10 @@ class _Stream:
         self.position = position
 
     def _read_more(self) -> bool:
-        block = self.file.read(max(_BLOCK, len(self.buffer) - self.position))  # doubling keeps a long record linear
-        block += self.file.readline(MAX_RECORD_CHARACTERS)  # so a record on one line is parsed once
+        unparsed = len(self.buffer) - self.position
+        block = self.file.read(max(_BLOCK, unparsed))  # doubling keeps a long record linear
+        if unparsed >= _BLOCK:  # a long record is most often one line, which is then parsed only once more
+            block += self.file.readline(MAX_RECORD_CHARACTERS)
         if block:
             self.buffer, self.position = self.buffer[self.position :] + block, 0
         return bool(block)
