@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from rlhf.config import launcher
 from rlhf.errors import Interrupted
 
 _ECHO_SECONDS = 2  # a launcher passes on the Ctrl-C that its ranks already got from the terminal
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_forking = threading.local()
 
 
 class StopRequest:
@@ -32,7 +35,7 @@ class StopRequest:
             self._at_once = False
 
     def listening(self) -> AbstractContextManager[None]:
-        return _handling([signal.SIGINT, signal.SIGTERM], self._note)
+        return _handling(_STOP_SIGNALS, self._note)
 
     def _note(self, number: int) -> None:
         if not self.signal:
@@ -56,21 +59,42 @@ def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
     return _handling([signal.SIGTERM] if launcher.ranks() == 1 else [], interrupt)
 
 
+class _Handler(NamedTuple):
+    """Its type tells our handlers from the user's."""
+
+    handle: Callable[[int], None]
+
+    def __call__(self, number: int, _: object) -> None:
+        self.handle(number)
+
+
 @contextmanager
 def _handling(numbers: Sequence[int], handler: Callable[[int], None]) -> Iterator[None]:
-    process = os.getpid()
-
-    def handle(number: int, _: object) -> None:
-        if os.getpid() == process:
-            handler(number)
-        else:  # a worker that a reward forked, which must die as usual
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
     is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in numbers if is_main}
+    previous = {number: signal.signal(number, _Handler(handler)) for number in numbers if is_main}
     try:
         yield
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def _before_fork() -> None:
+    """Holds our signals back, since Python drops one that reaches a child which is still starting."""
+    _forking.ours = {number for number in _STOP_SIGNALS if isinstance(signal.getsignal(number), _Handler)}
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _forking.ours)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A worker that a reward forks must die as usual. With a Python handler it would not, while it runs C code."""
+    for number in _forking.ours:
+        signal.signal(number, signal.SIG_DFL)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,5 +1,6 @@
 """Checkpoints, guards and signals, in one process."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -340,18 +341,19 @@ def test_a_home_path_is_the_same_run_however_it_is_spelled(train, monkeypatch, t
     assert len(train(output="~/run", overwrite=True, train__resume=f"{tmp_path}/run/checkpoints/000001").metrics) == 3
 
 
-def test_a_rewards_own_workers_can_still_be_terminated(recipe):
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["as it starts", "inside C code"])
+def test_a_rewards_own_workers_can_still_be_terminated(recipe, delay):
     def with_worker(outputs):
-        context = multiprocessing.get_context("fork")
-        running = context.Event()
-        worker = context.Process(target=lambda: running.set() or time.sleep(600))
+        worker = multiprocessing.get_context("fork").Process(target=sum, args=[itertools.repeat(0)])
         worker.start()
-        running.wait()
+        time.sleep(delay)
         worker.terminate()
+        worker.join(10)
+        worker.kill()
         worker.join()
         return [worker.exitcode] * len(outputs)
 
-    result = rlhf.train(recipe(rl__iterations=1), rewards={"function": with_worker, "timeout": 120})
+    result = rlhf.train(recipe(rl__iterations=1), rewards=with_worker)
     assert result.metrics[-1]["reward/mean"] == -signal.SIGTERM
 
 
