@@ -17,7 +17,6 @@ from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
 from rlhf.files import write_text
-from rlhf.json_lines import read_lines
 from rlhf.redaction import redact_values
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.signatures import is_signed
@@ -131,9 +130,7 @@ def report(options: Namespace) -> None:
     for folder in folders:
         if not folder.metrics.is_file():
             raise InputError(f"{folder.path} has no metrics.jsonl. Give a run's `output_dir`.")
-        for path in (folder.metrics, folder.samples):
-            if not all("step" in row for row in read_lines(path)):
-                raise InputError(f"{path} has lines with no `step`, so no run wrote it. Give a run's `output_dir`.")
+        folder.check_logs()
     from rlhf.reporting.html import write_report
 
     output = _writable(

@@ -124,6 +124,7 @@ class Reporter:
         """Cuts the metrics and samples back to `step` and the rollouts to `iteration`, to be written again."""
         self._unwritten.clear()
         if self.active:
+            self.folder.check_logs()
             self._rollouts.forget_after(iteration)
             for path in (self.folder.metrics, self.folder.samples):
-                cut_lines(path, lambda row: row.get("step", 0) > step)
+                cut_lines(path, lambda row: row["step"] > step)

@@ -39,7 +39,8 @@ class RolloutLog:
     def forget_after(self, iteration: int) -> None:
         if self.is_foreign or not self.path.exists():
             return
-        cut_lines(self.path, lambda row: row.get("iteration", 0) > iteration, strict=False)  # no run reads it
+        # No run reads this log, so a row that is broken need not stop one.
+        cut_lines(self.path, lambda row: isinstance(at := row.get("iteration"), int) and at > iteration, strict=False)
         if not self.path.stat().st_size:
             self.ledger.remove(self.path)
 

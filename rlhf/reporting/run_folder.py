@@ -11,6 +11,7 @@ from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt
+from rlhf.json_lines import read_lines
 from rlhf.locks import locked
 from rlhf.models.checkpoint import UNFINISHED, checkpoints_in
 from rlhf.reporting.ledger import Ledger
@@ -63,6 +64,15 @@ class RunFolder:
     @property
     def holds_a_run(self) -> bool:
         return bool(set(self.contents) & set(self.targets) - {self.report, self.unfinished})
+
+    def check_logs(self) -> None:
+        for path in (self.metrics, self.samples):
+            for number, row in enumerate(read_lines(path), start=1):
+                if not isinstance(row.get("step"), int | float):
+                    raise InputError(
+                        f"{path}, row {number}: `step` must be a number, as in every row that a run writes. "
+                        "Fix or remove the row, or give a run's `output_dir`."
+                    )
 
     @property
     def obstacles(self) -> list[Path]:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rlhf.config import launcher
 from rlhf.errors import Interrupted
@@ -59,7 +59,8 @@ def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
     return _handling([signal.SIGTERM] if launcher.ranks() == 1 else [], interrupt)
 
 
-class _Handler(NamedTuple):
+@dataclass
+class _Handler:
     """Its type tells our handlers from the user's."""
 
     handle: Callable[[int], None]

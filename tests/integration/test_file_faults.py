@@ -216,10 +216,15 @@ def test_logs_that_an_editor_saved_or_a_kill_cut_resume_as_clean_ones(trained, t
     assert Path("run/model/README.md").read_text() == Path("calm/model/README.md").read_text()
 
 
-def test_a_broken_line_in_a_log_is_named_before_training(trained, train):
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [("}\n", "}", "line 1"), ('"step": 4', '"step": "4"', "row 2: `step`"), ('"step": 4, ', "", "row 2: `step`")],
+)
+def test_a_broken_line_in_a_log_is_named_before_training(trained, train, cli, old, new, named):
     path = trained() / "metrics.jsonl"
-    path.write_text(path.read_text().replace("}\n", "}", 1))
-    with pytest.raises(InputError, match=r"metrics\.jsonl, line 1"):
+    path.write_text(path.read_text().replace(old, new, 1))
+    assert f"metrics.jsonl, {named}" in cli("report", "run", status=2)
+    with pytest.raises(InputError, match=f"metrics.jsonl, {named}"):
         train(rl__iterations=3, train__resume=True)
     assert os.listdir("run/checkpoints") == ["000002"]
 

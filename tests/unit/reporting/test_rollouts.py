@@ -55,6 +55,14 @@ def test_going_back_drops_later_lines_and_half_written_ones():
     assert not log.path.exists()
 
 
+def test_going_back_passes_a_row_whose_iteration_is_not_a_number():
+    log = RolloutLog(RunFolder("run"))
+    for iteration in (1, "2", 3):
+        log.append(iteration, [rollout()])
+    log.forget_after(2)
+    assert iterations() == [1, "2"]
+
+
 def test_secrets_are_hidden_even_where_json_would_escape_them(monkeypatch):
     monkeypatch.setenv("MY_PASSWORD", secret := 'a "long" pässword')
     call = {"function": {"name": "f", "arguments": {"key": secret, "x": float("nan")}}}
