@@ -96,4 +96,6 @@ def hub_here(local_hub, monkeypatch, tmp_path):
         "HF_HUB_OFFLINE": False,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # This shared client keeps its first address, so later tests would wait for a Hub that is gone.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     return local_hub
