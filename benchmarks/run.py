@@ -17,10 +17,10 @@ import workloads
 
 from rlhf.backends import backend_for
 from rlhf.config.schema import Dataset
-from rlhf.data.builtin import additions
-from rlhf.data.records import Tally, read_records
+from rlhf.data.parsing.records import Tally, read_records
+from rlhf.data.readers.builtin import additions
 from rlhf.json_lines import read_lines
-from rlhf.models.precision import DTYPES
+from rlhf.models.weights.precision import DTYPES
 from rlhf.world import World
 
 HERE = Path(__file__).resolve().parent
@@ -29,12 +29,12 @@ DEVICE = World.join().device
 
 
 def matmul_peak(name):
-    """The best of 30 large products, in TFLOP/s."""
+    """The best of 30 large matmuls, in TFLOP/s."""
     size = 8192 if DEVICE.type == "cuda" else 2048
     matrix, best = torch.randn(size, size, device=DEVICE).to(DTYPES[name.replace("int16", "fp32")]), float("inf")
     for _ in range(30):
         start = time.perf_counter()
-        backend_for(DEVICE).product(matrix, matrix.t(), int16=name == "int16")[0, 0].item()
+        backend_for(DEVICE).matmul(matrix, matrix.t(), int16=name == "int16")[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best / 1e12
 

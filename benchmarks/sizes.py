@@ -4,8 +4,9 @@ import torch
 from transformers import LlamaConfig
 
 from rlhf.config import load_config
-from rlhf.models.precision import Precision
+from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
+from rlhf.training.engines.choice import Sharding
 
 # Layers, width, heads and the MLP's width. All have eight key heads and 128k tokens.
 SHAPES = {
@@ -22,9 +23,9 @@ WORK = {
 }
 LAUNCHERS = {
     "none": {},
-    "accelerate_config.yaml": {"zero_stage": 2, "offloads_optimizer": True},
-    "fsdp2.yaml": {"zero_stage": 3, "fsdp": True},
-    "zero3_offload.yaml": {"zero_stage": 3, "offloads_optimizer": True},
+    "accelerate_config.yaml": {"sharding": Sharding.GRADIENTS, "offloads_optimizer": True},
+    "fsdp2.yaml": {"sharding": Sharding.WEIGHTS, "has_fp32_shards": True},
+    "zero3_offload.yaml": {"sharding": Sharding.WEIGHTS, "offloads_optimizer": True},
 }
 SETTINGS = {"model.lora": {}, "model.quantize": "4bit", "sampling.server": "http://gpu-host:8000"}
 ROWS = [

@@ -11,7 +11,7 @@ import time
 from unittest import mock
 
 import rlhf
-from rlhf.models import packed_model
+from rlhf.models.forward import packed_model
 from rlhf.rollout import collector
 
 EPISODES, TURNS, SLEEP = 64, 4, 0.5

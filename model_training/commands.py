@@ -48,7 +48,7 @@ def check(options: Namespace, load: LoadConfig) -> None:
 
 
 def _checked_job(options: Namespace, config: Config) -> "Job":
-    from rlhf.jobs.early_checks import Given, check_early
+    from rlhf.jobs.preflight.early_checks import Given, check_early
 
     warn_of_unused_keys(config, options.merged, options.trainer)
     given = Given()
@@ -110,7 +110,7 @@ def data(options: Namespace) -> None:
     values["columns"] = {ours: None if theirs in ("", "null") else theirs for ours, theirs in pairs}
     (spec,) = load_config([{"datasets": [values]}]).datasets
     if options.json:
-        from rlhf.data.records import Tally, read_records
+        from rlhf.data.parsing.records import Tally, read_records
 
         tally = Tally(spec.path)
         for _ in read_records(spec, options.purpose, tally):
@@ -118,7 +118,7 @@ def data(options: Namespace) -> None:
         tally.warn()
         print(json.dumps({"layout": tally.layout, "records": tally.records, "dropped": tally.dropped}))
         return
-    from rlhf.jobs.inspect_data import show_data
+    from rlhf.jobs.commands.inspect_data import show_data
 
     key = "sampling.max_prompt_tokens" if options.purpose == "rl" else "train.max_tokens"
     limit = {key: options.max_tokens} if options.max_tokens else {}
@@ -150,7 +150,7 @@ def compare(options: Namespace, load: LoadConfig) -> None:
         source = parse_yaml(judge, "--judge") if judge.startswith("{") else {kind: judge}
         judges = load_config([], {"rewards": [source]}).rewards
     output = options.output and _writable(options.output, "comparison.json")
-    from rlhf.jobs.compare import compare_models, print_comparison
+    from rlhf.jobs.commands.compare import compare_models, print_comparison
 
     comparison = compare_models(options.first, options.second, config, judges, options.samples)
     print_comparison(comparison)
@@ -168,7 +168,7 @@ def evaluate(options: Namespace, load: LoadConfig) -> None:
                 "Greedy responses to a prompt are all the same. Leave out --samples, or sample: no --greedy, "
                 "`evaluation.greedy` false, and a `top_k` other than 1."
             )
-        from rlhf.jobs.evaluate import PassRule, evaluate_model, print_evaluation
+        from rlhf.jobs.commands.evaluate import PassRule, evaluate_model, print_evaluation
 
         rule = PassRule(options.pass_reward, options.pass_at)
         result = evaluate_model(options.model, config, options.samples or (1 if rule != PassRule() else None), rule)
@@ -188,21 +188,21 @@ def generate(options: Namespace, load: LoadConfig) -> None:
         raise InputError("--pairs compares single replies. Remove `tools` and `environment`.")
     if output.suffix != ".jsonl" or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise InputError(f"--output {output}: give a .jsonl file in a folder that exists and can be written.")
-    from rlhf.jobs.resumable_output import journal_of
+    from rlhf.jobs.outputs.resumable_output import journal_of
 
     if os.path.lexists(output) and not journal_of(output).is_file():
         raise InputError(f"{output} is there already. Move it, or give another --output.")
-    from rlhf.jobs.generate import Selection, generate_samples
+    from rlhf.jobs.commands.generate import Selection, generate_samples
 
     selection = Selection(options.keep_best, options.min_reward, options.pairs)
     generate_samples(options.model, config, output, options.samples, selection, options.prompts)
 
 
 def export(options: Namespace) -> None:
-    from rlhf.jobs.output_folder import check_is_free
+    from rlhf.jobs.outputs.output_folder import check_is_free
 
     check_is_free(output := options.output.expanduser().absolute())
-    from rlhf.jobs.export import export_checkpoint, find_checkpoint
+    from rlhf.jobs.commands.export import export_checkpoint, find_checkpoint
 
     checkpoint = find_checkpoint(options.source)
     export_checkpoint(checkpoint, output, options.base)
@@ -213,13 +213,13 @@ def chat(options: Namespace, load: LoadConfig) -> None:
     options.configs = [{"sampling": {"top_p": 0.9}}, *options.configs]
     config = load()
     _check_pins(options, config, options.model)
-    from rlhf.jobs.chat import converse
+    from rlhf.jobs.commands.chat import converse
 
     converse(options.model, config)
 
 
 def push(options: Namespace) -> None:
-    from rlhf.jobs.push import push_result
+    from rlhf.jobs.commands.push import push_result
 
     push_result(options.folder.expanduser(), options.repo, options.public)
 
@@ -227,7 +227,7 @@ def push(options: Namespace) -> None:
 def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: str | None = None) -> Config:
     """With no --configs, that of the model's own run."""
     if is_stored := not options.configs:
-        from rlhf.jobs.own_runs import trusted_config
+        from rlhf.jobs.preflight.own_runs import trusted_config
 
         options.configs = [stored] if (stored := trusted_config(model)) else []
     config = load()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.types import Floats
 
 

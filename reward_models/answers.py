@@ -8,7 +8,7 @@ from decimal import Decimal
 from reward_models.choices import TEXT_COMMAND, chosen, reference_choice
 from reward_models.math_grader import same_value
 from reward_models.quantities import IN_PROSE, NUMBER, Quantity
-from rlhf.data.cells import is_empty, parsed
+from rlhf.data.readers.cells import is_empty, parsed
 
 _SUPERSCRIPT = re.compile(r"(?<=10)[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:[ \u00a0\u2009\u202f]\d{3})+(?![\d/])")

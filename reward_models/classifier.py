@@ -18,17 +18,17 @@ from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
 from rlhf.config.schema import Memory, Reward
 from rlhf.data.batching import by_token_budget
-from rlhf.data.cells import LeftOut
-from rlhf.data.chat import ChatFormat
-from rlhf.data.rendering import Rendering
-from rlhf.data.template import any_of
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.rendering import Rendering
+from rlhf.data.templates.template import any_of
 from rlhf.errors import InputError, suggest
-from rlhf.models.descriptions import describe
-from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
-from rlhf.models.loading import as_scalar_model, cast_weights, check_family, load_classifier
-from rlhf.models.offload import FrozenModel
-from rlhf.models.precision import FP32, Precision, choose, error_of
+from rlhf.models.io.descriptions import describe
+from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
+from rlhf.models.io.loading import as_scalar_model, cast_weights, check_family, load_classifier
 from rlhf.models.scalar import ScalarModel
+from rlhf.models.weights.offload import FrozenModel
+from rlhf.models.weights.precision import FP32, Precision, choose, error_of
 from rlhf.types import Ints, Message, Record, ToolCall, as_line, as_reply
 
 log = logging.getLogger("rlhf.rewards")
@@ -134,9 +134,11 @@ class ClassifierScorer:
     def load(self, device: torch.device, memory: Memory) -> None:
         name, backend = self.spec.precision, backend_for(device)
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
-        options = frozen_options(name, device) if backend.is_gpu else [FP32 if name == "auto" else Precision(name)]
+        options = (
+            frozen_options(name, device) if backend.prefers_half else [FP32 if name == "auto" else Precision(name)]
+        )
         model, precision = load_classifier(self.description, stored_dtype(self.description, options)), options[0]
-        if backend.is_gpu and precision != FP32:
+        if backend.prefers_half and precision != FP32:
             precision = self._measured(model, options, device, memory.offload_rewards)
         cast_weights(model, precision.weight_dtype)
         self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)

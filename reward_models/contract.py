@@ -17,7 +17,7 @@ from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
 from reward_models.signals import noting_failed_signals
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Interrupted, RunError, ToolkitError, excerpt, raised
 from rlhf.resources import lack_of_descriptors
 from rlhf.types import Floats, Message, Prompt, as_line, as_reply

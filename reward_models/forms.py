@@ -10,7 +10,7 @@ from typing import Literal
 
 from reward_models.contract import Sample, plain
 from reward_models.event_loop import gathered
-from rlhf.data.cells import is_empty, parsed
+from rlhf.data.readers.cells import is_empty, parsed
 from rlhf.types import Json, Message
 
 Form = Literal["ours", "trl", "verl", "verl batch"]

@@ -10,7 +10,7 @@ from reward_models.contract import Sample, Ungraded
 from reward_models.endpoint import Endpoint, Reply
 from reward_models.forms import cell, verl_answers
 from rlhf.config.schema import Reward
-from rlhf.data.cells import is_empty
+from rlhf.data.readers.cells import is_empty
 from rlhf.errors import InputError, RunError, excerpt, suggest
 from rlhf.types import Json, as_line
 

@@ -14,8 +14,8 @@ from reward_models.totals import summed
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
 from rlhf.data.cache import cached
-from rlhf.data.cells import LeftOut
-from rlhf.data.chat import ChatFormat
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems, RunError
 from rlhf.types import Prompt
 from rlhf.worker import Worker

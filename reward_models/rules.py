@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from reward_models.answers import after_reasoning, is_right, references_in
-from rlhf.data.reasoning_gym import gym_task
+from rlhf.data.readers.reasoning_gym import gym_task
 from rlhf.types import Json, Message
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
 from rlhf.config.schema import Memory, Reward
 from rlhf.errors import InputError
-from rlhf.models.descriptions import describe
-from rlhf.models.loading import load_language_model
+from rlhf.models.io.descriptions import describe
+from rlhf.models.io.loading import load_language_model
 from rlhf.world import World
 
 
@@ -34,7 +34,7 @@ def reward_server(spec: Reward, device: torch.device) -> Callable[..., dict[str,
 
 
 def reference_server(name: str, device: torch.device, revision: str | None = None) -> Callable[..., dict[str, Any]]:
-    dtype = "auto" if backend_for(device).is_gpu else torch.float32
+    dtype = "auto" if backend_for(device).prefers_half else torch.float32
     model = load_language_model(describe(name, revision=revision), dtype).to(device)
 
     def infer(input_ids: Any, attention_mask: Any) -> dict[str, Any]:

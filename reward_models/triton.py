@@ -12,12 +12,12 @@ import torch
 from reward_models.classifier import Renderer
 from reward_models.contract import Sample
 from rlhf.config.schema import Reward
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, RunError, brief
-from rlhf.models.descriptions import load_tokenizer
-from rlhf.models.head import OwnLogits
+from rlhf.models.forward.plain import pad
+from rlhf.models.io.descriptions import load_tokenizer
 from rlhf.models.language_model import prediction_of
-from rlhf.models.plain import pad
+from rlhf.models.layers.head import OwnLogits
 from rlhf.models.prediction import Prediction
 from rlhf.types import Ints, Tokens
 

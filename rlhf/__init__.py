@@ -2,10 +2,6 @@
 
 from typing import Any
 
-from rlhf import aliases
-
-aliases.install()
-
 __version__ = "0.2.0"
 __all__ = ["Event", "InputError", "Result", "RunError", "train"]
 

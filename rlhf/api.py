@@ -14,7 +14,7 @@ from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
-from rlhf.jobs.early_checks import PURPOSES, Given, check_early
+from rlhf.jobs.preflight.early_checks import PURPOSES, Given, check_early
 from rlhf.json_lines import read_lines
 from rlhf.reporting.console import set_up_logging
 from rlhf.reporting.run_folder import RunFolder
@@ -42,14 +42,14 @@ class Result:
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerFast":
-        from rlhf.models.descriptions import describe
+        from rlhf.models.io.descriptions import describe
 
         return describe(str(RunFolder(self.run_dir).model)).tokenizer
 
     @cached_property
     def model(self) -> "PreTrainedModel":
-        from rlhf.models.descriptions import describe
-        from rlhf.models.loading import load_classifier, load_language_model
+        from rlhf.models.io.descriptions import describe
+        from rlhf.models.io.loading import load_classifier, load_language_model
 
         load = load_classifier if self.trainer == "rm" else load_language_model
         model = load(describe(str(RunFolder(self.run_dir).model)), "auto")
@@ -107,7 +107,7 @@ def train(
         values = {"environment": _stand_in(environment, functions)} | values
     in_memory = None
     if model is not None or tokenizer is not None:
-        from rlhf.models.in_memory import InMemory
+        from rlhf.models.io.in_memory import InMemory
 
         in_memory = InMemory(model, tokenizer)
         values |= in_memory.overrides

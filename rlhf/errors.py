@@ -129,3 +129,9 @@ def excerpt(text: str, limit: int = 120) -> str:
 def printable(text: str) -> str:
     """Text from a model, a file or its name must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))
+
+
+def require(setting: str, needs: dict[str, bool]) -> None:
+    """Refuses `setting` unless all that it needs is there, and names what is missing."""
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"`{setting}` needs {' and '.join(unmet)}.")

@@ -30,7 +30,7 @@ from rlhf.errors import (
     explain_file_errors,
     printable,
 )
-from rlhf.jobs.early_checks import Given, check_early
+from rlhf.jobs.preflight.early_checks import Given, check_early
 from rlhf.json_lines import append_lines, read_lines
 from rlhf.reporting.console import console, print_table
 from rlhf.reporting.html import write_report

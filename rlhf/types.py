@@ -53,7 +53,7 @@ class Record:
     columns: dict[str, Any] = field(default_factory=dict)
     plain: bool = False  # the source held a string, not a conversation
     among_conversations: bool = False  # some records of its run are conversations
-    must_be_whole: bool = False  # it is left out if a chat format that nobody chose would drop a part of it
+    must_be_complete: bool = False  # it is left out if a chat format that nobody chose would drop a part of it
     context: int = 0  # how many of the messages came as the prompt, and so are not trained
     prefill: str = ""  # how the reply must start
     tools: list[Json] = field(default_factory=list)

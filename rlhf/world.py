@@ -101,8 +101,8 @@ class World:
         shares = self.gather(share)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
-    def lacking(self, count: int) -> int:
-        """How far this rank's `count` is below the highest."""
+    def padding_passes(self, count: int) -> int:
+        """How many dummy passes this rank must add to its `count`, to make as many as the busiest rank."""
         return max(self.gather(count)) - count
 
     def subgroup(self, partition: Sequence[Sequence[int]], timeout: float) -> dist.ProcessGroup:
@@ -147,17 +147,17 @@ def explain_lost_ranks() -> Iterator[None]:
         ) from error
 
 
-def whole(weight: torch.Tensor) -> torch.Tensor:
-    """Of a `GatheredCopy`'s weight that is not there, this takes every rank."""
+def full_weight(weight: torch.Tensor) -> torch.Tensor:
+    """Returns the full weight. If it is sharded, every rank must call this."""
     return weight.fetch() if hasattr(weight, "fetch") and not weight.numel() else weight.detach()
 
 
-def runs_in_step(model: torch.nn.Module) -> bool:
+def gathers_weights(model: torch.nn.Module) -> bool:
     """Whether each pass gathers weights, so that all ranks must make as many."""
     return any(hasattr(weight, "fetch") and not weight.numel() for weight in model.parameters())
 
 
-def joined(part: torch.Tensor, group: dist.ProcessGroup | None = None) -> list[torch.Tensor]:
+def all_gather(part: torch.Tensor, group: dist.ProcessGroup | None = None) -> list[torch.Tensor]:
     """Every rank's `part`, all of one shape."""
     parts = [part.new_empty(part.shape) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, part.contiguous(), group=group)

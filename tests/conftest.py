@@ -176,7 +176,7 @@ def no_weights(monkeypatch):
     def refuse(*args, **kwargs):
         pytest.fail("weights were loaded")
 
-    monkeypatch.setattr("rlhf.models.loading._load", refuse)
+    monkeypatch.setattr("rlhf.models.io.loading._load", refuse)
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,10 @@ from pathlib import Path
 import kit
 
 from rlhf.config.schema import Dataset
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
-from rlhf.data.records import Tally, read_records
+from rlhf.data.parsing.records import Tally, read_records
+from rlhf.data.templates.chat import ChatFormat
 
 CHAT = ChatFormat(kit.make_tokenizer(), "open_assistant")
 

@@ -17,8 +17,9 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 import rlhf
 from model_training.cli import main
 from reward_models.functions import import_function
-from rlhf.models import gathered, head
-from rlhf.models.tuning import layer_stacks
+from rlhf.models.layers import head
+from rlhf.models.structure import layer_stacks
+from rlhf.models.weights import gathered
 from rlhf.reporting import charts, reporter
 from rlhf.training.checkpoints import writer
 from rlhf.training.engines.base import LossModule

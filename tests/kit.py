@@ -17,11 +17,11 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from rlhf.data.builtin import review_openers
-from rlhf.models import loading
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32
+from rlhf.data.readers.builtin import review_openers
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import FP32
 from rlhf.types import Tokens
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,7 +6,7 @@ import torch
 from reward_models.contract import Sample
 from reward_models.reward_set import RewardSet, score
 from rlhf.config import schema
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.types import Prompt, Record
 from rlhf.world import World
 

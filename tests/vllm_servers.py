@@ -20,12 +20,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.config.schema import Sampling
-from rlhf.data.chat import ChatFormat
-from rlhf.jobs.servers import _UNTYING
-from rlhf.models import loading
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.jobs.trainers.servers import _UNTYING
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import FP32
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.types import Tokens
 

@@ -54,12 +54,32 @@ class Backend:
     Only `attention`, `rms_norm` and `install` involve autograd.
     """
 
-    is_gpu = False  # it has memory of its own, and is at its best with 16-bit weights
-    steps_per_look = 1  # decoding steps between two readings of the sampled tokens
+    is_gpu = False  # sets the defaults of the traits below
+    sync_interval = 1  # decoding steps between two readings of the sampled tokens
     paths: tuple[str, ...] = ()  # the names of all its fast paths
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.name = device, device.type
+
+    # Code outside this package asks for one of these traits, and never for the kind of device.
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the device's memory is separate from the host's."""
+        return self.is_gpu
+
+    @property
+    def prefers_half(self) -> bool:
+        """Whether 16-bit weights and attention are faster than fp32 ones, and not just 16-bit matmuls."""
+        return self.is_gpu
+
+    @property
+    def is_launch_bound(self) -> bool:
+        """Whether starting an operation costs so much that fewer, larger ones win."""
+        return self.is_gpu
+
+    @property
+    def has_nccl(self) -> bool:
+        return torch.distributed.Backend.default_device_backend_map.get(self.name) == "nccl"
 
     def fast_paths(self) -> list[str]:
         """Those that are on."""
@@ -126,15 +146,15 @@ class Backend:
         """On the host, in the memory from which it reaches the device fastest."""
         return tensor.cpu()
 
-    def product_name(self) -> str:
+    def matmul_name(self) -> str:
         return f"{platform.machine()}, {torch.get_num_threads()} threads"
 
     def fast_precisions(self) -> list[str]:
-        """Those whose products are faster than fp32's, the best first."""
+        """Those whose matmuls are faster than fp32's, the best first."""
         return []
 
     def has_int16(self) -> bool:
-        """Whether the products heed `int16`, which lets fp32 factors be rounded to 16-bit integers."""
+        """Whether the matmuls heed `int16`, which lets fp32 factors be rounded to 16-bit integers."""
         return False
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
@@ -157,32 +177,32 @@ class Backend:
     def install(self, model: nn.Module) -> None:
         """Replaces modules of a Hugging Face model by faster ones. The model may still be on the host."""
 
-    def product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def matmul(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         return left @ right
 
-    def set_product(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def set_matmul(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         """`result[:] = left @ right`"""
         return torch.mm(left, right, out=result) if left.dtype == result.dtype else result.copy_(left @ right)
 
-    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         """`total + left @ right` in fp32, in place."""
         if total is None:
-            return self.product(left, right, int16).float()
+            return self.matmul(left, right, int16).float()
         return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
-    def wide_product(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
-        """`product` for a result as large as logits."""
-        return self.set_product(self.empty((len(left), right.shape[1]), left.dtype), left, right, int16)
+    def wide_matmul(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        """`matmul` for a result as large as logits."""
+        return self.set_matmul(self.empty((len(left), right.shape[1]), left.dtype), left, right, int16)
 
     def affine(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False
     ) -> Tensor:
         """`rows @ weight.T + bias`, with the sum in `dtype`."""
-        result = self.product(rows, weight.t(), int16).to(dtype)
+        result = self.matmul(rows, weight.t(), int16).to(dtype)
         return result if bias is None else result.add_(bias)
 
     def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:
-        """A weight [out, in] laid out for many thin products, where that helps."""
+        """A weight [out, in] laid out for many thin matmuls, where that helps."""
         return None
 
     def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:

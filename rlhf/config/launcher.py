@@ -70,6 +70,6 @@ def cleaned(value: Json) -> Json:
     return result
 
 
-def has_gpu() -> bool:
+def device_prefers_half() -> bool:
     # Imported by name and only here, so that a native config is still checked with no machine-learning library.
-    return importlib.import_module("rlhf.backends").backend_for().is_gpu
+    return importlib.import_module("rlhf.backends").backend_for().prefers_half

@@ -215,7 +215,7 @@ class Sampling(Section):
         return self
 
 
-class Evaluation(Section):
+class EvalSampling(Section):
     """A key that is unset follows `sampling`."""
 
     greedy: Switch = False
@@ -442,7 +442,7 @@ class Config(Section):
     environment: Text | None = None
     environment_args: dict[str, Json] = {}
     sampling: Sampling = Sampling()
-    evaluation: Evaluation = Evaluation()
+    evaluation: EvalSampling = EvalSampling()
     rl: RL = RL()
     rm: RewardModel = RewardModel()
     sft: Sft = Sft()

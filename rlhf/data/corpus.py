@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from rlhf.config.schema import Dataset
 from rlhf.data.cache import cached
-from rlhf.data.cells import LeftOut
 from rlhf.data.encoding import E, Encoder, sequences_of
-from rlhf.data.records import RULES, Tally, as_records, rows_of
-from rlhf.data.rows import Rows
+from rlhf.data.parsing.records import RULES, Tally, as_records, rows_of
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.readers.rows import Rows
 from rlhf.data.splits import hash_with_system, held_out_trees, question_hashes, trees_of
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
@@ -161,7 +161,7 @@ class Corpus:
 
     def _record(self, place: int) -> Record:
         record = self._records[int(place)]
-        record.among_conversations, record.must_be_whole = self.has_conversations, self.rules > 1
+        record.among_conversations, record.must_be_complete = self.has_conversations, self.rules > 1
         return record
 
     def _questions(self, place: int) -> list[int]:

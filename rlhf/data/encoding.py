@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar, cast
 
-from rlhf.data.cells import LeftOut
-from rlhf.data.chat import ChatFormat
-from rlhf.data.drafts import Draft, Encoded
-from rlhf.data.records import Tally
-from rlhf.data.rendering import LOSSES
-from rlhf.data.truncation import Side, TooLong
+from rlhf.data.parsing.records import Tally
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.drafts import Draft, Encoded
+from rlhf.data.templates.rendering import LOSSES
+from rlhf.data.templates.truncation import Side, TooLong
 from rlhf.types import Json, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
 
 Example = Prompt | Tokens | Ranking  # for rl, sft and rm
@@ -94,7 +94,7 @@ class Encoder(Generic[E]):
 
     def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
         lost = sorted({LOSSES[note] for sequence in encoded for note in sequence.draft.notes if note in LOSSES})
-        if lost and record.must_be_whole and not (self.chat.is_chosen or self.scores):
+        if lost and record.must_be_complete and not (self.chat.is_chosen or self.scores):
             raise Incomplete(f"the {self.chat.name} format would drop their {' and '.join(lost)}")
         if is_document := self.purpose == "sft" and record.plain:
             ids, size = encoded[0].ids, self.max_tokens

@@ -8,8 +8,8 @@ from rlhf.config.stack import stack
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus, Source
 from rlhf.errors import InputError
-from rlhf.jobs.early_checks import PURPOSES
-from rlhf.models.checkpoint import Checkpoint, Damaged, checkpoint_at, checkpoints_in
+from rlhf.jobs.preflight.early_checks import PURPOSES
+from rlhf.models.io.checkpoint import Checkpoint, Damaged, checkpoint_at, checkpoints_in
 from rlhf.reporting.run_folder import RunFolder
 
 

@@ -10,13 +10,13 @@ from rlhf.config.schema import Config, Reward
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
-from rlhf.jobs.defaults import Defaults, reward_readers
-from rlhf.models.descriptions import describe
-from rlhf.models.frozen_precision import frozen_options, probe_texts, stored_dtype
+from rlhf.jobs.preflight.defaults import Defaults, reward_readers
+from rlhf.models.io.descriptions import describe
+from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
+from rlhf.models.io.loading import as_language_model, cast_weights, check_family, load_language_model
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.loading import as_language_model, cast_weights, check_family, load_language_model
-from rlhf.models.precision import FP32, Precision, choose, error_of
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import FP32, Precision, choose, error_of
 from rlhf.plugins import import_callable
 from rlhf.rollout.interaction import Interaction, roll_out, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
@@ -65,7 +65,7 @@ class InferenceModel:
         if precision:
             model = load_language_model(self.description, precision.weight_dtype).to(device)
         else:
-            options = frozen_options(self.precision, device) if backend_for(device).is_gpu else [FP32]
+            options = frozen_options(self.precision, device) if backend_for(device).prefers_half else [FP32]
             model = load_language_model(self.description, stored_dtype(self.description, options)).to(device)
             precision = choose(
                 options, lambda option: error_of(option, model, as_language_model, self._read), "nats a token"

@@ -1,5 +1,6 @@
 """A training job: the checks that need no weights, and what each trainer must add to them."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,28 +13,28 @@ from torch import nn
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config
 from rlhf.config.show import public_values
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.encoding import E, Encoder, sequences_of
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
-from rlhf.jobs import machine
-from rlhf.jobs.defaults import Choice, Defaults, report_choices, report_tallies
-from rlhf.jobs.early_checks import PURPOSES, Given, RunData, check_early, data_sources
-from rlhf.jobs.inputs import request_digest
-from rlhf.jobs.memory_advice import advice
+from rlhf.jobs.preflight import machine
+from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
+from rlhf.jobs.preflight.early_checks import PURPOSES, Given, RunData, check_early, data_sources
+from rlhf.jobs.preflight.inputs import request_digest
+from rlhf.jobs.preflight.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.checkpoint import Checkpoint
-from rlhf.models.descriptions import Description, describe, text_config
-from rlhf.models.experts import balancing_coef
-from rlhf.models.layout import can_pack
-from rlhf.models.loading import check_family, check_lora_targets
-from rlhf.models.precision import Precision
+from rlhf.models.io.checkpoint import Checkpoint
+from rlhf.models.io.descriptions import Description, describe
+from rlhf.models.io.loading import check_family, check_lora_targets
+from rlhf.models.layers.experts import balancing_coef
+from rlhf.models.layers.layout import can_pack
+from rlhf.models.structure import text_config
+from rlhf.models.weights.precision import Precision
 from rlhf.reporting import hub
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
-from rlhf.training.engines.choice import shares_weights, uses_fsdp
-from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
+from rlhf.training.engines.choice import EngineChoice
 from rlhf.training.signals import StopRequest
 from rlhf.types import Ints, Json, Purpose
 from rlhf.world import World
@@ -55,7 +56,6 @@ class Job(ABC, Generic[E]):
     chat: ChatFormat
     train: Examples[E]
     held_out: Examples[E]
-    deepspeed: DeepSpeedSettings | None = None
     precisions: list[Precision]
     size: costs.Size
     digest: str  # of what the user asked for; only rank 0 has it
@@ -63,7 +63,7 @@ class Job(ABC, Generic[E]):
     def __init__(self, config: Config, world: World, given: Given | None = None) -> None:
         self.config, self.world, self.given = config, world, given or Given()
         self.checkpoint: Checkpoint | None = None
-        self.stop = StopRequest()
+        self.stop, self.engine_choice = StopRequest(), EngineChoice(config, world)
         self.choices: list[Choice] = []
 
     @property
@@ -101,7 +101,7 @@ class Job(ABC, Generic[E]):
 
     def stays_on_disk(self, description: Description) -> bool:
         """Whether a model's weights are left in their files until the ranks share them out."""
-        return shares_weights(self.config, self.deepspeed) and can_pack(description.config)
+        return self.engine_choice.shards_weights and can_pack(description.config)
 
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
@@ -167,9 +167,9 @@ class Job(ABC, Generic[E]):
         if self.checkpoint:
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
         self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
-        zero = (self.deepspeed.stage, self.deepspeed.offloads_optimizer) if self.deepspeed else ()
-        self.setup = costs.Setup(self.world.size, self.world.backend.is_gpu, self.precisions[0], *zero)
-        self.setup = replace(self.setup, zero_stage=3, fsdp=True) if uses_fsdp(self.config) else self.setup
+        engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
+        sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
+        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding)
         start = self.description
         if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
             log.warning(
@@ -180,8 +180,22 @@ class Job(ABC, Generic[E]):
         saved = replace(self.size, trainable=self.size.trainable + self.critic_size)
         snapshot = costs.snapshot_bytes(self.config, saved, self.world.size, self.rounds)
         estimate = replace(self.estimate(self.setup), snapshot=snapshot)
-        machine.report_memory(estimate, self.world, lambda: advice(self, self.setup))
+        machine.report_memory(estimate, self.world, lambda: self.memory_advice())
         self.world.on_main(lambda: machine.check_disk(self.config, saved, self.rounds))
+
+    def memory_advice(self, ran_out: bool = False) -> str:
+        """The settings with which the run would fit."""
+        sizes = {self.config.model.lora is None: self.size}
+
+        def estimate(config: Config) -> costs.Estimate:
+            if (trains_all := config.model.lora is None) not in sizes:
+                sizes[trains_all] = costs.Size.of(self.description.config, config.model, has_head=not self.scores)
+            other = copy.copy(self)
+            other.config, other.size = config, sizes[trains_all]
+            return other.estimate(self.setup)
+
+        can_quantize = not self.engine_choice.manages_weights and machine.is_quantizable(self.description.config)
+        return advice(self.config, self.world, estimate, self.longest_example, can_quantize, ran_out)
 
     @property
     def critic_size(self) -> int:
@@ -206,9 +220,7 @@ class Job(ABC, Generic[E]):
 
     def _describe(self, problems: Problems) -> None:
         with problems.collect():
-            if deepspeed := DeepSpeedSettings.find(self.config):
-                self.config = deepspeed.fill_in(self.config, self.world.size, self.world.backend.is_gpu)
-            self.deepspeed = deepspeed
+            self.config = self.engine_choice.read_launcher(self.config)
         config, settings = self.config, self.config.model
         self.check_settings(problems)
         with problems.collect():
@@ -217,8 +229,7 @@ class Job(ABC, Generic[E]):
             else:
                 self.description = describe(config.model_name, settings.tokenizer, settings.revision)
             self._check_model(problems)
-            machine.check_parallel(config, self.description.config, self.world, self.deepspeed)
-            machine.check_pipeline(config, self.name, self.description.config, self.world, self.deepspeed)
+            self.engine_choice.check_model(self.description.config, self.name == "sft")
         if hasattr(self, "description"):
             with problems.collect():
                 self.chat = self.description.chat_format(
@@ -254,17 +265,16 @@ class Job(ABC, Generic[E]):
                 if self.checkpoint and is_filled_in:
                     resume.check_identity(self.checkpoint, self.identity)
         with problems.collect():
-            if self.deepspeed and is_filled_in:
+            if is_filled_in:
                 with problems.collect():
-                    self.deepspeed.check(config, self.world.size, self.world.backend.is_gpu)
-            self.precisions = machine.allowed_precisions(config, self.world, self.deepspeed, self.checkpoint)
+                    self.engine_choice.check_settings(config)
+            self.precisions = machine.allowed_precisions(config, self.world, self.engine_choice, self.checkpoint)
         problems.raise_any()
         if not is_filled_in:  # rank 0 raises the reason
             return
         report_choices(self.choices)
         # The slow checks come last.
-        if self.deepspeed:
-            self.deepspeed.check_keys()
+        self.engine_choice.check_with_library()
         self._tokenize()
         self.check_examples()
 
@@ -276,7 +286,7 @@ class Job(ABC, Generic[E]):
             check_family(description, self.scores)
             if not self.checkpoint:
                 check_lora_targets(description, settings, self.scores)
-            machine.check_quantization(self.config, description.config, self.deepspeed)
+            machine.check_quantization(self.config, description.config, self.engine_choice)
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
         if not settings.random_init and not 0.9 * rows - 128 <= tokens <= 1.01 * rows + 128:

@@ -15,24 +15,23 @@ from rlhf import __version__
 from rlhf.config.schema import Config
 from rlhf.errors import BadSettings, FileError, InputError, RunError, add_to, brief, explain_file_errors
 from rlhf.intervals import beats_clearly
-from rlhf.jobs.distill import DistillJob
-from rlhf.jobs.dpo import DPOJob
-from rlhf.jobs.early_checks import Given, RunData
 from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
-from rlhf.jobs.machine import check_nothing_is_lost
-from rlhf.jobs.memory_advice import advice
-from rlhf.jobs.own_runs import note_own_run
-from rlhf.jobs.path_check import NEW_TOKENS, PathCheck, Probe
-from rlhf.jobs.rl import RLJob
-from rlhf.jobs.rm import RewardModelJob
-from rlhf.jobs.sft import SFTJob
+from rlhf.jobs.preflight.early_checks import Given, RunData
+from rlhf.jobs.preflight.machine import check_nothing_is_lost
+from rlhf.jobs.preflight.own_runs import note_own_run
+from rlhf.jobs.preflight.path_check import NEW_TOKENS, PathCheck, Probe
 from rlhf.jobs.trainee import Trainee
+from rlhf.jobs.trainers.distill import DistillJob
+from rlhf.jobs.trainers.dpo import DPOJob
+from rlhf.jobs.trainers.rl import RLJob
+from rlhf.jobs.trainers.rm import RewardModelJob
+from rlhf.jobs.trainers.sft import SFTJob
+from rlhf.models.io.prompting import Prompting
+from rlhf.models.io.trained import model_prefix
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.precision import Precision
-from rlhf.models.prompting import Prompting
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.trained import model_prefix
+from rlhf.models.weights.precision import Precision
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
@@ -42,7 +41,6 @@ from rlhf.resources import holding_spare_descriptors
 from rlhf.training.checkpoints import resume
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.checkpoints.store import Checkpoints
-from rlhf.training.engines.choice import engine_class, shares_weights
 from rlhf.training.loop import Loop
 from rlhf.types import Json
 from rlhf.world import World, explain_lost_ranks
@@ -57,7 +55,6 @@ def checked_job(trainer: str, config: Config, given: Given | None = None, data: 
     with explain_lost_ranks(), explain_file_errors():
         job = JOBS[trainer](config, World.join(config.train.timeout), given)
         job.preflight(data)
-    engine_class(job.config, job.deepspeed)
     return job
 
 
@@ -83,7 +80,7 @@ def run(job: Job) -> RunFolder:
             _export(job, trainee, loop, folder, exported.step)
     except torch.OutOfMemoryError as error:
         raise BadSettings(
-            f"The GPU ran out of memory. {advice(job, job.setup, ran_out=True)} Any checkpoints are whole: continue "
+            f"The GPU ran out of memory. {job.memory_advice(ran_out=True)} Any checkpoints are whole: continue "
             f"with --train.resume true. ({brief(error)})"
         ) from None
     except (FileError, KeyboardInterrupt) as error:
@@ -119,10 +116,11 @@ def _deterministic() -> Iterator[None]:
 def load(job: Job) -> Trainee:
     world = job.world
     # A GPU's fast paths wait for their check. A CPU's are what `int16` means, so its precision is measured with them.
-    with world.backend.only() if world.backend.is_gpu else nullcontext():
+    with world.backend.only() if world.backend.prefers_half else nullcontext():
         world.each(job.load_helpers)
         options = job.config, job.description, job.scores, job.precisions
-        one_type, lazy = job.deepspeed or shares_weights(job.config, None), job.stays_on_disk(job.description)
+        one_type = job.engine_choice.manages_weights or job.engine_choice.shards_weights
+        lazy = job.stays_on_disk(job.description)
         trainee = world.locally(lambda: Trainee(*options, may_narrow=not one_type, lazy=lazy))
         trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
     return trainee
@@ -148,16 +146,14 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     paths = check.agree()
     if checkpoint:
         resume.check_identity(checkpoint, identity)
-        if config.train.deterministic and (before := checkpoint.state.get("fast_paths", paths)) != paths:
+        if config.train.deterministic and (before := checkpoint.fast_paths(paths)) != paths:
             log.warning("The run began on other fast paths (%s), so it resumes only to rounding.", ", ".join(before))
         if checkpoint.round > algorithm.rounds:
             raise InputError(
                 f"Cannot resume: the run is at {algorithm.round_name} {checkpoint.round}, and the config ends at "
                 f"{algorithm.rounds}. Raise `rl.iterations`, `train.epochs` or `train.max_steps`."
             )
-    if job.deepspeed:
-        log.info("Starting DeepSpeed. The first time, it compiles for a minute or two.")
-    engine = engine_class(config, job.deepspeed)(algorithm.model, config, world, trainee.precision)
+    engine = job.engine_choice.start(algorithm.model, config, trainee.precision)
     log.info(
         "Engine: %s; world size %d on %s; %s.", engine.describe(), world.size, world.backend.name, trainee.precision
     )
@@ -215,7 +211,7 @@ def _prepare_folder(folder: RunFolder, job: Job, run_id: str, clear: bool) -> No
 def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int) -> None:
     engine, stream = loop.engine, None
     last_change = job.finish(loop.algorithm, engine)
-    if engine.shares_weights:
+    if engine.shards_weights:
         (trainee := job.world.locally(trainee.again)).trainable()
         stream = trainee.with_trained(lambda name: engine.weight(model_prefix(job.name) + name))
 
@@ -230,5 +226,5 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
             folder.ledger.publish(partial_model, folder.model, checksums=True)
         folder.unfinished.unlink(missing_ok=True)
 
-    with nullcontext() if engine.shares_weights else engine.gathered():
+    with nullcontext() if engine.shards_weights else engine.gathered():
         job.world.on_main_while(write, stream or iter(()))

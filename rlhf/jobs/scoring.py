@@ -12,13 +12,13 @@ from reward_models.contract import Sample, Score
 from reward_models.reward_set import RewardSet, score
 from rlhf.config.paths import Paths
 from rlhf.config.schema import Config, Reward
-from rlhf.data.cells import LeftOut
 from rlhf.data.corpus import Corpus, Examples, Source
-from rlhf.data.records import RULES
+from rlhf.data.parsing.records import RULES
+from rlhf.data.readers.cells import LeftOut
 from rlhf.errors import InputError, Problems, RunError
-from rlhf.jobs.defaults import report_choices, report_tallies
 from rlhf.jobs.history import History
 from rlhf.jobs.inference import InferenceModel
+from rlhf.jobs.preflight.defaults import report_choices, report_tallies
 from rlhf.reporting.console import hide_library_bars
 from rlhf.types import Prompt, Record
 from rlhf.world import World

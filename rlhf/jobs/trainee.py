@@ -16,14 +16,17 @@ from transformers import PreTrainedModel
 from rlhf.backends import backend_for
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.models import loading, quantization, storage, tuning
-from rlhf.models.descriptions import Description, text_config
-from rlhf.models.offload import move_all_but_blocks
-from rlhf.models.precision import FP32, Precision, choose, error_of
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import Description
+from rlhf.models.io.prompting import Prompting, set_template_defaults
+from rlhf.models.io.streaming import Named, merged_weights, write_weights
+from rlhf.models.layers import quantization
 from rlhf.models.prediction import Distribution
-from rlhf.models.prompting import Prompting, set_template_defaults
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.streaming import Named, merged_weights, write_weights
+from rlhf.models.structure import layer_stacks, text_body, text_config
+from rlhf.models.weights import storage, tuning
+from rlhf.models.weights.offload import move_all_but_blocks
+from rlhf.models.weights.precision import FP32, Precision, choose, error_of
 from rlhf.training.checkpoints.store import is_finite
 from rlhf.types import Ints, Tokens
 from rlhf.world import World
@@ -51,7 +54,7 @@ class Trainee:
         If `lazy`, the weights stay as they are stored, mapped from their files, until an engine takes its share.
         """
         self.lazy = lazy
-        self.may_narrow = may_narrow and backend_for().is_gpu
+        self.may_narrow = may_narrow and backend_for().prefers_half
         self.config, self.description, self.scores, self.options = config, description, scores, options
         self.lora: Any = None
         self.before_use: Callable[[Any], None] = lambda model: None  # is given what `trainable` returns
@@ -90,7 +93,7 @@ class Trainee:
             return
         if self.config.model.quantize:
             dtype = self.precision.dtype if self.precision.dtype.is_floating_point else torch.float32
-            quantization.quantize(tuning.layer_stacks(tuning.text_body(self.model))[-1], world.device, dtype)
+            quantization.quantize(layer_stacks(text_body(self.model))[-1], world.device, dtype)
         self.store(self.model)
         self.model.to(world.device)
 
@@ -116,7 +119,7 @@ class Trainee:
     def sample(self, device: torch.device) -> Any:
         """The first layers alone, on which to try the fast paths where the whole would not fit."""
         model = self._load()
-        stack = tuning.layer_stacks(tuning.text_body(model))[-1]
+        stack = layer_stacks(text_body(model))[-1]
         del stack[_SAMPLE_LAYERS:]
         text_config(model.config).num_hidden_layers = len(stack)
         loading.cast_weights(model.requires_grad_(False), self.precision.weight_dtype)
@@ -158,7 +161,7 @@ class Trainee:
         """
         model, lora = self.model, self.config.model.lora
         names = {parameter: name for name, parameter in model.named_parameters()}
-        in_blocks = {p for stack in tuning.layer_stacks(model) for p in stack.parameters() if p.requires_grad}
+        in_blocks = {p for stack in layer_stacks(model) for p in stack.parameters() if p.requires_grad}
         adapts_a_table = any("lora_" in name and p not in in_blocks for p, name in names.items())
         streams = self.lazy and not adapts_a_table and not (lora and lora.export == "adapter")
         later = in_blocks if streams else set()

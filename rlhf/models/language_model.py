@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.backends import to_device
-from rlhf.models.head import FusedHead, OwnLogits
+from rlhf.models.layers.head import FusedHead, OwnLogits
 from rlhf.models.prediction import Prediction
 from rlhf.types import Ints, Tokens
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlhf.backends import backend_for
 from rlhf.backends.logits import logprobs_
-from rlhf.models.head import FusedHead, OwnLogits, chunks
+from rlhf.models.layers.head import FusedHead, OwnLogits, chunks
 
 # Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]

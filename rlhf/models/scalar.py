@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedModel
 
-from rlhf.models.descriptions import text_config
+from rlhf.models.forward.packed_model import packed_states
+from rlhf.models.forward.plain import pad, select
 from rlhf.models.language_model import inputs_of
-from rlhf.models.layout import can_pack, enable_packing
-from rlhf.models.packed_model import packed_states
-from rlhf.models.plain import pad, select
+from rlhf.models.layers.layout import can_pack, enable_packing
+from rlhf.models.structure import text_config
 from rlhf.types import Ints, Tokens
 
 

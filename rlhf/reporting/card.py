@@ -14,7 +14,7 @@ from rlhf.config.schema import GIVEN, Config, Dataset
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
 from rlhf.json_lines import read_lines
-from rlhf.models.checkpoint import checkpoint_at
+from rlhf.models.io.checkpoint import checkpoint_at
 from rlhf.reporting.evaluations import comparable
 from rlhf.reporting.html import first_and_last, render
 from rlhf.reporting.run_folder import RunFolder

@@ -13,7 +13,7 @@ from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt
 from rlhf.json_lines import read_lines
 from rlhf.locks import locked
-from rlhf.models.checkpoint import UNFINISHED, checkpoints_in
+from rlhf.models.io.checkpoint import UNFINISHED, checkpoints_in
 from rlhf.reporting.ledger import Ledger
 from rlhf.reporting.signatures import TRAINED_HEADING, UNFINISHED_HEADING
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlhf.config.migration import is_complete
 from rlhf.config.yaml_files import read_yaml
 from rlhf.errors import InputError
-from rlhf.models.checkpoint import CHECKPOINT_NAME
+from rlhf.models.io.checkpoint import CHECKPOINT_NAME
 from rlhf.resources import tolerating
 
 ERROR_HEADING = "rlhf-toolkit stopped with this message:\n"

@@ -14,23 +14,23 @@ from reward_models.contract import Reward, Score, TrainerState
 from reward_models.reward_set import score
 from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Diverged, ToolkitError
-from rlhf.models.gathered import SharedOutModel
 from rlhf.models.language_model import LanguageModel
-from rlhf.models.linear import drop_compute_copies
-from rlhf.models.offload import FrozenModel
+from rlhf.models.layers.linear import drop_compute_copies
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution, Prediction
+from rlhf.models.weights.gathered import ShardedModel
+from rlhf.models.weights.offload import FrozenModel
 from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.executors import Executor
 from rlhf.rollout.interaction import Interaction, roll_out
 from rlhf.rollout.sampling import Response, Sampler, kept_states
-from rlhf.rollout.stages import Stage
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Floats, Metrics, Prompt, Tokens
 from rlhf.worker import result_of
-from rlhf.world import World, runs_in_step
+from rlhf.world import World, gathers_weights
 
 
 class LocalReference(FrozenModel):
@@ -46,7 +46,7 @@ class LocalReference(FrozenModel):
         return self.model(batch)
 
 
-class SharedOutReference(SharedOutModel):
+class ShardedReference(ShardedModel):
     def predict(self, batch: Sequence[Tokens]) -> Prediction:
         return self.model(batch)
 
@@ -73,7 +73,9 @@ class Collector:
     trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
     kl_under: Distribution | None = field(default=None, kw_only=True)  # if not the sampler's
     interaction: Interaction | None = field(default=None, kw_only=True)
-    stages: dict[str, Stage] = field(default_factory=dict, kw_only=True)  # `generate` and `score`, if in the background
+    executors: dict[str, Executor] = field(
+        default_factory=dict, kw_only=True
+    )  # `generate` and `score`, if in the background
     seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
 
     def collect(
@@ -86,7 +88,9 @@ class Collector:
     ) -> InFlight:
         """The episodes are sampled by the weights that `policy` has now, whenever that happens."""
         prompts, generators, state = self.world.share(prompts), self.world.share(generators), self.trainer_state
-        sampling, scoring = (self.stages.get(name, Stage(self.world, self.poll)) for name in ("generate", "score"))
+        sampling, scoring = (
+            self.executors.get(name, Executor(self.world, self.poll)) for name in ("generate", "score")
+        )
         seconds: Metrics = {}
         if self.sampler.settings.server_weights == "nccl":  # they arrive at once, so nothing may be sampling
             sampling.drain()
@@ -95,7 +99,7 @@ class Collector:
         pinned = self.sampler.pinned()
 
         def sample(world: World, poll: Callable[[], None]) -> list[Transcript]:
-            seconds.update({"sampler_waits": sampling.idle_seconds} if "generate" in self.stages else {})
+            seconds.update({"sampler_waits": sampling.idle_seconds} if "generate" in self.executors else {})
             with _timed(seconds if self.sampler.is_remote else {}, "weights"):
                 sampler = pinned(world, poll)
             with _timed(seconds, "generate"):
@@ -120,7 +124,7 @@ class Collector:
 
     def finish(self, policy: Policy, batch: InFlight, version: int) -> list[Episode]:
         """`version` is that of `policy`, which may have been trained since the start."""
-        with _timed(batch.seconds if self.stages else {}, "trainer_waits"):
+        with _timed(batch.seconds if self.executors else {}, "trainer_waits"):
             transcripts, scores = self.world.locally(lambda: result_of(batch.scored, self.poll))
         is_own = batch.version == version and not self.sampler.is_remote
         with _timed(batch.seconds, "reference"):
@@ -133,7 +137,7 @@ class Collector:
         return self.world.collect(episodes)
 
     def drop_work(self, seconds: float | None = None) -> None:
-        for stage in self.stages.values():
+        for stage in self.executors.values():
             stage.drop_work(seconds)
         if self.interaction:
             self.interaction.pool.release()
@@ -153,9 +157,9 @@ class Collector:
     def _assess(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> list[Floats]:
         """For each the policy's log-probs, the values, KL penalty, KL and the reference's log-probs, as [5, tokens]."""
         groups = by_token_budget([len(transcript.tokens) for transcript in transcripts], self.token_budget)
-        in_step, tables = runs_in_step(policy) or isinstance(self.reference, SharedOutReference), []
+        in_step, tables = gathers_weights(policy) or isinstance(self.reference, ShardedReference), []
         with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
-            for _ in range(self.world.lacking(len(groups)) if in_step else 0):
+            for _ in range(self.world.padding_passes(len(groups)) if in_step else 0):
                 self._table(policy, [Tokens.of([0], [0])], [])
             batches = ([transcripts[index] for index in indices] for indices in groups)
             for group in batches:

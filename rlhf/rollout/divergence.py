@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.backends import backend_for, to_device
-from rlhf.models.head import chunks
+from rlhf.models.layers.head import chunks
 from rlhf.models.prediction import Distribution, Prediction
 from rlhf.types import Tokens
 

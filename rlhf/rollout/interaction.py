@@ -12,16 +12,16 @@ import numpy as np
 from reward_models.contract import Reward, Turns
 from reward_models.event_loop import gathered
 from rlhf.config.schema import Config
-from rlhf.data.between_turns import BetweenTurns
-from rlhf.data.cells import LeftOut
-from rlhf.data.chat import Seq2SeqFormat
 from rlhf.data.encoding import Encoder
-from rlhf.data.tool_calls import call_parser
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.between_turns import BetweenTurns
+from rlhf.data.templates.chat import Seq2SeqFormat
+from rlhf.data.templates.tool_calls import call_parser
 from rlhf.errors import BadSettings, InputError, RunError, excerpt
 from rlhf.rollout.calls import attempt, run_to_end, watching_the_loop
-from rlhf.rollout.dialogue import Dialogue, tool_result
 from rlhf.rollout.environment_pool import EnvironmentPool
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
+from rlhf.rollout.running_episode import EpisodeRules, RunningEpisode, tool_result
 from rlhf.rollout.sampling import Sampler, Waiting
 from rlhf.rollout.tools import schema_of
 from rlhf.rollout.transcript import Transcript
@@ -53,6 +53,10 @@ class Interaction:
         self.between = BetweenTurns(self.chat)
         self.pool = EnvironmentPool(self.settings, reuses=bool(self.environment and not self.environment.steps))
         self._check_format()
+        parse_calls = self.parse if self.encoder.tools else None
+        self.rules = EpisodeRules(
+            self.settings, self.max_tokens, self.between, self.tools, self.environment, parse_calls
+        )
         self._has_cut_prompts = False
 
     @property
@@ -101,9 +105,9 @@ class Interaction:
         generators: Sequence[np.random.Generator],
         poll: Callable[[], None],
         is_scored: bool = False,
-    ) -> Iterator[list[Dialogue]]:
+    ) -> Iterator[list[RunningEpisode]]:
         seats = self.pool.take(len(prompts))
-        dialogues = [Dialogue(self, *each) for each in zip(prompts, generators, seats, strict=True)]
+        dialogues = [RunningEpisode(self.rules, *each) for each in zip(prompts, generators, seats, strict=True)]
         try:
             self._start(dialogues, poll)
             yield dialogues
@@ -113,7 +117,7 @@ class Interaction:
             raise
         self.pool.put_back(seats, is_scored)
 
-    def _start(self, dialogues: Sequence[Dialogue], poll: Callable[[], None]) -> None:
+    def _start(self, dialogues: Sequence[RunningEpisode], poll: Callable[[], None]) -> None:
         records, cut = run_to_end(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()
         for dialogue, record in zip(dialogues, records, strict=True):
             try:
@@ -157,7 +161,7 @@ def tool_schemas(config: Config, columns: Collection[str], given: Mapping[str, J
     return [schema_of(tool) for tool in (tools | (environment.described_tools if environment else {})).values()]
 
 
-async def _drop(dialogues: Sequence[Dialogue]) -> None:
+async def _drop(dialogues: Sequence[RunningEpisode]) -> None:
     await asyncio.gather(*(dialogue.drop() for dialogue in dialogues), return_exceptions=True)
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rlhf.backends import backend_for, to_device
 from rlhf.config.schema import DecodeRows, Sampling
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.models.forward.packed_model import CachedDecoder, Past
 from rlhf.models.language_model import Decoder, LanguageModel
-from rlhf.models.linear import prepacking
-from rlhf.models.packed_model import CachedDecoder, Past
+from rlhf.models.layers.linear import prepacking
 from rlhf.rollout.draws import Choice, noise_size
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 
@@ -28,7 +28,7 @@ class _Row(NamedTuple):
 class LocalSampler(Sampler):
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
         super().__init__(chat, end_ids, settings, rows)
-        self.steps_per_look = backend_for().steps_per_look
+        self.sync_interval = backend_for().sync_interval
 
     def generate(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]
@@ -108,7 +108,7 @@ class LocalSampler(Sampler):
         settings, done = self.settings, [len(response.ids) for response in live]
         overruns = isinstance(decoder, CachedDecoder) and decoder.cache.overruns
         left = [response.limit - len(response.ids) for response in live]
-        count = min(self.steps_per_look, max(left) if overruns else min(left))
+        count = min(self.sync_interval, max(left) if overruns else min(left))
         choose = Choice(self.distribution, (settings.top_k, settings.top_p) if settings.truncates else None)
         tokens = to_device([(response.ids or response.prompt)[-1] for response in live], device)
         steps = to_device(done, device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reward_models.contract import Sample
 from rlhf.config.schema import DecodeRows, Sampling
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.stops import Ending, StopRules

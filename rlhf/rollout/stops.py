@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 
 Ending = Literal["eos", "stop", "length"]
 

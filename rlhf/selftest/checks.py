@@ -15,11 +15,11 @@ from rlhf.api import train
 from rlhf.backends.base import Backend
 from rlhf.config import load_config
 from rlhf.errors import RunError
-from rlhf.jobs.path_check import Probe, verdicts
+from rlhf.jobs.preflight.path_check import Probe, verdicts
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import TOLERANCE, Precision
-from rlhf.models.quantization import can_quantize
+from rlhf.models.io.descriptions import describe
+from rlhf.models.layers.quantization import can_quantize
+from rlhf.models.weights.precision import TOLERANCE, Precision
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json
 from rlhf.world import World

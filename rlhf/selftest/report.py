@@ -33,7 +33,7 @@ class Outcome(TypedDict):
 def print_selftest(as_json: bool) -> None:
     """Raises `RunError` after printing, if a check failed."""
     backend, checks, figures = backend_for(), [], Metrics()
-    machine = {"device": backend.name, "hardware": backend.product_name(), "versions": _versions()}
+    machine = {"device": backend.name, "hardware": backend.matmul_name(), "versions": _versions()}
     if not as_json:
         print(
             f"{backend.name} ({machine['hardware']}), {backend.total_memory() / 2**30:.0f} GiB, {platform.platform()}"

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from rlhf.backends.base import Backend
 from rlhf.config.schema import Sampling
-from rlhf.data.chat import ChatFormat
-from rlhf.models.loading import as_language_model, cast_weights
-from rlhf.models.precision import Precision
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.models.io.loading import as_language_model, cast_weights
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import Precision
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.selftest.checks import byte_tokenizer
 from rlhf.types import Metrics, Tokens
@@ -36,7 +36,7 @@ LLAMA_1B, SMALL = Workload(2048, 16, 128256, 32, 64), Workload(512, 4, 8192, 8, 
 
 
 def workload_for(backend: Backend) -> Workload:
-    return LLAMA_1B if backend.is_gpu and backend.total_memory() > 32 << 30 else SMALL
+    return LLAMA_1B if backend.has_own_memory and backend.total_memory() > 32 << 30 else SMALL
 
 
 def measure(backend: Backend, load: Workload) -> Metrics:
@@ -89,7 +89,7 @@ def measure(backend: Backend, load: Workload) -> Metrics:
 
     decoding, generating, updating, plain_updating = map(seconds, (decode, generate, update, plain_update))
     square = torch.randn(4 * load.width, 4 * load.width, device=device, dtype=dtype)
-    flops = 2 * len(square) ** 3 / seconds(lambda: backend.product(square, square, precision.name == "int16"), 3)
+    flops = 2 * len(square) ** 3 / seconds(lambda: backend.matmul(square, square, precision.name == "int16"), 3)
     source, target = torch.ones(2, 64 * load.width**2 // 2, device=device)
     bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), 5)
     return {

@@ -9,16 +9,16 @@ import transformers
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config, Model
-from rlhf.models.descriptions import buildable, output_width, text_config
 from rlhf.models.families import family_of
-from rlhf.models.head import CHUNK_LOGITS
-from rlhf.models.layout import can_pack
-from rlhf.models.linear import MOST_PREPACKED_BYTES
-from rlhf.models.packed_model import PREFILL_TOKENS
-from rlhf.models.precision import Precision
-from rlhf.models.quantization import BYTES_PER_WEIGHT
-from rlhf.models.storage import narrows_tables
-from rlhf.models.tuning import layer_stacks, text_body
+from rlhf.models.forward.packed_model import PREFILL_TOKENS
+from rlhf.models.layers.head import CHUNK_LOGITS
+from rlhf.models.layers.layout import can_pack
+from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
+from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
+from rlhf.models.structure import buildable, layer_stacks, output_width, text_body, text_config
+from rlhf.models.weights.precision import Precision
+from rlhf.models.weights.storage import narrows_tables
+from rlhf.training.engines.choice import Sharding
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
 
@@ -91,7 +91,7 @@ class Size:
         )
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
-        """FLOPs are those of the weights' products: forward, backward, and `extra_passes` more forward passes.
+        """FLOPs are those of the weights' matmuls: forward, backward, and `extra_passes` more forward passes.
 
         They are the model's, as is usual, so work that the fast path skips counts as done.
         """
@@ -110,9 +110,9 @@ class Setup:
     ranks: int
     on_gpu: bool
     precision: Precision
-    zero_stage: int = 0
+    sharding: Sharding = Sharding.NOTHING
     offloads_optimizer: bool = False
-    fsdp: bool = False  # which shares out what ZeRO-3 does, but keeps no 16-bit weights beside the fp32 ones
+    has_fp32_shards: bool = False  # with no 16-bit weights beside them
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Estimate:
     def host_total(self) -> float:
         return sum(self.host.values())
 
-    def describe(self, on_gpu: bool) -> str:
+    def summary(self, on_gpu: bool) -> str:
         phase = max(self.phases, key=lambda name: self.phases[name])
         device = self.resident | {phase: self.phases[phase]}
         host = self.host | {"checkpoint snapshot": self.snapshot}
@@ -152,22 +152,23 @@ def estimate_memory(
     critic: int = 0,
 ) -> Estimate:
     """`tokens` is the longest sequence, `frozen` the bytes of each reward model, `critic` a separate one's size."""
-    memory, ranks, stage = config.memory, setup.ranks, setup.zero_stage
-    number, product = setup.precision.weight_dtype.itemsize, _product_bytes(setup)
+    memory, ranks, sharding = config.memory, setup.ranks, setup.sharding
+    sharded = sharding == Sharding.WEIGHTS
+    number, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
     trainable, head = size.trainable + critic, size.head
     trained = _trained(config, size)
     weights = _weight_bytes(config, size, setup, *trained) + number * (
         critic + size.trainable * bool(config.model.lora)
     )
-    # 16-bit products read a centred copy of the head, and a cast copy of each block that is kept in fp32.
-    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks * (stage < 3)
-    copies = 2 * (head + (wide_blocks + critic) * (number == 4)) * (product == 2)
+    # 16-bit matmuls read a centred copy of the head, and a cast copy of each block that is kept in fp32.
+    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks * (not sharded)
+    copies = 2 * (head + (wide_blocks + critic) * (number == 4)) * (matmul == 2)
     width, stages = config.parallel.tensor, config.pipeline.stages
     outside, block = size.total - size.blocks, size.blocks / size.layers
-    if setup.fsdp:  # tensor parallelism leaves whole what is outside the blocks
+    if setup.has_fp32_shards:  # tensor parallelism leaves whole what is outside the blocks
         weights += (4 - number) * trainable + 4 * outside * (width - 1)
         trainable += outside * (width - 1) * (not config.model.lora)
-    resident = {"weights": weights / (ranks if stage == 3 else 1) + copies}
+    resident = {"weights": weights / (ranks if sharded else 1) + copies}
     host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
     if setup.on_gpu:
         resident["CUDA"] = _CUDA_BYTES
@@ -178,13 +179,19 @@ def estimate_memory(
         host["optimizer"] = (
             8 * share + (8 + 2 * number) * _power_of_two(share) if setup.on_gpu else (16 + number) * share
         )
-        gradients = number * (head + size.blocks / size.layers + 2**26) if stage > 1 else number * trainable
-    elif setup.fsdp:
+        gradients = (
+            number * (head + size.blocks / size.layers + 2**26)
+            if sharding >= Sharding.GRADIENTS
+            else number * trainable
+        )
+    elif setup.has_fp32_shards:
         resident["optimizer"], gradients = 8 * trainable / ranks, 4 * trainable / ranks
     else:
-        resident["optimizer"] = 12 * trainable / ranks if stage else 8 * trainable
-        gradients = (number * trainable / (ranks if stage > 1 else 1)) + (4 * trainable / ranks if stage else 0)
-    if stage == 3:  # what is gathered for the moment, with its gradients
+        resident["optimizer"] = 12 * trainable / ranks if sharding else 8 * trainable
+        gradients = (number * trainable / (ranks if sharding >= Sharding.GRADIENTS else 1)) + (
+            4 * trainable / ranks if sharding else 0
+        )
+    if sharded:  # what is gathered for the moment, with its gradients
         gradients += number * (outside + 2 * block / width) * (1 if config.model.lora else 2)
     if stages > 1:
         part = (size.blocks / stages + max(head, outside / 2)) / size.total
@@ -205,9 +212,9 @@ def estimate_memory(
         # In the last layer a prompt's tokens skip the MLP, which is about half of it.
         kept = (depth - (1 - targets / batch) / 2 if setup.on_gpu else depth + 1) * layer
     logits = 4 * min(targets * size.vocabulary, CHUNK_LOGITS) if size.packs else 16 * batch * size.vocabulary
-    accumulates = bool(rows * tokens > batch or stage)
+    accumulates = bool(rows * tokens > batch or sharding)
     if setup.on_gpu:
-        logits += logits * (product == 2) // 2  # the product's own result
+        logits += logits * (matmul == 2) // 2  # the matmul's own result
         # The logits are gone before the backward pass reaches a block, whose gradients take its activations' room.
         of_head = 4 * head * (not config.model.lora)
         passing = kept + max(logits, layer / 2) + of_head
@@ -219,8 +226,8 @@ def estimate_memory(
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen) * (
             size.pinned / size.total if memory.offload_rewards and setup.on_gpu else 1
         )
-        a_layer, is_served = number * (outside + block) * (stage == 3), bool(config.sampling.server)
-        whole = a_layer if is_served else number * size.total * (stage == 3)
+        a_layer, is_served = number * (outside + block) * sharded, bool(config.sampling.server)
+        whole = a_layer if is_served else number * size.total * sharded
         prepacked = (
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
@@ -238,17 +245,17 @@ def estimate_memory(
         if is_served:
             states, phases["sampling"] = 0, whole + layer + logits
         if config.uses_reference and not config.rl.reference_triton:
-            apart = stage == 3 or memory.offload_reference
+            apart = sharded or memory.offload_reference
             reference = frozen_bytes(config, size, setup, pinned=memory.offload_reference)
             if not apart:  # it shares what is frozen
                 reference -= _weight_bytes(config, size, setup, *trained) - number * sum(trained)
-            if stage == 3 and size.shrinks:  # the ranks share it out, as it is stored
+            if sharded and size.shrinks:  # the ranks share it out, as it is stored
                 reference = reference / number * size.stored.itemsize / ranks
                 whole += a_layer * (not memory.offload_reference)
             (host if memory.offload_reference else resident)["reference"] = reference
             visiting = _weight_bytes(config, size, setup, 0, 0) - _block_bytes(config, size, setup) * size.blocks
             visiting += number * size.blocks / size.layers
-            own_copies = 2 * head * (product == 2) if _narrows(config, size, setup) else copies
+            own_copies = 2 * head * (matmul == 2) if _narrows(config, size, setup) else copies
             passing = (
                 states + own_copies + layer + logits * (1 if setup.on_gpu and not config.sampling.truncates else 2)
             )
@@ -260,7 +267,7 @@ def estimate_memory(
         passing = size.total * max(
             size.stored.itemsize if small else 4, (4 if config.model.lora else number) * merges / ranks
         )
-        if (stage == 3 or stages > 1) and size.shrinks:  # it stays in its files, which are the system's to cache
+        if (sharded or stages > 1) and size.shrinks:  # it stays in its files, which are the system's to cache
             passing = 4 * outside + 2 * GIB
         host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))
     return Estimate(resident, phases, host)
@@ -279,7 +286,9 @@ def frozen_bytes(config: Config, size: Size, setup: Setup, pinned: bool = False)
 
 
 def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
-    if setup.zero_stage == 3 and size.shrinks:  # the ranks share it out as it is stored, and gather a block at a time
+    if (
+        setup.sharding == Sharding.WEIGHTS and size.shrinks
+    ):  # the ranks share it out as it is stored, and gather a block at a time
         gathered = size.total - size.blocks + size.blocks / size.layers
         return size.stored.itemsize * size.total / setup.ranks + setup.precision.weight_dtype.itemsize * gathered
     unquantized = config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
@@ -299,13 +308,13 @@ def _trained(config: Config, size: Size) -> tuple[int, int]:
     return (0, 0) if config.model.lora else (blocks, size.trainable - blocks)
 
 
-def _product_bytes(setup: Setup) -> int:
+def _matmul_bytes(setup: Setup) -> int:
     return 2 if setup.precision.name in ("bf16", "fp16") else 4
 
 
 def _narrows(config: Config, size: Size, setup: Setup) -> bool:
-    allowed = setup.on_gpu and not setup.zero_stage and config.model.weights != "fp32"
-    return allowed and size.shrinks and _product_bytes(setup) == 2
+    allowed = setup.on_gpu and not setup.sharding and config.model.weights != "fp32"
+    return allowed and size.shrinks and _matmul_bytes(setup) == 2
 
 
 def _block_bytes(config: Config, size: Size, setup: Setup) -> float:
@@ -325,15 +334,15 @@ def _weight_bytes(config: Config, size: Size, setup: Setup, trained_blocks: int,
 
 def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
     """What a layer keeps of one token for the backward pass."""
-    number, product = setup.precision.weight_dtype.itemsize, _product_bytes(setup)
+    number, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
     if not setup.on_gpu:
         return number * _ACTIVATIONS * size.width + 4 * size.heads * tokens
     attention, inside = _attention_bytes(setup) * 4 * size.width, 3 if size.gated else 1
     if config.model.lora:  # the norms' inputs, and the adapters'
         return attention + number * (5 * size.width + (inside + 1) * size.mlp_width)
     norms = number * size.width * (4 if size.gated else 2)
-    inputs = product * size.width * (6 if size.gated and product < number else 3)  # each product casts its own
-    return attention + norms + inputs + product * (inside + 1) * size.mlp_width
+    inputs = matmul * size.width * (6 if size.gated and matmul < number else 3)  # each matmul casts its own
+    return attention + norms + inputs + matmul * (inside + 1) * size.mlp_width
 
 
 def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:

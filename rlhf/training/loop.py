@@ -39,14 +39,14 @@ class Loop:
     throughput: Callable[[list[Term], float], Metrics]
     progress: Progress
     callbacks: Sequence[Callback] = ()
-    _state_is_whole: bool = True
+    _state_is_consistent: bool = True
     _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
 
     def run(self) -> None:
         while not self.progress.stopped_early and (
             self.progress.unreported is not None or self.progress.round < self.algorithm.rounds
         ):
-            self._state_is_whole = True
+            self._state_is_consistent = True
             try:
                 with explain_file_errors():
                     if self.progress.unreported is None:
@@ -65,7 +65,7 @@ class Loop:
     def seeds(self) -> Seeds:
         return Seeds(self.config.seed, self.progress.rollbacks)
 
-    def _lend(self) -> AbstractContextManager[Any]:
+    def inference_model(self) -> AbstractContextManager[Any]:
         self.engine.settle()
         return self.engine.unsharded() if self.algorithm.samples_here else self.engine.layerwise()
 
@@ -78,8 +78,8 @@ class Loop:
         self.world.each(self._poll)
         self.snapshots.poll()
         self._seed("round")
-        steps = self.algorithm.plan(progress.round, self.seeds, self._lend)
-        self._state_is_whole, planned = False, time.perf_counter()
+        steps = self.algorithm.plan(progress.round, self.seeds, self.inference_model)
+        self._state_is_consistent, planned = False, time.perf_counter()
         results, terms, loss_scale = [], list[Term](), None
         for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
             factor = lr_factor(position, self.algorithm.total_steps, self.config.optimizer)
@@ -104,7 +104,7 @@ class Loop:
         }
         # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
         self.reporter.record_rollouts(progress.round, self.algorithm.logged)
-        self._state_is_whole = True
+        self._state_is_consistent = True
         self.snapshots.prepare()
 
     def _close_round(self) -> None:
@@ -155,7 +155,7 @@ class Loop:
         """Adds its results to `metrics`."""
         start = time.perf_counter()
         self._seed("evaluation")
-        evaluation = self.algorithm.evaluate(self.seeds, self._lend)
+        evaluation = self.algorithm.evaluate(self.seeds, self.inference_model)
         if evaluation and not math.isfinite(evaluation.metrics.get("eval/loss", 0)):
             raise Diverged("the held-out loss is not finite")
         if evaluation:
@@ -205,7 +205,7 @@ class Loop:
     def _save_before(self, error: RunError) -> None:
         """Saving needs every rank, and weights that no half-finished round has touched."""
         release_spare_descriptors()
-        if not (self._state_is_whole and (error.on_all_ranks or self.world.size == 1)):
+        if not (self._state_is_consistent and (error.on_all_ranks or self.world.size == 1)):
             return
         try:
             if self.progress.round:

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 from rlhf import api
 from rlhf.errors import InputError
 from rlhf.files import replacing
-from rlhf.models.descriptions import describe
+from rlhf.models.io.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.reporting.signatures import is_signed, saved_in

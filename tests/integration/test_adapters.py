@@ -8,7 +8,7 @@ import pytest
 
 import rlhf
 from reward_models.rules import reasoning_gym
-from rlhf.data.reasoning_gym import gym_rows
+from rlhf.data.readers.reasoning_gym import gym_rows
 
 pytestmark = pytest.mark.long
 

@@ -15,10 +15,10 @@ import rlhf
 from rlhf.config import load_config
 from rlhf.config.yaml_files import read_yaml
 from rlhf.data.encoding import sequences_of
-from rlhf.jobs.defaults import Defaults
-from rlhf.jobs.early_checks import Given
+from rlhf.jobs.preflight.defaults import Defaults
+from rlhf.jobs.preflight.early_checks import Given
 from rlhf.jobs.run import checked_job
-from rlhf.models.checkpoint import state_checksum
+from rlhf.models.io.checkpoint import state_checksum
 
 CONTEXT = 128
 LENGTH = {"function": "reward_models.rules:length"}
@@ -233,7 +233,7 @@ def test_unset_rates_follow_what_trains(tiny, trainer, options, rates):
 
 
 def test_a_large_policy_and_its_wide_head_get_lower_rates(tiny, monkeypatch):
-    monkeypatch.setattr("rlhf.jobs.machine.check_disk", lambda *_: None)
+    monkeypatch.setattr("rlhf.jobs.preflight.machine.check_disk", lambda *_: None)
     sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 12}
     transformers.AutoConfig.from_pretrained(shutil.copytree(tiny("llama"), "large"), **sizes).save_pretrained("large")
     optimizer = checked("rl", "large", kit.PROMPTS).config.optimizer
@@ -251,7 +251,7 @@ def test_a_run_of_the_last_release_resumes_with_its_own_values_and_its_own_split
     then = {"sampling": {"max_prompt_tokens": 64, "max_new_tokens": 6}, "rl.lam": 0.95, "train.export": "last"}
     then |= {"optimizer": {"lr": 1e-3, "head_lr": None}, "train.truncation_side": "left"}
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf.jobs.early_checks.RULES", 1)
+        patch.setattr("rlhf.jobs.preflight.early_checks.RULES", 1)
         rlhf.train(base, overrides=then | {"output_dir": "whole"})
         rlhf.train(base, overrides=then | {"output_dir": "run", "rl.iterations": 1})
     path = Path("run/checkpoints/000001/state.json")
@@ -273,6 +273,6 @@ def test_the_dialects_keep_their_own_defaults():
 @pytest.mark.parametrize(("every", "counted"), [(1, True), (0, False)])
 def test_the_estimate_counts_the_snapshot_of_a_checkpoint_that_training_outlasts(tiny, monkeypatch, every, counted):
     estimates = []
-    monkeypatch.setattr("rlhf.jobs.machine.report_memory", lambda estimate, *_: estimates.append(estimate))
+    monkeypatch.setattr("rlhf.jobs.preflight.machine.report_memory", lambda estimate, *_: estimates.append(estimate))
     job = checked("sft", tiny(), kit.CHATS, train={"checkpoint_every": every, "eval_every": 0, "batch_size": 2})
     assert estimates[0].snapshot == counted * 12 * job.size.trainable

@@ -16,7 +16,7 @@ import templates
 from simulated_cuda import simulated_gpu
 
 import rlhf
-from rlhf.models import packed_model
+from rlhf.models.forward import packed_model
 
 GAME = {"environment": f"{own.__file__}:Uneven", "rewards": [], "sampling__max_turns": 3}
 ONCE = {"rl__iterations": 1, "rl__epochs": 1, "train__eval_size": 2}
@@ -109,7 +109,7 @@ def test_every_algorithm_takes_episodes(train, algorithm):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_resume_is_exact_whenever_the_environment_answers(recipe, deterministic, request):
     if not deterministic:
-        request.getfixturevalue("cpp")  # PyTorch's products round a row differently in another batch
+        request.getfixturevalue("cpp")  # PyTorch's matmuls round a row differently in another batch
 
     class Jittery(own.Uneven):
         def step(self, reply):

@@ -10,9 +10,9 @@ import transformers
 
 import rlhf
 from rlhf.errors import InputError
-from rlhf.models import loading
-from rlhf.models.checkpoint import state_checksum
-from rlhf.models.descriptions import describe
+from rlhf.models.io import loading
+from rlhf.models.io.checkpoint import state_checksum
+from rlhf.models.io.descriptions import describe
 
 SECOND = "run/checkpoints/000002"
 TWO = {"train__checkpoint_every": 2, "train__keep_checkpoints": 3}

@@ -21,10 +21,10 @@ import rlhf
 from model_training.cli import main
 from rlhf.config.catalog import Catalog
 from rlhf.errors import InputError, RunError
-from rlhf.jobs.output_folder import filling
-from rlhf.jobs.resumable_output import resumable_output
+from rlhf.jobs.outputs.output_folder import filling
+from rlhf.jobs.outputs.resumable_output import resumable_output
 from rlhf.json_lines import read_lines
-from rlhf.models.checkpoint import Checkpoint, checkpoints_in
+from rlhf.models.io.checkpoint import Checkpoint, checkpoints_in
 from rlhf.training.checkpoints import writer
 from rlhf.training.loop import Loop
 
@@ -272,7 +272,7 @@ def terminate_at(monkeypatch, target, call=1):
 def test_sigterm_stops_generate_and_only_the_same_command_finishes_its_file(config_file, tiny, cli, monkeypatch):
     flags = ["generate", tiny(), "--configs", config_file(), "--memory.decode_rows", 1, "--output"]
     cli(*flags, "calm.jsonl")
-    terminate_at(monkeypatch, "rlhf.jobs.generate._groups", call=3)
+    terminate_at(monkeypatch, "rlhf.jobs.commands.generate._groups", call=3)
     assert re.search(r"Stopped by SIGTERM\. .*out\.jsonl is incomplete", cli(*flags, "out.jsonl", status=1))
     assert "another model, config" in cli(*flags, "out.jsonl", "--seed", 5, status=2)
     assert "after its first 8 lines" in cli(*flags, "out.jsonl")
@@ -282,7 +282,7 @@ def test_sigterm_stops_generate_and_only_the_same_command_finishes_its_file(conf
 
 def test_sigterm_leaves_nothing_of_an_export_and_a_kill_nothing_in_its_way(trained, cli, monkeypatch):
     trained()
-    terminate_at(monkeypatch, "rlhf.jobs.export._card")
+    terminate_at(monkeypatch, "rlhf.jobs.commands.export._card")
     assert "Stopped by SIGTERM. Nothing was exported" in cli("export", "run", "-o", "out", status=1)
     assert not Path("out").exists()
     Path("out/rlhf-export.partial/model").mkdir(parents=True)

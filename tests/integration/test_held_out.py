@@ -16,9 +16,9 @@ import rlhf
 from reward_models.classifier import ClassifierScorer
 from reward_models.contract import Sample
 from rlhf.config.schema import Dataset, Memory, Reward
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.intervals import beats_clearly, is_higher
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.types import Prompt, Record

@@ -18,7 +18,7 @@ import rlhf
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml, read_yaml
 from rlhf.errors import RunError
-from rlhf.jobs.resumable_output import resumable_output
+from rlhf.jobs.outputs.resumable_output import resumable_output
 from rlhf.redaction import redact
 from rlhf.reporting.shared_settings import shared_settings
 

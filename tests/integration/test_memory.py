@@ -17,9 +17,9 @@ from rlhf.backends.cuda import CudaBackend
 from rlhf.config import load_config
 from rlhf.config.schema import Model
 from rlhf.jobs import run
-from rlhf.models.offload import FrozenModel
-from rlhf.models.precision import Precision
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.offload import FrozenModel
+from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 from rlhf.training.engines.base import Engine
 
@@ -49,7 +49,7 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
     config = load_config([settings])
     size, setup = costs.Size.of(SEVEN_B[family], config.model), costs.Setup(1, True, Precision("bf16", False, True))
     estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
-    print(estimate.describe(True))
+    print(estimate.summary(True))
     assert limit / 2 < estimate.device_peak / costs.GIB <= limit
 
 
@@ -142,7 +142,7 @@ def test_a_run_that_does_not_fit_is_told_what_would(cli, config_file, monkeypatc
     monkeypatch.setattr(costs.Size, "of", lambda _, *rest, **options: of(SEVEN_B["llama"], *rest, **options))
     monkeypatch.setattr(CudaBackend, "total_memory", lambda _: gib << 30)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"total": 1 << 40}))
-    monkeypatch.setattr("rlhf.jobs.machine.check_disk", lambda *_: None)
+    monkeypatch.setattr("rlhf.jobs.preflight.machine.check_disk", lambda *_: None)
     check = ["check", "rl", "--configs", config_file(model__precision="bf16")]
     printed = cli(*check)
     if not needed:

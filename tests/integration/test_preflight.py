@@ -19,10 +19,10 @@ from rlhf.config.schema import Model
 from rlhf.config.unused import unused_keys
 from rlhf.data import corpus
 from rlhf.errors import InputError
-from rlhf.jobs.early_checks import Given, check_early
-from rlhf.jobs.machine import check_disk
+from rlhf.jobs.preflight.early_checks import Given, check_early
+from rlhf.jobs.preflight.machine import check_disk
 from rlhf.jobs.run import checked_job
-from rlhf.models.precision import Precision
+from rlhf.models.weights.precision import Precision
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training import costs
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
@@ -261,7 +261,7 @@ def test_the_12b_job_is_estimated_to_fit(extra, limit):
         "vocab_size": 50288,
     }
     size = costs.Size.of(transformers.GPTNeoXConfig(**shape), Model())
-    setup = costs.Setup(6, True, Precision("fp16", True), zero_stage=2, offloads_optimizer=True)
+    setup = costs.Setup(6, True, Precision("fp16", True), sharding=2, offloads_optimizer=True)
     estimate = costs.estimate_memory(config, size, setup, 2032, samples=True, frozen=[2 * 1.31e9])
     assert size.total == pytest.approx(11.84e9, rel=0.001)
     assert 24e9 < estimate.device_peak < limit

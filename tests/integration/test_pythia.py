@@ -4,12 +4,13 @@ import torch
 from kit import compare_with_plain, load, plain
 
 from rlhf.backends.attention import PaddedAttention
-from rlhf.data.builtin import review_openers
-from rlhf.models import loading, precision
-from rlhf.models.descriptions import describe
-from rlhf.models.layout import Packed
-from rlhf.models.precision import FP32, Precision
+from rlhf.data.readers.builtin import review_openers
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
+from rlhf.models.layers.layout import Packed
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights import precision
+from rlhf.models.weights.precision import FP32, Precision
 from rlhf.types import Tokens
 
 
@@ -25,7 +26,7 @@ def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
 
 
 def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypatch):
-    """The last layer's attention runs in fp64 here, since its noise would hide what the int16 products do.
+    """The last layer's attention runs in fp64 here, since its noise would hide what the int16 matmuls do.
 
     A head's scores there pass 100,000, where fp32 sums blur them by hundredths of a nat. With texts 20 to 23 that moves
     the gradient by several percent or hardly at all, depending on the last bit of the inputs.

@@ -11,8 +11,8 @@ import torch
 
 import rlhf
 from rlhf.jobs import run
+from rlhf.models.layers.quantization import BYTES_PER_WEIGHT, QuantizedLinear, bitsandbytes
 from rlhf.models.prediction import Distribution
-from rlhf.models.quantization import BYTES_PER_WEIGHT, QuantizedLinear, bitsandbytes
 
 QLORA = {"model__lora": {}, "model__quantize": "4bit"}
 WIDE = {"hidden_size": 64, "intermediate_size": 128}

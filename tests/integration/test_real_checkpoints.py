@@ -21,10 +21,11 @@ from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.config.schema import Memory, Model, Reward
 from rlhf.jobs import run as runner
 from rlhf.jobs.inference import InferenceModel
-from rlhf.models import loading, tuning
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import Precision
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights import tuning
+from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 
 BRIEF = {"train__max_steps": 2, "rl__iterations": 1, "train__eval_size": 2, "sampling__max_new_tokens": 4}
@@ -118,7 +119,7 @@ def test_a_nested_config_gives_the_text_models_limits_and_sizes(train, tiny, no_
         ("gemma3", {}, "model.language_model."),
     ],
 )
-def test_only_the_chosen_text_layers_train_and_each_of_their_products(tiny, kind, settings, prefix):
+def test_only_the_chosen_text_layers_train_and_each_of_their_matmuls(tiny, kind, settings, prefix):
     model, settings = loading.load_language_model(describe(tiny(kind))), Model(**settings)
     linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and n.startswith(prefix)]
     tuning.freeze(model, settings, has_new_tokens=False)

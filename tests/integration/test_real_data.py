@@ -9,10 +9,10 @@ import templates
 from conversations import DIALOGUE, assistant, openings, system, user
 
 from reward_models.classifier import Renderer
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 from rlhf.jobs.run import checked_job
-from rlhf.models.descriptions import describe
+from rlhf.models.io.descriptions import describe
 
 
 @pytest.mark.parametrize(

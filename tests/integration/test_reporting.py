@@ -22,9 +22,9 @@ import rlhf
 from rlhf.config import load_config
 from rlhf.config.schema import Dataset
 from rlhf.errors import InputError
-from rlhf.models import loading
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
+from rlhf.models.weights.precision import FP32
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import printable

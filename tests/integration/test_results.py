@@ -16,9 +16,9 @@ from rlhf.config import load_config
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
-from rlhf.jobs.evaluate import PassRule, pass_rates
-from rlhf.jobs.generate import Selection
-from rlhf.models.descriptions import describe
+from rlhf.jobs.commands.evaluate import PassRule, pass_rates
+from rlhf.jobs.commands.generate import Selection
+from rlhf.models.io.descriptions import describe
 from rlhf.rollout.draws import truncate_
 from rlhf.types import Prompt, Record
 

@@ -20,7 +20,7 @@ from rlhf.config import load_config
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, RunError
 from rlhf.jobs.run import checked_job, load
-from rlhf.models.checkpoint import Checkpoint
+from rlhf.models.io.checkpoint import Checkpoint
 from rlhf.training.checkpoints import writer
 from rlhf.training.engines.base import Engine
 

@@ -70,7 +70,7 @@ def test_a_wrong_cache_is_switched_off(train, cpp, monkeypatch, caplog):
 
 def test_the_record_leaves_out_paths_that_the_run_does_not_use(train, tiny):
     train("sft", model__name=tiny("llama"), train__max_steps=1)
-    assert recorded_paths("run") == ["products", "attention", "repeated_tokens", "softmax", "adamw"]
+    assert recorded_paths("run") == ["matmuls", "attention", "repeated_tokens", "softmax", "adamw"]
 
 
 def test_a_path_that_fails_on_one_rank_is_off_on_both(recipe, fork_ranks, cpp):

@@ -14,10 +14,11 @@ from vllm_servers import StandIn
 
 import rlhf
 from rlhf.config.schema import Lora, Model
-from rlhf.jobs.servers import Servers
-from rlhf.models import loading, tuning
-from rlhf.models.descriptions import describe
-from rlhf.models.streaming import merged_weights
+from rlhf.jobs.trainers.servers import Servers
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
+from rlhf.models.io.streaming import merged_weights
+from rlhf.models.weights import tuning
 from rlhf.rollout.served.client import Client
 from rlhf.rollout.served.nccl import NcclTransfer
 from rlhf.world import World

@@ -12,7 +12,7 @@ import rlhf
 from rlhf.algorithms.rl.objectives import OBJECTIVES
 from rlhf.data.order import Seeds
 from rlhf.jobs import run
-from rlhf.models.plain import PlainDecoder
+from rlhf.models.forward.plain import PlainDecoder
 from rlhf.models.prediction import Distribution
 
 

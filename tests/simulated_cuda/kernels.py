@@ -84,15 +84,15 @@ def _paged_attention(
     ).clone()
 
 
-def _product(left, right, out_dtype):
+def _matmul(left, right, out_dtype):
     assert left.dtype == right.dtype and left.dtype in _HALF and out_dtype == torch.float32
     return left.float() @ right.float()
 
 
 _aten = torch.library.Library("aten", "IMPL")
-_aten.impl("mm.dtype", _product, "CPU")
-_aten.impl("mm.dtype_out", lambda *factors, out: out.copy_(_product(*factors)), "CPU")
-_aten.impl("addmm.dtype_out", lambda total, *factors, out: out.copy_(total + _product(*factors)), "CPU")
+_aten.impl("mm.dtype", _matmul, "CPU")
+_aten.impl("mm.dtype_out", lambda *factors, out: out.copy_(_matmul(*factors)), "CPU")
+_aten.impl("addmm.dtype_out", lambda total, *factors, out: out.copy_(total + _matmul(*factors)), "CPU")
 
 
 def _compile(function=None, real=torch.compile, **options):

@@ -34,7 +34,7 @@ def recomputed(
     replicas = world.size // config.parallel.tensor
     plans = micro_batches([len(episode) for episode in batch], replicas, config.memory.micro_batch_tokens)
     mine = world.share([group for plan in plans for group in plan])
-    for _ in range(world.lacking(len(mine))):  # a pass may gather weights, so all ranks make as many
+    for _ in range(world.padding_passes(len(mine))):  # a pass may gather weights, so all ranks make as many
         _logprobs([min(batch, key=len)], model, distribution)
     found = [
         zip(group, _logprobs([batch[index] for index in group], model, distribution), strict=True) for group in mine

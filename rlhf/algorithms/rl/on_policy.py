@@ -32,7 +32,7 @@ from rlhf.config.schema import RL, Config
 from rlhf.data.corpus import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
-from rlhf.models.precision import TOLERANCE
+from rlhf.models.weights.precision import TOLERANCE
 from rlhf.rollout.collector import Collector, InFlight
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampling import Sampler

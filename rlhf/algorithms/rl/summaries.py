@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from reward_models.contract import Sample
 from reward_models.totals import score_means
 from rlhf.algorithms.rl.controls import Moments
-from rlhf.rollout.dialogue import ENDINGS
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.running_episode import ENDINGS
 from rlhf.rollout.tools import FAULTS
 from rlhf.types import Json, Metrics
 

@@ -69,7 +69,7 @@ class Supervised(Algorithm):
         found: dict[int, T] = {}
         groups = by_token_budget([len(example) for example in mine], self.config.memory.micro_batch_tokens)
         # A pass may gather weights, so all ranks make as many.
-        for _ in range(self.world.lacking(len(groups))):
+        for _ in range(self.world.padding_passes(len(groups))):
             read([min(examples, key=len)])
         for group in groups:
             found.update(zip(group, read([mine[index] for index in group]), strict=True))

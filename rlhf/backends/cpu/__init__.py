@@ -11,17 +11,17 @@ from rlhf.backends.attention import Attend, KVCache
 from rlhf.backends.base import fast_path
 from rlhf.backends.cpu import attention, buffers, layers
 from rlhf.backends.cpu.adamw import CpuAdamW, row_norms
+from rlhf.backends.cpu.matmuls import CpuMatmuls
 from rlhf.backends.cpu.native import library
-from rlhf.backends.cpu.products import CpuProducts
 from rlhf.backends.modules import Repeats
 from rlhf.types import Ints
 
 _WORTH_SKIPPING = 0.8
 
 
-class CpuBackend(CpuProducts):
+class CpuBackend(CpuMatmuls):
     paths = (
-        *("products", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu"),
+        *("matmuls", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu"),
         *("softmax", "divergences", "nucleus", "adamw"),
     )
     install = staticmethod(layers.install)

@@ -23,7 +23,7 @@ _MOST_ROWS = 256
 
 class CudaBackend(Backend):
     is_gpu = True
-    steps_per_look = 16  # looking at the tokens stalls a GPU, so a finished row may run on for a few
+    sync_interval = 16  # looking at the tokens stalls a GPU, so a finished row may run on for a few
 
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -62,7 +62,7 @@ class CudaBackend(Backend):
     def parked(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().pin_memory()
 
-    def product_name(self) -> str:
+    def matmul_name(self) -> str:
         return f"{torch.cuda.get_device_name(self.device)}, CUDA {torch.version.cuda}"
 
     def fast_precisions(self) -> list[str]:
@@ -79,15 +79,15 @@ class CudaBackend(Backend):
         fitting = (torch.cuda.mem_get_info(self.device)[0] + unused) // (2 * bytes_per_row)
         return min(_MOST_ROWS, 1 << max(0, fitting.bit_length() - 1))
 
-    def set_product(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def set_matmul(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if self._sums_in_fp32(left, result.dtype):
             return torch.mm(left, right, out_dtype=result.dtype, out=result)
-        return super().set_product(result, left, right)
+        return super().set_matmul(result, left, right)
 
-    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if total is not None and self._sums_in_fp32(left, total.dtype):
             return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-        return super().add_product(total, left, right)
+        return super().add_matmul(total, left, right)
 
     def affine(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False

@@ -47,7 +47,7 @@ def attend(  # type: ignore[no-untyped-def]
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """For one row and one key head: the `GROUP` query heads that share it are the rows of the products."""
+    """For one row and one key head: the `GROUP` query heads that share it are the rows of the matmuls."""
     row, head = tl.program_id(0), tl.program_id(1)
     position, pages = tl.load(positions + row).to(tl.int32), table + row * width
     members, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)

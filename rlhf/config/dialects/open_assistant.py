@@ -195,7 +195,7 @@ def _supervised(t: Translation, trainer: str) -> None:
 
 def _precision(t: Translation, key: str) -> str:
     name = t.choose(key, _DTYPES, "auto")
-    if name == "fp16" and not launcher.has_gpu():
+    if name == "fp16" and not launcher.device_prefers_half():
         log.warning("%s is fp16, which does not suit a CPU, so the precision is chosen automatically.", t.source(key))
         return "auto"
     return name

@@ -27,10 +27,10 @@ class Family:
         "self_attn.k_proj",
         "self_attn.v_proj",
     )
-    exact_products: Callable[[PreTrainedConfig], tuple[str, ...]] = lambda config: ()  # in the body; never int16
-    # For tensor parallelism. All other products of a layer are split by their outputs.
+    exact_matmuls: Callable[[PreTrainedConfig], tuple[str, ...]] = lambda config: ()  # in the body; never int16
+    # For tensor parallelism. All other matmuls of a layer are split by their outputs.
     mlp_output: str = "mlp.down_proj"
-    joined_products: Callable[[PreTrainedConfig], dict[str, list[int]]] = lambda config: {}  # their outputs' parts
+    fused_projections: Callable[[PreTrainedConfig], dict[str, list[int]]] = lambda config: {}  # their outputs' parts
     share_heads: Callable[[nn.Module, int], None] = lambda attention, ranks: None  # tells it that it has fewer
     transposed_weights: bool = False  # [in, out]
     head_width: Callable[[PreTrainedConfig], int] = lambda config: config.hidden_size

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from rlhf.backends import backend_for
 from rlhf.models.families import Family
-from rlhf.models.fused_layers import FusedNorm, fuse_layers
+from rlhf.models.layers.fused_layers import FusedNorm, fuse_layers
 
 
 class _OffsetNorm(FusedNorm):

@@ -1,4 +1,4 @@
-"""GPT-2, whose products are `Conv1D` modules."""
+"""GPT-2, whose matmuls are `Conv1D` modules."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ FAMILY = Family(
     mlp_inputs=(),
     token_wise=lambda config: (),  # positions are added to the embeddings
     mlp_output="mlp.c_proj",
-    joined_products=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
+    fused_projections=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
     share_heads=_share_heads,
     transposed_weights=True,
     streamline=_streamline,

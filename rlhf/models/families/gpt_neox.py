@@ -10,7 +10,7 @@ from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXAttention
 from rlhf.backends import backend_for
 from rlhf.backends.modules import FunctionCtx, replace_module
 from rlhf.models.families import Family
-from rlhf.models.layout import Layout, attend
+from rlhf.models.layers.layout import Layout, attend
 
 
 class PackedNeoXAttention(GPTNeoXAttention):
@@ -59,6 +59,6 @@ FAMILY = Family(
     mlp_output="mlp.dense_4h_to_h",
     token_wise=lambda config: ("attention.query_key_value", *["mlp"] * config.use_parallel_residual),
     # Pythia's last attention scores are so large that rounding here is most of the error in the whole gradient.
-    exact_products=lambda config: (f"layers.{config.num_hidden_layers - 1}.attention.query_key_value",),
+    exact_matmuls=lambda config: (f"layers.{config.num_hidden_layers - 1}.attention.query_key_value",),
     streamline=streamline_neox,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from rlhf.models.families import Family
-from rlhf.models.fused_layers import FusedAttention, fuse_layers
+from rlhf.models.layers.fused_layers import FusedAttention, fuse_layers
 
 
 class _JoinedAttention(FusedAttention):
@@ -18,7 +18,7 @@ class _JoinedAttention(FusedAttention):
         return self.get_submodule("qkv_proj")(hidden).split([count * self.head_dim for count in heads], -1)
 
 
-def _joined_products(config: PreTrainedConfig) -> dict[str, list[int]]:
+def _fused_projections(config: PreTrainedConfig) -> dict[str, list[int]]:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
     return {"self_attn.qkv_proj": [count * size for count in heads], "mlp.gate_up_proj": [config.intermediate_size] * 2}
@@ -31,7 +31,7 @@ def _share_heads(attention: Any, ranks: int) -> None:
 
 
 FAMILY = Family(
-    joined_products=_joined_products,
+    fused_projections=_fused_projections,
     share_heads=_share_heads,
     mlp_inputs=("mlp.gate_up_proj",),
     token_wise=lambda config: ("self_attn.qkv_proj",),

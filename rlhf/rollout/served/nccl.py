@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rlhf.errors import brief
-from rlhf.models.streaming import Named, Whole
+from rlhf.models.io.streaming import Named, Whole
 from rlhf.rollout.calls import run_to_end
 from rlhf.rollout.served.client import Client, Fault
 from rlhf.rollout.served.weights import served_weights

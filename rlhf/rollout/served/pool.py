@@ -13,9 +13,9 @@ import torch
 
 from reward_models.event_loop import gathered
 from rlhf.errors import Diverged, RunError
+from rlhf.models.io.streaming import Whole
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.models.streaming import Whole
 from rlhf.rollout.served.client import Client, Fault
 from rlhf.rollout.served.nccl import NcclTransfer
 from rlhf.rollout.served.weights import FolderTransfer

@@ -9,14 +9,14 @@ import numpy as np
 
 from reward_models.event_loop import gathered, user_loop
 from rlhf.config.schema import DecodeRows, Sampling
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.calls import attempt, run_to_end
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
 from rlhf.rollout.stops import Ending
-from rlhf.world import World, whole
+from rlhf.world import World, full_weight
 
 
 class ServedSampler(Sampler):
@@ -30,7 +30,7 @@ class ServedSampler(Sampler):
         self.pool = pool
 
     def load_weights(self, model: LanguageModel, version: int) -> None:
-        self.weights, self.version = self.pool.publish(model, version, whole), version
+        self.weights, self.version = self.pool.publish(model, version, full_weight), version
 
     def pinned(self) -> Callable[[World, Callable[[], None]], Sampler]:
         twin = copy.copy(self)

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.config.schema import Lora
 from rlhf.errors import explain_file_errors
-from rlhf.models.streaming import (
+from rlhf.models.io.streaming import (
     Named,
     Whole,
     adapted_layers,

@@ -5,10 +5,10 @@ from typing import Any
 
 from reward_models.functions import reward_names
 from rlhf.config.layers import flatten
-from rlhf.config.schema import Config, Evaluation
+from rlhf.config.schema import Config, EvalSampling
 from rlhf.config.show import public_values
 from rlhf.errors import InputError, Problems
-from rlhf.models.checkpoint import STATE, Checkpoint, Damaged
+from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints.store import Checkpoints
 
@@ -26,7 +26,7 @@ _ALWAYS = (
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
-_EVALUATION = {*Evaluation.model_fields, "max_prompt_tokens", "max_turns", "max_episode_tokens"}
+_EVALUATION = {*EvalSampling.model_fields, "max_prompt_tokens", "max_turns", "max_episode_tokens"}
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:

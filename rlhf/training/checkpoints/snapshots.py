@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Train
 from rlhf.errors import FileError, InputError, RunError, explain_file_errors
-from rlhf.models.checkpoint import SCORE, Checkpoint, Damaged
+from rlhf.models.io.checkpoint import SCORE, Checkpoint, Damaged
 from rlhf.reporting.reporter import Reporter
 from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.checkpoints.writer import Writer

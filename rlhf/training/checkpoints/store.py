@@ -16,7 +16,7 @@ from rlhf.checksums import file_checksum
 from rlhf.errors import Diverged, explain_file_errors
 from rlhf.files import sync
 from rlhf.intervals import beats_clearly
-from rlhf.models.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
+from rlhf.models.io.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
 from rlhf.redaction import redact_values
 from rlhf.reporting.ledger import Ledger
 from rlhf.training.engines.base import Piece

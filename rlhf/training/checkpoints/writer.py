@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from rlhf.config.schema import Train
-from rlhf.models.checkpoint import STATE
+from rlhf.models.io.checkpoint import STATE
 from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, write_file
 from rlhf.training.engines.base import Engine, Piece
 from rlhf.training.host_memory import free_host_memory

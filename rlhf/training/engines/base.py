@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
 from rlhf.data.batching import micro_batches
-from rlhf.models.gathered import GatheredCopy
-from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
+from rlhf.models.layers.linear import drop_compute_copies, refresh_compute_copies
+from rlhf.models.weights.gathered import GatheredCopy
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
 from rlhf.world import World
@@ -124,7 +124,7 @@ class Engine(ABC):
         return self._copy.filled(layerwise=True) if self._copy else self.unsharded()
 
     @property
-    def shares_weights(self) -> bool:
+    def shards_weights(self) -> bool:
         return self._copy is not None
 
     @contextmanager
@@ -154,7 +154,7 @@ class Engine(ABC):
         return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
 
     def _renew_compute_copies(self) -> None:
-        if self.world.backend.is_gpu and not self.shares_weights:
+        if self.world.backend.is_launch_bound and not self.shards_weights:
             refresh_compute_copies(self.model)
         else:
             drop_compute_copies(self.model, frozen_too=False)

@@ -18,9 +18,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rlhf.config.schema import Config
 from rlhf.errors import RunError, brief
-from rlhf.models.gathered import GatheredCopy
-from rlhf.models.precision import Precision
-from rlhf.models.tuning import layer_stacks
+from rlhf.models.structure import layer_stacks
+from rlhf.models.weights.gathered import GatheredCopy
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import WEIGHT, Engine, LossModule, Piece, TensorReader
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.optimizers import parameter_groups, torch_optimizer
@@ -52,7 +52,7 @@ class DeepSpeedEngine(Engine):
             # The ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
             self._copy = GatheredCopy(model, self._fetch, precision.weight_dtype, world.device)
             self._all = dict(model.named_parameters())
-            self._share_out(accelerator.state.deepspeed_plugin.deepspeed_config, precision.weight_dtype)
+            self._shard(accelerator.state.deepspeed_plugin.deepspeed_config, precision.weight_dtype)
         self.engine, _ = accelerator.prepare(LossModule(model), self.optimizer)
         unset_hf_deepspeed_config()  # else, after ZeRO-3, every later from_pretrained would load empty weights
         model.eval()
@@ -104,7 +104,7 @@ class DeepSpeedEngine(Engine):
                 parameter.data = values
         yield
 
-    def _share_out(self, values: dict[str, Any], dtype: torch.dtype) -> None:
+    def _shard(self, values: dict[str, Any], dtype: torch.dtype) -> None:
         """A block at a time, where DeepSpeed would first put the whole model on the device."""
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.world.device)

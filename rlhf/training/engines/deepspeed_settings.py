@@ -17,7 +17,8 @@ from rlhf.config.layers import Layer, Merged, dotted, flatten
 from rlhf.config.schema import Config
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, Problems
-from rlhf.models.precision import Precision
+from rlhf.models.weights.precision import Precision
+from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
@@ -72,19 +73,19 @@ class DeepSpeedSettings:
             return self._flat.get(f"{precision.name}.enabled", not self.precision)
         return not self.precision
 
-    def fill_in(self, config: Config, ranks: int, on_gpu: bool) -> Config:
+    def fill_in(self, config: Config, world: World) -> Config:
         """The config, with the file's values for the keys that it leaves at their defaults."""
-        if self.precision == "fp16" and not on_gpu:
+        if self.precision == "fp16" and not world.backend.prefers_half:
             log.warning("%s switches on fp16, which DeepSpeed cannot run on a CPU, so that is ignored.", self.origin)
             del self.values["fp16"]["enabled"]
         merged = Merged()
         merged.add(Layer(config.model_dump(exclude_unset=True), "the run config"))
-        for key, theirs, name, _ in self._claims(config, ranks):
+        for key, theirs, name, _ in self._claims(config, world.size):
             if tuple(name.split(".")) not in merged.sources and "must divide" not in str(theirs):
                 merged.set(name, (theirs or None) if key == "gradient_clipping" else theirs, f"{self.origin}: `{key}`")
         return validate(merged)
 
-    def check(self, config: Config, ranks: int, on_gpu: bool) -> None:
+    def check(self, config: Config, world: World) -> None:
         problems = Problems()
         if "LOCAL_RANK" not in os.environ:
             problems.add(
@@ -98,10 +99,10 @@ class DeepSpeedSettings:
             )
         if "nvme" in self._flat.values():
             problems.add(f"{self.origin}: offloading to NVMe is not supported. Use the device `cpu`.")
-        if self.offloads_optimizer or not on_gpu:
+        if self.offloads_optimizer or not world.backend.has_own_memory:
             with problems.collect():
                 _check_compiler()
-        for key, theirs, name, ours in self._claims(config, ranks):
+        for key, theirs, name, ours in self._claims(config, world.size):
             if theirs != ours:
                 problems.add(
                     f"{self.origin}: `{key}` is {theirs}, but `{name}` is {ours}. "
@@ -187,6 +188,5 @@ def _check_compiler() -> None:
     if missing := [tool for tool in (os.environ.get("CXX", "c++").split()[0], "ninja") if not shutil.which(tool)]:
         raise InputError(
             f"DeepSpeed compiles its CPU Adam on first use, but {' and '.join(missing)} is not on the PATH. Install "
-            "g++ "
-            "and ninja, or run `rlhf` with no launcher, which needs neither."
+            "g++ and ninja, or run `rlhf` with no launcher, which needs neither."
         )

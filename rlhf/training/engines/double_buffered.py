@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
-from rlhf.models.linear import copy_holders
-from rlhf.models.precision import Precision
+from rlhf.models.layers.linear import copy_holders
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import StepResult, TensorReader
 from rlhf.training.engines.pipeline import PipelineEngine
 from rlhf.training.engines.stage import MicroBatch
@@ -72,7 +72,7 @@ class DoubleBufferedEngine(PipelineEngine):
     def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
         # While the batch before is open, its update is still to come, and so the newer weights are one update behind.
         version = self._newer if self._open else 1 - self._newer
-        earlier, self._open = self._open, _Batch(self._deal(terms, self._scales[version]), lr_factor)
+        earlier, self._open = self._open, _Batch(self.split_micro_batches(terms, self._scales[version]), lr_factor)
         for micro_batch in self._open.work:
             micro_batch.version = version
         self._ticks([*(earlier.work if earlier else [None] * len(self._open.work)), *self._open.work])

@@ -13,15 +13,15 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rlhf.config.schema import Config
-from rlhf.models.gathered import GatheredCopy
-from rlhf.models.linear import copy_holders
-from rlhf.models.precision import Precision
-from rlhf.models.tuning import layer_stacks
+from rlhf.models.layers.linear import copy_holders
+from rlhf.models.structure import layer_stacks
+from rlhf.models.weights.gathered import GatheredCopy
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import LossModule, Piece
 from rlhf.training.engines.pytorch import TorchEngine
 from rlhf.training.engines.tensor_parallel import Split, split_layers
 from rlhf.training.optimizers import total_norm
-from rlhf.world import World, joined
+from rlhf.world import World, all_gather
 
 
 class _Root(nn.Module):
@@ -51,7 +51,7 @@ class FsdpEngine(TorchEngine):
             splits, partial_sums = split_layers(policy, self._within)
         before = dict(model.named_parameters())
         shapes = {name: weight.shape for name, weight in before.items()}
-        self._root = self._shared_out(_Root(model), splits)
+        self._root = self._sharded(_Root(model), splits)
         self._all = dict(model.named_parameters())  # FSDP2 has put new ones in
         self._splits = {self._all[name]: splits[old] for name, old in before.items() if old in splits}
         self._partial_sums = {self._all[name] for name, old in before.items() if old in partial_sums}
@@ -73,7 +73,7 @@ class FsdpEngine(TorchEngine):
                 start = self._rows(len(parameter)).start * parameter.shape[1:].numel()
                 yield Piece(f"{kind}/{name}", parameter.shape, start, self._local(parameter, kind))
 
-    def _shared_out(self, root: _Root, splits: dict[Tensor, Split]) -> Any:
+    def _sharded(self, root: _Root, splits: dict[Tensor, Split]) -> Any:
         """A block at a time. Of a weight that still lies in its file, only this rank's rows are read."""
         device, dtype, done = self.world.device, self._precision.weight_dtype, set[Tensor]()
         mesh = DeviceMesh.from_group(self._across, self.world.backend.name) if self._replicas > 1 else None
@@ -134,8 +134,8 @@ class FsdpEngine(TorchEngine):
         if self._replicas > 1:
             padded = own.new_zeros(-(-len(parameter) // self._replicas), *own.shape[1:])
             padded[: len(own)] = own
-            own = torch.cat(joined(padded, self._across))[: len(parameter)]
-        return split.whole(joined(own, self._within)) if (split := self._splits.get(parameter)) else own
+            own = torch.cat(all_gather(padded, self._across))[: len(parameter)]
+        return split.whole(all_gather(own, self._within)) if (split := self._splits.get(parameter)) else own
 
 
 def _own(tensor: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
-from rlhf.models.gathered import GatheredCopy
-from rlhf.models.precision import Precision
+from rlhf.models.weights.gathered import GatheredCopy
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import WEIGHT, LossModule, Piece, StepResult
 from rlhf.training.engines.pytorch import TorchEngine
 from rlhf.training.engines.stage import MicroBatch, Stage
@@ -31,10 +31,10 @@ class PipelineEngine(TorchEngine):
     def __init__(self, model: Any, config: Config, world: World, precision: Precision) -> None:
         self.pipeline, self.index = config.pipeline, world.rank % config.pipeline.stages
         self._copy = GatheredCopy(model, lambda name: self.weight(name), torch.float32, world.device)
-        self._whole_shapes = {parameter: parameter.shape for parameter in model.parameters()}
+        self._full_shapes = {parameter: parameter.shape for parameter in model.parameters()}
         self.stage = Stage(model, self.index, self.pipeline.stages, world.device)
         super().__init__(model, config, world, precision)
-        self.shapes = {name: self._whole_shapes[parameter] for name, parameter in self.parameters.items()}
+        self.shapes = {name: self._full_shapes[parameter] for name, parameter in self.parameters.items()}
         grid, timeout = torch.arange(world.size).view(-1, self.pipeline.stages), config.train.timeout
         self.replica, self.replicas = world.rank // self.pipeline.stages, len(grid)
         self._stages = world.subgroup(grid.tolist(), timeout)
@@ -76,7 +76,7 @@ class PipelineEngine(TorchEngine):
         yield
 
     def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
-        work, stage = self._deal(terms, self.scale), self.stage
+        work, stage = self.split_micro_batches(terms, self.scale), self.stage
         ahead = self.pipeline.stages - 1 - self.index  # forward passes before the first backward one
         for micro_batch in work[:ahead]:
             self._exchange([], [(self._room_for_input(micro_batch), -1)])
@@ -96,7 +96,7 @@ class PipelineEngine(TorchEngine):
                 request.wait()
         return self._conclude(self._sum_up(work), lr_factor)
 
-    def _deal(self, terms: list[Term], scale: float) -> list[MicroBatch]:
+    def split_micro_batches(self, terms: list[Term], scale: float) -> list[MicroBatch]:
         """A short last batch leaves some empty. They run a stand-in that counts for nothing."""
         (term,), count = terms, self.pipeline.micro_batches
         ordered = sorted(term.examples, key=len)
@@ -165,7 +165,7 @@ class PipelineEngine(TorchEngine):
             return super()._update()
 
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        source, shape = self.stage.holders[parameter][0], self._whole_shapes[parameter]
+        source, shape = self.stage.holders[parameter][0], self._full_shapes[parameter]
         tensor = self._local(parameter, kind) if self.index == source else torch.empty(shape, device=self.world.device)
         dist.broadcast(tensor, group=self._stages, group_src=source)
         return tensor

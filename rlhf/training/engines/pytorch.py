@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import Config
-from rlhf.models.precision import Precision
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import WEIGHT, Engine, LossModule
 from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
 from rlhf.world import World

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.base import Loss
 from rlhf.models.language_model import inputs_of
-from rlhf.models.layout import Packed, run_body, shared_rows
-from rlhf.models.linear import copy_holders
-from rlhf.models.tuning import layer_stacks
+from rlhf.models.layers.layout import Packed, run_body, shared_rows
+from rlhf.models.layers.linear import copy_holders
+from rlhf.models.structure import layer_stacks
 from rlhf.training.engines.base import LossModule
 from rlhf.types import Tokens
 
@@ -87,7 +87,7 @@ class Stage:
         """Makes the postponed gradients of all micro-batches but the last `leaving`."""
         while len(self.postponed) > leaving:
             for weight, gradient in self.postponed.popleft():
-                # A product may come back transposed, and fused Adam reads a gradient in the order of its weight.
+                # A matmul may come back transposed, and fused Adam reads a gradient in the order of its weight.
                 weight.grad = gradient().contiguous() if weight.grad is None else weight.grad.add_(gradient())
 
     def _stand_in(self, module: nn.Module, reads_tokens: bool) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Splits each layer's heads and MLP over a group of ranks (Shoeybi et al. 2019).
 
-The parts are plain tensors, since the backends' products and attention do not take DTensors.
+The parts are plain tensors, since the backends' matmuls and attention do not take DTensors.
 """
 
 from dataclasses import dataclass
@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.backends.modules import FunctionCtx
-from rlhf.models.descriptions import text_config
 from rlhf.models.families import family_of
-from rlhf.models.tuning import text_body
+from rlhf.models.structure import text_body, text_config
 
 
 @dataclass(frozen=True)
 class Split:
     dim: int
-    sections: list[int]  # of a product that joins several, each of which is split on its own
+    sections: list[int]  # of a projection that joins several, each of which is split on its own
 
     def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         parts = [section.chunk(ranks, self.dim)[rank] for section in whole.split(self.sections, self.dim)]
@@ -40,7 +39,7 @@ def split_layers(model: PreTrainedModel, group: dist.ProcessGroup) -> tuple[dict
     Returns how each weight is to be split, and the whole ones of whose gradient each rank finds only a part.
     """
     family, ranks = family_of(model.config), dist.get_world_size(group)
-    joined, outputs = family.joined_products(text_config(model.config)), (family.attention_output, family.mlp_output)
+    joined, outputs = family.fused_projections(text_config(model.config)), (family.attention_output, family.mlp_output)
     splits, partial_sums = {}, set[Tensor]()
     for layer in text_body(model).get_submodule(family.layers).children():
         family.share_heads(layer.get_submodule(family.attention), ranks)
@@ -49,11 +48,11 @@ def split_layers(model: PreTrainedModel, group: dist.ProcessGroup) -> tuple[dict
             module.register_forward_pre_hook(partial(_entering, group), with_kwargs=True, prepend=True)
             last.register_forward_hook(partial(_leaving, group), prepend=True)
             for name, weight in module.named_parameters(prefix=part):
-                product = ".".join(name.split(".")[:2])
-                dim = _split_dim(name, weight, product == output, family.transposed_weights)
+                projection = ".".join(name.split(".")[:2])
+                dim = _split_dim(name, weight, projection == output, family.transposed_weights)
                 if dim is not None:
-                    splits[weight] = Split(dim, joined.get(product, [weight.shape[dim]]))
-                elif not (product == output and name.endswith("bias")):
+                    splits[weight] = Split(dim, joined.get(projection, [weight.shape[dim]]))
+                elif not (projection == output and name.endswith("bias")):
                     partial_sums.add(weight)
     return splits, partial_sums
 
@@ -74,10 +73,10 @@ def _entering(
     return inputs, options | {"hidden_states": _SumGradients.apply(options["hidden_states"], group)}
 
 
-def _leaving(group: dist.ProcessGroup, product: Any, _: object, output: Tensor) -> Tensor:
+def _leaving(group: dist.ProcessGroup, projection: Any, _: object, output: Tensor) -> Tensor:
     """Every rank has added the bias, which is wanted once."""
-    if product.bias is not None and dist.get_rank(group):
-        output = output - product.bias.detach()
+    if projection.bias is not None and dist.get_rank(group):
+        output = output - projection.bias.detach()
     return _SumResults.apply(output, group)
 
 

@@ -12,8 +12,8 @@ from rlhf.backends import backend_for
 from rlhf.backends.base import Backend
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
-from rlhf.models import precision
-from rlhf.models.precision import FP32, Precision
+from rlhf.models.weights import precision
+from rlhf.models.weights.precision import FP32, Precision
 from rlhf.world import World
 
 ASKS = re.compile(r"device\.type|\.is_(cpu|cuda|mps)\b|\.cuda\b|torch\.(accelerator|backends)|mkldnn|__class__ =")

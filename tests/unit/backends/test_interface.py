@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from rlhf import backends
 from rlhf.backends import backend_for
 from rlhf.backends.cpu import attention
-from rlhf.models.head import OwnLogits
-from rlhf.models.layout import shared_rows
+from rlhf.models.layers.head import OwnLogits
+from rlhf.models.layers.layout import shared_rows
 from rlhf.models.prediction import Distribution, Prediction
 from rlhf.rollout.divergence import truncated_kl
 from rlhf.rollout.draws import truncate_
@@ -31,15 +31,15 @@ def backend(request):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("rows", "int16"), [(3, False), (130, False), (17, True)])
-def test_products(backend, dtype, rows, int16):
+def test_matmuls(backend, dtype, rows, int16):
     random = np.random.default_rng(0)
     left, right, start = matrix(random, rows, 33).to(dtype), matrix(random, 33, 70).to(dtype), matrix(random, rows, 70)
     found = [
-        backend.product(left, right, int16),
-        backend.wide_product(left, right, int16),
-        backend.set_product(start.clone(), left, right, int16),
-        backend.add_product(None, left, right, int16),
-        backend.add_product(start.clone(), left, right, int16) - start,
+        backend.matmul(left, right, int16),
+        backend.wide_matmul(left, right, int16),
+        backend.set_matmul(start.clone(), left, right, int16),
+        backend.add_matmul(None, left, right, int16),
+        backend.add_matmul(start.clone(), left, right, int16) - start,
         backend.affine(left, right.t(), start[0], torch.float32, int16) - start[0],
     ]
     if packed := backend.prepack(right.t(), int16):

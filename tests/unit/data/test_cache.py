@@ -17,9 +17,9 @@ from conversations import CHAT
 
 from rlhf.config.schema import Dataset
 from rlhf.data import cache, corpus
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 
 FOLDER = Path("cache")
@@ -106,7 +106,7 @@ def test_a_change_to_the_toolkit_or_a_library_is_another_key(monkeypatch):
     monkeypatch.setattr(cache, "_code", cache._code.__wrapped__)
     keys = set()
     for code, version in ["a1", "a1", "b1", "b2"]:
-        Path("copy/rlhf/data/chat.py").write_text(code)
+        Path("copy/rlhf/data/templates/chat.py").write_text(code)
         monkeypatch.setattr(cache, "version", Mock(return_value=version))
         keys.add(keep("same").key)
     assert len(keys) == 3
@@ -122,7 +122,7 @@ def test_a_change_to_the_toolkit_or_a_library_is_another_key(monkeypatch):
 def test_a_printed_date_is_never_stale(monkeypatch, clock, kept):
     chat = ChatFormat(templates.tokenizer(clock + templates.SHAPES["plain turns"]))
     for day, hour in [(1, 9), (1, 17), (2, 9)]:
-        for module in ("rlhf.data.template", "transformers.utils.chat_template_utils"):
+        for module in ("rlhf.data.templates.template", "transformers.utils.chat_template_utils"):
             monkeypatch.setattr(f"{module}.datetime", Mock(now=Mock(return_value=datetime(2030, 5, day, hour))))
         ids, _ = start(chat=chat, limit=999)[0][0][0]
         assert chat.decode(ids).startswith(f"0{day} May")

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlhf.config.schema import Dataset
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
-from rlhf.data.records import Tally, read_records
+from rlhf.data.parsing.records import Tally, read_records
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.types import Record
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "000"}}]

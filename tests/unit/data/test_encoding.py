@@ -4,9 +4,9 @@ import kit
 import pytest
 from conversations import CHAT, DIALOGUE, assistant, user
 
-from rlhf.data.cells import LeftOut
 from rlhf.data.encoding import Encoder
-from rlhf.data.records import Tally
+from rlhf.data.parsing.records import Tally
+from rlhf.data.readers.cells import LeftOut
 from rlhf.types import Record
 
 

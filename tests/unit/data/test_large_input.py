@@ -11,10 +11,11 @@ import templates
 import transformers
 from conversations import assistant, read, system, user
 
-from rlhf.data import json_rows, long_texts, rendering
-from rlhf.data.chat import ChatFormat
-from rlhf.data.rows import MAX_MESSAGES
-from rlhf.data.template import Template
+from rlhf.data.readers import json_rows
+from rlhf.data.readers.rows import MAX_MESSAGES
+from rlhf.data.templates import long_texts, rendering
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.template import Template
 from rlhf.errors import InputError
 from rlhf.types import Record
 
@@ -85,7 +86,7 @@ def test_a_long_text_gets_the_same_tokens_from_windows_that_are_far_shorter(name
 
     for target, value in {"chat.WINDOW": 4000, "long_texts.WINDOW": 4000, "long_texts._OVERLAP": 256}.items():
         monkeypatch.setattr(f"rlhf.data.{target}", value)
-    monkeypatch.setattr("rlhf.data.chat.encode_in_windows", noted)
+    monkeypatch.setattr("rlhf.data.templates.chat.encode_in_windows", noted)
     (ours,) = chat.encode([draft])
     assert ours.ids == right.ids and max(sizes) < len(draft.text) / 2
     assert [ours.end_of(i) for i in range(len(ours.ids))] == [right.end_of(i) for i in range(len(right.ids))]

@@ -9,9 +9,9 @@ import templates
 from conversations import assistant, read, user
 
 from rlhf.config.schema import Dataset
-from rlhf.data.chat import ChatFormat
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 
 CALL = {"type": "function", "function": {"name": "clock", "arguments": {}}}

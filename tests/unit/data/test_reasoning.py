@@ -4,9 +4,9 @@ import pytest
 import templates
 from conversations import assistant, user
 
-from rlhf.data.call_forms import Malformed
-from rlhf.data.chat import ChatFormat
-from rlhf.data.tool_calls import call_parser
+from rlhf.data.templates.call_forms import Malformed
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.tool_calls import call_parser
 from rlhf.rollout.stops import StopRules
 from rlhf.rollout.tools import schema_of
 

@@ -20,9 +20,9 @@ from hypothesis import given, strategies
 
 from rlhf.config import load_config
 from rlhf.config.schema import Dataset
-from rlhf.data import arrow_rows, json_rows, table_rows
-from rlhf.data.records import Tally, read_records
-from rlhf.data.sources import read_rows
+from rlhf.data.parsing.records import Tally, read_records
+from rlhf.data.readers import arrow_rows, json_rows, table_rows
+from rlhf.data.readers.sources import read_rows
 from rlhf.errors import InputError
 
 TEXTS = ["007", "NA", "null", 'a "quoted", café; two\nlines', " padded ", "1.50"]

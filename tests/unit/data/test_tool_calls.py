@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sample_environments import echo
 
-from rlhf.data.call_forms import Malformed
-from rlhf.data.cells import LeftOut
-from rlhf.data.chat import ChatFormat
-from rlhf.data.tool_calls import call_parser
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.call_forms import Malformed
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.tool_calls import call_parser
 from rlhf.rollout.tools import schema_of
 
 EACH = "{% for key, value in f.arguments.items() %}"

@@ -1,7 +1,7 @@
 import numpy as np
 from pytest import approx
 
-from rlhf.jobs.compare import win_rate
+from rlhf.jobs.commands.compare import win_rate
 
 
 def test_win_rate_has_wilsons_interval_and_counts_a_tree_once():

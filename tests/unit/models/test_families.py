@@ -9,8 +9,8 @@ import transformers
 from kit import compare_with_plain, load, plain
 
 from rlhf.models import families
-from rlhf.models.layout import can_pack
-from rlhf.models.packed_model import CachedDecoder, PackedModel
+from rlhf.models.forward.packed_model import CachedDecoder, PackedModel
+from rlhf.models.layers.layout import can_pack
 from rlhf.types import Tokens
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}

@@ -6,11 +6,13 @@ import torch
 from kit import compare_with_plain, load, plain
 from torch.testing import assert_close
 
-from rlhf.backends.cpu import products
+from rlhf.backends.cpu import matmuls
 from rlhf.config.schema import Model
-from rlhf.models import head, linear, loading, tuning
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32, Precision
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
+from rlhf.models.layers import head, linear
+from rlhf.models.weights import tuning
+from rlhf.models.weights.precision import FP32, Precision
 
 
 @torch.no_grad()
@@ -27,7 +29,7 @@ def test_16_bit_products_keep_the_smallest_lora_update(tiny):
 
 
 def test_only_so_many_weights_are_prepacked(tiny, monkeypatch, either_kernels):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda left: True)
+    monkeypatch.setattr(matmuls, "_prefers_onednn", lambda left: True)
     monkeypatch.setattr(linear, "MOST_PREPACKED_BYTES", 20_000)
     model = load(tiny())
     layers = [module for module in model.modules() if hasattr(module, "compute_copy")]
@@ -39,14 +41,14 @@ def test_only_so_many_weights_are_prepacked(tiny, monkeypatch, either_kernels):
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama"])
 @pytest.mark.parametrize(("name", "tolerance"), [("bf16", 0.04), ("fp16", 0.005)])
 def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch, either_kernels):
-    monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
+    monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 2000)
     errors = kit.comparison_for(tiny(kind), 2)(load(tiny(kind), Precision(name)))
     assert 1e-5 < max(errors) < tolerance
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "gemma2"])
 def test_int16_products_stay_nearer_still(tiny, kind, monkeypatch, cpp):
-    monkeypatch.setattr(products, "_CACHED_NUMBERS", 2000)
+    monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 2000)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     errors = compare_with_plain(load(tiny(kind), Precision("int16")), plain(tiny(kind)), kit.random_batch(2, count=30))
     assert 1e-5 < max(errors) < 1e-3

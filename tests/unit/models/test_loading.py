@@ -8,8 +8,8 @@ from kit import plain, plain_logprobs
 from torch.testing import assert_close
 
 from rlhf.errors import InputError
-from rlhf.models import loading
-from rlhf.models.descriptions import describe
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 
 
 def test_a_language_model_is_never_used_with_a_random_scoring_head(tiny):

@@ -4,8 +4,8 @@ import kit
 import torch
 from kit import load
 
-from rlhf.models.offload import FrozenModel
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.offload import FrozenModel
 
 
 @torch.no_grad()

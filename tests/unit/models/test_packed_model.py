@@ -7,11 +7,12 @@ import torch
 from kit import compare_with_plain, load, plain, plain_logprobs
 from torch.testing import assert_close
 
-from rlhf.backends.cpu import products
-from rlhf.models import head, tuning
-from rlhf.models.layout import shared_rows
-from rlhf.models.packed_model import PackedModel
+from rlhf.backends.cpu import matmuls
+from rlhf.models.forward.packed_model import PackedModel
+from rlhf.models.layers import head
+from rlhf.models.layers.layout import shared_rows
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights import tuning
 from rlhf.types import Tokens
 
 
@@ -19,7 +20,7 @@ from rlhf.types import Tokens
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch, either_kernels):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
-    monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)  # and several blocks in each
+    monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 5000)  # and several blocks in each
     ours = load(tiny(kind))
     assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
     if checkpointing:

@@ -6,8 +6,8 @@ import torch
 from rlhf.backends import backend_for
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
-from rlhf.models import precision
-from rlhf.models.precision import Precision
+from rlhf.models.weights import precision
+from rlhf.models.weights.precision import Precision
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from rlhf.models import loading
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 from rlhf.models.scalar import shift_scores
+from rlhf.models.weights.precision import FP32
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "opt", "phi3", "gemma3_text", "gemma3"])

@@ -7,10 +7,12 @@ from kit import compare_with_plain, load, plain
 
 from rlhf.backends.cpu import attention
 from rlhf.config.schema import Model
-from rlhf.models import loading, tuning
-from rlhf.models.descriptions import describe
-from rlhf.models.precision import FP32
+from rlhf.models.io import loading
+from rlhf.models.io.descriptions import describe
 from rlhf.models.prediction import Distribution
+from rlhf.models.structure import layer_stacks
+from rlhf.models.weights import tuning
+from rlhf.models.weights.precision import FP32
 from rlhf.types import Tokens
 
 
@@ -22,7 +24,7 @@ def test_a_last_layer_that_skips_the_prompt(tiny, kind, checkpointing, monkeypat
     batch = [Tokens.of(prompt, [1, 2, 3]), Tokens.of(prompt, [1, 4]), Tokens.of(prompt[:9], [3] * 11)]
     if checkpointing:
         tuning.use_gradient_checkpointing(ours.model)
-    for layer in tuning.layer_stacks(ours.model)[0]:
+    for layer in layer_stacks(ours.model)[0]:
         next(layer.mlp.children()).register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert max(compare_with_plain(ours, plain(tiny(kind)), batch)) < 1e-4
     assert widths[:2] == [40 + 2 + 10, 3 + 11]
@@ -45,7 +47,7 @@ def test_the_first_layer_reads_a_repeated_token_once(tiny, kind, changes, skippi
     batch = [Tokens.of([5, 6, 5, 5, 7] * 3, [6, 7, 5, 8, 1]), Tokens.of([7, 6], [5, 5, 6, 9])]
     if checkpointing:
         tuning.use_gradient_checkpointing(ours.model)
-    for name, module in tuning.layer_stacks(ours.model)[0][0].named_modules():
+    for name, module in layer_stacks(ours.model)[0][0].named_modules():
         if hasattr(module, "compute_copy"):
             module.register_forward_pre_hook(lambda _, inputs, name=name: widths.update({name: inputs[0].shape[1]}))
     assert max(compare_with_plain(ours, plain(tiny(kind, **changes)), batch)) < 1e-4

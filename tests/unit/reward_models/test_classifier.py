@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from reward_models.classifier import Renderer
 from reward_models.contract import Turns
 from rlhf.config.schema import Reward
-from rlhf.data.chat import ChatFormat
+from rlhf.data.templates.chat import ChatFormat
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from reward_models.reward_set import RewardSet, score
 from rlhf.config import load_config
-from rlhf.data.chat import ChatFormat
 from rlhf.data.encoding import Encoder
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, RunError
 from rlhf.rollout.interaction import Interaction
 from rlhf.rollout.sampling import Response, Sampler

@@ -9,15 +9,15 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rlhf.backends.cpu import _nucleus_by_shortlist, attention, products
+from rlhf.backends.cpu import _nucleus_by_shortlist, attention, matmuls
 from rlhf.backends.cpu.native import library
 from rlhf.backends.logits import nucleus_by_histograms
 from rlhf.config.schema import Sampling
-from rlhf.data.chat import ChatFormat
 from rlhf.data.order import Seeds
-from rlhf.models import head
-from rlhf.models.precision import Precision
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.models.layers import head
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import Precision
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.draws import draw, noise_size, truncate_
 from rlhf.rollout.local_sampler import LocalSampler
@@ -31,7 +31,7 @@ PROMPTS = [tokens.ids.tolist() for tokens in kit.random_batch(0, count=9)] + [[7
 
 def sample(model, prompts, rows=64, end_ids=OFTEN, look=1, **settings):
     sampler = LocalSampler(CHAT, end_ids, Sampling(**{"max_new_tokens": 12} | settings), rows)
-    sampler.steps_per_look = look
+    sampler.sync_interval = look
     return sampler.sample(model, prompts, [Seeds(0).generator("test", index) for index in range(len(prompts))])
 
 
@@ -61,8 +61,8 @@ def test_prepacked_weights_and_runs_of_slots_score_as_the_trainer_does(
     tiny, kind, name, tolerance, monkeypatch, no_cpp
 ):
     monkeypatch.setattr(attention, "TILE", 2)
-    monkeypatch.setattr(products, "_PREPACKED_NUMBERS", 1500)  # one block for some layers, several for others
-    monkeypatch.setattr(products, "_prefers_onednn", lambda left: left.dtype == torch.float32)
+    monkeypatch.setattr(matmuls, "_PREPACKED_NUMBERS", 1500)  # one block for some layers, several for others
+    monkeypatch.setattr(matmuls, "_prefers_onednn", lambda left: left.dtype == torch.float32)
     model = load(tiny(kind), Precision(name))
     responses = sample(model, PROMPTS)
     loss, scored = model([r.tokens for r in responses]).loss(Distribution(320), lambda logprobs, _: logprobs.sum())
@@ -148,7 +148,7 @@ def test_a_broken_model_gives_logprobs_that_show_it(tiny, settings, either_kerne
 
 def test_the_exact_kl_is_the_same_in_chunks_and_blocks(tiny, monkeypatch, either_kernels):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(products, "_CACHED_NUMBERS", 5000)
+    monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 5000)
     batch, distribution = kit.random_batch(1, count=60), Distribution(320, 0.8)
     with torch.no_grad():
         sides = [load(tiny(seed=seed))(batch) for seed in (0, 1)]

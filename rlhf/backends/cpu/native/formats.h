@@ -1,4 +1,4 @@
-// The two forms that the operands of a product can take. A column of `depth` numbers becomes `lines(depth)` words.
+// The two forms that the operands of a matmul can take. A column of `depth` numbers becomes `lines(depth)` words.
 // `along` converts one column, and `across` `LANES` of them that lie side by side. Both call `put(line, words)` with
 // each vector, and return the scales.
 #pragma once
@@ -23,7 +23,7 @@ struct Fp32 {
 // Each column is scaled and rounded to integers, which lie two deep in a word.
 struct Int16 {
     static constexpr bool PAIRS = true;
-    // No sum can pass the product of two lengths, so with lengths under 2^15.5 none overflows 32 bits.
+    // No sum can pass the matmul of two lengths, so with lengths under 2^15.5 none overflows 32 bits.
     static constexpr float LONGEST = 46000, LARGEST = 32000;
 
     static Size lines(Size depth) { return parts(depth, 2); }

@@ -51,7 +51,7 @@ INLINE void store(Bf16* to, Floats values, Size count = LANES) {
     for (Size lane = 0; lane < count; lane++) to[lane] = halves[lane];
 }
 
-// e^x for x <= 0, to 3e-7. Under e^-50 it is zero, since denormal numbers would slow later products a hundredfold.
+// e^x for x <= 0, to 3e-7. Under e^-50 it is zero, since denormal numbers would slow later matmuls a hundredfold.
 INLINE Floats exponential(Floats x) {
     const float shifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
     const Floats shifted = x * 1.44269504f + shifter, power = shifted - shifter;

@@ -9,10 +9,10 @@ from simulated_cuda import DeviceFault, counting, simulated_gpu
 from rlhf.backends import backend_for
 from rlhf.backends.cuda import paged_cache
 from rlhf.config.schema import Sampling
-from rlhf.data.chat import ChatFormat
-from rlhf.models import packed_model
-from rlhf.models.linear import drop_compute_copies, refresh_compute_copies
-from rlhf.models.precision import FP32, Precision
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.models.forward import packed_model
+from rlhf.models.layers.linear import drop_compute_copies, refresh_compute_copies
+from rlhf.models.weights.precision import FP32, Precision
 from rlhf.rollout.local_sampler import LocalSampler
 
 CHAT = ChatFormat(kit.make_tokenizer())

@@ -18,10 +18,11 @@ from rlhf.backends.cuda.softmax import score_
 from rlhf.backends.modules import rotated
 from rlhf.config.schema import Memory, Model, Reward
 from rlhf.jobs.inference import InferenceModel
-from rlhf.models import loading, precision
-from rlhf.models.layout import shared_rows
-from rlhf.models.precision import Precision
+from rlhf.models.io import loading
+from rlhf.models.layers.layout import shared_rows
 from rlhf.models.prediction import Distribution
+from rlhf.models.weights import precision
+from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import Engine
 from rlhf.types import Tokens
 

@@ -1,0 +1,1 @@
+"""From rows to records, in each layout that data sets use."""

@@ -1,0 +1,295 @@
+"""Recognises a data set's layout, and yields the records that suit a purpose. What is left out is counted."""
+
+import itertools
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from rlhf.config.schema import Dataset
+from rlhf.data.parsing import layouts, oasst
+from rlhf.data.parsing.labels import is_undesirable, without_class_labels
+from rlhf.data.parsing.messages import as_tools
+from rlhf.data.parsing.prompt_parts import join_prompt_parts, with_lettered_answers
+from rlhf.data.readers.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, parsed
+from rlhf.data.readers.rows import Row, Rows, check_message_count, numbered, within_limits
+from rlhf.data.readers.sources import find_rows
+from rlhf.errors import InputError, excerpt, suggest
+from rlhf.types import Json, Message, Purpose, Record
+
+log = logging.getLogger(__name__)
+
+_TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
+_MEDIA_FILE = re.compile(r"(?i)^data:(image|audio|video)/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac)$")
+_CELL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!")
+_MANY = 0.2
+# The version of the rules by which data is read and split. A checkpoint names its own, and its run keeps them, or a
+# resume would train on other records, some of them held out. Version 1 is that of release 0.1.
+RULES = 2
+
+
+@dataclass
+class Tally:
+    """What became of one data set."""
+
+    path: str
+    layout: str = "empty"
+    records: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    cut: Counter[str] = field(default_factory=Counter)
+    columns: set[str] = field(default_factory=set)
+    notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
+    encoded: int = 0  # the records that became examples
+    too_long: int = 0  # and those that did not fit
+    incomplete: int = 0  # and those that the chat format cannot hold
+    prompt_parts: set[str] = field(default_factory=set)  # the columns that were added to the prompts
+
+    def leave_out(self, reason: str, count: int = 1) -> None:
+        """For records that were already counted in."""
+        self.records -= count
+        self.dropped[reason] += count
+
+    def add(self, later: "Tally") -> None:
+        self.records, self.encoded, self.too_long = self.records + later.records, later.encoded, later.too_long
+        self.incomplete = later.incomplete
+        for counts, more in ((self.dropped, later.dropped), (self.cut, later.cut), (self.notes, later.notes)):
+            counts.update(more)
+
+    def is_many(self, count: int) -> bool:
+        """Of the records that were to become examples."""
+        return count > _MANY * (self.encoded + self.too_long + self.incomplete)
+
+    def warn(self) -> None:
+        for note, count in self.notes.items():
+            log.warning("%s: %s records %s.", self.path, f"{count:,}", note)
+
+    def report(self) -> None:
+        many = self.cut.total() + self.dropped.total() > _MANY * (self.records + self.dropped.total())
+        log.log(logging.WARNING if many else logging.INFO, "%s.", self)
+        self.warn()
+
+    def __str__(self) -> str:
+        notes = [f"{count:,} left out ({reason})" for reason, count in self.dropped.items()]
+        notes += [f"{count:,} cut ({reason})" for reason, count in self.cut.items()]
+        notes += [f"`{name}` is part of the prompt" for name in sorted(self.prompt_parts)]
+        return "; ".join([f"{self.path}: {self.records:,} records, layout {self.layout}", *notes])
+
+
+def read_records(
+    spec: Dataset, purpose: Purpose, tally: Tally, given: Iterable[Json] | None = None
+) -> Iterator[Record]:
+    return as_records(rows_of(spec, given).rows, spec, purpose, tally)
+
+
+def rows_of(spec: Dataset, given: Iterable[Json] | None, rules: int = RULES) -> Rows:
+    """`given` holds the rows if they come from memory instead of `spec.path`."""
+    if given is not None:
+        return Rows(map(within_limits, numbered(given, spec.path)), [None])
+    names = layouts.KNOWN_NAMES | {name.strip().lower() for name in spec.columns.values() if name}
+    return find_rows(spec, names, only_named=rules == 1)
+
+
+def as_records(
+    rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally, rules: int = RULES
+) -> Iterator[Record]:
+    if purpose == "rl" or rules == 1:
+        rows = (replace(row, checks_weights=False) for row in rows)
+    named = ((layouts.with_named_sides(_fields(row, spec), purpose), row) for row in rows)
+    for record in _parse(named, spec, purpose, tally, rules):
+        try:
+            fitted = _with_system(_fit(record, purpose, tally), spec.system, purpose, tally)
+        except LeftOut as reason:
+            tally.dropped[str(reason)] += 1
+            continue
+        tally.records += 1
+        tally.columns.update(fitted.columns)
+        yield fitted
+
+
+def _fields(row: Row, spec: Dataset) -> Fields:
+    if isinstance(row.value, Record):
+        return {"prompt": None}
+    if isinstance(row.value, str):
+        return {"prompt": row.value}
+    if isinstance(row.value, list):
+        return {"messages": row.value}
+    fields = lower_keys(row.value, row)
+    renamed = {ours.lower(): theirs.strip().lower() for ours, theirs in spec.columns.items() if theirs}
+    picked = {ours: _column(fields, theirs, row) for ours, theirs in renamed.items()}
+    # The user's choice of a prompt outranks any other column that looks like one.
+    hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & {*layouts.CONTEXT_NAMES, "text"} else ())}
+    hidden |= {ours.lower() for ours, theirs in spec.columns.items() if not theirs}
+    kept = {name: value for name, value in fields.items() if name not in hidden}
+    return kept | picked
+
+
+def _column(fields: Fields, name: str, row: Row) -> Json:
+    """A dotted name reaches into objects and lists."""
+    if name in fields:
+        return fields[name]
+    value: Json = fields
+    for depth, part in enumerate(parts := name.split(".")):
+        value = parsed(value)
+        inside = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
+        inside = lower_keys(inside, row) if isinstance(inside, dict) else {}
+        if part not in inside:
+            known = [".".join([*parts[:depth], key]) for key in inside] or [".".join(parts[:depth])]
+            raise row.error(f"`columns` names `{name}`, which this record lacks. {suggest(name, known)}")
+        value = inside[part]
+    return value
+
+
+def _parse(
+    rows: Iterator[tuple[Fields, Row]], spec: Dataset, purpose: Purpose, tally: Tally, rules: int
+) -> Iterator[Record]:
+    if not (first := next(rows, None)):
+        return
+    rows = itertools.chain([first], rows)
+    if name := oasst.detect(first[0]):
+        tally.layout = name
+        yield from oasst.records(name, rows, spec, purpose, tally.dropped)
+        return
+    if not (layout := layouts.detect(first[0])):
+        raise first[1].error(
+            f"no known layout has the fields {list(first[0])}. Map them with `columns: {{prompt: YOUR_NAME}}`; "
+            "docs/data.md lists the layouts."
+        )
+    tally.layout = layout.name
+    others = [name for name, value in first[0].items() if name not in layout.needs and isinstance(value, str)]
+    if purpose == "sft" and layout.name == "prompts" and others:
+        raise first[1].error(
+            f"none of {others} is known as a reply. Name it, as in `columns: {{completion: {others[0]}}}`, or train on "
+            f"the prompts as plain text with `columns: {{text: {layout.needs[0]}}}`."
+        )
+    mapped, reads_labels = {name.lower() for name in spec.columns}, purpose == "sft"
+    if reads_labels and rules > 1 and "label" in first[0] and "label" not in mapped:
+        rows = without_class_labels(rows)
+    if rules > 1 and "answer" in first[0]:
+        rows = with_lettered_answers(rows)
+    consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
+    for fields, row in rows:
+        if missing := [name for name in layout.needs if name not in fields]:
+            raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
+        try:
+            record = row.value if isinstance(row.value, Record) else layout.parse(fields, row)
+            check_message_count(len(record.messages), row)
+            if reads_labels and (record.replies or not record.plain) and is_undesirable(fields):
+                raise LeftOut("`label` is false")
+            if rules == 1 and any(isinstance(reply, list) for reply in record.replies):
+                raise LeftOut("the two sides differ before their last reply")
+            if rules > 1 and isinstance(row.value, dict):
+                _check_usable(fields, layout.needs, purpose)
+                if others and layout.name == "preferences" and not record.messages and "prompt" not in mapped:
+                    raise _lacks_a_prompt(max(others, key=lambda other: len(first[0][other])), row)
+                if record.messages and (layout.name != "text" or purpose == "rl"):
+                    tally.prompt_parts |= join_prompt_parts(record, fields, row)
+        except LeftOut as reason:
+            tally.dropped[str(reason)] += 1
+            continue
+        record.where = row.where
+        if isinstance(row.value, dict):
+            _read_template_inputs(record, fields, row, tally, rules)
+            named = {str(name).strip(): value for name, value in row.value.items()}
+            named |= {ours: fields[ours.lower()] for ours, theirs in spec.columns.items() if theirs}
+            record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
+        yield record
+
+
+def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> None:
+    if any(isinstance(cell := fields.get(name), str) and cell in _CELL_ERRORS for name in (*needed, "answer")):
+        raise LeftOut("a spreadsheet's error, such as #N/A")
+    if any(
+        _is_media(fields[name], name)
+        for name in ("image", "audio", "video", "images", "audios", "videos")
+        if name in fields
+    ):
+        raise LeftOut("images or other media")
+    # `rlhf generate` marks a response that a limit cut. Training on it would teach the model to stop there.
+    if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
+        raise LeftOut("`finished` is false")
+
+
+def _is_media(value: Json, column: str) -> bool:
+    """A column `image` may name a container instead."""
+    value = parsed(value)
+    if isinstance(value, str):
+        return bool(value.strip()) if column.endswith("s") else bool(_MEDIA_FILE.search(value.strip()))
+    if isinstance(value, list | dict):
+        return any(item is not None for item in (value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float | None)
+
+
+def _lacks_a_prompt(likeliest: str, row: Row) -> InputError:
+    return row.error(
+        f"the pair has no prompt under a known name. If `{likeliest}` is its prompt, set `columns: {{prompt: "
+        f"{likeliest}}}`. If the replies stand alone, set `columns: {{prompt: null}}`."
+    )
+
+
+def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally, rules: int) -> None:
+    tools = as_tools(fields.get("tools") or fields.get("functions"), row)
+    if tools is None:
+        tally.notes["have `tools` that are not function schemas, so the model does not see them"] += 1
+    options = parsed(fields.get("chat_template_kwargs")) or {}
+    if not isinstance(options, dict):
+        raise row.error(f"`chat_template_kwargs` should be an object, not {excerpt(repr(options), 60)}.")
+    beside = {name: fields[name] for name in _TEMPLATE_COLUMNS if not is_empty(fields.get(name))}
+    if "enable_thinking" in beside and rules > 1:
+        beside["enable_thinking"] = as_switch(beside["enable_thinking"], "enable_thinking", row)
+    record.tools = tools or []
+    record.options = beside | {name: value for name, value in options.items() if value is not None}
+
+
+def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Tally) -> Record:
+    if system and purpose == "sft" and record.plain:
+        tally.notes["are plain text, to which `system` does not apply"] += 1
+    elif system and not any(message["role"] == "system" for message in record.messages):
+        record.messages.insert(0, Message(role="system", content=system))
+        record.plain, record.context = False, record.context + 1
+    return record
+
+
+def _fit(record: Record, purpose: Purpose, tally: Tally) -> Record:
+    # A classifier may learn from replies alone, such as a good and a bad review.
+    if not record.opening.strip() and not (purpose == "rm" and record.replies and not record.messages):
+        raise LeftOut("empty prompt")
+    if purpose == "rm":
+        if len(record.replies) < 2:
+            raise LeftOut("fewer than two ranked replies")
+        if all(reply == record.replies[0] for reply in record.replies):
+            raise LeftOut("identical replies")
+    elif purpose == "rl":
+        messages, record.replies = record.messages, []
+        del messages[record.context or len(messages) :]
+        while messages[-1]["role"] not in ("user", "tool" if record.context else "user"):
+            messages.pop()
+    elif record.replies or not record.plain or tally.layout == "prompt_completion":
+        record = _for_sft(record, tally)
+    return record
+
+
+def _for_sft(record: Record, tally: Tally) -> Record:
+    if record.replies:
+        record = record.answered(record.replies[0])
+    elif tally.layout == "prompts":  # then the prompt is all there is to learn from
+        record = record.answered("") if record.prefill else record
+        record.prefill, record.context = "", 0
+    messages, record.plain = record.messages, False
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not answers:
+        is_nested = any(
+            isinstance(v, list | dict) for k, v in record.columns.items() if k.lower() in layouts.COMPLETION_NAMES
+        )
+        raise LeftOut(
+            "a reply that is a list or an object; a dotted name in `columns` picks its text"
+            if is_nested
+            else "no reply"
+        )
+    last = messages[answers[-1]]
+    if not (last["content"].removeprefix(record.prefill).strip() or last.keys() & {"tool_calls", "reasoning_content"}):
+        raise LeftOut("empty reply")
+    if answers[-1] < len(messages) - 1:
+        tally.cut["unanswered last message"] += 1
+        del messages[answers[-1] + 1 :]
+    return record

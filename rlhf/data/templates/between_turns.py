@@ -1,0 +1,72 @@
+"""The tokens that stand between one turn of the policy and its next.
+
+A conversation is never rendered again, since a template may rewrite its earlier turns. What follows a reply is read off
+a short stand-in conversation instead, and appended to the ids that were sampled.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.drafts import Draft
+from rlhf.data.templates.rendering import Rendering
+from rlhf.data.templates.template import any_of
+from rlhf.types import Message, Record, ToolCall
+
+_QUESTION = Message(role="user", content="Question")
+_CHARACTERS_PER_TOKEN = 64  # at most, so that a huge output is cut before it is tokenized
+
+
+class BetweenTurns:
+    def __init__(self, chat: ChatFormat) -> None:
+        self.chat = chat
+        # Also tags such as `</tool_response>`, which are not special, yet would let a tool's output forge a turn.
+        self._control = any_of({*chat.control_ids, *chat.template.own_tokens})
+
+    def ids(self, prompt: Record, last_id: int, observations: Sequence[Message]) -> list[int]:
+        """From a turn that ended in `last_id` up to where the next begins. A turn that is still open is closed."""
+        if not self.chat.templated:
+            return self.chat.literal("".join(f"\n\n{message['content']}" for message in observations) + "\n\n").ids
+        rendering = self._rendering(prompt, [_QUESTION, _reply_before(observations), *observations])
+        _, closing, rest = rendering.around(1)
+        pieces = (closing + rest).split(rendering.escape)  # apart, so that no control token can form
+        drafts = [Draft(piece, [], list, set(), rendering.escape) for piece in pieces]
+        ids = [token for encoded in self.chat.encode(drafts) for token in encoded.ids]
+        return ids[1:] if closing and ids[0] == last_id else ids
+
+    def check(self, prompt: Record, observations: Sequence[Message]) -> None:
+        """Raises `LeftOut` unless the stand-in gives the text that ends a whole, longer conversation."""
+        if not self.chat.templated:
+            return
+        exchange = [_reply_before(observations), *observations]
+        short, whole = (self._rendering(prompt, [_QUESTION, *exchange * count]) for count in (1, 3))
+        whole.check_complete()
+        _, closing, rest = short.around(1)
+        if not rest or not whole.text.endswith(closing + rest):
+            raise LeftOut("what the chat template writes between two turns depends on the turns before them")
+
+    def shortened(self, text: str, limit: int) -> str:
+        """An observation of at most `limit` tokens, and a note if it was longer."""
+        text = text.encode(errors="replace").decode()  # a tokenizer refuses half of a surrogate pair
+        start = text[: limit * _CHARACTERS_PER_TOKEN]
+        offsets = self.chat.literal(start).offsets
+        kept = start[: offsets[limit][0]] if len(offsets) > limit else start
+        return text if kept == text else f"{kept}\n[{len(text) - len(kept)} more characters were cut]"
+
+    def _rendering(self, prompt: Record, messages: list[Message]) -> Rendering:
+        # Some templates list the tools before the user's latest message, and here they stay where they first stood.
+        tools = prompt.tools if messages[-1]["role"] == "tool" else []
+        record = replace(prompt, messages=messages, tools=tools, prefill="")
+        return Rendering(self.chat.template, record, "new reply", self._control)
+
+
+def _reply_before(observations: Sequence[Message]) -> Message:
+    calls = [
+        ToolCall(type="function", id=result["tool_call_id"], function={"name": result["name"], "arguments": {}})
+        for result in observations
+        if result["role"] == "tool"
+    ]
+    return (
+        Message(role="assistant", content="", tool_calls=calls) if calls else Message(role="assistant", content="Reply")
+    )

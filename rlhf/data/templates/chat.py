@@ -1,0 +1,366 @@
+"""Conversations as tokens, in the format of one tokenizer."""
+
+import bisect
+import functools
+import json
+import logging
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from tokenizers import AddedToken, Encoding, Tokenizer
+
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.drafts import Draft, Encoded
+from rlhf.data.templates.long_texts import WINDOW, encode_in_windows
+from rlhf.data.templates.reasoning import CLOSE, OPEN
+from rlhf.data.templates.rendering import DROPPED_REASONING, LOST_REASONING, LOST_TOOLS, TYPED_CONTROL, Rendering
+from rlhf.data.templates.template import Refused, Span, Template, any_of
+from rlhf.data.templates.truncation import Content
+from rlhf.errors import InputError, excerpt
+from rlhf.types import Json, Message, Record, Tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+log = logging.getLogger(__name__)
+
+OPEN_ASSISTANT_TOKENS = ["<|system|>", "<|prefix_begin|>", "<|prefix_end|>", "<|prompter|>", "<|assistant|>"]
+OPEN_ASSISTANT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ {'system': '<|system|>', 'user': '<|prompter|>', 'assistant': '<|assistant|>'}[message['role']] }}"
+    "{{ message['content'] }}{{ eos_token }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_REASONING_TAGS = (OPEN, CLOSE)  # data holds them and rewards read them, even where they are special
+_MARK_TOKENS = 32
+_switching = threading.Lock()  # of a tokenizer's mode, since sampling and scoring may each have a thread
+
+
+def add_control_tokens(tokenizer: "PreTrainedTokenizerFast", tokens: Sequence[str]) -> None:
+    vocabulary = tokenizer.get_vocab() if tokens else {}
+    if missing := [token for token in tokens if token not in vocabulary]:
+        tokenizer.add_special_tokens({"extra_special_tokens": missing}, replace_extra_special_tokens=False)
+
+
+class ChatFormat:
+    """Installs the chosen format in `tokenizer`, so that a saved tokenizer formats prompts as training did."""
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        choice: str = "auto",
+        has_conversations: bool = False,
+        added_tokens: Sequence[str] = (),
+        template_options: Mapping[str, Json] | None = None,
+        end_ids: Sequence[int] = (),
+    ) -> None:
+        """`end_ids` are those at which the model is known to stop, beside the tokenizer's EOS."""
+        self.tokenizer, self.is_chosen = tokenizer, choice != "auto"
+        vocabulary = tokenizer.get_vocab()
+        framing = f"{tokenizer.chat_template}{OPEN_ASSISTANT_TOKENS}"
+        words = [token for token in added_tokens if choice != "raw" and token not in framing]
+        for token in (token for token in added_tokens if token not in vocabulary):
+            if token in words:
+                tokenizer.add_tokens([AddedToken(token, normalized=False)])
+            else:
+                add_control_tokens(tokenizer, [token])
+        if choice == "auto":
+            takes_open_assistant = "<|prompter|>" in {*vocabulary, *added_tokens} or (
+                has_conversations and tokenizer.eos_token
+            )
+            choice = "template" if tokenizer.chat_template else "open_assistant" if takes_open_assistant else "plain"
+        if choice == "template" and not tokenizer.chat_template:
+            raise InputError(f"{tokenizer.name_or_path} has no chat template. Set `model.chat_format: auto`.")
+        if choice == "open_assistant":
+            if not tokenizer.eos_token:
+                raise InputError(f"{tokenizer.name_or_path} has no EOS token, which Open-Assistant's format needs.")
+            add_control_tokens(tokenizer, OPEN_ASSISTANT_TOKENS)
+            tokenizer.chat_template = OPEN_ASSISTANT_TEMPLATE
+        self.name, self.templated = choice, choice in ("template", "open_assistant")
+        self.control_ids = {t.content: index for index, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self._backend = _private_backend(tokenizer, self.control_ids.keys() & {*words, *_REASONING_TAGS})
+        for word in (*words, *_REASONING_TAGS):
+            self.control_ids.pop(word, None)
+        self._control = any_of(self.control_ids)
+        self._starts = {tokenizer.bos_token_id, tokenizer.cls_token_id} - {tokenizer.eos_token_id}
+        self._eos = tokenizer.eos_token_id
+        ends = set(filter(None, [tokenizer.eos_token, *map(self._backend.id_to_token, end_ids)]))
+        self.template = Template(tokenizer, template_options or {}, ends)
+        for option in template_options or ():
+            if not (self.templated and self.template.reads(option)):
+                log.warning(
+                    "`model.template_options.%s` has no effect: the %s format of %s does not read it.",
+                    *(option, choice, tokenizer.name_or_path),
+                )
+
+    @property
+    def turn_end_ids(self) -> tuple[int, ...]:
+        """The tokens that end the assistant's turn."""
+        with suppress(Refused):  # then each record is refused too, and the user is told there
+            return tuple(self.tokenizer.convert_tokens_to_ids(self.template.frame({}).stops if self.templated else []))
+        return ()
+
+    def inputs(self) -> list[object]:
+        """What decides the tokens of a text, as the cache takes it."""
+        own = type(self).__name__, self.name, self.is_chosen, self._eos, sorted(self._starts, key=str), self.control_ids
+        return [own, self._backend.to_str(), *self.template.inputs()]
+
+    def draft_prompt(self, record: Record) -> Draft:
+        """The text after which the assistant speaks."""
+        if not self.templated:
+            draft = self._joined(replace(record, messages=record.answered("").messages), apart=False)
+            return replace(draft, trained=[], add_eos=False, contents=lambda: draft.contents()[:-1])
+        source = record.answered("") if record.prefill else record
+        rendering = Rendering(self.template, source, "prefill" if record.prefill else "new reply", self._control)
+        rendering.check_complete()
+        return Draft(rendering.text, [], rendering.contents, rendering.notes, rendering.escape)
+
+    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
+        """A finished conversation. The assistant's words are trained, with the token that ends each of its turns.
+
+        With no template, a reply continues a lone prompt directly, unless `apart` puts a blank line between them.
+        With `close`, a template that leaves the last turn open gets the token that would end it.
+        """
+        if not self.templated:
+            return self._joined(record, apart)
+        rendering = Rendering(self.template, record, "closed", self._control)
+        rendering.check_complete()
+        replies = [reply for index in _trained(record) if (reply := rendering.reply(index, close))]
+
+        def contents() -> list[Content]:
+            return rendering.contents() + [Content("assistant", *reply.content) for reply in replies]
+
+        spans = [span for reply in replies for span in reply.spans]
+        return Draft(rendering.text, spans, contents, rendering.notes, rendering.escape)
+
+    def draft_document(self, text: str) -> Draft:
+        return self._joined(Record([Message(role="assistant", content=text)]), apart=False)
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
+        short = [draft for draft in drafts if len(draft.text) <= WINDOW]
+        whole = [draft.text for draft in short if draft.escape and draft.escape not in draft.text]
+        with _switching:
+            self._backend.encode_special_tokens = False
+            rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
+            self._backend.encode_special_tokens = self.name != "raw"
+            plain = iter(self._backend.encode_batch([draft.text for draft in short if not draft.escape]))
+        encoded = []
+        for draft in drafts:
+            if draft.escape and draft.escape in draft.text:
+                encoded.append(self._in_pieces(draft))
+            elif len(draft.text) > WINDOW:
+                encoded.append(self._long(draft))
+            elif draft.escape:
+                encoding = next(rendered)
+                encoded.append(Encoded(draft, encoding.ids, functools.partial(_end_of, encoding)))
+            else:
+                encoding = next(plain)
+                ends = [end for _, end in encoding.offsets]
+                encoded.append(self._framed(draft, encoding.ids, ends, encoding.special_tokens_mask))
+        return encoded
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        return self.encode([self._explained(self.draft_prompt, messages)])[0].ids
+
+    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
+        return self.encode([self._explained(functools.partial(self.draft, apart=apart), messages)])[0].tokens()
+
+    def document(self, text: str) -> list[int]:
+        return self.encode([self.draft_document(text)])[0].ids
+
+    def for_scoring(self, record: Record, limit: int, finished: bool = True) -> tuple[list[int], bool]:
+        """A conversation as a reward model reads it, and whether it was too long. It cannot be left out.
+
+        A reply that is not `finished` gets no token that would end it.
+        """
+
+        def ended(draft: Draft) -> Draft:
+            if finished or not self.templated:
+                return replace(draft, add_eos=draft.add_eos and finished)
+            return replace(draft, text=draft.text.removesuffix(self.template.frame({}).after_last_reply))
+
+        if self.templated:
+            rendering = Rendering(self.template, record, "closed", self._control)
+            draft = Draft(rendering.text, [], list, set(), rendering.escape)
+        else:
+            draft = self._joined(record, apart=not record.plain, strict=False)
+        ids = self.encode([ended(draft)])[0].ids
+        if len(ids) <= limit:
+            return ids, False
+        with suppress(LeftOut):
+            draft = self.draft(replace(record, context=len(record.messages) - 1), not record.plain, close=False)
+            return self.encode([ended(draft)])[0].tokens(limit).ids.tolist(), True
+        return [*ids[: limit // 2], *ids[limit // 2 - limit :]], True
+
+    def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
+        """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
+        with _switching:
+            self._backend.encode_special_tokens = self.name != "raw"
+            return self._backend.encode(text, pair, add_special_tokens=framed)
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
+        """Some tokenizers drop a leading space unless they see the tokens that came before."""
+        decode = functools.partial(self._backend.decode, skip_special_tokens=not keep_special)
+        context = [] if self.templated and self._ends_a_frame(after) else list(after[-4:])
+        head, whole = decode(context), decode([*context, *ids])
+        return whole[len(head) :] if whole.startswith(head) else decode(list(ids))
+
+    def reply_text(self, ids: Sequence[int], prompt: Sequence[int] = ()) -> str:
+        """As rewards read it: with no control tokens, and with its reasoning in `<think>` tags under any template."""
+        if not self.templated or self.template.reasoning.are_tags:
+            return self.decode(ids, prompt)
+        return self.without_marks(self.decode(ids, prompt, keep_special=True), self.opens_reasoning(prompt))
+
+    def without_marks(self, text: str, in_reasoning: bool = False) -> str:
+        """The same for text that was decoded with its control tokens."""
+        marks = self.template.reasoning
+        tagged = (
+            marks.as_tags(marks.opening * in_reasoning + text) if not marks.are_tags else OPEN * in_reasoning + text
+        )
+        return self._control.sub("", tagged.removeprefix(OPEN * in_reasoning))
+
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Whether the template has begun the reply's reasoning for it."""
+        end = self._backend.decode(list(prompt[-_MARK_TOKENS:]), skip_special_tokens=False)
+        return end.rstrip().endswith(self.template.reasoning.opening)
+
+    def _ends_a_frame(self, prompt: Sequence[int]) -> bool:
+        """Whether a reply starts after `prompt`, and does not go on from a prefill."""
+        return not prompt or prompt[-1] == self._last_of_frame
+
+    @functools.cached_property
+    def _last_of_frame(self) -> int | None:
+        with suppress(InputError):
+            return self.prompt([Message(role="user", content="?")])[-1]
+        return None
+
+    def _explained(self, draft: Callable[[Record], Draft], messages: Sequence[Message]) -> Draft:
+        try:
+            return draft(Record(list(messages)))
+        except LeftOut as cause:
+            raise InputError(
+                f"{self.tokenizer.name_or_path} cannot take the conversation that starts "
+                f"{excerpt(messages[0]['content'], 60)!r}: {cause}. Mend the data, or set `model.chat_format`."
+            ) from None
+
+    def _joined(self, record: Record, apart: bool, strict: bool = True) -> Draft:
+        """The texts alone. The last one is followed by EOS."""
+        messages, notes = record.messages, set()
+        if strict and any("tool_calls" in message for message in messages):
+            raise LeftOut(f"the {self.name} format has no tool calls")
+        separator = "\n\n" if self.name != "raw" and (apart or len(messages) > 2) else ""
+        contents, start = [], 0
+        for index, message in enumerate(messages):
+            contents.append(Content(message["role"], start, start + len(message["content"]), index))
+            start = contents[-1].end + len(separator)
+        text = separator.join(message["content"] for message in messages)
+        trained = [contents[index][1:3] for index in _trained(record)]
+        if len(messages) - 1 in _trained(record):
+            trained[-1] = (trained[-1][0] + len(record.prefill), len(text) + 1)
+        if self.name != "raw" and self._control.search(text):
+            notes.add(TYPED_CONTROL)
+        if any("reasoning_content" in message for message in messages):
+            notes.add(LOST_REASONING if "reasoning_content" in messages[-1] else DROPPED_REASONING)
+        if record.tools:
+            notes.add(LOST_TOOLS)
+        if record.options:
+            notes.add(f"have template options, which the {self.name} format leaves out")
+        return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
+
+    def _long(self, draft: Draft) -> Encoded:
+        def with_control_tokens(text: str) -> Encoding:
+            with _switching:
+                self._backend.encode_special_tokens = False
+                return self._backend.encode(text, add_special_tokens=False)
+
+        ids, ends = encode_in_windows(draft.text, with_control_tokens if draft.escape else self.literal)
+        if draft.escape:
+            return Encoded(draft, ids, ends.__getitem__)
+        frame = self.literal("a", framed=True)
+        own = [index for index, is_added in enumerate(frame.special_tokens_mask) if not is_added]
+        before, after = frame.ids[: own[0]], frame.ids[own[-1] + 1 :]
+        added = [1] * len(before) + [0] * len(ids) + [1] * len(after)
+        return self._framed(draft, [*before, *ids, *after], [0] * len(before) + [*ends] + [0] * len(after), added)
+
+    def _framed(self, draft: Draft, ids: list[int], ends: list[int], added: list[int]) -> Encoded:
+        """What the tokenizer puts before the text counts as ending at 0, and what follows as one character more."""
+        after = len(draft.text) + 1
+        ends = [after if index and added[index] else end for index, end in enumerate(ends)]
+        if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text brought its own
+            ids, ends = ids[1:], ends[1:]
+        if draft.add_eos and self._eos is not None and ids[-1:] != [self._eos]:
+            ids, ends = [*ids, self._eos], [*ends, after]
+        return Encoded(draft, ids, ends.__getitem__)
+
+    def _in_pieces(self, draft: Draft) -> Encoded:
+        """The template's control tokens become ids, and those that were typed in a message are spelled out."""
+        ids: list[int] = []
+        ends: list[int] = []
+        offset = 0
+        for index, piece in enumerate(self._control.split(draft.text)):
+            if index % 2:
+                ids.append(self.control_ids[piece])
+                ends.append(offset + len(piece))
+            else:
+                own = encode_in_windows(piece.replace(draft.escape, ""), self.literal)
+                escapes = [found.start() - n for n, found in enumerate(re.finditer(draft.escape, piece))]
+                ids += own.ids
+                ends += [offset + end + bisect.bisect_left(escapes, end) for end in own.ends]
+            offset += len(piece)
+        return Encoded(draft, ids, ends.__getitem__)
+
+
+class Seq2SeqFormat(ChatFormat):
+    """The encoder gets the conversation so far, and the decoder the last reply, each framed by the tokenizer."""
+
+    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
+        prompt = self.draft_prompt(replace(record, messages=record.messages[:-1], prefill=""))
+        return replace(prompt, reply=record.messages[-1]["content"])
+
+    def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
+        return [self._with_reply(encoded) for encoded in super().encode(drafts)]
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
+        return super().decode(ids, (), keep_special)
+
+    def _with_reply(self, prompt: Encoded) -> Encoded:
+        if (text := prompt.draft.reply) is None:
+            return prompt
+        (reply,), start = super().encode([self.draft_document(text)]), len(prompt.draft.text) + 1
+        content = Content("assistant", start + 1, start + 1 + len(text))
+        trained = [(start, content.end + 1)]
+        draft = replace(prompt.draft, trained=trained, contents=lambda: [*prompt.draft.contents(), content])
+        ends = [*map(prompt.end_of, range(len(prompt.ids)))]
+        ends += [content.start + reply.end_of(index) for index in range(len(reply.ids))]
+        return Encoded(draft, prompt.ids + reply.ids, ends.__getitem__)
+
+
+def _trained(record: Record) -> list[int]:
+    return [
+        index
+        for index, message in enumerate(record.messages)
+        if message["role"] == "assistant" and index >= record.context and message.get("weight", 1)
+    ]
+
+
+def _end_of(encoding: Encoding, token: int) -> int:
+    return cast(Span, encoding.token_to_chars(token))[1]
+
+
+def _private_backend(tokenizer: "PreTrainedTokenizerFast", not_special: set[str]) -> Tokenizer:
+    # Offsets must cover every character, blanks too, for spans of text to map to tokens.
+    source = tokenizer.backend_tokenizer.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
+    if not_special:
+        values = json.loads(source)
+        for token in values["added_tokens"]:
+            token["special"] &= token["content"] not in not_special
+        source = json.dumps(values)
+    backend = Tokenizer.from_str(source)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend

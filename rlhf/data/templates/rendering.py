@@ -1,0 +1,271 @@
+"""One conversation as a template's text, and where each of its messages lies there.
+
+Templates take replies apart, so a reply is never searched for or marked. It is what stands between the generation
+prompt and the token that ends the turn. The other messages are marked, and the marks must change nothing else.
+"""
+
+import bisect
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import TypeVar
+
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.template import Ending, Refused, Span, Template
+from rlhf.data.templates.truncation import Content
+from rlhf.types import Json, Message, Record
+
+T = TypeVar("T")
+
+TYPED_CONTROL = "hold control tokens, which stay text. If you formatted the text yourself, set `model.chat_format: raw`"
+DROPPED_REASONING = "hold reasoning that the chat format leaves out, so it is not trained"
+# Without these a reply answers another prompt, or skips the reasoning that the data is there to teach.
+LOST_SYSTEM = "have a system message that the chat template leaves out"
+LOST_TOOLS = "have tools, which the chat format leaves out"
+LOST_REASONING = "hold reasoning in their last reply that the chat format leaves out, so it is not trained"
+LOSSES = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
+_RECENT_MESSAGES = 8
+_UNCLEAR = "its turns cannot be told apart in the chat template's text"
+
+
+@dataclass(frozen=True)
+class Reply:
+    spans: list[Span]  # what is trained, with the token that ends the turn
+    content: Span  # the same without that token
+
+
+class Rendering:
+    def __init__(self, template: Template, record: Record, ending: Ending, control: re.Pattern[str]) -> None:
+        self.template, self.ending, self.notes = template, ending, set[str]()
+        options = record.options | ({"tools": record.tools} if record.tools else {})
+        everything = _all_text([*record.messages, options])
+        unused = (mark for mark in map(chr, range(0x10FFFD, 0xF0000, -1)) if mark not in everything)
+        self.escape, self._mark = next(unused), next(unused)
+        self.messages, self.options, self.prefill = record.messages, options, record.prefill
+        if control.search(everything):
+            self.notes.add(TYPED_CONTROL)
+            self.messages, self.options, self.prefill = self._escaped(
+                (record.messages, options, record.prefill), control
+            )
+        marks = template.has_own_marks and ending == "closed"
+        self.text, self._own_spans = template.render_with_marks(self.messages, self.options, ending, marks)
+        self._rendered = self.text  # `text` may gain a missing stop token
+
+    def check_complete(self) -> None:
+        """Templates pass over what they do not know."""
+        messages = self.messages
+        if any("tool_calls" in m for m in messages) and self._ignores([_without(m, "tool_calls") for m in messages]):
+            raise LeftOut("the chat template does not render tool calls")
+        for role in ("user", "tool", "system"):
+            own = [message["content"].strip() for message in messages if message["role"] == role]
+            doubtful = own and (role == "tool" or not self._holds_in_order(own))
+            if doubtful and self._ignores([m | {"content": self._mark} if m["role"] == role else m for m in messages]):
+                if role != "system":
+                    raise LeftOut(f"the chat template does not render {role} messages")
+                self.notes.add(LOST_SYSTEM)
+        for name in self.options:
+            if not self.template.reads(name):
+                self.notes.add(
+                    LOST_TOOLS if name == "tools" else f"have `{name}`, which the chat template does not read"
+                )
+
+    def reply(self, index: int, close: bool = True) -> Reply | None:
+        """None if the template's own marks leave it untrained. With `close`, `text` gains a stop that it lacks."""
+        message = self.messages[index]
+        start, limit = self._region(index)
+        begin = bisect.bisect(self._own_spans, start, key=itemgetter(1))
+        end = bisect.bisect_left(self._own_spans, limit, key=itemgetter(0))
+        own = [(first, last) for first, last in self._own_spans[begin:end] if first < last]
+        if self.template.has_own_marks and not own:
+            return None
+        if own and not (self._floor(start) <= own[0][0] and own[-1][1] <= limit):
+            raise LeftOut(_UNCLEAR)
+        start = own[0][0] if own else start
+        stop, end = self._stop(index, start, limit, close)
+        spans = [*own[:-1], (own[-1][0], max(own[-1][1], end))] if own else [(start, end)]
+        self._check_reply(index, "".join(self.text[first:last] for first, last in spans))
+        if self.prefill.strip() and message is self.messages[-1]:
+            begun = self.prefill.strip()
+            if (found := self.text.find(begun, max(0, start - len(begun)), stop)) < 0:
+                raise LeftOut("the chat template rewrites its prefill")
+            start = found + len(begun)
+            start += len(trail := self.prefill.partition(begun)[2]) * self.text.startswith(trail, start)
+            spans = [(max(first, start), last) for first, last in spans if last > start]
+        return Reply(spans, (start, stop))
+
+    def around(self, index: int) -> tuple[str, str, str]:
+        """A reply's text, the token that ends its turn, and all that follows."""
+        start, limit = self._region(index)
+        stop, end = self._stop(index, start, limit, close=False)
+        return self.text[start:stop], self.text[stop:end], self.text[end:]
+
+    def contents(self) -> list[Content]:
+        """The text of each user and tool message."""
+        places = {code: position for position, code in self._marks}
+        return [
+            Content(message["role"], places[2 * index], places[2 * index + 1], index)
+            for index, message in enumerate(self.messages)
+            if message["role"] in ("user", "tool") and {2 * index, 2 * index + 1} <= places.keys()
+        ]
+
+    def _region(self, index: int) -> Span:
+        """From where a reply starts to where the next message's text does."""
+        if self._follows_nothing(index):
+            if not (places := self._places.get(2 * index)) or self.messages[index].get("reasoning_content"):
+                raise LeftOut(_UNCLEAR)
+            later = (self._marks[place] for place in range(places[0], len(self._marks)))
+            return self._marks[places[0]][0], next((at for at, code in later if code > 2 * index + 1), len(self.text))
+        if index == len(self.messages) - 1 and not self._own_spans:
+            prompt = self.template.render(self.messages[:index], self.options, "new reply")
+            if self.text.startswith(prompt):
+                return len(prompt), len(self.text)
+        if len(recent := self._recent(index)) < index:
+            with suppress(LeftOut):  # the template may count the turns, and then needs all of them
+                return self._region_after([self._marked[each] for each in recent])
+        return self._region_after(self._marked[:index])
+
+    def _region_after(self, marked: list[Message]) -> Span:
+        *before, opening = self.template.render(marked, self.options, "new reply").split(self._mark)
+        if before and int(before[-1]) not in self._places:
+            raise LeftOut(_UNCLEAR)
+        place = self._places[int(before[-1])][-1] if before else -1
+        start = self._marks[place][0] if before else 0
+        limit = self._marks[place + 1][0] if place + 1 < len(self._marks) else len(self.text)
+        for candidate in (opening, opening.removesuffix(self.template.frame(self.options).optional_opening)):
+            if self.text.startswith(candidate, start, limit):
+                return start + len(candidate), limit
+        raise LeftOut(_UNCLEAR)
+
+    def _recent(self, index: int) -> list[int]:
+        """The first messages and those just before `index`. Rendering all of them for each reply would be quadratic.
+
+        An even number is left out, between two replies, so that the roles still follow each other as they did.
+        """
+        first = next(at for at, message in enumerate(self.messages) if message["role"] == "assistant")
+        for resume in range(index - _RECENT_MESSAGES, max(first, index - 4 * _RECENT_MESSAGES), -1):
+            if self.messages[resume]["role"] == "assistant" and not (resume - first) % 2:
+                return [*range(first), *range(resume, index)]
+        return list(range(index))
+
+    def _floor(self, start: int) -> int:
+        """Where the text of the message before `start` ends."""
+        earlier = reversed(range(bisect.bisect(self._marks, start, key=itemgetter(0))))
+        return next((self._marks[place][0] for place in earlier if self._marks[place][1] % 2), 0)
+
+    def _stop(self, index: int, start: int, limit: int, close: bool) -> Span:
+        """Where the token that ends a turn lies."""
+        message, frame = self.messages[index], self.template.frame(self.options)
+        answer = _answer(message)
+        after = found + len(answer) if (found := self.text.find(answer, start, limit)) >= 0 else start
+        if stop := frame.any_stop.search(self.text, after, limit):
+            return stop.span()
+        if frame.inner_stop and (found := self.text.rfind(frame.inner_stop, after, limit)) >= 0:
+            return found, found + len(frame.inner_stop)
+        if frame.missing_stop and index == len(self.messages) - 1:
+            self.text += (frame.missing_call_stop if "tool_calls" in message else frame.missing_stop) * close
+            return limit, len(self.text)
+        if frame.missing_stop and (found := self.text.rfind(frame.before_question, after, limit)) >= 0:
+            return found, found  # only text stands between the turns
+        raise LeftOut("the chat template does not end its turn")
+
+    def _check_reply(self, index: int, trained: str) -> None:
+        message = self.messages[index]
+        names = Counter(call["function"]["name"] for call in message.get("tool_calls", []))
+        if any(trained.count(name) < count for name, count in names.items()):
+            raise LeftOut("the chat template does not render tool calls")
+        inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+        if any(thought.strip() not in trained for thought in (inline, message.get("reasoning_content", ""))):
+            self.notes.add(LOST_REASONING if index == len(self.messages) - 1 else DROPPED_REASONING)
+        if _answer(message) in trained:
+            return
+        is_ignored = self._ignores_reply(index)
+        if is_ignored and names:
+            self.notes.add("hold text beside a tool call, which the chat template leaves out")
+        elif is_ignored or self._own_spans:
+            raise LeftOut("the chat template does not render or mark the reply")
+
+    def _holds_in_order(self, texts: list[str]) -> bool:
+        position = 0
+        return all((position := self.text.find(text, position)) >= 0 for text in texts)
+
+    def _ignores_reply(self, index: int) -> bool:
+        """Tried on the messages around it, where the template takes them alone."""
+        message, end = self.messages[index], min(index + _RECENT_MESSAGES, len(self.messages))
+        changed = message | {"content": message["content"] + "x"}
+        before, after = [self.messages[each] for each in self._recent(index)], self.messages[index + 1 : end]
+        with suppress(Refused):
+            texts = {
+                self.template.render([*before, own, *after], self.options, self.ending) for own in (message, changed)
+            }
+            return len(texts) == 1
+        return self._ignores([*self.messages[:index], changed, *self.messages[index + 1 :]])
+
+    def _ignores(self, changed: list[Message]) -> bool:
+        try:
+            return self.template.render(changed, self.options, self.ending) == self._rendered
+        except Refused:
+            return False
+
+    def _follows_nothing(self, index: int) -> bool:
+        """Whether a reply has no generation prompt of its own before it."""
+        return index == 0 or self.messages[index - 1]["role"] == "assistant"
+
+    @cached_property
+    def _marked(self) -> list[Message]:
+        """Message i has the codes 2i and 2i + 1 around its text. They go inside the blanks, which may be trimmed."""
+        marked = []
+        for index, message in enumerate(self.messages):
+            if message["role"] != "assistant" or (self._follows_nothing(index) and self.ending != "prefill"):
+                text = message["content"]
+                before, words, after = text.partition(text.strip()) if text.strip() else (text, "", "")
+                first, last = (f"{self._mark}{code}{self._mark}" for code in (2 * index, 2 * index + 1))
+                message = message | {"content": before + first + words + last + after}
+            marked.append(message)
+        return marked
+
+    @cached_property
+    def _marks(self) -> list[tuple[int, int]]:
+        """The position in `text` and the code of each mark, in order."""
+        pieces = self.template.render(self._marked, self.options, self.ending).split(self._mark)
+        if "".join(pieces[::2]) != self._rendered:
+            raise LeftOut(_UNCLEAR)
+        marks, position = [], 0
+        for text, code in zip(pieces[::2], pieces[1::2], strict=False):
+            marks.append((position := position + len(text), int(code)))
+        return marks
+
+    @cached_property
+    def _places(self) -> dict[int, list[int]]:
+        """Where each code is in `_marks`."""
+        places: dict[int, list[int]] = {}
+        for place, (_, code) in enumerate(self._marks):
+            places.setdefault(code, []).append(place)
+        return places
+
+    def _escaped(self, value: T, control: re.Pattern[str]) -> T:
+        """Breaks each typed control token with a character that is dropped after tokenizing has passed it over."""
+        if isinstance(value, str):
+            return control.sub(lambda found: found[0][0] + self.escape + found[0][1:], value)  # type: ignore[return-value]
+        if isinstance(value, Mapping):
+            return dict(self._escaped(list(value.items()), control))  # type: ignore[return-value]
+        if isinstance(value, list | tuple):
+            return type(value)(self._escaped(item, control) for item in value)
+        return value
+
+
+def _answer(message: Message) -> str:
+    return message["content"].rpartition("</think>")[2].strip()
+
+
+def _without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}  # type: ignore[return-value]
+
+
+def _all_text(value: Json) -> str:
+    if isinstance(value, list | tuple):
+        return "".join([item if isinstance(item, str) else _all_text(item) for item in value])
+    return _all_text([part for pair in value.items() for part in pair]) if isinstance(value, Mapping) else ""

@@ -1,0 +1,80 @@
+"""Reads the tool calls in a reply, and gives their arguments the types that the tools' schemas name."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rlhf.data.templates.call_forms import Malformed, as_function, form_of, literal, types_of
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.errors import brief
+from rlhf.types import Function, Json
+
+_TYPES: dict[str, type | tuple[type, ...]] = {
+    "integer": int,
+    "number": (int, float),
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+    "null": type(None),
+}
+
+
+@dataclass(frozen=True)
+class Parsed:
+    content: str  # what stands before the calls, with any reasoning
+    calls: list[Function]
+
+
+Parse = Callable[[Sequence[int], Sequence[int]], Parsed]  # takes the ids before a reply, and the reply's
+
+
+def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
+    """transformers' own parser if the tokenizer has a `response_template`. Raises `LeftOut` if there can be none."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+    form = None if getattr(chat.tokenizer, "response_template", None) else form_of(chat, tools)
+
+    def by_form(prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
+        assert form
+        marks, in_reasoning = chat.template.reasoning, chat.opens_reasoning(prompt)
+        text = chat.decode(reply, prompt, keep_special=True)
+        answer = marks.answer_start(text, in_reasoning)  # a call inside the reasoning is only a thought
+        start, calls = form.read(text[answer:])
+        return Parsed(chat.without_marks(text[: answer + start] if calls else text, in_reasoning).rstrip(), calls)
+
+    def parse(prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
+        found = by_form(prompt, reply) if form else _by_transformers(chat, tools, prompt, reply)
+        calls = [call | {"arguments": cast(call["arguments"], schemas.get(call["name"]))} for call in found.calls]
+        return Parsed(found.content, calls)
+
+    return parse
+
+
+def cast(value: Json, schema: Json) -> Json:
+    """Models write `"3"` for 3, and 3 for `"3"`. A value that cannot take the type stays as it is."""
+    if not isinstance(schema, dict):
+        return value
+    types = types_of(schema)
+    if isinstance(value, str) and types and "string" not in types:
+        read = literal(value.lower() if "boolean" in types else value)
+        read = int(read) if "integer" in types and isinstance(read, float) and read.is_integer() else read
+        value = read if any(isinstance(read, _TYPES.get(name, ())) for name in types) else value
+    if isinstance(value, float) and "integer" in types and "number" not in types and value.is_integer():
+        return int(value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and types - {"null"} == {"string"}:
+        return json.dumps(value)
+    if isinstance(value, list):
+        return [cast(item, schema.get("items")) for item in value]
+    if isinstance(value, dict):
+        properties, others = schema.get("properties", {}), schema.get("additionalProperties")
+        return {key: cast(item, properties.get(key, others)) for key, item in value.items()}
+    return value
+
+
+def _by_transformers(chat: ChatFormat, tools: Sequence[Json], prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
+    try:
+        message = chat.tokenizer.parse_response(list(reply), prefix=list(prompt), tools=list(tools))
+    except Exception as error:  # a response template may name any of several parsers
+        raise Malformed(brief(error)) from None
+    thought = message.get("reasoning_content") or message.get("thinking")
+    content = (f"<think>{thought}</think>" if thought else "") + (message.get("content") or "")
+    return Parsed(content, list(map(as_function, message.get("tool_calls") or ())))

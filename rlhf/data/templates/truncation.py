@@ -1,0 +1,96 @@
+"""Shortens a conversation by the text of its messages, so that the system message and each turn's frame stay."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlhf.data.readers.cells import LeftOut
+from rlhf.types import Tokens
+
+Side = Literal["left", "right", "none"]  # where a message is cut; with none, only whole exchanges go
+Mask = NDArray[np.bool_]
+
+
+class Content(NamedTuple):
+    """Where the text of a message lies, in characters or in tokens."""
+
+    role: str
+    start: int
+    end: int
+    message: int = -1  # its index in the conversation
+
+
+class TooLong(LeftOut):
+    """It cannot be made to fit."""
+
+
+def truncate(
+    tokens: Tokens, contents: Sequence[Content], limit: int, side: Side, spare: int = 0
+) -> tuple[Tokens, Mask]:
+    """Also returns which tokens stay.
+
+    The prompt is cut as if the reply were `spare` tokens longer, so that ranked replies keep one prompt.
+    """
+    kept, trained = np.ones(len(tokens), bool), np.zeros(len(tokens), bool)
+    trained[tokens.targets] = True
+    ordered = sorted(contents, key=lambda content: content.start)
+    if ordered and side == "right" and ordered[-1].role == "assistant":
+        _cut_end(kept, trained, ordered, limit)
+    elif ordered:
+        last_exchange = _drop_exchanges(kept, ordered, len(kept) + spare - limit)
+        if side != "none":
+            _cut_exchange(kept, trained, last_exchange, limit, side, spare)
+    if side == "none" and kept.sum() + spare > limit:
+        raise TooLong(f"longer than {limit:,} tokens")
+    if kept.sum() > limit or not any(kept[content.start : content.end].any() for content in contents):
+        raise _no_room(limit)
+    targets = np.flatnonzero(trained[kept]).astype(np.int32)
+    return Tokens(tokens.ids[kept], targets[targets > 0]), kept
+
+
+def _drop_exchanges(kept: Mask, contents: list[Content], excess: int) -> list[Content]:
+    """Returns the messages that stay. All user turns open alike, so the first one's opening serves a later one."""
+    questions = [content for content in contents if content.role == "user"] or contents[:1]
+    first = questions[0].start
+    resume = next((question for question in questions if question.start - first >= excess), questions[-1]).start
+    kept[first:resume] = False
+    return [content for content in contents if content.start >= resume]
+
+
+def _cut_exchange(kept: Mask, trained: Mask, contents: list[Content], limit: int, side: Side, spare: int) -> None:
+    """The question gives way down to half of the room. What follows it then loses its end."""
+    if (excess := int(kept.sum()) + spare - limit) <= 0:
+        return
+    question, *rest = contents if contents[0].role == "user" else [Content("user", 0, 0), *contents]
+    length = question.end - question.start
+    # The room is counted without what follows, which differs between ranked replies.
+    frame = int(kept[: rest[0].start].sum()) + len(kept) - rest[-1].end - length if rest else int(kept.sum()) - length
+    stays = min(length, max(length - excess, (limit - frame + 1) // 2))
+    if stays < min(length, max(1, limit // 16)):
+        raise _no_room(limit)
+    start = question.start + stays * (side == "right")
+    kept[start : start + length - stays] = False
+    if not rest or kept.sum() <= limit:
+        return
+    if rest[-1].role == "assistant":
+        _cut_end(kept, trained, rest, limit)
+        return
+    for content in rest:  # a prompt that ends in the results of tools
+        kept[max(content.start, content.end - max(0, int(kept.sum()) - limit)) : content.end] = False
+
+
+def _cut_end(kept: Mask, trained: Mask, contents: list[Content], limit: int) -> None:
+    """The frame that closes the last reply closes the last one that still starts in time."""
+    last = contents[-1]
+    room = limit - (len(kept) - last.end) + int((~kept).sum())
+    if fitting := [content for content in contents if content.role == last.role and content.start < room]:
+        kept[min(fitting[-1].end, room) : last.end] = False
+        trained[last.end :] &= fitting[-1].end <= room  # stopping in mid-reply must not be taught
+    else:
+        raise TooLong(f"its last turn does not start within {limit} tokens")
+
+
+def _no_room(limit: int) -> TooLong:
+    return TooLong(f"its system message and turn markers leave no room in {limit} tokens")

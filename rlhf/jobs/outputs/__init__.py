@@ -1,0 +1,1 @@
+"""Outputs that survive a kill or a full disk."""

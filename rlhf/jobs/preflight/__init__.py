@@ -1,0 +1,1 @@
+"""The checks and the derived defaults that come before training."""

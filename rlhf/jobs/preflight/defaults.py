@@ -1,0 +1,263 @@
+"""Fills in the keys that the user left unset, from the model and the data. docs/config.md has the rules."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rlhf.config.fields import AUTO
+from rlhf.config.layers import Layer, Merged, flatten
+from rlhf.config.schema import Config, Reward
+from rlhf.config.validation import validate
+from rlhf.data.corpus import Corpus
+from rlhf.data.encoding import Encoder
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.rendering import TYPED_CONTROL
+from rlhf.errors import InputError
+from rlhf.models.io.descriptions import Description, describe
+from rlhf.models.structure import output_width
+from rlhf.training.costs import Size
+from rlhf.types import Json, Prompt, Purpose
+
+log = logging.getLogger(__name__)
+
+_PLAIN_TOKENS, _CHAT_TOKENS, _REASONING_TOKENS = 256, 1024, 4096  # of a response
+_EPISODE_TOKENS = 4096
+_DOCUMENT_TOKENS = 4096  # plain text is split, so longer pieces would cost memory and save nothing
+_ASSUMED_CONTEXT = 8192  # of a model that has no positions to run out of
+_PROMPTS_TO_MEASURE = 256
+_LARGE_MODEL = 1e9  # parameters
+
+# A resumed run takes these from its checkpoint: what is derived, and what an earlier release had another default for.
+_KEPT = """sampling.max_prompt_tokens sampling.max_new_tokens sampling.max_episode_tokens sampling.stop train.max_tokens
+    train.truncation_side train.export optimizer.lr optimizer.head_lr rl.lam rl.mask_truncated""".split()  # noqa: SIM905
+_RESPONSE_LIMITS = ("sampling.max_new_tokens", "evaluation.max_new_tokens")
+
+
+class Choice(NamedTuple):
+    key: str
+    value: Json
+    reason: str
+    is_derived: bool = True  # and not taken from a checkpoint
+
+
+class Reader(NamedTuple):
+    """A model that must read all that is sampled or trained."""
+
+    name: str
+    tokens: int
+    reads_prompt: bool = True
+
+
+@dataclass
+class Defaults:
+    """Each method fills in some keys of `config`, and notes why in `choices`."""
+
+    config: Config
+    description: Description
+    chat: ChatFormat
+    corpus: Corpus | None = None
+    choices: list[Choice] = field(default_factory=list)
+
+    def keep(self, stored: Config, data_rules: int) -> None:
+        """A resumed run goes on with the values that it ran with."""
+        then, now = flatten(stored.model_dump()), flatten(self.config.model_dump())
+        kept = {key: then[key] for key in _KEPT if self._is_unset(key) and then[key] != AUTO}
+        if stored.train.truncation_side == "none" and any(
+            then[key] != now[key] and not self._is_unset(key) for key in _RESPONSE_LIMITS
+        ):
+            kept.pop("sampling.max_prompt_tokens", None)  # it was what the old response left
+        for index, (old, new) in enumerate(zip(stored.datasets, self.config.datasets, strict=False)):
+            if old.split_seed and "split_seed" not in new.model_fields_set:
+                kept[f"datasets.{index}.split_seed"] = old.split_seed
+        for index, (before, reward) in enumerate(zip(stored.rewards, self.config.rewards, strict=False)):
+            # Release 0.1 gave every reward model an EOS after a response that was cut.
+            inherits = before.append_eos and "append_eos" not in reward.model_fields_set
+            if (reward.model or reward.triton) and not reward.append_eos and (data_rules == 1 or inherits):
+                kept[f"rewards.{index}.append_eos"] = True
+            if reward.model and not reward.max_tokens and "max_tokens" not in reward.model_fields_set:
+                # It also cut a reward model's input, at the tokenizer's limit if that was lower.
+                limit = before.max_tokens or (_limit_in_release_1(reward) if data_rules == 1 else None)
+                kept |= {f"rewards.{index}.max_tokens": limit} if limit else {}
+        self._apply([Choice(key, value, "as the run had it", is_derived=False) for key, value in kept.items()])
+        self.choices = [choice for choice in self.choices if choice.value != now.get(choice.key)]
+
+    def for_sampling(self, readers: Sequence[Reader] = (), tools: Sequence[Json] = ()) -> None:
+        """The limits of a prompt, a response and an episode, and what ends a response."""
+        settings = self.config.sampling
+        context, holder = self._context([reader for reader in readers if reader.reads_prompt])
+        if self.config.has_turns and (settings.max_episode_tokens or context) < context:
+            context, holder = settings.max_episode_tokens or context, "`sampling.max_episode_tokens`"
+        is_measured = AUTO in (settings.max_prompt_tokens, settings.max_new_tokens)
+        prompts = self._prompts(tools, _PROMPTS_TO_MEASURE) if is_measured else []
+        self._choose_side("sampling.max_prompt_tokens")
+        if settings.max_new_tokens == AUTO:
+            self._choose_response(prompts, context, holder, readers, tools)
+        response = max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
+        prompt = max(map(len, prompts), default=0) if settings.max_prompt_tokens == AUTO else settings.max_prompt_tokens
+        if self.config.has_turns and not settings.max_episode_tokens:
+            usual = max(_EPISODE_TOKENS, 2 * (prompt + self.config.sampling.max_new_tokens))
+            why = f"all of {holder}" if context < usual else "room for several turns"
+            if settings.max_prompt_tokens == AUTO or settings.max_prompt_tokens < min(usual, context):
+                self._apply([Choice("sampling.max_episode_tokens", min(usual, context), why)])
+            context, holder = (context, holder) if context < usual else (usual, "an episode")
+        if settings.max_prompt_tokens == AUTO and response >= context:
+            raise InputError(
+                f"A response of {response:,} tokens leaves no room for a prompt in {holder}. Lower `max_new_tokens`."
+            )
+        self._choose("sampling.max_prompt_tokens", context - response, f"what a response leaves of {holder}")
+        if stops := getattr(self.description.generation_config, "stop_strings", None):
+            self._choose("sampling.stop", stops, "from the model's generation config")
+
+    def for_examples(self, is_plain_text: bool, readers: Sequence[Reader] = ()) -> None:
+        """The limit of a sequence that comes from the data."""
+        context, holder = self._context(readers)
+        self._choose_side("train.max_tokens")
+        if is_plain_text and context > _DOCUMENT_TOKENS:
+            self._choose("train.max_tokens", _DOCUMENT_TOKENS, "plain text is split into pieces of this length")
+        self._choose("train.max_tokens", context, f"all of {holder}")
+
+    def for_optimizer(self, trainer: str) -> None:
+        config = self.config
+        if config.optimizer.lr == AUTO:
+            follows_a_reward = trainer in ("rl", "dpo")
+            is_large = follows_a_reward and Size.of(self.description.config, config.model).total >= _LARGE_MODEL
+            rate, what = (1e-6, " of a model of 1B or more") if is_large else (1e-5, "")
+            if config.model.lora:
+                self._choose(
+                    "optimizer.lr",
+                    (1e-5 if is_large else 1e-4) if follows_a_reward else 2e-4,
+                    f"for LoRA adapters{what}",
+                )
+            else:
+                self._choose("optimizer.lr", rate, f"for the pretrained weights{what}")
+        has_critic = trainer == "rl" and config.rl.algorithm == "ppo"
+        if has_critic or trainer == "rm":
+            rate = self.config.optimizer.lr
+            is_new = not (config.rl.critic if has_critic else self.description.is_classifier)
+            # One step of Adam moves a linear head's output by up to its rate times its width.
+            fast = float(f"{1e-3 * min(1, 512 / output_width(self.description.config)):.1e}")
+            if is_new and 0 < rate < fast and config.optimizer.name != "sgd":
+                self._choose("optimizer.head_lr", fast, "the head starts from nothing")
+            self._choose("optimizer.head_lr", None, "the head learns at the rate of the other weights")
+
+    def _choose_response(
+        self, prompts: list[Prompt], context: int, holder: str, readers: Sequence[Reader], tools: Sequence[Json]
+    ) -> None:
+        settings, (tokens, why) = self.config.sampling, self._usual_response(prompts)
+        for reader in readers:
+            if reader.tokens < tokens and not reader.reads_prompt:
+                tokens, why = reader.tokens, f"what {reader.name} reads"
+        if settings.max_prompt_tokens != AUTO:
+            room = context - settings.max_prompt_tokens
+        elif tokens < context and sum(len(prompt) > context - tokens for prompt in prompts) <= len(prompts) / 20:
+            room = tokens
+        else:
+            # Many prompts need the room, so a response gives way, down to a quarter.
+            longest = context - max(1, min(tokens, context) // 4)
+            lengths = (min(len(prompt), longest) for prompt in self._prompts(tools, 2**31, longest))
+            room = context - max(lengths, default=context // 2)
+            room = min(room, context // 4) if self.config.has_turns else room
+        if room < tokens:
+            tokens, why = room, f"what the prompts leave of {holder}"
+        least = max(1, settings.min_new_tokens, self.config.eval_sampling.min_new_tokens)
+        self._choose("sampling.max_new_tokens", max(tokens, least), why if tokens >= least else "the least allowed")
+
+    def _usual_response(self, prompts: Sequence[Prompt]) -> tuple[int, str]:
+        if not self.chat.templated:
+            return _PLAIN_TOKENS, "the model continues plain text"
+        closing = self.chat.template.reasoning.closing
+        ends = (self.chat.decode(prompt.ids[-32:], keep_special=True).rstrip() for prompt in prompts)
+        # With reasoning switched off, a template closes the block before the reply starts.
+        if self.chat.template.reasons and not (prompts and all(end.endswith(closing) for end in ends)):
+            return _REASONING_TOKENS, "the chat template has a place for reasoning"
+        return _CHAT_TOKENS, "the model answers in a chat format"
+
+    def _prompts(self, tools: Sequence[Json], count: int, limit: int = 2**31) -> list[Prompt]:
+        encoder = Encoder[Prompt](self.chat, "rl", limit, side="none", tools=tools)
+        return list(self.corpus.sample(encoder, count)) if self.corpus else []
+
+    def _context(self, readers: Sequence[Reader]) -> tuple[int, str]:
+        """The most tokens in a sequence, and what limits them."""
+        own = self.description.context
+        limits = [(own, f"the model's {own:,} positions") if own else (_ASSUMED_CONTEXT, "an assumed context")]
+        return min(limits + [(reader.tokens, f"what {reader.name} reads") for reader in readers])
+
+    def _choose_side(self, limit: str) -> None:
+        if self._is_unset(limit):
+            self._choose("train.truncation_side", "none", "no limit is set, so no message is cut")
+        self._choose("train.truncation_side", "left", f"`{limit}` is set")
+
+    def _is_unset(self, key: str) -> bool:
+        name, _, inner = key.partition(".")
+        section = getattr(self.config, name)
+        return inner not in section.model_fields_set or getattr(section, inner) == AUTO
+
+    def _choose(self, key: str, value: Json, reason: str) -> None:
+        if self._is_unset(key):
+            self._apply([Choice(key, value, reason)])
+
+    def _apply(self, choices: Sequence[Choice]) -> None:
+        merged = Merged()
+        merged.add(Layer(self.config.model_dump(exclude_unset=True), "the run config"))
+        for choice in choices:
+            merged.set(choice.key, choice.value, f"the default of `{choice.key}`")
+        self.config = validate(merged)
+        self.choices += choices
+
+
+def reward_readers(config: Config, rewards: Sequence[Reward]) -> list[Reader]:
+    """Another tokenizer may need more tokens for the same text, so a tenth of each context is kept free."""
+    settings = config.sampling
+    is_open = AUTO in (settings.max_prompt_tokens, settings.max_new_tokens) or (
+        config.has_turns and not settings.max_episode_tokens
+    )
+    readers = []
+    for spec in (spec for spec in rewards if spec.model and is_open):
+        context = describe(str(spec.model), spec.tokenizer, spec.revision).context
+        if not (limit := min(filter(None, [context, spec.max_tokens]), default=None)):
+            continue
+        name, reads_prompt = f"the reward model {spec.model}", spec.input != "output"
+        if reads_prompt and spec.max_tokens:  # which allows it to cut a prompt, and that then keeps half
+            readers.append(Reader(name, limit // 2, False))
+        else:
+            readers.append(Reader(name, limit * 9 // 10, reads_prompt))
+    return readers
+
+
+def _limit_in_release_1(reward: Reward) -> int | None:
+    model = describe(str(reward.model), reward.tokenizer, reward.revision)
+    return limit if (limit := min(model.tokenizer.model_max_length, model.context or 2**31)) < 2**31 else None
+
+
+def report_choices(choices: Sequence[Choice]) -> None:
+    for key, value, reason, _ in choices:
+        log.info("Chose %s: %s (%s).", key, "null" if value is None else value, reason)
+
+
+def report_tallies(corpus: Corpus, chat: ChatFormat, config: Config, purpose: Purpose) -> None:
+    """Refuses data of which much is too long or does not suit the chat format, unless the user chose so."""
+    for tally in corpus.tallies:
+        if tally.is_many(tally.too_long) and config.train.truncation_side == "none":
+            fewer = "Lower `sampling.max_new_tokens`, use" if purpose == "rl" else "Use"
+            raise InputError(
+                f"{tally}. Over a fifth of it is too long. {fewer} a model with a longer context, or set "
+                "`train.truncation_side: left` to cut long messages."
+            )
+        if tally.is_many(tally.incomplete):
+            raise InputError(
+                f"{tally}. That is over a fifth of it. Write those parts into the text of a user's message or of the "
+                f"reply, use a model whose template has them, or set `model.chat_format: {chat.name}` to do without."
+            )
+        if 2 * tally.notes[TYPED_CONTROL] > tally.encoded and corpus.rules > 1 and not chat.is_chosen:
+            raise InputError(
+                f"{tally.path}: most records hold the model's control tokens. If you formatted the text yourself, set "
+                f"`model.chat_format: raw`. To have them read as plain words, set `model.chat_format: {chat.name}`."
+            )
+        tally.report()
+
+
+def stops_at_cuts(choices: Sequence[Choice], config: Config, chat: ChatFormat) -> bool:
+    """Whether to stop if most of a first evaluation is cut: a chat model should finish, and nobody chose the limit."""
+    is_derived = any(choice.key == "sampling.max_new_tokens" and choice.is_derived for choice in choices)
+    return is_derived and chat.templated and not config.evaluation.max_new_tokens

@@ -1,0 +1,154 @@
+"""What can be refused in a second or two, before PyTorch and transformers take many more to import."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reward_models.functions import FunctionScorer, import_function, reward_names
+from rlhf.algorithms.rl.objectives import objective_of
+from rlhf.config import launcher
+from rlhf.config.paths import Paths
+from rlhf.config.schema import GIVEN, Config, Dataset
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.parsing.records import RULES
+from rlhf.data.readers.sources import HUB_ID
+from rlhf.errors import InputError, Problems, suggest
+from rlhf.models.io.checkpoint import Checkpoint, Damaged, checkpoints_in
+from rlhf.reporting.console import is_main_process
+from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.environment_pool import too_many_environments
+from rlhf.rollout.environments import import_own_code
+from rlhf.training.callbacks import Callback
+from rlhf.types import Json, Purpose
+
+if TYPE_CHECKING:
+    from rlhf.models.io.in_memory import InMemory
+
+PURPOSES: dict[str, Purpose] = {"rl": "rl", "sft": "sft", "rm": "rm", "dpo": "rm", "distill": "sft"}
+
+
+@dataclass
+class Given:
+    """What a Python caller passes beside the config."""
+
+    data: Iterable[Json] | None = None
+    eval_data: Iterable[Json] | None = None
+    functions: Mapping[str, Callable[..., Json]] = field(default_factory=dict)
+    metric_fn: Callable[..., Json] | None = None
+    callbacks: Sequence[Callback] = ()
+    in_memory: "InMemory | None" = None
+    eval_may_overlap: bool = False  # rows of `eval_data` that are in `data` too are trained on, as in trlx
+    paths: Paths = field(default_factory=Paths)  # what made the config's paths absolute
+
+
+@dataclass
+class RunData:
+    """What the checks have read, so that the job need not read it again."""
+
+    corpus: Corpus
+    pretraining: Corpus | None
+
+
+def check_early(trainer: str, config: Config, given: Given, rules: int | None = None) -> RunData:
+    """Each rank does this alone, before it joins the others."""
+    problems, corpus, pretraining, rules = Problems(), None, None, rules or _data_rules(config)
+    if trainer == "rl":
+        _check_reward_uses(config, problems)
+    if not config.model.name:
+        problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
+    _check_model_folders(trainer, config, given, problems)
+    if is_main_process():
+        with problems.collect():
+            RunFolder(config.output_dir).check_writable()
+    with problems.collect():
+        if not (sources := data_sources(trainer, config, given, rules)):
+            raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
+        corpus = Corpus(sources, PURPOSES[trainer], rules)
+    if trainer == "rl" and (specs := config.rl.ptx.datasets):
+        with problems.collect():
+            pretraining = Corpus([Source(spec.model_copy(update={"use": "train"})) for spec in specs], "sft", rules)
+    # Importing a user's file may put a model on the current GPU, which until the ranks join is the first rank's.
+    if trainer == "rl" and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        _check_own_code(config, given, corpus, problems)
+    problems.raise_any()
+    assert corpus
+    return RunData(corpus, pretraining)
+
+
+def data_sources(trainer: str, config: Config, given: Given, rules: int = RULES) -> list[Source]:
+    sources = [Source(spec) for spec in config.datasets if given.data is None or spec.use == "eval"]
+    if given.data is not None:
+        spec = Dataset(path="the given data", use="both" if given.eval_data is None else "train")
+        sources.append(Source(spec, given.data))
+    # With a `metric_fn`, SFT's evaluation rows are prompts to sample from, not text to score.
+    if given.eval_data and not (trainer == "sft" and given.metric_fn):
+        overlaps = given.eval_may_overlap or rules == 1
+        sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data, overlaps))
+    return sources
+
+
+def _data_rules(config: Config) -> int:
+    """Those of the run that is resumed, if this host can see it."""
+    if resume := config.train.resume:
+        folder = RunFolder(config.output_dir if resume is True else resume)
+        for path in (folder.path, *checkpoints_in(folder.checkpoints)):
+            with suppress(Damaged):
+                return Checkpoint.open(path).data_rules
+    return RULES
+
+
+def _check_reward_uses(config: Config, problems: Problems) -> None:
+    if not config.rewards and not config.environment:
+        problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
+    elif not config.trained_rewards and not config.environment:
+        problems.add("Every reward has `use: eval`, so none is left to train on. Add one, or remove that key.")
+    names = reward_names(config.rewards) + ["environment"] * bool(config.environment)
+    if config.train.best_by and config.train.best_by not in names:
+        problems.add(
+            f"`train.best_by`: there is no reward `{config.train.best_by}`. {suggest(config.train.best_by, names)}"
+        )
+
+
+def _check_model_folders(trainer: str, config: Config, given: Given, problems: Problems) -> None:
+    names = [config.model.name, config.model.tokenizer, config.distill.teacher if trainer == "distill" else None]
+    if trainer == "rl":
+        rewards = [spec for spec in config.rewards if is_main_process() or spec.run_on != "main"]
+        names += [config.rl.critic, *(name for spec in rewards for name in (spec.model, spec.tokenizer))]
+    for name in filter(None, names):
+        if name.startswith(GIVEN):
+            if not given.in_memory or name not in given.in_memory.overrides.values():
+                problems.add(
+                    f"`{name}` stands for an object that was passed to `rlhf.train`. Pass it again from Python, or "
+                    "give a folder or a Hub id in its place."
+                )
+        elif not re.fullmatch(HUB_ID, name) and not Path(os.path.expanduser(name)).exists():
+            problems.add(f"The model `{name}` was not found: there is no such folder. Give one, or a Hub id.")
+
+
+def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problems: Problems) -> None:
+    with problems.collect():
+        objective_of(config.rl)
+    wanted: list[str] = []
+    for spec, name in zip(config.rewards, reward_names(config.rewards), strict=True):
+        if spec.function and (is_main_process() or spec.run_on != "main"):
+            with problems.collect():
+                function = import_function(spec.function, given.functions)
+                if corpus:
+                    environments = bool(config.environment) and spec.run_on == "each"
+                    wanted += FunctionScorer(
+                        name, function, None, corpus.columns, spec.args, environments=environments
+                    ).wanted
+    if corpus:
+        with problems.collect():
+            _, environment = import_own_code(config, corpus.columns, given.functions)
+            if environment and not (environment.gives_rewards or config.trained_rewards):
+                raise InputError(f"No reward is set. Give `{environment.name}` a `get_reward`, or list `rewards`.")
+            at_once = math.ceil(config.rl.rollouts / launcher.ranks()) * (1 + config.rl.staleness)
+            is_pooled = environment and not environment.steps
+            if is_pooled and "environments" in wanted and at_once > config.sampling.max_environments:
+                raise InputError(too_many_environments(at_once, config.sampling))

@@ -1,0 +1,217 @@
+"""Holds a backend's fast paths to their plain twins, on a model and a few of its tokens."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rlhf.backends.base import Backend
+from rlhf.config.schema import Optimizer, Sampling
+from rlhf.data.templates.chat import ChatFormat
+from rlhf.errors import InputError, brief
+from rlhf.models.forward.plain import PlainModel
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.layers.linear import drop_compute_copies
+from rlhf.models.prediction import Distribution
+from rlhf.models.scalar import ScalarModel
+from rlhf.models.structure import layer_stacks
+from rlhf.models.weights.precision import TOLERANCE, Precision
+from rlhf.rollout.divergence import truncated_kl
+from rlhf.rollout.local_sampler import LocalSampler
+from rlhf.rollout.sampling import Response
+from rlhf.training.optimizers import fastest_optimizer, total_norm
+from rlhf.types import Ints, Tokens
+from rlhf.world import World
+
+log = logging.getLogger(__name__)
+
+_TOKENS, NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
+_LARGE_GAP = 0.1  # nats a token, in fp32
+
+
+@dataclass
+class Readings:
+    nats: dict[str, Tensor] = field(default_factory=dict)  # compared by their mean gap
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # compared by their gap's share of their norm
+    responses: list[Response] = field(default_factory=list)
+
+
+@dataclass
+class Probe:
+    """Does a little of all that a run does, and changes neither the model nor any random generator."""
+
+    model: LanguageModel | ScalarModel
+    precision: Precision
+    text: Ints
+    chat: ChatFormat
+    optimizer: Optimizer
+    sampling: Sampling | None = None  # None for a run that decodes nothing
+    compares_distributions: bool = False
+
+    def read(self) -> Readings:
+        ids, found = self.text[:_TOKENS].tolist(), Readings()
+        half = len(ids) // 2
+        # Uneven lengths, a shared beginning and repeated tokens, since fast paths make use of each.
+        batch = [Tokens.of(ids[:half], ids[half:]), Tokens.of(ids[:half], ids[:half]), Tokens.of(ids[-1:], ids[:half])]
+        try:
+            self._train(batch, found)
+            if self.sampling and isinstance(self.model, LanguageModel):
+                found.responses = self._sample(self.model, self.sampling, ids)
+        finally:
+            drop_compute_copies(self.model)
+        return found
+
+    def disagreement(self, fast: Readings, plain: Readings) -> str | None:
+        """Rounding alone moves Pythia's gradient by up to a sixth in 16 bits."""
+        nats, share = (0.01, 0.05) if self.precision.name == "fp32" else (2 * TOLERANCE, 0.4)
+        for name, right in plain.nats.items():
+            if right.isfinite().all() and not (gap := float((fast.nats[name] - right).abs().mean())) <= nats:
+                return f"its {name} are off by {gap:.3g}"
+        for name, right in plain.vectors.items():
+            size, gap = float(right.norm()), float((fast.vectors[name] - right).norm())
+            if math.isfinite(size) and not gap <= share * size + 1e-12:
+                return f"its {name} are off by {gap / max(size, 1e-12):.0%}"
+        return _sampling_fault(fast.responses, plain.responses, nats)
+
+    @torch.no_grad()
+    def check_sampler(self) -> None:
+        """No fast path stands between a plain model's cache and its full pass, yet the two may still disagree."""
+        if not (self.sampling and isinstance(self.model, PlainModel)):
+            return
+        kind = self.model.model.config.model_type
+        advice = "Train another model, or sample this one on a server, with `sampling.server`."
+        try:
+            responses = self._sample(self.model, self.sampling, self.text[:_TOKENS].tolist())
+            distribution = Distribution(len(self.chat.tokenizer), self.sampling.temperature)
+            trained = self.model([response.tokens for response in responses]).logprobs(distribution).cpu()
+        except (AttributeError, TypeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"A model of the family {kind} cannot be sampled from ({brief(error)}). {advice}"
+            ) from None
+        finally:
+            drop_compute_copies(self.model)
+        gap = float((trained - torch.tensor([p for response in responses for p in response.logprobs])).abs().mean())
+        if gap > (_LARGE_GAP if self.precision.name == "fp32" else 5 * _LARGE_GAP):
+            raise InputError(
+                f"This model, of the family {kind}, samples from another distribution than it would be trained on: "
+                f"their log-probs differ by {gap:.2f} nats a token. {advice}"
+            )
+
+    @torch.enable_grad()
+    def _train(self, batch: list[Tokens], found: Readings) -> None:
+        if isinstance(self.model, ScalarModel):
+            states = self.model.states(batch).float()
+            found.vectors["hidden states"] = states.detach().cpu()
+            loss = (states * _slopes(states)).sum()
+        else:
+            prediction, distribution = self.model(batch), Distribution(self.model.vocabulary)
+            slopes = _slopes(prediction.targets).clamp(min=0)  # with zeros, as where PPO clips
+            loss, logprobs = prediction.loss(distribution, lambda chunk, rows: (chunk * slopes[rows]).sum())
+            found.nats["log-probs"] = logprobs.detach().cpu()
+            if self.compares_distributions:
+                other = replace(prediction, features=prediction.features.detach().roll(1, 0))
+                with torch.no_grad():
+                    divergences = truncated_kl(prediction, other, distribution, [1e-4] * len(logprobs))
+                found.vectors["divergences"] = torch.cat(divergences).cpu()
+        # The gradient of the lowest trained weights has passed through all that is above them.
+        in_blocks = [weight for stack in layer_stacks(self.model) for weight in stack.parameters()]
+        weights = [weight for weight in in_blocks if weight.requires_grad][:_GRADIENTS]
+        if weights and loss.requires_grad:
+            gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+            found.vectors["gradients"] = torch.cat([part.flatten()[: 1 << 16].float().cpu() for part in gradients])
+        found.vectors |= self._step(loss.device)
+
+    def _step(self, device: torch.device) -> dict[str, Tensor]:
+        start = torch.linspace(-1, 1, 8 * 40, device=device).view(8, 40)
+        weight = nn.Parameter(start.clone())
+        optimizer = fastest_optimizer([{"params": [weight], "lr": 0.1, "weight_decay": 1.0}], self.optimizer)
+        for gradient in (_slopes(start), start.clone()):
+            weight.grad = gradient
+            optimizer.step()
+        return {"optimizer steps": (weight.detach() - start).cpu(), "gradient norms": total_norm([start]).cpu()}
+
+    def _sample(self, model: LanguageModel, sampling: Sampling, prompt: list[int]) -> list[Response]:
+        settings = sampling.model_copy(update={"max_new_tokens": NEW_TOKENS, "min_new_tokens": 0, "stop": []})
+        prompts = [prompt, prompt, prompt[:15], prompt[:3][::-1]]  # the third goes on into a new page of a cache
+        generators = [np.random.default_rng(row) for row in range(_ROWS)]
+        return LocalSampler(self.chat, (), settings, _ROWS).sample(model, prompts, generators)
+
+
+def _slopes(like: Tensor) -> Tensor:
+    return torch.arange(like.numel(), device=like.device).float().cos().view(like.shape)
+
+
+def _sampling_fault(fast: Sequence[Response], plain: Sequence[Response], nats: float) -> str | None:
+    """Both had the same random numbers. Rounding may still change a token now and then, and all that follows it."""
+    if not plain or not all(np.isfinite(response.logprobs).all() for response in plain):
+        return None
+    alike = [
+        (ours, right, position)
+        for ours, right in zip(fast, plain, strict=True)
+        for position in range(len(right.ids))
+        if ours.ids[: position + 1] == right.ids[: position + 1]
+    ]
+    if len(alike) <= len(plain):
+        return "it samples other tokens"
+    if not (gap := np.mean([abs(a.logprobs[at] - b.logprobs[at]) for a, b, at in alike])) <= nats:
+        return f"its sampled log-probs are off by {gap:.3g}"
+    if not np.median([abs(a.cutoffs[at] - b.cutoffs[at]) - 3 * nats * b.cutoffs[at] for a, b, at in alike]) <= 0:
+        return "it cuts top-k or top-p elsewhere"
+    return None
+
+
+def verdicts(backend: Backend, probe: Probe) -> dict[str, str | None]:
+    """For each path that is on and that the probe reaches: what is wrong with it, or None."""
+    if not (names := backend.fast_paths()):
+        return {}
+    with backend.only(), sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels get Pythia's gradient wrong
+        plain = probe.read()
+    reached: set[str] = set()
+
+    def fault(*paths: str) -> str | None:
+        with backend.only(*paths), backend.noting(reached):
+            try:
+                return probe.disagreement(probe.read(), plain)
+            except Exception as error:  # a compiler or a driver may raise anything
+                return f"it failed with {brief(error)}"
+
+    found: dict[str, str | None] = dict.fromkeys(names)
+    if fault(*names):
+        # Each joins those that passed before it, since a path may build on another.
+        for index, name in enumerate(names):
+            found[name] = fault(*(other for other in names[:index] if not found[other]), name)
+    return {name: cause for name, cause in found.items() if cause or name in reached}
+
+
+class PathCheck:
+    """The check at the start of a run. `run` is a rank's own, and `agree` takes all ranks."""
+
+    def __init__(self, world: World, probe: Callable[[LanguageModel | ScalarModel], Probe]) -> None:
+        self.world, self.probe = world, probe
+        self.found: dict[str, str | None] = {}
+
+    def run(self, model: LanguageModel | ScalarModel) -> None:
+        self.found = verdicts(self.world.backend, probe := self.probe(model))
+        for name in filter(self.found.get, self.found):
+            self.world.backend.switch_off(name)
+        probe.check_sampler()
+
+    def agree(self) -> list[str]:
+        """Switches off what failed on any rank. Returns the paths that the run uses."""
+        everywhere, backend = self.world.gather(self.found), self.world.backend
+        faults = {name: (rank, cause) for rank, own in enumerate(everywhere) for name, cause in own.items() if cause}
+        for name, (rank, cause) in faults.items():
+            backend.switch_off(name)
+            log.warning(
+                "The fast path `%s` is switched off: %s%s. The run goes on with the plain one, more slowly. Please "
+                "report this with the output of `rlhf selftest`.",
+                *(name, cause, f" on rank {rank}" * (self.world.size > 1)),
+            )
+        used = [name for name in backend.fast_paths() if any(name in own for own in everywhere)]
+        log.info("Fast paths: %s.", ", ".join(used) or "none")
+        return used

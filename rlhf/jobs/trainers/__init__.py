@@ -1,0 +1,1 @@
+"""Each trainer's job: what it checks, and what it builds."""

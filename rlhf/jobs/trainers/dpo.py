@@ -1,0 +1,24 @@
+"""`rlhf dpo`"""
+
+import logging
+from contextlib import nullcontext
+from typing import ClassVar
+
+from rlhf.algorithms.supervised.dpo import DPO
+from rlhf.jobs.job import Job
+from rlhf.jobs.trainee import Trainee
+from rlhf.models.weights.offload import visiting
+from rlhf.types import Ranking
+
+log = logging.getLogger(__name__)
+
+
+class DPOJob(Job[Ranking]):
+    name, method = "dpo", "DPO"
+    card_sections: ClassVar = ["dpo"]
+
+    def build(self, trainee: Trainee) -> DPO:
+        log.info("Computing the reference's log-probs.")
+        model, place = trainee.trainable(), (self.world.device, trainee.precision.weight_dtype)
+        with visiting(model, *place) if trainee.lazy else nullcontext():
+            return DPO(self.config, model, self.train, self.held_out, self.world)

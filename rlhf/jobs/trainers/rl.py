@@ -1,0 +1,307 @@
+"""`rlhf rl`"""
+
+import logging
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from reward_models.deadline import Abandonable
+from reward_models.functions import FunctionScorer
+from reward_models.metrics import MetricFunction
+from reward_models.reward_set import RewardSet
+from reward_models.triton import TritonReference
+from rlhf.algorithms.rl.objectives import OBJECTIVES, objective_of
+from rlhf.algorithms.rl.old_logprobs import needs_recomputing
+from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
+from rlhf.config.schema import Model
+from rlhf.config.show import public_values
+from rlhf.data.corpus import Examples
+from rlhf.data.encoding import Encoder
+from rlhf.data.templates.truncation import Side
+from rlhf.errors import InputError, Problems
+from rlhf.jobs.job import Job
+from rlhf.jobs.preflight.defaults import Defaults, Reader, report_tallies, reward_readers, stops_at_cuts
+from rlhf.jobs.preflight.inputs import imported_code
+from rlhf.jobs.trainee import Trainee
+from rlhf.jobs.trainers.servers import Servers
+from rlhf.models.io import loading
+from rlhf.models.io.checkpoint import rewards_digest
+from rlhf.models.io.descriptions import describe
+from rlhf.models.policy import Policy, ValueHead
+from rlhf.models.scalar import ScalarModel
+from rlhf.models.structure import output_width
+from rlhf.models.weights import tuning
+from rlhf.models.weights.precision import Precision
+from rlhf.plugins import import_callable, source_checksum
+from rlhf.rollout.collector import Collector, LocalReference, ShardedReference
+from rlhf.rollout.divergence import Reference
+from rlhf.rollout.executors import BackgroundExecutor, Executor
+from rlhf.rollout.interaction import Interaction, tool_schemas
+from rlhf.rollout.local_sampler import LocalSampler
+from rlhf.rollout.sampling import Sampler
+from rlhf.rollout.served.sampler import ServedSampler
+from rlhf.training import costs
+from rlhf.types import Json, Prompt, Tokens
+
+log = logging.getLogger(__name__)
+
+ALGORITHMS = dict.fromkeys(OBJECTIVES, OnPolicy)
+_TRIAL_PROMPTS = 4
+
+
+class RLJob(Job[Prompt]):
+    name = "rl"
+    card_sections: ClassVar = ["rl", "sampling"]
+    metric_fn: MetricFunction | None = None
+    served_reference: TritonReference | None = None
+    pretraining: Examples[Tokens] | None = None
+    servers: Servers | None = None
+    interaction: Interaction | None = None
+    sampler_class: Callable[..., Sampler] = LocalSampler
+
+    @property
+    def method(self) -> str:  # type: ignore[override]
+        name = self.config.rl.algorithm
+        return {"dr_grpo": "Dr. GRPO", "reinforce_pp": "REINFORCE++"}.get(name, name.upper())
+
+    @property
+    def extra_passes(self) -> float:  # type: ignore[override]
+        return (1 + self.config.uses_reference) / self.config.rl.epochs  # the sampler's and the reference's
+
+    @property
+    def max_tokens(self) -> int:
+        return self.config.sampling.max_prompt_tokens + self.longest_response
+
+    @property
+    def longest_response(self) -> int:
+        return max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
+
+    @property
+    def longest_example(self) -> int:
+        if not self.interaction:
+            return super().longest_example + self.longest_response
+        settings = self.config.sampling
+        turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
+        # No observation follows the last turn, so one is to spare for the text that starts an episode.
+        return min(super().longest_example + turns, self.interaction.max_tokens)
+
+    @property
+    def encoder(self) -> Encoder[Prompt]:
+        if self.interaction:
+            return self.interaction.encoder
+        return Encoder(self.chat, "rl", self.config.sampling.max_prompt_tokens, side=self.config.train.truncation_side)
+
+    @property
+    def rounds(self) -> int:
+        return self.config.rl.iterations
+
+    @property
+    def critic_size(self) -> int:
+        return _parameters(self.critic.config) if self.config.rl.critic else 0
+
+    @property
+    def longest_episode(self) -> int:
+        """Held-out prompts count too, and an environment may add to a prompt."""
+        if self.interaction:
+            return self.interaction.max_tokens
+        return max([*self.train.longest, *self.held_out.longest]) + self.longest_response
+
+    def own_code(self) -> list[Callable[..., Json]]:
+        return imported_code(self.config, self.given.functions)
+
+    def choose_lengths(self, defaults: Defaults) -> None:
+        config, is_stored = defaults.config, bool(self.checkpoint)
+        readers = [] if is_stored else reward_readers(config, config.rewards)
+        if config.rl.critic and not is_stored and (context := describe(config.rl.critic).context):
+            readers.append(Reader("the critic", context))
+        defaults.for_sampling(readers, tool_schemas(config, self.corpus.columns, self.given.functions))
+        if self.data.pretraining:
+            defaults.for_examples(is_plain_text=not self.data.pretraining.has_conversations)
+
+    def check_settings(self, problems: Problems) -> None:
+        settings, batch = self.config.rl, self.config.train.batch_size
+        with problems.collect():
+            objective_of(settings)
+        if name := self.config.sampling.sampler:
+            with problems.collect():
+                self.sampler_class = import_callable(name, "sampler", ["chat", "end_ids", "settings", "rows"])
+        if batch > settings.rollouts:
+            problems.add(f"`train.batch_size` ({batch}) is above `rl.rollouts` ({settings.rollouts}). Lower it.")
+        if settings.rollouts < self.world.size:
+            problems.add(
+                f"`rl.rollouts` ({settings.rollouts}) counts all {self.world.size} ranks, so some would idle. Raise it."
+            )
+
+    def check_method(self, problems: Problems) -> None:
+        config = self.config
+        columns, functions = self.corpus.columns, self.given.functions
+        if config.has_turns:
+            self.interaction = Interaction(config, self.encoder, self.description.context, columns, functions)
+        self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
+        with problems.collect():
+            self.reward_set = RewardSet(
+                config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
+            )
+            if self.interaction:
+                self.interaction.pool.keeps_until_scored = self.reward_set.reads_environments
+            turns = self.interaction.try_out(self.trial_prompts) if self.interaction else ()
+            self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
+            self.reward_set.rewards += self.interaction.rewards if self.interaction else []
+        if self.given.metric_fn:
+            with problems.collect():
+                self.metric_fn = MetricFunction(
+                    self.given.metric_fn,
+                    self.chat.tokenizer,
+                    self.corpus.columns,
+                    any(reward.append_eos for reward in config.rewards),
+                )
+        if (address := config.rl.reference_triton) and config.uses_reference:
+            with problems.collect():
+                self.served_reference = TritonReference(
+                    address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
+                )
+        if config.rl.critic:
+            with problems.collect():
+                self._check_critic(config.rl.critic)
+
+    def check_examples(self) -> None:
+        problems = Problems()
+        if not self.checkpoint:  # a stored run goes on with the limits that it has
+            self.reward_set.check_lengths(self.longest_episode, self.longest_response, problems)
+        if self.config.rl.critic and (self.critic.context or 2**31) < self.longest_episode:
+            problems.add(
+                f"`rl.critic` {self.critic.name} must be a reward model with {self.longest_episode} positions."
+            )
+        if self.config.sampling.server:
+            self.servers = Servers(self.config, self.description, self.chat, self.world, self.longest_episode)
+            with problems.collect():
+                self.servers.check(problems)
+        problems.raise_any()
+        for prompts in (self.train, self.held_out):
+            self.reward_set.check_templates(prompts, prompts.key)
+        if corpus := self.data.pretraining:
+            limit = min(self.config.train.max_tokens, self.description.context or 2**31)
+            side: Side = "none" if self.config.train.truncation_side == "none" else "left"
+            self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit, side=side))
+            report_tallies(corpus, self.chat, self.config, "sft")
+
+    def estimate(self, setup: costs.Setup) -> costs.Estimate:
+        frozen = [
+            _parameters(scorer.description.config)
+            * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
+            for scorer in self.reward_set.classifiers
+        ]
+        return costs.estimate_memory(
+            self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
+        )
+
+    def evaluation_settings(self, algorithm: Any) -> dict[str, Json]:
+        scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
+        code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
+        code += [self.interaction.environment.kind] if self.interaction and self.interaction.environment else []
+        rewards = {"rewards": rewards_digest(public_values(self.config))}
+        rewards |= self.world.on_main(
+            lambda: {"reward code": zlib.crc32(repr(list(map(source_checksum, code))).encode())}
+        )
+        if self.checkpoint:
+            then = {key: self.checkpoint.evaluation.get(key, value) for key, value in rewards.items()}
+            # A reward that was only repaired is still the same one.
+            if then != rewards and algorithm.scores_as_before(self.checkpoint.state["algorithm"]):
+                rewards = then
+        return super().evaluation_settings(algorithm) | rewards | self.world.on_main(self._deciding_reward)
+
+    def _deciding_reward(self) -> dict[str, Json]:
+        """A watched reward may change freely, unless the best checkpoint goes by it."""
+        for spec, reward in zip(public_values(self.config)["rewards"], self.reward_set.rewards, strict=False):
+            if reward.watched and reward.name == self.config.train.best_by:
+                code = source_checksum(reward.scorer.function) if isinstance(reward.scorer, FunctionScorer) else None
+                return {"train.best_by": [rewards_digest({"rewards": [spec | {"use": "train"}]}), code]}
+        return {}
+
+    def load_helpers(self) -> None:
+        self.reward_set.load(self.config.memory, self.trial_prompts)
+
+    def build(self, trainee: Trainee) -> OnPolicy:
+        config, memory = self.config, self.config.memory
+        reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
+        policy = Policy(trainee.trainable(), self._critic(trainee.precision))
+        policy = policy if trainee.lazy else policy.to(self.world.device)
+        executors: dict[str, Executor] = {}
+        if config.rl.staleness:
+            names = ["generate"] * bool(self.servers) + ["score"]
+            executors = {name: BackgroundExecutor(name, self.world, config.train.timeout) for name in names}
+        for reward in self.reward_set.rewards:
+            reward.run = Abandonable(self.world.backend.adopt_thread) if executors else self.stop.run_interruptibly
+        if self.servers:
+            self.sampler_class = partial(ServedSampler, self.servers.pool())
+        sampler = self.sampler_class(self.chat, self.description.end_ids, config.sampling, memory.decode_rows)
+        collector = Collector(
+            sampler,
+            reference,
+            [reward for reward in self.reward_set.rewards if not reward.watched],
+            self.chat,
+            self.world,
+            memory.micro_batch_tokens,
+            self.stop.poll,
+            keeps_reference_logprobs=config.rl.kl_in == "loss",
+            interaction=self.interaction,
+            executors=executors,
+        )
+        if not self.held_out:
+            log.info("No prompts are held out, so evaluation uses training prompts.")
+        data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
+        algorithm = ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
+        algorithm.stops_at_cuts = stops_at_cuts(self.choices, config, self.chat)
+        algorithm.recomputes_logprobs = needs_recomputing(config, trainee.precision.name)
+        algorithm.watched = [reward for reward in self.reward_set.rewards if reward.watched]
+        if (settings := config.eval_sampling) != config.sampling:
+            algorithm.eval_sampler = self.sampler_class(
+                self.chat, self.description.end_ids, settings, memory.decode_rows
+            )
+        return algorithm
+
+    def starting_model(self, trainee: Trainee) -> nn.Module:
+        return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]
+
+    def _reference(self, trainee: Trainee) -> Reference:
+        offload = self.config.memory.offload_reference
+        if trainee.lazy:
+            return ShardedReference(trainee.stored_copy(), trainee.precision.weight_dtype, self.world, offload)
+        # Frozen weights are shared, unless the reference moves or the engine is about to cut them up.
+        share = not offload and not self.engine_choice.shards_weights
+        return LocalReference(
+            trainee.frozen_copy(share, torch.device("cpu") if offload else None), self.world.device, offload
+        )
+
+    def _check_critic(self, name: str) -> None:
+        self.critic = describe(name)
+        ours, theirs = self.chat.tokenizer.get_vocab(), self.critic.tokenizer.get_vocab()
+        if any(theirs.get(token) != index for token, index in ours.items()):
+            raise InputError(
+                f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
+                "model that was trained from the same base, or unset it."
+            )
+        if self.critic.config.num_labels != 1:
+            raise InputError(f"`rl.critic` {name} must be a reward model with one score.")
+
+    def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
+        if self.config.rl.algorithm != "ppo":
+            return None
+        critic: ValueHead | ScalarModel
+        if not self.config.rl.critic:
+            critic = ValueHead(output_width(self.description.config))
+        else:
+            model = loading.load_classifier(self.critic, precision.weight_dtype)
+            if self.config.memory.gradient_checkpointing:
+                tuning.use_gradient_checkpointing(model)
+            critic = loading.as_scalar_model(model, precision)
+        loading.cast_weights(critic, precision.weight_dtype)
+        return critic
+
+
+def _parameters(classifier: Any) -> int:
+    return costs.Size.of(classifier, Model(), has_head=False).total

@@ -1,0 +1,1 @@
+"""The implementations of `LanguageModel`: packed, padded and encoder-decoder."""

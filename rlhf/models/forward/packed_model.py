@@ -1,0 +1,205 @@
+"""The fast path: packed sequences, a fused head, and a KV cache that is allocated once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from rlhf.backends import backend_for, to_device
+from rlhf.backends.attention import KVCache
+from rlhf.data.batching import by_token_budget
+from rlhf.models.families import family_of
+from rlhf.models.forward.plain import PlainDecoder
+from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
+from rlhf.models.layers.head import FusedHead, OwnLogits
+from rlhf.models.layers.layout import ATTENTION, Packed, enable_packing, rotary_settings, run_body
+from rlhf.models.layers.linear import compute_copies
+from rlhf.models.structure import text_body, text_config
+from rlhf.types import Ints, Tokens
+
+PREFILL_TOKENS = 2048
+_BYTES_PER_LOGIT = 32  # that a draw under top-p needs at once
+
+Past = dict[int, Tensor]  # what `KVCache.read` gave
+
+# A model's last cache, with where the model's tensors lay. It is kept apart, so that a copy of the model has none.
+_finished: WeakKeyDictionary[nn.Module, tuple[KVCache, list[Hashable]]] = WeakKeyDictionary()
+
+
+class PackedModel(LanguageModel):
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, attention_dtype: torch.dtype | None = None) -> None:
+        super().__init__(model)
+        enable_packing(model, attention_dtype)
+        self.attention_dtype = attention_dtype
+        head = model.get_output_embeddings()
+        self.logit_cap = family_of(model.config).logit_cap(text_config(model.config))
+        fuses = isinstance(head, nn.Linear) and not self.logit_cap  # not with an adapter either
+        self.head = FusedHead(head, dtype) if fuses else OwnLogits(head.out_features)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        if isinstance(self.head, FusedHead):
+            return hidden
+        logits = self.model.get_output_embeddings()(hidden)
+        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
+
+    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
+        return hidden, self.features(hidden)
+
+    def bytes_per_row(self, max_tokens: int) -> int:
+        config = text_config(self.model.config)
+        heads, size = config.num_attention_heads, getattr(config, "head_dim", None)
+        width = (getattr(config, "num_key_value_heads", None) or heads) * (size or config.hidden_size // heads)
+        cached = 2 * config.num_hidden_layers * width * (self.attention_dtype or self.model.dtype).itemsize
+        return max_tokens * (cached + 4 * config.hidden_size) + _BYTES_PER_LOGIT * self.head.width
+
+    def decoder(self, rows: int, max_tokens: int) -> Decoder:
+        longrope = rotary_settings(self.model.config, "longrope")
+        if any(max_tokens > settings["original_max_position_embeddings"] for settings in longrope):
+            return _LongRopeDecoder(self.model, rows)
+        return CachedDecoder(self, rows, max_tokens)
+
+
+def packed_states(model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints]) -> Tensor:
+    """The last hidden states at the given positions of each sequence."""
+    layout = Packed(sequences, model.device, positions, text_config(model.config).num_hidden_layers - 1)
+    return run_body(model, layout.ids, layout).index_select(0, to_device(layout.rows_at(positions), model.device))
+
+
+class CachedDecoder:
+    """Reads prompts into the backend's cache, each distinct one once, and then goes on a token at a time."""
+
+    def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
+        self.model, self.head, self.features = language_model.model, language_model.head, language_model.features
+        self.cache = backend_for(language_model.device).kv_cache(slots, max_tokens)
+        self._owner = language_model
+        earlier, addresses = _finished.pop(language_model, (None, None))
+        if earlier and addresses == self._addresses():
+            self.cache.take_over(earlier)
+
+    @property
+    def room(self) -> int:
+        return self.cache.slots - len(self.cache.lengths)
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+        first_slot: dict[tuple[int, ...], int] = {}
+        twins = []
+        for prompt in prompts:
+            slot = len(self.cache.lengths)
+            source = first_slot.setdefault(tuple(prompt[:-1]), slot) if len(prompt) > 1 else slot
+            self.cache.lengths.append(len(prompt) - 1 if source == slot else 0)
+            if source != slot:
+                twins.append((source, slot))
+        distinct = list(first_slot)
+        for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
+            prefixes = [distinct[index] for index in group]
+            prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
+            run_body(self.model, prefill.ids, prefill)
+        self.cache.fork(twins)
+
+    def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past]) -> None:
+        """Like `add`, for contexts whose first tokens were read before. Only the rest passes through the model."""
+        first = len(self.cache.lengths)
+        self.cache.lengths += [len(context) - 1 for context in contexts]
+        unread = [context[past[0].shape[1] : -1] for context, past in zip(contexts, pasts, strict=True)]
+        for group in by_token_budget([len(context) for context in contexts], 4 * PREFILL_TOKENS):
+            layout = _Resumption(self.cache, {first + index: (pasts[index], unread[index]) for index in group})
+            run_body(self.model, layout.ids, layout)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        self._check(tokens, may_overrun=False)
+        hidden, logits = self.cache.step(self._forward, tokens)
+        return hidden, logits
+
+    def step_and_choose(
+        self, choose: Callable[..., tuple[Tensor, ...]], tokens: Tensor, *extras: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The hidden states and `choose(logits, *extras)`, as one graph. Equal `choose`s must compute the same."""
+
+        def forward(tokens: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
+            hidden, logits = self._forward(tokens)
+            return hidden, *choose(logits, *extras)
+
+        self._check(tokens, self.cache.overruns)
+        return self.cache.step(forward, tokens, *extras, kind=choose)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.cache.keep(rows)
+
+    def finish(self) -> None:
+        """Leaves the cache and its graphs to the model's next decoder."""
+        if self.cache.is_worth_keeping():
+            _finished[self._owner] = self.cache, self._addresses()
+
+    def _addresses(self) -> list[Hashable]:
+        """All that a graph takes for granted."""
+        tensors = (*self._owner.parameters(), *self._owner.buffers(), *compute_copies(self._owner))
+        places = ((StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr()) for tensor in tensors)
+        return [self.cache.backend.switch_state(), *places]
+
+    def _check(self, tokens: Tensor, may_overrun: bool) -> None:
+        cache, lengths = self.cache, self.cache.lengths
+        # A kernel would notice neither.
+        if len(tokens) != len(lengths) or min(lengths) < 0:
+            raise ValueError(f"A step takes one token for each of the {len(lengths)} prompts, none of them empty.")
+        if len(lengths) > cache.slots or (max(lengths) >= cache.width and not may_overrun):
+            raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.width} tokens.")
+
+    def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = run_body(self.model, tokens, self.cache)
+        return hidden, self.head(self.features(hidden)).float()
+
+
+class _Prefill(Packed):
+    def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
+        reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is wanted, but a layer needs some rows
+        device, last_layer = decoder.model.device, text_config(decoder.model.config).num_hidden_layers - 1
+        super().__init__([np.array(prefix) for prefix in prefixes], device, reads, last_layer)
+        self.cache = decoder.cache
+        self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
+        self.sources = to_device(np.concatenate(self.rows), device)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
+        return super().attend(layer, query, key, value, scale, window)
+
+
+class _Resumption:
+    """New tokens, which attend to the keys of earlier turns too. Both go into the cache."""
+
+    def __init__(self, cache: KVCache, by_slot: dict[int, tuple[Past, Sequence[int]]]) -> None:
+        self.cache, self.pasts, upload = cache, [past for past, _ in by_slot.values()], cache.backend.upload
+        known, self.counts = [past[0].shape[1] for past in self.pasts], [len(ids) for _, ids in by_slot.values()]
+        lengths = np.add(known, self.counts)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        is_new = positions >= np.repeat(known, lengths)
+        self.ids = upload(np.concatenate([ids for _, ids in by_slot.values()]))
+        self.positions, self.new_rows = upload(positions[is_new]), upload(np.flatnonzero(is_new))
+        self.places = upload(np.repeat(list(by_slot), lengths)), upload(positions)
+        self._attend = cache.backend.attention(np.split(np.arange(len(positions)), lengths.cumsum()[:-1]), known)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        news = torch.stack([key.to(value.dtype), value]).split(self.counts, 1)
+        keys, values = torch.cat([t for past, new in zip(self.pasts, news, strict=True) for t in (past[layer], new)], 1)
+        self.cache.write(layer, *self.places, keys, values)
+        queries = values.new_zeros(len(values), *query.shape[1:]).index_copy_(0, self.new_rows, query.to(value.dtype))
+        return self._attend(queries, keys, values, scale, window)[self.new_rows]
+
+
+class _LongRopeDecoder(PlainDecoder):
+    """Past a length, LongRoPE turns a whole batch by other angles. So rows cannot join and leave one cache."""
+
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+        text_body(self.model).set_attn_implementation("sdpa")
+        try:
+            return super().run(options)
+        finally:
+            text_body(self.model).set_attn_implementation(ATTENTION)

@@ -1,0 +1,203 @@
+"""Reads a checkpoint: its state, its tensors, and the config of the run that wrote it."""
+
+import json
+import os
+import re
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from rlhf.checksums import file_checksum
+from rlhf.config.schema import Config
+from rlhf.config.secrets import without_secrets
+from rlhf.config.stack import ConfigSource, stack
+from rlhf.config.validation import validate
+from rlhf.errors import InputError, brief
+from rlhf.resources import lack_of_descriptors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
+CHECKPOINT_NAME = re.compile(r"\d{6}|[1-9]\d{6,}", re.ASCII)
+STATE = "state.json"
+UNFINISHED = ".unfinished"  # in a run folder, until the run has exported its model
+SCORE = "merit"  # the format's name for the score of an evaluation
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            state = json.loads((path / STATE).read_text(encoding="utf-8"))
+            version, checksum = state["format"], state.pop("checksum", None)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            if lack_of_descriptors(error):
+                raise
+            raise Damaged(f"its {STATE} is unreadable ({brief(error)})") from None
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(f"{path} has checkpoint format {version}, but this version reads up to {FORMAT}. Upgrade.")
+        if checksum != state_checksum(state):
+            raise Damaged(f"its {STATE} does not match its checksum")
+        return cls(path, state)
+
+    @property
+    def round(self) -> int:
+        return self.state["progress"]["round"]
+
+    @property
+    def eval_score(self) -> float | None:
+        return self.state[SCORE]
+
+    @property
+    def eval_scores(self) -> list[float | None]:
+        """Of each example. Release 0.1 kept none."""
+        return self.state["progress"].get("eval_scores", [])
+
+    @property
+    def data_rules(self) -> int:
+        """The version of the rules by which its run reads and splits data."""
+        return self.state.get("data_rules", 1)
+
+    @property
+    def stored_config(self) -> Config | None:
+        """As its run had it. None for a checkpoint of format 1 that was moved out of its run."""
+        if "config" not in self.state and not (self.run / "config.yaml").is_file():
+            return None
+        return validate(stack([self.config_source], {}, None, "rl", needs_secrets=False))
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The settings that its score depends on, as far as it says. Release 0.1 left the rewards out of them."""
+        # It also stored null for a limit that is now worked out and stored.
+        settings = {key: value for key, value in self.state.get("evaluation", {}).items() if value is not None}
+        if "rewards" in settings or "config" not in self.state or self.state["identity"]["trainer"] != "rl":
+            return settings
+        return settings | {"rewards": rewards_digest(self.state["config"])}
+
+    def fast_paths(self, default: list[str]) -> list[str]:
+        """Those that its run used. Release 0.1 called one of them `products`."""
+        return ["matmuls" if name == "products" else name for name in self.state.get("fast_paths", default)]
+
+    def scored_under(self, settings: dict[str, Any] | None) -> bool:
+        own = self.evaluation
+        return all(own.get(key, value) == value for key, value in (settings or {}).items())
+
+    def verify(self) -> None:
+        for name, checksum in self.state["files"].items():
+            if not (self.path / name).is_file() or file_checksum(self.path / name) != checksum:
+                raise Damaged(f"{name} is missing or does not match its checksum")
+
+    def tensor(self, name: str) -> "Tensor":
+        if name not in self.state["tensors"]:
+            raise InputError(f"{self.path} has no `{name}`, so it comes from another model or another set-up of it.")
+        if isinstance(place := self.state["tensors"][name], str):
+            return self._read(place, name)
+        import torch
+
+        return torch.cat([self._read(file, name) for file in place["files"]]).view(place["shape"])
+
+    def shape(self, name: str) -> list[int]:
+        if not isinstance(place := self.state["tensors"][name], str):
+            return place["shape"]
+        with safe_open(self.path / place, "pt") as file:
+            return file.get_slice(name).get_shape()
+
+    def _read(self, file: str, name: str) -> "Tensor":
+        with safe_open(self.path / file, "pt") as opened:
+            return opened.get_tensor(name)
+
+    @property
+    def run(self) -> Path:
+        """Where its run is, unless it was moved out."""
+        return Path(os.path.abspath(self.path)).parent.parent
+
+    @property
+    def config_source(self) -> ConfigSource:
+        """Its own copy of the config, or else its run's."""
+        if "config" not in self.state and not (self.run / "config.yaml").is_file():
+            raise InputError(
+                f"{self.path} does not say which model it was trained from. Put it back in its run's `checkpoints` "
+                "folder, which has the config.yaml beside it."
+            )
+        return self.state.get("config") or self.run / "config.yaml"
+
+    def config(self, base: str | None = None) -> Config:
+        """With paths to the models that hold from here. `base` replaces the model that the run started from."""
+        # Whatever a config.yaml says by now, these shaped the weights.
+        fixed = {
+            key: value
+            for key, value in self.state["identity"].items()
+            if key.startswith(("seed", "model.lora.", "model.added_tokens", "model.random_init")) and value is not None
+        }
+        config = validate(stack([self.config_source], fixed, None, "rl", needs_secrets=False))
+        name, tokenizer = config.model_name, config.model.tokenizer
+        located = {"name": base or self.locate(name, config), "tokenizer": tokenizer and self.locate(tokenizer, config)}
+        return config.model_copy(update={"model": config.model.model_copy(update=located)})
+
+    def locate(self, name: str, config: Config) -> str:
+        """A path in the config is relative to where the run was started, and that folder may have moved with it."""
+        inside = Path(config.output_dir).parts
+        around = self.run.parents[len(inside) - 1] if inside and self.run.parts[-len(inside) :] == inside else None
+        places = (Path(folder, name) for folder in (around, self.state.get("directory")) if folder)
+        return next((str(place) for place in places if place.exists()), name)
+
+
+def checkpoint_at(name: str | Path) -> Checkpoint | None:
+    """None if the folder is something else."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path / "config.json") or not any(path.glob("tensors-*.safetensors")):
+        return None
+    try:
+        return Checkpoint.open(path)
+    except Damaged as cause:
+        raise InputError(f"The checkpoint {path} is damaged: {cause}. Name another.") from None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first."""
+    numbered = (path for path in folder.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
+    return sorted(numbered, key=lambda path: -int(path.name))
+
+
+def outdated_model_notice(run: Path) -> str | None:
+    """A run that was resumed or overwritten keeps its earlier model until it ends again."""
+    numbered, is_outdated = checkpoints_in(run / "checkpoints"), (run / UNFINISHED).exists()
+    with suppress(Damaged):  # release 0.1 leaves no mark
+        is_outdated |= bool(numbered) and not Checkpoint.open(numbered[0]).state["progress"].get("has_ended", True)
+    if not is_outdated:
+        return None
+    newer = f" For the newer weights name {numbered[0]}." if numbered else ""
+    return f"{run} has trained on since it exported its model, and has not finished.{newer}"
+
+
+def rewards_digest(config: dict[str, Any]) -> int:
+    """Of what a stored config says that its scores mean. Where a reward's code, model or server lives is no part."""
+
+    def name(source: str | None) -> str:
+        path = Path((source or "").rpartition(":")[2])
+        return path.parent.name if path.name == "model" else path.name
+
+    config = without_secrets(config)  # an earlier release hid fewer
+    described = [[name(config.get("environment")), config.get("environment_args") or {}]]
+    for reward in config["rewards"]:
+        if reward.get("use", "train") == "train":
+            settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")
+            described.append([name(reward["function"] or reward["model"]), *map(reward.get, settings)])
+    return zlib.crc32(json.dumps(described, sort_keys=True).encode())
+
+
+def state_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())

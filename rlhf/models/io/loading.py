@@ -1,0 +1,298 @@
+"""Loads weights, once, and makes them fit the tokenizer."""
+
+import copy
+import functools
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlhf.backends.modules import replace_module
+from rlhf.config.schema import Model
+from rlhf.errors import InputError, brief, suggest
+from rlhf.models.forward.packed_model import PackedModel
+from rlhf.models.forward.plain import PlainModel
+from rlhf.models.forward.seq2seq import Seq2SeqModel
+from rlhf.models.io.descriptions import Description, optional_file
+from rlhf.models.io.trained import Trained
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.layers.layout import can_pack
+from rlhf.models.layers.linear import use_kernels
+from rlhf.models.layers.quantization import import_peft
+from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
+from rlhf.models.structure import buildable, text_config
+from rlhf.models.weights.precision import Precision
+from rlhf.models.weights.tuning import add_lora, freeze, merge_adapters
+
+log = logging.getLogger(__name__)
+
+AS_STORED = "stored"  # the type in the files, where "auto" would round them to the one that the config names
+
+
+def check_family(description: Description, scores: bool) -> None:
+    """Refuses a family that transformers cannot build as a classifier (with `scores`) or as a language model."""
+    config = description.config
+    if scores:
+        families, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "sequence classifier"
+    elif config.is_encoder_decoder:
+        families, kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, "text-to-text model"
+    else:
+        families, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "causal language model"
+    if type(config) not in families:
+        raise InputError(
+            f"`{description.name}` is of the family {config.model_type}, for which transformers "
+            f"{transformers.__version__} has no {kind}. Name a model of another family"
+            + "; a reward model need not share the policy's." * scores
+            + "." * (not scores)
+        )
+
+
+def adapted_skeleton(description: Description, settings: Model, scores: bool) -> tuple[Any, list[str]]:
+    """The model with its adapters and no weights, and the names of its modules and weights without them."""
+    assert settings.lora
+    writer = (
+        transformers.AutoModelForSeq2SeqLM
+        if description.config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = (transformers.AutoModelForSequenceClassification if scores else writer).from_config(
+            buildable(description.config)
+        )
+        names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+        return add_lora(model, settings.lora, settings), names
+
+
+def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
+    """So that a name that matches nothing is refused at once."""
+    if not settings.lora or isinstance(settings.lora.target_modules, str):
+        return
+    skeleton, names = adapted_skeleton(description, settings, scores)
+    # peft translates the names that experts had before transformers stacked them.
+    left = skeleton.active_peft_config.target_modules
+    for target in settings.lora.target_modules:
+        if target in left and not any(f".{name}".endswith(f".{target}") for name in names):
+            known = {name.rpartition(".")[2] for name in names} - {"", "weight", "bias"}
+            raise InputError(
+                f"`model.lora.target_modules`: {description.name} has no `{target}`. "
+                + suggest(target, (name for name in known if not name.isdecimal()))
+            )
+
+
+def load_language_model(
+    description: Description, dtype: torch.dtype | str = torch.float32, random_init: bool = False
+) -> PreTrainedModel:
+    seq2seq = description.config.is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    return _load(kind, description, description.config, dtype, random_init)
+
+
+def load_classifier(
+    description: Description,
+    dtype: torch.dtype | str = torch.float32,
+    new_head: bool = False,
+    random_init: bool = False,
+) -> PreTrainedModel:
+    """With `new_head`, a model that has no scoring head gets a fresh one. Without, it is refused."""
+    config = copy.deepcopy(description.config)
+    if new_head:
+        config.num_labels = 1
+    kind = _open_assistant_class() if hasattr(config, "pooling") else transformers.AutoModelForSequenceClassification
+    model = _load(kind, description, config, dtype, random_init, new_head)
+    if type(head := getattr(model, "score", None)) is nn.Linear:
+        replace_module(model, "score", Fp32Linear, head.in_features, head.out_features, head.bias is not None)
+    return model
+
+
+def as_language_model(model: PreTrainedModel, precision: Precision) -> LanguageModel:
+    use_kernels(model, precision.dtype, precision.weight_dtype)
+    if model.config.is_encoder_decoder:
+        return Seq2SeqModel(model)
+    return (
+        PackedModel(model, precision.dtype, precision.attention_dtype) if can_pack(model.config) else PlainModel(model)
+    )
+
+
+def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel:
+    use_kernels(model, precision.dtype, precision.weight_dtype)
+    return ScalarModel(model, precision.attention_dtype)
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to`, leaves buffers alone: rotary frequencies in 16 bits would shift every position."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+
+
+def _load(
+    kind: type[PreTrainedModel],
+    description: Description,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | str,
+    random_init: bool,
+    new_head: bool = False,
+) -> PreTrainedModel:
+    pad_id, config = getattr(text_config(config), "pad_token_id", None), buildable(config)
+    if dtype == AS_STORED:
+        config, dtype = copy.deepcopy(config), "auto"
+        config.dtype = None
+    if random_init:
+        model = kind.from_config(config, dtype=torch.float32)
+        model.fingerprint = "random"
+    else:
+        load: Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]]
+        if description.in_memory:
+            load = functools.partial(description.in_memory.load, kind, config)
+        elif description.trained:
+            load = _loader_of(description.trained, kind, config)
+        else:
+            load = functools.partial(
+                kind.from_pretrained, description.base, revision=description.base_revision, config=config
+            )
+        try:
+            model, report = load(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
+        except (OSError, ValueError, RuntimeError, ImportError) as error:  # a quantized one needs its library
+            raise InputError(f"The weights of `{description.base}` did not load ({brief(error)}).") from None
+        absent = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
+        fresh = {name for name in absent if not name.startswith(f"{model.base_model_prefix}.") or "pooler" in name}
+        if missing := sorted(absent - (fresh if new_head else set(description.adapter_head))):
+            raise InputError(
+                f"`{description.base}` lacks weights that a {type(model).__name__} needs ({', '.join(missing[:3])}), "
+                "so they would be random. Name a model of that kind; `rlhf rm` trains a reward model."
+            )
+        for name in fresh & {"score.weight"}:
+            nn.init.zeros_(model.get_parameter(name))  # Pythia's hidden states would make random scores huge
+        source = description.in_memory or description.trained
+        model.fingerprint = source.fingerprint if source else _fingerprint(model, absent)
+    if description.is_adapter:
+        model = _with_adapter(model, description)
+    _fit_vocabulary(model, description, widen=dtype == "auto")  # so that 16 bits do not round the new rows
+    if pad_id is not None and pad_id < text_config(model.config).vocab_size:
+        text_config(model.config).pad_token_id = pad_id
+    # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
+    return model.eval()
+
+
+def _loader_of(
+    trained: Trained[Description], kind: type[PreTrainedModel], config: PreTrainedConfig
+) -> Callable[..., tuple[PreTrainedModel, dict[str, set[str]]]]:
+    """Like `kind.from_pretrained` on the merged export of a checkpoint, but with no files."""
+    start, settings = trained.start, trained.config.model
+    dtype = Precision(**trained.checkpoint.state["precision"]).weight_dtype
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(trained.config.seed % 2**32)  # for new weights that stayed frozen
+        if trained.scores:
+            source = load_classifier(start, dtype, True, settings.random_init)
+        else:
+            source = load_language_model(start, dtype, settings.random_init)
+        cast_weights(source, dtype)
+        freeze(source, settings, start.has_new_tokens)
+        adapters = settings.lora and add_lora(source, settings.lora, settings, start.resumed_tensors)
+    trained.load_into(source)
+    if adapters:
+        cast_weights(source, dtype := torch.float32)
+        source = merge_adapters(adapters)
+    if trained.scores:
+        shift_scores(source, trained.centring_shift())
+    for key in ("tie_word_embeddings", "score_offset"):  # which merging and centring may change
+        if hasattr(source.config, key):
+            for part in (config, text_config(config)):
+                setattr(part, key, getattr(source.config, key))
+    config.dtype = dtype
+    with torch.device("meta"):
+        empty = kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
+    # Under the names that they have in a file, since a model is saved under those that it was loaded by.
+    weights = revert_weight_conversion(source, source.state_dict())
+    return functools.partial(type(empty).from_pretrained, None, config=empty.config, state_dict=weights)
+
+
+def _with_adapter(model: PreTrainedModel, description: Description) -> PreTrainedModel:
+    peft = import_peft()
+    if description.adapter_rows:
+        model.resize_token_embeddings(description.adapter_rows, mean_resizing=False)
+    _grow_embeddings(model, description.known_tokens)
+    settings = peft.PeftConfig.from_pretrained(description.name, revision=description.revision)
+    if not description.adapter_head:
+        settings.task_type = None  # a language model's adapter may go on a classifier
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on without them
+            wrapper = peft.PeftModel.from_pretrained(
+                model, description.name, config=settings, revision=description.revision
+            )
+    except (OSError, ValueError, RuntimeError, KeyError, UserWarning) as error:
+        raise InputError(
+            f"The adapter `{description.name}` does not fit `{description.base}` as a {type(model).__name__} "
+            f"({brief(error)}). Merge it with peft, and name the merged model."
+        ) from None
+    model = merge_adapters(wrapper).requires_grad_(True)
+    model.fingerprint += _file_fingerprint(description.name, description.revision)
+    return model
+
+
+def _file_fingerprint(adapter: str, revision: str | None) -> str:
+    """Of an adapter's file, since its merged weights would differ between machines in the last bit."""
+    files = (optional_file(adapter, f"adapter_model.{suffix}", revision) for suffix in ("safetensors", "bin"))
+    with open(next(filter(None, files)), "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _fingerprint(model: nn.Module, fresh: set[str]) -> str:
+    """Tells a resumed run whether it starts from the same weights, from a sample of each."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        if name not in fresh:
+            sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 251)]
+            digest.update(sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
+    if rows > text_config(model.config).vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+@torch.no_grad()
+def _fit_vocabulary(model: PreTrainedModel, description: Description, widen: bool) -> None:
+    """New tokens start at the mean of the older ones, which leaves the model's predictions almost as they were."""
+    first, end = description.known_tokens, len(description.tokenizer)
+    model.token_count = end
+    _grow_embeddings(model, end)
+    if first >= end:
+        return
+    log.info("%d tokens are new to %s.", end - first, description.base)
+    inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings()
+    if widen:
+        for weight in (inputs, *([] if outputs is None else outputs.parameters())):
+            weight.data = weight.data.float()
+    for weight in [] if outputs is None else outputs.parameters():
+        weight[first:end] = weight[:first].float().mean(0)
+    # A little noise tells the new tokens apart as inputs.
+    noise = torch.randn(end - first, inputs.shape[1], generator=torch.Generator().manual_seed(first))
+    inputs[first:end] = inputs[:first].float().mean(0) + noise * 0.1 * inputs[:first].float().std(0)
+
+
+@functools.cache
+def _open_assistant_class() -> type[PreTrainedModel]:
+    """Open-Assistant's reward model is a GPT-NeoX classifier whose head is called `out_proj` and has a bias."""
+
+    class GPTNeoXRewardModel(transformers.GPTNeoXPreTrainedModel):
+        def __init__(self, config: PreTrainedConfig) -> None:
+            super().__init__(config)
+            self.gpt_neox = transformers.GPTNeoXModel(config)
+            self.out_proj = Fp32Linear(config.hidden_size, 1)
+            self.post_init()
+
+        @property
+        def score(self) -> nn.Linear:
+            return self.out_proj
+
+    return GPTNeoXRewardModel

@@ -1,0 +1,116 @@
+"""A checkpoint as a model: the weights that its run trained, on top of those that it started from."""
+
+import logging
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from rlhf.config.schema import Config
+from rlhf.data.templates.chat import OPEN_ASSISTANT_TOKENS
+from rlhf.errors import InputError
+from rlhf.models.io.checkpoint import Checkpoint, Damaged, state_checksum
+from rlhf.models.io.prompting import Prompting
+
+log = logging.getLogger(__name__)
+
+Start = TypeVar("Start")  # describes the model that the run started from
+
+
+def model_prefix(trainer: str) -> str:
+    """What an engine and a checkpoint put before the names that the model gives its weights."""
+    return "language_model.model." if trainer == "rl" else "model."
+
+
+@dataclass
+class Trained(Generic[Start]):
+    checkpoint: Checkpoint
+    config: Config
+    start: Start
+
+    @property
+    def trainer(self) -> str:
+        return self.checkpoint.state["identity"]["trainer"]
+
+    @property
+    def scores(self) -> bool:
+        return self.trainer == "rm"
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting.of_checkpoint(self.checkpoint, self.config)
+
+    @property
+    def weights(self) -> dict[str, str]:
+        """The tensors' names in the checkpoint, by their names in the model. A critic's are not among them."""
+        prefix = f"weight/{model_prefix(self.trainer)}"
+        return {key.removeprefix(prefix): key for key in self.checkpoint.state["tensors"] if key.startswith(prefix)}
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the files, since merged weights would differ between machines in the last bit."""
+        state = self.checkpoint.state
+        return f"{state['identity']['model.name (its weights)']}{state_checksum(state['files']):08x}"
+
+    def verify(self) -> None:
+        try:
+            self.checkpoint.verify()
+        except Damaged as cause:
+            raise InputError(f"The checkpoint {self.checkpoint.path} is damaged: {cause}. Name another.") from None
+
+    @torch.no_grad()
+    def load_into(self, model: PreTrainedModel) -> None:
+        """`model` is the starting one, frozen and given adapters as in the run."""
+        checkpoint, weights = self.checkpoint, self.weights
+        if model.fingerprint != checkpoint.state["identity"]["model.name (its weights)"]:
+            raise InputError(
+                f"{self.config.model.name} does not hold the weights that {checkpoint.path} was trained from. Restore them, "
+                "or name them with `rlhf export --base`."
+            )
+        parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        ours = {(name, *parameter.shape) for name, parameter in parameters.items()}
+        if odd := ours ^ {(name, *checkpoint.shape(key)) for name, key in weights.items()}:
+            raise InputError(
+                f"{checkpoint.path} does not fit {self.config.model.name} at `{min(odd)[0]}`. Restore the `model` keys of "
+                "its run's config.yaml, and the tokenizer that it was trained with."
+            )
+        for name, parameter in parameters.items():
+            parameter.copy_(checkpoint.tensor(weights[name]))
+
+    def centring_shift(self) -> float:
+        """What the run would add to a reward model's scores at export."""
+        if "mean_score" not in self.checkpoint.state:
+            log.warning("%s holds no mean score, so its scores are not centred on 0.", self.checkpoint.path)
+        return -self.checkpoint.state.get("mean_score", 0.0)
+
+
+def chat_format_of(trained: Trained, tokenizer: PreTrainedTokenizerBase, model: PreTrainedConfig) -> str:
+    """The run's format. Where the data decided it and the checkpoint does not say, it is worked out again."""
+    checkpoint, config = trained.checkpoint, trained.config
+    choice = checkpoint.state.get("chat_format", config.model.chat_format)
+    tokens = {*tokenizer.get_vocab(), *config.model.added_tokens}
+    decided = tokenizer.chat_template or "<|prompter|>" in tokens or not tokenizer.eos_token
+    if choice != "auto" or decided or model.is_encoder_decoder:
+        return choice
+    rows = len(tokens | set(OPEN_ASSISTANT_TOKENS))
+    if not any((checkpoint.shape(key) or [0])[0] >= rows for key in trained.weights.values()):
+        return "plain"  # the tokens of Open-Assistant's format would have trained embeddings
+    if trained.trainer in ("rm", "dpo"):
+        return "open_assistant"
+    if (checkpoint.run / "model" / "tokenizer.json").is_file():
+        exported = AutoTokenizer.from_pretrained(checkpoint.run / "model", trust_remote_code=False)
+        return "open_assistant" if exported.chat_template else "plain"
+    from rlhf.data.corpus import Corpus, Source  # the Triton server's environment cannot import pyarrow
+
+    specs = [spec.model_copy(update={"path": checkpoint.locate(spec.path, config)}) for spec in config.datasets]
+    try:
+        if not specs:
+            raise InputError("Its data was given in Python.")
+        corpus = Corpus([Source(spec) for spec in specs], "rl" if trained.trainer == "rl" else "sft")
+    except InputError as error:
+        raise InputError(
+            f"Only its data tells which format {checkpoint.path} was trained in. In {checkpoint.config_source}, set "
+            f"`model.chat_format` to open_assistant if that held conversations or replies, and else to plain. {error}"
+        ) from None
+    return "open_assistant" if corpus.has_conversations else "plain"

@@ -1,0 +1,1 @@
+"""The parts of a model that we replace or run ourselves."""

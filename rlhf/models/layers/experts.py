@@ -1,0 +1,41 @@
+"""The loss that spreads tokens evenly over the experts of a mixture (Fedus et al. 2021, equations 4 to 6)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlhf.models.structure import text_body, text_config
+
+
+def balancing_coef(config: PreTrainedConfig) -> float:
+    """0 unless the checkpoint asks for the loss."""
+    config = text_config(config)
+    if not getattr(config, "output_router_logits", False) or not hasattr(config, "num_experts_per_tok"):
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0.0)
+
+
+def balancing_loss(router_logits: Sequence[Tensor], mask: Tensor, chosen: int) -> Tensor:
+    """Takes each layer's logits [positions, experts], and which positions are real. Even routing gives `chosen`."""
+    probabilities = torch.stack([layer.flatten(0, -2) for layer in router_logits]).float().softmax(-1)
+    picks = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(chosen).indices, 1.0)
+    weights = mask.reshape(-1, 1) / (mask.sum() * len(router_logits))
+    return probabilities.shape[-1] * (picks * weights).sum((0, 1)) @ (probabilities * weights).sum((0, 1))
+
+
+@contextmanager
+def recording_balance(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Lists the balancing loss of each pass through `model`. transformers' own leaves classifiers out."""
+    chosen = text_config(model.config).num_experts_per_tok
+    masks: list[Tensor] = []
+    losses: list[Tensor] = []
+    with (
+        model.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True),
+        text_body(model).register_forward_hook(
+            lambda _, __, output: losses.append(balancing_loss(output.router_logits, masks.pop(), chosen))
+        ),
+    ):
+        yield losses

@@ -1,0 +1,147 @@
+"""The output head, fused with its loss and backward pass. Logits exist only a chunk of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.backends import backend_for
+from rlhf.backends.modules import FunctionCtx
+from rlhf.models.layers.linear import ComputeCopy
+from rlhf.world import is_sharded
+
+CHUNK_LOGITS = 1 << 25
+
+# Takes logits [n, vocabulary] of any precision, which it may overwrite, and which tokens they are for. Returns the
+# summed loss and its gradient by the logits as `matrix * factors[:, None]`: scaling rows is cheaper after the matmuls.
+Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
+
+# Takes the same, and returns a row for each token.
+Reader = Callable[[Tensor, slice], Tensor]
+
+
+def chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
+    count = -(-tokens // max(128, CHUNK_LOGITS // vocabulary))
+    return (slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count))
+
+
+class FusedHead(nn.Module):
+    """Shares the parameters of the model's own head. Its features are the last hidden states."""
+
+    uses_compute_copy = True
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        self.width = linear.out_features
+        self.compute_copy = ComputeCopy(dtype)
+
+    def matrix(self) -> Tensor:
+        # Taking the mean row from all rows leaves the softmax as it was. Without it Pythia's logits lie near 1,000,
+        # where bf16 steps by 4.
+        return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
+
+    def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
+        """An objective's differentiable loss, or what `read` finds, or else logits that the caller may overwrite.
+
+        ZeRO-3 gathers the weight at each call, and ranks differ in their chunks. So all chunks are in one call.
+        """
+        if objective:
+            return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
+        matrix = self.matrix()
+        if read:
+            return torch.cat(
+                [read(self.logits(features[rows], matrix), rows) for rows in chunks(len(features), self.width)]
+            )
+        return self.logits(features, matrix)
+
+    def logits(self, features: Tensor, matrix: Tensor) -> Tensor:
+        if prepacked := self.compute_copy.prepacked:
+            return prepacked.apply(features, torch.float32, self.bias)
+        backend = backend_for(features.device)
+        logits = backend.wide_matmul(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
+        return logits if self.bias is None else logits.float().add_(self.bias.detach())
+
+
+class _FusedLoss(torch.autograd.Function):
+    """The last chunk's gradients wait for the backward pass, where they can be scaled before their matmuls."""
+
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx, hidden: Tensor, weight: Tensor, bias: Tensor, head: FusedHead, objective: Objective
+    ) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        ctx.gradients = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3])
+        ctx.waiting = list[tuple[slice, Tensor, Tensor]]()
+        for rows in chunks(len(hidden), head.width):
+            if ctx.waiting:
+                ctx.gradients.add(*ctx.waiting.pop())
+            loss, gradient, factors = objective(head.logits(hidden[rows], ctx.gradients.matrix), rows)
+            total += loss
+            ctx.waiting.append((rows, gradient, factors))
+            del gradient
+        if ctx.waiting and not ctx.gradients.can_wait:
+            ctx.gradients.add(*ctx.waiting.pop())
+        return total
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
+        gradients.scale(upstream)
+        if ctx.waiting:
+            rows, gradient, factors = ctx.waiting.pop()
+            gradients.add(rows, gradient, factors * upstream)
+        return gradients.for_hidden, gradients.for_weight, gradients.for_bias, None, None
+
+
+class _Gradients:
+    """Adds up a head's gradients, a chunk of tokens at a time."""
+
+    def __init__(self, head: FusedHead, hidden: Tensor, of_weight: bool, of_bias: bool) -> None:
+        self.hidden, self.matrix, self.int16, self.of_weight = hidden, head.matrix(), head.compute_copy.int16, of_weight
+        self.for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        self.for_weight: Tensor | None = None
+        self.for_bias = self.for_hidden.new_zeros(head.width) if of_bias else None
+        self.headroom = 256 if self.matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
+        self.can_wait = self.headroom == 1 and not is_sharded(head.weight)  # ZeRO-3 takes the weight back
+
+    def add(self, rows: slice, gradient: Tensor, factors: Tensor) -> None:
+        """Takes what an `Objective` returns, and overwrites `gradient`."""
+        backend = backend_for(gradient.device)
+        if self.for_bias is not None:
+            backend.add_matmul(self.for_bias[None], factors[None], gradient.float())
+        gradient, live = backend.live_rows_(gradient, factors)
+        scaled = (self.hidden[rows] * (factors / self.headroom)[:, None])[live].to(self.matrix.dtype)
+        unscaled = torch.zeros_like(scaled, dtype=torch.float32)
+        write = backend.set_matmul if self.for_weight is None else backend.add_matmul
+        if self.of_weight and self.for_weight is None:
+            self.for_weight = backend.empty(self.matrix.shape, torch.float32)
+        for block in [slice(None)] if self.int16 else backend.cache_blocks(self.matrix):  # int16 makes its own
+            part = gradient[:, block].to(self.matrix.dtype)
+            backend.add_matmul(unscaled, part, self.matrix[block], self.int16)
+            if self.for_weight is not None:
+                write(self.for_weight[block], part.t(), scaled, self.int16)
+        self.for_hidden[rows][live] = factors[live, None] * unscaled
+
+    def scale(self, factor: Tensor) -> None:
+        for part, headroom in ((self.for_hidden, 1), (self.for_weight, self.headroom), (self.for_bias, 1)):
+            if part is not None:
+                part.mul_(factor * headroom)
+
+
+class OwnLogits(nn.Module):
+    """For a model that computes its own logits, which are then the features."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
+        if read:
+            return torch.cat([read(self.forward(features[rows]), rows) for rows in chunks(len(features), self.width)])
+        logits = features.detach().to(torch.float32, copy=True)
+        if not objective:
+            return logits
+        with torch.no_grad():
+            loss, gradient, factors = objective(logits, slice(0, len(logits)))
+        return loss + ((features - features.detach()).float() * gradient * factors[:, None]).sum()

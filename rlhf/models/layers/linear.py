@@ -1,0 +1,184 @@
+"""Layers that keep fp32 weights and multiply in the chosen precision.
+
+In mixed precision only the matmuls and the inside of an MLP are 16-bit. The residual stream stays in fp32, and so can
+attention, which Pythia needs: under autocast its log-probs move by whole nats.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from rlhf.backends import backend_for
+from rlhf.backends.modules import FunctionCtx, PackedWeight, replace_module
+from rlhf.models.families import family_of
+from rlhf.models.structure import text_config
+from rlhf.world import is_sharded
+
+MOST_PREPACKED_BYTES = 1 << 28  # they are a second copy, for which a large model may have no room
+_CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
+_FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
+
+
+class ComputeCopy:
+    """A weight in the form that its matmuls use, kept until the weight changes or moves."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
+        self.dtype = torch.float32 if self.int16 else dtype
+        self.tensor: Tensor | None = None
+        self.keeps = True  # not of a weight that is whole only for a moment
+        self.stale = False  # the weight has changed, and the tensor is to be written over
+        self.prepacked: PackedWeight | None = None  # only while sampling
+
+    def of(self, weight: Tensor, centred: bool = False) -> Tensor:
+        if self.tensor is not None and not self.stale:
+            return self.tensor
+        source, backend, self.stale = weight.detach(), backend_for(weight.device), False
+        if centred:
+            mean_row = source[:: max(1, len(source) // _CENTRE_SAMPLE)].mean(0, dtype=torch.float32)
+            copy = backend.empty(source.shape, self.dtype) if self.tensor is None else self.tensor
+            for rows in backend.cache_blocks(source):
+                torch.sub(source[rows], mean_row, out=copy[rows])
+        else:
+            copy = backend.converted(source, self.dtype) if self.tensor is None else self.tensor.copy_(source)
+        # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
+        if copy is not source and self.keeps and not is_sharded(weight):
+            self.tensor = copy
+        return copy
+
+
+def copy_holders(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(getattr(module, "compute_copy", None), ComputeCopy)]
+
+
+def compute_copies(model: nn.Module) -> list[Tensor]:
+    return [layer.compute_copy.tensor for layer in copy_holders(model) if layer.compute_copy.tensor is not None]
+
+
+def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
+    for layer in copy_holders(model):
+        if frozen_too or layer.weight.requires_grad:
+            layer.compute_copy.tensor = None
+
+
+def refresh_compute_copies(model: nn.Module) -> None:
+    """After an update. They stay at their addresses, which a CUDA graph holds."""
+    for layer in copy_holders(model):
+        if layer.weight.requires_grad and layer.compute_copy.tensor is not None:
+            layer.compute_copy.stale = True
+            layer.matrix()
+
+
+@contextmanager
+def prepacking(model: nn.Module) -> Iterator[None]:
+    """Speeds up many thin matmuls with fixed weights. Gradients are off meanwhile."""
+    layers: list[Any] = [module for module in model.modules() if getattr(module, "uses_compute_copy", False)]
+    room = MOST_PREPACKED_BYTES
+    try:
+        with torch.no_grad():
+            for layer in layers:
+                copy = layer.compute_copy
+                size = layer.weight.numel() * (2 if copy.int16 else copy.dtype.itemsize)
+                if 0 < size <= room:
+                    copy.prepacked = backend_for(layer.weight.device).prepack(layer.matrix(), copy.int16)
+                    room -= size
+            yield
+    finally:
+        for layer in layers:
+            layer.compute_copy.prepacked = None
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: "_MixedLayer") -> Tensor:
+        rows = inputs.to(layer.compute_copy.dtype)
+        ctx.layer = layer
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        if layer.output_dtype == rows.dtype:
+            return F.linear(rows, layer.matrix(), None if bias is None else bias.to(rows.dtype))
+        dtype = layer.output_dtype or inputs.dtype
+        return backend_for(rows.device).affine(rows, layer.matrix(), bias, dtype, layer.compute_copy.int16)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), backend = ctx.saved_tensors, backend_for(gradient.device)
+        cast, int16 = gradient.to(ctx.layer.compute_copy.dtype), ctx.layer.compute_copy.int16
+        layer, for_inputs, for_weight = ctx.layer, None, None
+        if ctx.needs_input_grad[0]:
+            for_inputs = backend.matmul(cast, ctx.layer.matrix(), int16)
+        left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
+
+        def weight_gradient() -> Tensor:
+            return backend.converted(backend.matmul(left.t(), right, int16), layer.weight.dtype)
+
+        if ctx.needs_input_grad[1] and layer.postpone:
+            layer.postpone(layer.weight, weight_gradient)
+        elif ctx.needs_input_grad[1]:
+            for_weight = weight_gradient()
+        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class _MixedLayer:
+    weight: Tensor
+    bias: nn.Parameter
+    compute_copy: ComputeCopy
+    uses_compute_copy = True
+    output_dtype: torch.dtype | None = None  # by default, that of the input
+    postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # takes over making a weight's gradient
+
+    def matrix(self) -> Tensor:
+        """[out, in]"""
+        weight = self.compute_copy.of(self.weight)
+        return weight.t() if isinstance(self, Conv1D) else weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.uses_compute_copy:
+            return super().forward(inputs)  # type: ignore[misc]
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if prepacked := self.compute_copy.prepacked:
+            result = prepacked.apply(rows, self.output_dtype or rows.dtype, self.bias)
+        else:
+            result = _Matmul.apply(rows, self.weight, self.bias, self)
+        return result.view(*inputs.shape[:-1], -1)
+
+
+class MixedLinear(_MixedLayer, nn.Linear):
+    pass
+
+
+class MixedConv1D(_MixedLayer, Conv1D):
+    pass
+
+
+def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
+    """Makes the linear layers of a Hugging Face model's body multiply in `dtype`, and puts in the backend's modules."""
+    backend, family, config = backend_for(), family_of(model.config), text_config(model.config)
+    backend.install(model)
+    body, head = model.base_model, model.get_output_embeddings()
+    # The inside of an MLP is the widest part of a layer, and its next matmul would round it anyway.
+    mixes_floats = dtype.is_floating_point and dtype != weight_dtype
+    narrow_mlp = mixes_floats and family.mlp_inputs and getattr(config, "hidden_act", None) in _FUSED_ACTIVATIONS
+    for name, layer in list(body.named_modules()):
+        if layer is head or "lora_" in name:
+            continue
+        if type(layer) is nn.Linear:
+            layer = replace_module(
+                body, name, MixedLinear, layer.in_features, layer.out_features, layer.bias is not None
+            )
+        elif type(layer) is Conv1D:
+            layer = replace_module(body, name, MixedConv1D, layer.nf, layer.nx)
+        if not isinstance(layer, _MixedLayer):
+            continue
+        # One fused call is faster wherever there is neither a cast to make nor a kernel to choose.
+        layer.uses_compute_copy = weight_dtype != dtype or (dtype == torch.float32 and not backend.is_launch_bound)
+        exact = dtype == torch.int16 and name.removesuffix(".base_layer").endswith(family.exact_matmuls(config))
+        layer.compute_copy, layer.output_dtype = ComputeCopy(torch.float32 if exact else dtype), None
+        if narrow_mlp:
+            # Not under LoRA, whose `base_layer` has another name: in 16 bits its small additions would round away.
+            layer.output_dtype = dtype if name.endswith(family.mlp_inputs) else weight_dtype

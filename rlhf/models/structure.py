@@ -1,0 +1,42 @@
+"""Where a Hugging Face model keeps its sizes, its text model and its blocks."""
+
+import copy
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlhf.models.families import family_of
+
+
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Where the language model's sizes and token ids are: a model that also reads images nests them."""
+    return config.get_text_config(decoder=True) if config.sub_configs else config
+
+
+def buildable(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy to build a model from. It lacks the pad id if the embeddings have no row for that yet."""
+    config = copy.deepcopy(config)
+    text = text_config(config)
+    if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+        text.pad_token_id = None
+    return config
+
+
+def output_width(config: PreTrainedConfig) -> int:
+    """The size of the last hidden state."""
+    return family_of(config).head_width(text_config(config))
+
+
+def text_body(model: PreTrainedModel) -> PreTrainedModel:
+    """What lies under the head, without any parts that read images or sound."""
+    return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model
+
+
+def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
+    """The lists of transformer blocks: one, or an encoder's and a decoder's."""
+    stacks: dict[str, nn.ModuleList] = {}
+    for name, module in model.named_modules():
+        outermost = not any(name.startswith(f"{outer}.") for outer in stacks)
+        if outermost and isinstance(module, nn.ModuleList) and any(any(block.children()) for block in module):
+            stacks[name] = module
+    return list(stacks.values())

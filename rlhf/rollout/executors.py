@@ -1,0 +1,73 @@
+"""Where sampling and scoring run: on the trainer's thread, or each on its own while the trainer goes on."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+from rlhf.errors import Interrupted
+from rlhf.worker import Worker
+from rlhf.world import World
+
+T = TypeVar("T")
+
+Work = Callable[[World, Callable[[], None]], T]  # takes the ranks, and a function that raises if it should stop
+
+
+class Executor:
+    """Does its work at once."""
+
+    idle_seconds = 0.0  # before the latest work
+
+    def __init__(self, world: World, poll: Callable[[], None]) -> None:
+        self.world, self.poll = world, poll
+
+    def submit(self, work: Work[T]) -> futures.Future[T]:
+        (future := futures.Future[T]()).set_result(work(self.world, self.poll))
+        return future
+
+    def drain(self) -> None:
+        """Waits for all work."""
+
+    def drop_work(self, seconds: float | None = None) -> None:
+        """Stops all work, and waits so long for it to end."""
+
+
+class BackgroundExecutor(Executor):
+    """Every rank does the same work in the same order, even work that is dropped, so their messages stay in step."""
+
+    def __init__(self, name: str, world: World, timeout: float) -> None:
+        self.name, self.world = name, world.twin(timeout)
+        self._worker: Worker | None = None
+
+    def submit(self, work: Work[T]) -> futures.Future[T]:
+        if not self._worker:
+            self._worker, self._dropped, self._free_since = Worker(self.name), threading.Event(), time.perf_counter()
+        dropped = self._dropped
+
+        def poll() -> None:
+            if dropped.is_set():
+                raise Interrupted("The rollouts in flight were dropped.")
+
+        def run() -> T:
+            self.idle_seconds = time.perf_counter() - self._free_since
+            try:
+                self.world.backend.adopt_thread()
+                self.world.each(poll)
+                return work(self.world, poll)
+            finally:
+                self._free_since = time.perf_counter()
+
+        return self._worker.submit(run)
+
+    def drain(self) -> None:
+        if self._worker:
+            self._worker.submit(lambda: None).result()
+
+    def drop_work(self, seconds: float | None = None) -> None:
+        if worker := self._worker:
+            self._dropped.set()
+            futures.wait([worker.submit(lambda: None)], seconds)
+            worker.close()
+        self._worker = None

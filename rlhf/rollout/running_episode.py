@@ -1,0 +1,184 @@
+"""One episode in progress. It only ever appends tokens, so the ids that were sampled are the ids that train."""
+
+import asyncio
+import json
+from concurrent import futures
+from dataclasses import dataclass
+
+import numpy as np
+
+from reward_models.contract import Sample, Turns
+from reward_models.event_loop import user_loop
+from rlhf.config.schema import Sampling
+from rlhf.data.readers.cells import LeftOut
+from rlhf.data.templates.between_turns import BetweenTurns
+from rlhf.data.templates.call_forms import Malformed
+from rlhf.data.templates.tool_calls import Parse
+from rlhf.errors import RunError, excerpt
+from rlhf.rollout.environment_pool import Seat
+from rlhf.rollout.environments import Environment, EnvironmentClass
+from rlhf.rollout.sampling import Response
+from rlhf.rollout.tools import Tools, answer
+from rlhf.rollout.transcript import Transcript
+from rlhf.types import Function, Message, Prompt, Record, ToolCall, as_reply
+
+ENDINGS = ("answered", "done", "max_turns", "max_new_tokens", "max_episode_tokens")
+
+
+@dataclass
+class EpisodeRules:
+    """What all the episodes of a run share."""
+
+    settings: Sampling
+    max_tokens: int  # of an episode, with its prompt
+    between: BetweenTurns
+    tools: Tools
+    environment: EnvironmentClass | None
+    parse_calls: Parse | None  # None if the policy has no tools
+
+
+class RunningEpisode:
+    """Its coroutines run on the users' event loop, and all tokenizing on the sampler's thread."""
+
+    def __init__(self, rules: EpisodeRules, prompt: Prompt, generator: np.random.Generator, seat: Seat) -> None:
+        self.rules, self.settings, self.prompt = rules, rules.settings, prompt
+        self.caller, self.generator = seat.caller, generator
+        self.environment = rules.environment and Environment(rules.environment, seat, prompt.record)
+        self.turns: list[Response] = []
+        self.record = Turns()
+        self._observations: list[Message] = []
+        self._is_unanswered = False  # its last call was never run
+        self._work: futures.Future[None] | None = None
+
+    @property
+    def turn(self) -> Response:
+        return self.turns[-1]
+
+    async def reset(self) -> Record:
+        if not self.environment:
+            return self.prompt.record
+        record = await self.environment.reset()
+        self.record.environment = self.environment.instance
+        return record
+
+    def begin(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.turns.append(Response(prompt.ids, self.generator, limit=self.rules.max_tokens - len(prompt)))
+
+    def react(self) -> futures.Future[None] | None:
+        turn, record = self.turn, self.record
+        record.messages.append(reply := as_reply(turn.text))
+        record.texts.append(turn.text)
+        record.lengths.append(len(turn.ids))
+        calls, fault = self._calls_in(turn, reply)
+        if (calls or fault) and (self.environment or len(self.turns) < self.settings.max_turns):
+            work = self._call_tools(calls, fault)
+        elif self.environment and self.environment.kind.steps:
+            work = self._step(self.environment, self.prompt.record.prefill * (len(self.turns) == 1) + turn.text)
+        else:
+            self._is_unanswered = bool(calls or fault)
+            record.ending = "max_turns" if self._is_unanswered else self._cut_by() or "answered"
+            return None
+        self._work = asyncio.run_coroutine_threadsafe(work, user_loop())
+        return self._work
+
+    def advance(self) -> bool:
+        turn, record, between = self.turn, self.record, self.rules.between
+        if record.ending or len(self.turns) == self.settings.max_turns:
+            record.ending = record.ending or "max_turns"
+            return False
+        for message in self._observations:
+            shortened = between.shortened(message["content"], self.settings.max_observation_tokens)
+            record.events["cut"] += shortened.endswith("were cut]") and shortened != message["content"]
+            message["content"] = shortened
+        try:
+            context = [*turn.prompt, *turn.ids, *between.ids(self.prompt.record, turn.ids[-1], self._observations)]
+        except LeftOut as cause:
+            raise RunError(f"The observation {excerpt(repr(self._observations))} cannot be used: {cause}.") from None
+        if (room := self.rules.max_tokens - len(context)) < 1:
+            record.ending = "max_episode_tokens"
+            return False
+        record.messages += self._observations
+        # A generator for each turn, since how far one was read depends on the batch.
+        self.turns.append(Response(context, self.generator.spawn(1)[0], limit=room))
+        return True
+
+    async def close(self) -> None:
+        if self.environment:
+            if self.turns[0].ids and (reward := await self.environment.final_reward()) is not None:
+                self._earn(reward)
+            await self.environment.close()
+
+    async def drop(self) -> None:
+        """For an episode that was cut short, whose environment may hold a session or a container."""
+        if self._work:
+            self._work.cancel()
+        self.caller.close()  # its thread may be stuck in a call
+        try:
+            if self.environment:
+                await self.environment.close()
+        finally:
+            self.caller.close()
+
+    def transcript(self) -> Transcript:
+        ids = [token for turn in self.turns for token in turn.ids]
+        finished = (
+            self.turn.ending != "length" and self.record.ending != "max_episode_tokens" and not self._is_unanswered
+        )
+        return Transcript(self.turns, Sample(self.prompt, self.turn.text, ids, finished, turns=self.record))
+
+    def _calls_in(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
+        """Or what is wrong with them. They move from the text of `reply` to its `tool_calls`."""
+        if not self.rules.parse_calls or turn.ending == "length":
+            return [], None
+        try:
+            parsed = self.rules.parse_calls(turn.prompt, turn.ids)
+            json.dumps(parsed.calls, ensure_ascii=False).encode()  # no tokenizer takes half of a surrogate pair
+        except (Malformed, UnicodeEncodeError) as cause:
+            self.record.events.update(["calls", "malformed"])
+            return [], f"Error: the call could not be read: {cause}"
+        if parsed.calls:
+            first, reply["content"] = self.record.events["calls"], parsed.content
+            reply["tool_calls"] = [
+                ToolCall(type="function", id=_call_id(first + index), function=call)
+                for index, call in enumerate(parsed.calls)
+            ]
+            self.record.events["calls"] += len(parsed.calls)
+        return parsed.calls, None
+
+    async def _call_tools(self, calls: list[Function], fault: str | None) -> None:
+        """In turn, since a later call may count on what an earlier one did."""
+        tools, events = (
+            self.rules.tools | (self.environment.tools if self.environment else {}),
+            self.record.events,
+        )
+        self._observations = [tool_result("error", events["calls"] - 1, fault)] if fault else []
+        for index, call in enumerate(calls, start=events["calls"] - len(calls)):
+            text, kind = await answer(call, tools, self.caller)
+            events.update([kind] if kind else [])
+            if kind in (None, "errors", "timeouts"):
+                self.record.results.append((call["name"], text if kind else None))
+            self._observations.append(tool_result(call["name"], index, text))
+
+    async def _step(self, environment: Environment, reply: str) -> None:
+        observation, reward, done = await environment.step(reply)
+        self._observations, self.record.ending = [Message(role="user", content=observation)], "done" if done else ""
+        self._earn(reward or 0.0)
+
+    def _earn(self, reward: float) -> None:
+        turn = len(self.turns) - 1
+        self.record.rewards[turn] = self.record.rewards.get(turn, 0.0) + reward
+
+    def _cut_by(self) -> str | None:
+        if self.turn.ending != "length":
+            return None
+        is_full = len(self.turn.prompt) + len(self.turn.ids) >= self.rules.max_tokens
+        return "max_episode_tokens" if is_full else "max_new_tokens"
+
+
+def _call_id(index: int) -> str:
+    return f"call{index:05d}"  # Mistral's templates want nine letters or digits
+
+
+def tool_result(name: str, index: int, text: str) -> Message:
+    return Message(role="tool", name=name, tool_call_id=_call_id(index), content=text)
