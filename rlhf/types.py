@@ -58,6 +58,7 @@ class Record:
     prefill: str = ""  # how the reply must start
     tools: list[Json] = field(default_factory=list)
     options: dict[str, Json] = field(default_factory=dict)  # for the chat template
+    dataset: str = field(default="", compare=False)  # the name of its data set
     where: str = field(default="", compare=False)  # the file and line
 
     @property

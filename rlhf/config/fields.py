@@ -46,7 +46,7 @@ Names = Annotated[list[Text], BeforeValidator(_split_commas)]
 Variable = Annotated[str, AfterValidator(_variable_name)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
-# `rlhf.jobs.preflight.defaults` replaces `auto` before a run reads the key, so the rest of the code is typed without it.
+# Preflight replaces `auto` before a run reads the key, so the rest of the code is typed without it.
 AUTO: Any = "auto"
 if TYPE_CHECKING:
     AutoCount = int

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -239,6 +240,7 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
         with problems.collect():
             for record in as_records(rows.rows, spec, purpose, tally, rules):
+                record.dataset = Path(spec.path).stem
                 into.append(record)
                 hashes.extend(question_hashes(record))
                 starts.append(len(hashes))

@@ -62,17 +62,17 @@ class Trained(Generic[Start]):
     @torch.no_grad()
     def load_into(self, model: PreTrainedModel) -> None:
         """`model` is the starting one, frozen and given adapters as in the run."""
-        checkpoint, weights = self.checkpoint, self.weights
+        checkpoint, weights, base = self.checkpoint, self.weights, self.config.model.name
         if model.fingerprint != checkpoint.state["identity"]["model.name (its weights)"]:
             raise InputError(
-                f"{self.config.model.name} does not hold the weights that {checkpoint.path} was trained from. Restore them, "
+                f"{base} does not hold the weights that {checkpoint.path} was trained from. Restore them, "
                 "or name them with `rlhf export --base`."
             )
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         ours = {(name, *parameter.shape) for name, parameter in parameters.items()}
         if odd := ours ^ {(name, *checkpoint.shape(key)) for name, key in weights.items()}:
             raise InputError(
-                f"{checkpoint.path} does not fit {self.config.model.name} at `{min(odd)[0]}`. Restore the `model` keys of "
+                f"{checkpoint.path} does not fit {base} at `{min(odd)[0]}`. Restore the `model` keys of "
                 "its run's config.yaml, and the tokenizer that it was trained with."
             )
         for name, parameter in parameters.items():
