@@ -17,17 +17,11 @@ from rlhf import __version__
 from rlhf.config import Config
 from rlhf.config.overrides import parse_flags
 from rlhf.config.stack import stack
+from rlhf.config.trainers import TRAINERS
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
 from rlhf.reporting.console import set_up_logging
 
-TRAINERS = {
-    "rl": "train a policy on a reward",
-    "sft": "fine-tune on conversations or plain text",
-    "rm": "train a reward model on ranked replies",
-    "dpo": "tune a policy directly on ranked replies",
-    "distill": "train a student on a teacher's distribution",
-}
 _OVERRIDES = "Any config key can follow as a flag, as in --rl.iterations 10 or --datasets.0.path prompts.jsonl."
 _MODEL = "a run folder, a checkpoint, a model folder or a Hub id"
 
@@ -71,7 +65,7 @@ def _config(options: argparse.Namespace, flags: list[str], ending: Exit) -> Conf
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+        raise argparse.ArgumentTypeError(f"give an integer above 0, not {text!r}")
     return int(text)
 
 
@@ -99,8 +93,8 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
         return sub
 
-    for name, summary in TRAINERS.items():
-        command(name, summary, commands.train, configured=True)
+    for name, trainer in TRAINERS.items():
+        command(name, trainer.summary, commands.train, configured=True)
 
     sub = command("check", "run every check, and train nothing", commands.check, configured=True)
     sub.add_argument("trainer", choices=TRAINERS)
@@ -156,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--output", "-o", type=Path, required=True, metavar="FILE.jsonl", help="a new file")
     sub.add_argument("--samples", type=_count, default=1, metavar="K", help="responses to each prompt (default: 1)")
     sub.add_argument("--prompts", type=_count, metavar="N", help="a random N of the prompts (default: all)")
-    sub.add_argument("--keep-best", type=_count, metavar="N", help="SFT data: each prompt's N best whole responses")
+    sub.add_argument("--keep-best", type=_count, metavar="N", help="SFT data: each prompt's N best finished responses")
     sub.add_argument("--min-reward", type=_number, metavar="X", help="leave out responses that score less")
     sub.add_argument(
         "--pairs",

@@ -6,17 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from reward_models import verdict
+from reward_models.context import RewardContext
 from reward_models.contract import Sample
 from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
-from rlhf.config.schema import Memory, Reward
+from rlhf.config.rewards.model import ModelReward, TokenizedReward
+from rlhf.config.schema import Memory
 from rlhf.data.batching import by_token_budget
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
@@ -37,7 +38,9 @@ log = logging.getLogger("rlhf.rewards")
 class Renderer:
     """Samples as a reward model's own tokens: it gets text, never the policy's ids."""
 
-    def __init__(self, tokenizer: Any, spec: Reward, context: int | None, always_ends: bool = False) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, spec: TokenizedReward, context: int | None, always_ends: bool = False
+    ) -> None:
         """With `always_ends`, even a response that a limit cut is followed by EOS."""
         self.chat, self.input, self.always_ends = ChatFormat(tokenizer), spec.input, always_ends or spec.append_eos
         self.limit, self.may_cut = min(spec.max_tokens or 2**31, context or 2**31), bool(spec.max_tokens)
@@ -114,8 +117,7 @@ def _with_tools_as_text(record: Record) -> Record:
 class ClassifierScorer:
     """Built from the model's config, so that mistakes show before any weights load. `load` must come before use."""
 
-    def __init__(self, spec: Reward) -> None:
-        assert spec.model
+    def __init__(self, spec: ModelReward) -> None:
         self.spec, self.description = spec, describe(spec.model, spec.tokenizer, spec.revision)
         config = self.description.config
         if (kinds := config.architectures) and not self.description.is_classifier:
@@ -191,7 +193,11 @@ class ClassifierScorer:
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.label]
 
 
-def _label_index(spec: Reward, config: Any) -> int:
+def from_settings(settings: ModelReward, context: RewardContext) -> ClassifierScorer:
+    return ClassifierScorer(settings)
+
+
+def _label_index(spec: ModelReward, config: PreTrainedConfig) -> int:
     labels = {str(name).lower(): index for index, name in config.id2label.items()}
     names = [str(name) for name in config.id2label.values()]
     if spec.label is None:

@@ -21,7 +21,8 @@ import httpx2
 from reward_models.event_loop import gathered
 from reward_models.request_fields import RequestFields
 from rlhf.api_keys import ApiKey, default_key, is_loopback, named_key
-from rlhf.config.schema import Reward
+from rlhf.config.rewards import RewardSettings
+from rlhf.config.rewards.judge import JudgeReward
 from rlhf.errors import RunError, brief, excerpt
 from rlhf.types import Json
 
@@ -47,10 +48,10 @@ class Reply:
 
 
 class Endpoint:
-    def __init__(self, name: str, spec: Reward, all_specs: Sequence[Reward] = ()) -> None:
+    def __init__(self, name: str, spec: JudgeReward, all_specs: Sequence[RewardSettings] = ()) -> None:
         """`all_specs` are the command's rewards, of which another judge may be the one that a key is meant for."""
         self.name, self.spec, self.fields = name, spec, RequestFields(spec)
-        address = urlsplit(str(spec.judge))
+        address = urlsplit(spec.judge)
         path = f"{address.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self.url, self._key = address._replace(path=path).geturl(), _key_for(name, spec, all_specs)
         # Azure's deployments read a key from a header of their own, and an Entra token, a JWT, from the usual one.
@@ -173,13 +174,13 @@ class Endpoint:
         return RunError(f"The judge `{self.name}` at {self.url} {cause}.")
 
 
-def _key_for(name: str, spec: Reward, all_specs: Sequence[Reward]) -> ApiKey:
+def _key_for(name: str, spec: JudgeReward, all_specs: Sequence[RewardSettings]) -> ApiKey:
     if spec.api_key_env:
         return named_key(spec.api_key_env, f"The judge `{name}`")
-    judges = [each for each in (spec, *all_specs) if each.judge]
+    judges = [each for each in (spec, *all_specs) if isinstance(each, JudgeReward)]
     meant = [each for each in judges if each.api_key_env == _KEY_VARIABLE] or [j for j in judges if not j.api_key_env]
-    hosts = {urlsplit(str(each.judge)).netloc.lower() for each in (spec, *meant)}
-    return default_key(_KEY_VARIABLE, str(spec.judge), len(hosts) == 1, "api_key_env")
+    hosts = {urlsplit(each.judge).netloc.lower() for each in (spec, *meant)}
+    return default_key(_KEY_VARIABLE, spec.judge, len(hosts) == 1, "api_key_env")
 
 
 def _unwrapped(response: httpx2.Response) -> httpx2.Response:

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reward_models import forms
+from reward_models.context import RewardContext
 from reward_models.contract import Sample
-from rlhf.config.schema import Reward
+from rlhf.config.rewards.function import FunctionReward
 from rlhf.errors import InputError, suggest
 from rlhf.plugins import import_named
 from rlhf.types import Json
@@ -106,6 +106,14 @@ class FunctionScorer:
         return self.readers[name](sample) if name in self.readers else forms.cell(sample, name)
 
 
+def from_settings(settings: FunctionReward, context: RewardContext) -> FunctionScorer:
+    function, tokenizer = import_function(settings.function, context.functions), context.chat.tokenizer
+    environments = context.has_environment and not settings.runs_on_main
+    return FunctionScorer(
+        context.name, function, tokenizer, context.columns, settings.args, settings.append_eos, environments
+    )
+
+
 def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {}) -> Callable[..., Json]:
     """`given` holds functions that were passed in Python, under the names that stand for them."""
     if reference in given:
@@ -114,12 +122,3 @@ def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {
     if not callable(found) or inspect.isclass(found):
         raise InputError(f"The reward function `{reference}` should be a function or a callable object.")
     return found
-
-
-def reward_names(specs: Sequence[Reward]) -> list[str]:
-    names: list[str] = []
-    for spec in specs:
-        source = Path((spec.function or "").rpartition(":")[2] or spec.model or spec.triton or "judge")
-        name = spec.name or (source.parent.name if source.name == "model" else "") or source.name
-        names.append(name if name not in names else f"{name}_{len(names) + 1}")
-    return names

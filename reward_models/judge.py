@@ -6,10 +6,12 @@ import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+from reward_models.context import RewardContext
 from reward_models.contract import Sample, Ungraded
 from reward_models.endpoint import Endpoint, Reply
 from reward_models.forms import cell, verl_answers
-from rlhf.config.schema import Reward
+from rlhf.config.rewards import RewardSettings
+from rlhf.config.rewards.judge import JudgeReward
 from rlhf.data.readers.cells import is_empty
 from rlhf.errors import InputError, RunError, excerpt, suggest
 from rlhf.types import Json, as_line
@@ -34,7 +36,9 @@ _CONTROL_START = re.compile(r"<(?=[^\s=])|\[(?=/?g?[A-Z_]{3,}\])")
 
 
 class JudgeScorer:
-    def __init__(self, name: str, spec: Reward, columns: Collection[str], all_specs: Sequence[Reward] = ()) -> None:
+    def __init__(
+        self, name: str, spec: JudgeReward, columns: Collection[str], all_specs: Sequence[RewardSettings] = ()
+    ) -> None:
         self.name, self.spec, self.warned = name, spec, False
         self.read_reference = verl_answers(columns).get(spec.reference or "")
         if spec.reference and not self.read_reference and spec.reference.lower() not in map(str.lower, columns):
@@ -115,6 +119,10 @@ class JudgeScorer:
         if not self.warned:
             log.warning("%s They are not scored, and `parts/%s/failed` has their share.", summary, self.name)
         self.warned = True
+
+
+def from_settings(settings: JudgeReward, context: RewardContext) -> JudgeScorer:
+    return JudgeScorer(context.name, settings, context.columns, context.all_rewards)
 
 
 def _label(case: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from rlhf.config.schema import Reward
+from rlhf.config.rewards.judge import JudgeReward
 from rlhf.types import Json
 
 _BRIEF_REPLY, _THINKING_REPLY = 1024, 8192  # tokens; a large limit is refused by a server with a small context
@@ -24,7 +24,7 @@ _CHANGES = {
 
 
 class RequestFields:
-    def __init__(self, spec: Reward) -> None:
+    def __init__(self, spec: JudgeReward) -> None:
         self.spec = spec
         self._refused: set[str] = set()
 

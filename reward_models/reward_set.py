@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
-from reward_models.contract import Reward, Sample, Score, Scorer, Turns, run_together
-from reward_models.functions import FunctionScorer, import_function, reward_names
+from reward_models.context import RewardContext
+from reward_models.contract import Reward, Sample, Score, Turns, run_together
+from reward_models.functions import FunctionScorer
 from reward_models.judge import JudgeScorer
 from reward_models.totals import summed
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
+from rlhf.config.rewards import RewardSettings, reward_names
 from rlhf.data.cache import cached
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
@@ -29,23 +31,25 @@ class RewardSet:
 
     def __init__(
         self,
-        specs: Sequence[schema.Reward],
+        specs: Sequence[RewardSettings],
         chat: ChatFormat,
         columns: Collection[str],
         world: World,
         given: Mapping[str, Callable[..., Any]] = {},
         has_environment: bool = False,
-        all_specs: Sequence[schema.Reward] = (),
+        all_specs: Sequence[RewardSettings] = (),
     ) -> None:
         """`all_specs` are those of the whole command, if it has several sets."""
-        self._all_specs = all_specs or specs
-        self.chat, self.world, self.has_environment = chat, world, has_environment
+        self.chat, self.world = chat, world
         self.rewards: list[Reward] = []
         problems = Problems()
         for spec, name in zip(specs, reward_names(specs), strict=True):
-            on_main = spec.run_on == "main" or bool(spec.judge)  # so that its `concurrency` is global
+            context, on_main = (
+                RewardContext(name, chat, columns, given, has_environment, all_specs or specs),
+                spec.runs_on_main,
+            )
             with problems.collect():
-                scorer = self._scorer(spec, name, columns, given) if world.is_main or not on_main else None
+                scorer = spec.scorer(context) if world.is_main or not on_main else None
                 self.rewards.append(
                     Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout, watched=spec.use == "eval")
                 )
@@ -64,7 +68,7 @@ class RewardSet:
     def try_out(
         self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = (), threaded: bool = False
     ) -> None:
-        """Calls the classifiers, or else the other rewards, on real prompts with stand-in outputs."""
+        """Calls the classifiers, or else the other rewards, on real prompts with placeholder outputs."""
         if not prompts:
             return
         outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
@@ -121,19 +125,6 @@ class RewardSet:
             classifier.load(self.world.device, memory)
         self.try_out(prompts, classifiers=True)
 
-    def _scorer(self, spec: schema.Reward, name: str, columns: Collection[str], given: Mapping[str, Any]) -> Scorer:
-        if spec.function:
-            function = import_function(spec.function, given)
-            environments = self.has_environment and spec.run_on == "each"
-            return FunctionScorer(
-                name, function, self.chat.tokenizer, columns, spec.args, spec.append_eos, environments
-            )
-        if spec.model:
-            return ClassifierScorer(spec)
-        if spec.judge:
-            return JudgeScorer(name, spec, columns, self._all_specs)
-        return TritonScorer(spec, self.chat)
-
 
 def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
     """Scores this rank's samples, which may be none. All ranks must call it together."""
@@ -152,7 +143,7 @@ def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key:
             except LeftOut as cause:
                 raise InputError(
                     f"{prompt.record.where}: the reward model `{name}` cannot read this record, since {cause}. "
-                    "Mend or remove such records, or set the reward's `input` to pair or output."
+                    "Fix or remove such records, or set the reward's `input` to pair or output."
                 ) from None
 
     cached(lambda: [key, *render.chat.template.inputs()], check)

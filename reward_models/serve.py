@@ -15,14 +15,15 @@ import torch
 
 from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
-from rlhf.config.schema import Memory, Reward
+from rlhf.config.rewards.model import ModelReward
+from rlhf.config.schema import Memory
 from rlhf.errors import InputError
 from rlhf.models.io.descriptions import describe
 from rlhf.models.io.loading import load_language_model
 from rlhf.world import World
 
 
-def reward_server(spec: Reward, device: torch.device) -> Callable[..., dict[str, Any]]:
+def reward_server(spec: ModelReward, device: torch.device) -> Callable[..., dict[str, Any]]:
     scorer = ClassifierScorer(spec)
     scorer.load(device, Memory())
 
@@ -76,7 +77,9 @@ def main() -> None:
                 Tensor(name="logits", dtype=np.float16, shape=(-1, -1)),
             )
         else:
-            infer = reward_server(Reward(model=options.model, revision=options.revision, label=options.label), device)
+            infer = reward_server(
+                ModelReward(model=options.model, revision=options.revision, label=options.label), device
+            )
             output = Tensor(name="rewards", dtype=np.float32, shape=(1,))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from reward_models.classifier import Renderer
+from reward_models.context import RewardContext
 from reward_models.contract import Sample
-from rlhf.config.schema import Reward
+from rlhf.config.rewards.triton import TritonReward
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, RunError, brief
 from rlhf.models.forward.plain import pad
@@ -83,8 +84,7 @@ class TritonModel:
 
 
 class TritonScorer:
-    def __init__(self, spec: Reward, policy_format: ChatFormat) -> None:
-        assert spec.triton
+    def __init__(self, spec: TritonReward, policy_format: ChatFormat) -> None:
         self.server = TritonModel(spec.triton, "rewards", spec.timeout)
         tokenizer = load_tokenizer(spec.tokenizer) if spec.tokenizer else policy_format.tokenizer
         self.render, self.fill = Renderer(tokenizer, spec, tokenizer.model_max_length), tokenizer.pad_token_id or 0
@@ -96,6 +96,10 @@ class TritonScorer:
         if np.size(row) != 1:
             raise RunError(f"The Triton model {self.server.address} returned {np.size(row)} rewards for one sample.")
         return float(np.ravel(row)[0])
+
+
+def from_settings(settings: TritonReward, context: RewardContext) -> TritonScorer:
+    return TritonScorer(settings, context.chat)
 
 
 class TritonReference:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from rlhf.config import Config, launcher
 from rlhf.config.dialects import trlx
 from rlhf.config.stack import ConfigSource, stack
+from rlhf.config.trainers import TRAINERS
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
-from rlhf.jobs.preflight.early_checks import PURPOSES, Given, check_early
+from rlhf.jobs.preflight.early_checks import Given, check_early
 from rlhf.json_lines import read_lines
 from rlhf.reporting.console import set_up_logging
 from rlhf.reporting.run_folder import RunFolder
@@ -51,9 +52,10 @@ class Result:
         from rlhf.models.io.descriptions import describe
         from rlhf.models.io.loading import load_classifier, load_language_model
 
-        load = load_classifier if self.trainer == "rm" else load_language_model
+        is_classifier = TRAINERS[self.trainer].trains_classifier
+        load = load_classifier if is_classifier else load_language_model
         model = load(describe(str(RunFolder(self.run_dir).model)), "auto")
-        if self.trainer != "rm" and model.generation_config.stop_strings:  # transformers finds them by the tokenizer
+        if not is_classifier and model.generation_config.stop_strings:  # transformers finds them by the tokenizer
             model.generate = partial(model.generate, tokenizer=self.tokenizer)
         return model
 
@@ -102,9 +104,9 @@ def train(
         listed = rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
         values = {"rewards": [_reward_spec(reward, functions) for reward in listed]} | values
     if tools is not None:
-        values = {"tools": [_stand_in(tool, functions) for tool in tools]} | values
+        values = {"tools": [_placeholder(tool, functions) for tool in tools]} | values
     if environment is not None:
-        values = {"environment": _stand_in(environment, functions)} | values
+        values = {"environment": _placeholder(environment, functions)} | values
     in_memory = None
     if model is not None or tokenizer is not None:
         from rlhf.models.io.in_memory import InMemory
@@ -113,9 +115,9 @@ def train(
         values |= in_memory.overrides
     sources = [configs] if isinstance(configs, str | Path | Mapping | Config) else configs
     config = validate(merged := stack(sources, values, config_dir, trainer))
-    if trainer not in PURPOSES:
-        raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, PURPOSES)}")
-    if metric_fn and trainer not in ("rl", "sft"):
+    if trainer not in TRAINERS:
+        raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, TRAINERS)}")
+    if metric_fn and not TRAINERS[trainer].takes_metric_fn:
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
     warn_of_unused_keys(config, merged, trainer, samples=bool(metric_fn))
     if in_memory:
@@ -156,10 +158,10 @@ def _reward_spec(reward: RewardSource, functions: dict[str, Callable[..., Json]]
             f"A reward cannot be a loaded {type(classifier).__name__}. Name its folder or Hub id, as in "
             '`rewards={"model": "path/to/it"}`, or pass a function of `outputs` that calls it.'
         )
-    return spec | ({"function": _stand_in(spec["function"], functions)} if "function" in spec else {})
+    return spec | ({"function": _placeholder(spec["function"], functions)} if "function" in spec else {})
 
 
-def _stand_in(function: Json, functions: dict[str, Callable[..., Json]]) -> Json:
+def _placeholder(function: Json, functions: dict[str, Callable[..., Json]]) -> Json:
     """A function cannot stand in a config, so a name stands for it."""
     if not callable(function):
         return function

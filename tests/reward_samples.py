@@ -6,6 +6,7 @@ import torch
 from reward_models.contract import Sample
 from reward_models.reward_set import RewardSet, score
 from rlhf.config import schema
+from rlhf.config.schema import Config
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.types import Prompt, Record
 from rlhf.world import World
@@ -26,7 +27,7 @@ SAMPLES = [
 
 
 def scores(*specs, samples=SAMPLES, **functions):
-    panel = RewardSet([schema.Reward(**spec) for spec in specs], CHAT, {"Level"}, WORLD, functions)
+    panel = RewardSet([Config(rewards=[spec]).rewards[0] for spec in specs], CHAT, {"Level"}, WORLD, functions)
     panel.load(schema.Memory(micro_batch_tokens=16), [samples[0].prompt])
     return score(panel.rewards, samples, CHAT, WORLD)
 

@@ -5,7 +5,7 @@ import torch
 
 from reward_models.contract import Sample
 from reward_models.reward_set import RewardSet, score
-from rlhf.config import schema
+from rlhf.config.schema import Config
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.types import Prompt, Record
 from rlhf.world import World
@@ -24,7 +24,8 @@ def scores(samples, *rewards):
     given = {f"given:{s['function'].__name__}": s["function"] for s in specs if callable(s.get("function"))}
     names = {function: name for name, function in given.items()}
     specs = [
-        schema.Reward(**s | ({"function": names[s["function"]]} if s.get("function") in names else {})) for s in specs
+        Config(rewards=[s | ({"function": names[s["function"]]} if s.get("function") in names else {})]).rewards[0]
+        for s in specs
     ]
     return score(
         RewardSet(specs, CHAT, set(samples[0].prompt.record.columns), WORLD, given).rewards, samples, CHAT, WORLD

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,18 +21,33 @@ log = logging.getLogger(__name__)
 # Takes a micro-batch. Returns its summed loss, and statistics that are summed in the same way.
 Loss = Callable[[list[Any]], tuple[Tensor, dict[str, Tensor]]]
 
-# Lends a model whose parameters are whole on this rank, for passes that the ranks do not make in step.
-Unsharded = Callable[[], AbstractContextManager[Any]]
+# Gives the model for use without gradients. If its weights are sharded, they are gathered meanwhile.
+InferenceContext = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class Term:
-    """One term of an optimizer step's loss. Every rank holds all its examples; the engine deals them out."""
+    """One term of an optimizer step's loss. Every rank holds all its examples; the engine splits them."""
 
     examples: Sequence[Any]  # each has a length in tokens
     loss: Loss
     count: int  # what the summed loss and statistics are divided by
     targets: int | None = None  # the tokens that pass through the output head, where `count` counts something else
+
+
+# Takes one optimizer step on the sum of the terms. Returns its metrics, or None if it had no terms or was skipped.
+Step = Callable[[list[Term]], Metrics | None]
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    metrics: Metrics
+    rollouts: Sequence[dict[str, Json]] = ()  # the lines for rollouts.jsonl
+
+
+def mean_metrics(results: Sequence[Metrics | None]) -> Metrics:
+    taken = [result for result in results if result is not None]
+    return {key: sum(result[key] for result in taken) / len(taken) for key in taken[0]} if taken else {}
 
 
 def with_balancing(term: Term, model: PreTrainedModel) -> Term:
@@ -52,7 +67,7 @@ def with_balancing(term: Term, model: PreTrainedModel) -> Term:
 
 
 def joint_loss(prediction: Prediction, distribution: Distribution, loss: TokenLoss) -> tuple[Tensor, Tensor]:
-    """`Prediction.loss` for a loss that is no sum over tokens. Its slopes take a pass of their own."""
+    """`Prediction.loss` for a loss that is no sum over tokens. Its gradient takes a pass of its own."""
     logprobs = prediction.logprobs(distribution).requires_grad_()
     total = loss(logprobs, slice(None))
     (slopes,) = torch.autograd.grad(total, logprobs)
@@ -76,40 +91,32 @@ class Algorithm(ABC):
     steps_per_round = 1
     round_name = "step"
     evaluates_on_training_data = False
-    logged: Sequence[dict[str, Json]] = ()  # the latest round's lines for rollouts.jsonl
 
     @property
     def samples_here(self) -> bool:
-        """If not, all ranks make their passes in step, and none needs the whole model at once."""
+        """If not, all ranks make their passes together, and none needs the entire model at once."""
         return True
 
     @abstractmethod
-    def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
-        """Does the round's preparation at once, and returns its optimizer steps. One with no terms moves nothing.
-
-        If this raises, the method's state must be as it was, so that the run can still be saved.
-        """
+    def run_round(self, index: int, seeds: Seeds, inference_model: InferenceContext, step: Step) -> RoundResult:
+        """If this raises before its first step, the method's state must be unchanged, so that the run can be saved."""
 
     @abstractmethod
-    def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation | None:
-        """None if nothing is held out."""
-
-    def summarize(self, steps: list[Metrics]) -> Metrics:
-        """The round's metrics, from those of its optimizer steps."""
-        return {key: sum(step[key] for step in steps) / len(steps) for key in steps[0]} if steps else {}
+    def evaluate(self, seeds: Seeds, inference_model: InferenceContext) -> Evaluation | None:
+        """Returns None if nothing is held out."""
 
     @property
     def evaluated_examples(self) -> int | None:
         return None
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:  # noqa: B027
-        """Later ones cannot be compared with them."""
+        """Called when later evaluations cannot be compared with the earlier ones."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Json]:
         """What a checkpoint must hold besides weights and optimizer, as JSON values."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: dict[str, Json]) -> None:  # noqa: B027
         """Undoes `state_dict`."""
 
     def close(self) -> None:  # noqa: B027

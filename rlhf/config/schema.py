@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rlhf.config.fields import (
+    ADDRESS,
     AUTO,
     AutoCount,
     AutoLength,
@@ -28,11 +29,12 @@ from rlhf.config.fields import (
     Variable,
     read_switch,
 )
+from rlhf.config.objectives import OBJECTIVES, Objective, defaults_of
+from rlhf.config.rewards import Rewards, RewardSettings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
 GIVEN = "given_in_python:"  # starts the name of a model or tokenizer that `rlhf.train` got as an object
-_ADDRESS = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?"
 
 
 class Lora(Section):
@@ -102,70 +104,6 @@ class Dataset(Section):
 Datasets = list[Annotated[Dataset, BeforeValidator(lambda item: {"path": item} if isinstance(item, str) else item)]]
 
 
-class Reward(Section):
-    function: Text | None = None
-    model: Text | None = None
-    triton: Text | None = None
-    judge: Text | None = None
-    revision: Text | None = None
-    name: Text | None = None
-    weight: float = 1.0
-    use: Literal["train", "eval"] = "train"
-    run_on: Literal["each", "main"] = "each"
-    timeout: Positive = 1800
-    args: dict[str, Json] = {}
-    append_eos: Switch = False
-    label: Text | Natural | None = None
-    output: Literal["auto", "probability", "logit"] = "auto"
-    input: Literal["sample", "output", "pair"] = "sample"
-    tokenizer: Text | None = None
-    max_tokens: Count | None = None
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    judge_model: Text | None = None
-    rubric: Text | None = None
-    reference: Text | None = None
-    api_key_env: Variable | None = None
-    concurrency: Count = 8
-    retries: Natural | None = None
-
-    @model_validator(mode="after")
-    def _judge_is_usable(self) -> Self:
-        if self.judge and self.model:
-            raise ValueError("`model` is a reward of its own; name a judge's model with `judge_model`")
-        if self.judge and not re.fullmatch(rf"{_ADDRESS}(\?api-version=[\w.-]+)?", self.judge):
-            raise ValueError(
-                "`judge` should be an address like http://localhost:8080/v1, with no password or query other than "
-                "Azure's api-version"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        keys = {
-            "function": ["args", "append_eos"],
-            "model": ["revision", "label", "output", "input", "tokenizer", "max_tokens", "precision", "append_eos"],
-            "triton": ["input", "tokenizer", "max_tokens", "append_eos"],
-            "judge": [
-                "judge_model",
-                "rubric",
-                "reference",
-                "api_key_env",
-                "concurrency",
-                "retries",
-                "max_tokens",
-                "args",
-            ],
-        }
-        if len(sources := [source for source in keys if getattr(self, source) is not None]) != 1:
-            raise ValueError("give exactly one of `function`, `model`, `triton` and `judge`")
-        for key in (key for listed in keys.values() for key in listed if key not in keys[sources[0]]):
-            # An earlier release's run folder holds its defaults for every reward.
-            is_stored = (key, getattr(self, key)) in (("precision", "fp32"), ("retries", 5))
-            if getattr(self, key) != Reward.model_fields[key].default and not is_stored:
-                raise ValueError(f"`{key}` has no effect on this kind of reward; remove it")
-        return self
-
-
 class Sampling(Section):
     max_prompt_tokens: AutoCount = AUTO
     max_new_tokens: AutoCount = AUTO
@@ -195,7 +133,7 @@ class Sampling(Section):
     def _one_sampler(self) -> Self:
         if self.server and self.sampler:
             raise ValueError("give `server` or `sampler`, not both")
-        if not all(re.fullmatch(_ADDRESS, address) for address in self.server):
+        if not all(re.fullmatch(ADDRESS, address) for address in self.server):
             raise ValueError("`server` should be an address like http://gpu-host:8000, with no password or query")
         return self
 
@@ -233,17 +171,8 @@ class Ptx(Section):
     batch_size: Count | None = None
 
 
-# What each algorithm means beside its advantages. A key that the user sets wins.
-ALGORITHM_DEFAULTS: dict[str, dict[str, object]] = {
-    "dapo": {"kl_coef": 0.0, "clip_range_high": 0.28, "resample": 2},
-    "dr_grpo": {"kl_coef": 0.0, "average": "constant"},
-    "gspo": {"kl_coef": 0.0, "ratio": "sequence", "average": "sequence", "clip_range": 3e-4, "clip_range_high": 4e-4},
-    "cispo": {"kl_coef": 0.0, "surrogate": "cispo", "clip_range_high": 4.0},
-}
-
-
 class RL(Section):
-    algorithm: Literal["ppo", "grpo", "rloo", "dapo", "dr_grpo", "gspo", "cispo", "reinforce_pp"] = "ppo"
+    algorithm: Literal[tuple(OBJECTIVES)] = "ppo"  # type: ignore[valid-type]
     advantage: Text | None = None
     loss: Text | None = None
     group_size: Annotated[int, Field(ge=2)] = 4
@@ -280,23 +209,32 @@ class RL(Section):
     ptx: Ptx = Ptx()
 
     @property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.algorithm]
+
+    @property
     def responses_per_prompt(self) -> int:
-        return 1 if self.algorithm in ("ppo", "reinforce_pp") else self.group_size
+        return self.group_size if self.objective.uses_groups else 1
+
+    @property
+    def loss_is_per_token(self) -> bool:
+        """Whether a token's loss depends on that token alone, which saves a pass of the output head."""
+        return self.ratio == "token" and not self.loss and not self.objective.has_own_loss
 
     @model_validator(mode="before")
     @classmethod
     def _with_algorithm_defaults(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        return ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) | values
+        return defaults_of(values.get("algorithm")) | values
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self) -> Self:
         if self.rollouts % self.responses_per_prompt:
             raise ValueError(f"rollouts ({self.rollouts}) must be a multiple of group_size ({self.group_size})")
-        if self.critic and self.algorithm != "ppo":
+        if self.critic and not self.objective.uses_critic:
             raise ValueError(f"{self.algorithm} has no critic; remove `critic`")
-        if self.resample and self.responses_per_prompt == 1:
+        if self.resample and not self.objective.uses_groups:
             raise ValueError(f"{self.algorithm} has no groups to resample; remove `resample`")
         return self
 
@@ -437,7 +375,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: Model = Model()
     datasets: Datasets = []
-    rewards: list[Reward] = []
+    rewards: Rewards = []
     tools: Texts = []
     environment: Text | None = None
     environment_args: dict[str, Json] = {}
@@ -470,7 +408,7 @@ class Config(Section):
         return self
 
     @property
-    def trained_rewards(self) -> list[Reward]:
+    def trained_rewards(self) -> list[RewardSettings]:
         return [reward for reward in self.rewards if reward.use == "train"]
 
     @property

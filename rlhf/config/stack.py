@@ -9,8 +9,9 @@ from rlhf.config.dialects import open_assistant, trlx
 from rlhf.config.fields import Json, Section
 from rlhf.config.layers import Layer, Merged
 from rlhf.config.migration import is_complete, migrated
+from rlhf.config.objectives import defaults_of
 from rlhf.config.overrides import Flag
-from rlhf.config.schema import ALGORITHM_DEFAULTS, RL, Config
+from rlhf.config.schema import RL, Config
 from rlhf.config.secrets import check_no_placeholder, remember_secrets
 from rlhf.config.validation import validate
 from rlhf.errors import InputError
@@ -84,7 +85,7 @@ def _forget_what_its_algorithm_implied(layer: Layer, merged: Merged) -> None:
     then, now, is_saved = layer.values.get("rl"), merged.values.get("rl"), is_complete(layer.values)
     if not ((is_saved or layer.origin == _CHECKED) and isinstance(then, dict) and isinstance(now, dict)):
         return
-    old, new = (ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) for values in (then, now))
+    old, new = (defaults_of(values.get("algorithm")) for values in (then, now))
     if old == new:
         return
     implied = {key: RL.model_fields[key].default for key in new if is_saved} | old

@@ -7,6 +7,7 @@ from rlhf.config.catalog import PRESET_FILE
 from rlhf.config.fields import Section
 from rlhf.config.layers import Merged
 from rlhf.config.schema import Config
+from rlhf.config.trainers import TRAINERS
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +21,22 @@ def warn_of_unused_keys(config: Config, merged: Merged, trainer: str, samples: b
 
 def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str]:
     """The dotted keys that differ from their defaults to no effect. `samples`: a `metric_fn` makes SFT sample too."""
-    rl, optimizer, is_rl = config.rl, config.optimizer, trainer == "rl"
-    is_ppo = is_rl and rl.algorithm == "ppo"
+    rl, optimizer, is_rl = config.rl, config.optimizer, TRAINERS[trainer].samples
+    has_critic = is_rl and rl.objective.uses_critic
     # Keys or whole sections, and when they are used.
     used = {
         "rewards tools environment rl guards.max_kl sampling.sampler train.best_by": is_rl,
         "environment_args": is_rl and bool(config.environment),
         "sampling.max_turns sampling.max_episode_tokens sampling.max_observation_tokens": config.has_turns,
         "sampling.tool_timeout sampling.tool_concurrency": config.has_turns,
-        "sampling evaluation memory.decode_rows": is_rl or (samples and trainer == "sft"),
+        "sampling evaluation memory.decode_rows": is_rl or samples,
         "evaluation.temperature evaluation.top_p evaluation.top_k": not config.evaluation.greedy,
         "sampling.server": is_rl,
         "sampling.server_weights sampling.server_folder sampling.server_timeout": bool(config.sampling.server),
         "rl.importance_cap": bool(config.sampling.server or rl.staleness),
-        "rl.gamma": rl.responses_per_prompt == 1,
-        "rl.lam rl.value_clip_range rl.value_coef rl.whiten_advantages": is_ppo,
-        "rl.group_size": rl.responses_per_prompt > 1,
+        "rl.gamma": not rl.objective.uses_groups,
+        "rl.lam rl.value_clip_range rl.value_coef rl.whiten_advantages": has_critic,
+        "rl.group_size": rl.objective.uses_groups,
         "rl.kl_in": rl.kl_coef > 0,
         "rl.reference_triton": config.uses_reference,
         "rl.clip_range": rl.surrogate == "clipped" or not rl.clip_range_high,
@@ -51,13 +52,13 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
         "train.epochs": not is_rl,
         "train.max_tokens": not is_rl or bool(rl.ptx.datasets),
         "model.template_options": config.model.chat_format in ("auto", "template"),
-        "optimizer.head_lr": is_ppo or trainer == "rm",
+        "optimizer.head_lr": has_critic or TRAINERS[trainer].trains_classifier,
         "optimizer.betas optimizer.eps": optimizer.name != "sgd",
         "optimizer.momentum": optimizer.name == "sgd",
         "optimizer.schedule_steps optimizer.final_lr_ratio": optimizer.schedule != "constant",
         "memory.offload_reference": trainer == "distill"
         or (is_rl and config.uses_reference and not rl.reference_triton),
-        "memory.offload_rewards": is_rl and any(reward.model for reward in config.rewards),
+        "memory.offload_rewards": is_rl and any(reward.kind == "model" for reward in config.rewards),
         "pipeline.micro_batches pipeline.schedule": config.pipeline.stages > 1,
         "tracking.project tracking.entity tracking.name tracking.group tracking.tags": config.tracking.wandb,
     }

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from rlhf.config.fields import Json
 from rlhf.config.layers import KeyPath, Merged, dotted
+from rlhf.config.rewards import RewardSettings, kinds
 from rlhf.config.schema import Config
 from rlhf.config.yaml_files import NO_BREAK_SPACE, read_number
 from rlhf.errors import Problems, excerpt, suggest
@@ -40,18 +41,20 @@ def types_at(path: KeyPath) -> list[Any]:
                 children.append(kind.model_fields[key].annotation)
             elif typing.get_origin(kind) is dict or (typing.get_origin(kind) is list and str(key).isdecimal()):
                 children.append(typing.get_args(kind)[-1])
-        types = [member for child in children for member in _members(child)]
+        types = list(dict.fromkeys(member for child in children for member in _members(child)))
     return types
 
 
 def all_keys(path: KeyPath = ()) -> Iterator[KeyPath]:
-    for kind in types_at(path):
-        if typing.get_origin(kind) is list:
-            yield from all_keys((*path, 0))
-        elif _is_section(kind):
-            for name in kind.model_fields:
-                yield (*path, name)
-                yield from all_keys((*path, name))
+    if any(typing.get_origin(kind) is list for kind in types_at(path)):
+        yield from all_keys((*path, 0))
+    for name in _keys_at(path):
+        yield (*path, name)
+        yield from all_keys((*path, name))
+
+
+def _keys_at(path: KeyPath) -> list[str]:
+    return list(dict.fromkeys(name for kind in types_at(path) if _is_section(kind) for name in kind.model_fields))
 
 
 def _unquoted(value: Json, path: KeyPath) -> Json:
@@ -71,6 +74,8 @@ def _members(annotation: Any) -> Iterator[Any]:
     elif origin in (typing.Union, type(int | None)):
         for member in typing.get_args(annotation):
             yield from _members(member)
+    elif annotation is RewardSettings:
+        yield from kinds().values()
     else:
         yield annotation
 
@@ -106,7 +111,7 @@ def _explain(path: KeyPath, error: ErrorDetails) -> str:
 
 
 def _nearest_key(path: KeyPath, value: Json) -> str:
-    siblings = [name for kind in types_at(path[:-1]) if _is_section(kind) for name in kind.model_fields]
+    siblings = _keys_at(path[:-1])
     name = str(path[-1])
     name = {"learning_rate": "lr"}.get(name, name)
     elsewhere = [known for known in all_keys() if known[-1] == name or dotted(known) == name]

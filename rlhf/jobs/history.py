@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from rlhf.config.schema import Config
 from rlhf.config.stack import stack
+from rlhf.config.trainers import TRAINERS
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus, Source
 from rlhf.errors import InputError
-from rlhf.jobs.preflight.early_checks import PURPOSES
 from rlhf.models.io.checkpoint import Checkpoint, Damaged, checkpoint_at, checkpoints_in
 from rlhf.reporting.run_folder import RunFolder
 
@@ -46,7 +46,7 @@ class History:
             if (checkpoint := self.checkpoint) and (config := self.config).datasets:
                 specs = (s.model_copy(update={"path": checkpoint.locate(s.path, config)}) for s in config.datasets)
                 identity = checkpoint.state["identity"]
-                corpus = Corpus(list(map(Source, specs)), PURPOSES[identity["trainer"]], checkpoint.data_rules)
+                corpus = Corpus(list(map(Source, specs)), TRAINERS[identity["trainer"]].data, checkpoint.data_rules)
                 if corpus.fingerprint == identity["datasets (content and split)"]:
                     return set(corpus.trained_questions())
         return None

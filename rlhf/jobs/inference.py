@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from rlhf.backends import backend_for
-from rlhf.config.schema import Config, Reward
+from rlhf.config.rewards import RewardSettings
+from rlhf.config.schema import Config
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
@@ -28,7 +29,9 @@ from rlhf.types import Prompt, Tokens
 class InferenceModel:
     """Made from the config and tokenizer alone. `load` must come before `respond`."""
 
-    def __init__(self, name: str, config: Config, corpus: Corpus | None = None, rewards: Sequence[Reward] = ()) -> None:
+    def __init__(
+        self, name: str, config: Config, corpus: Corpus | None = None, rewards: Sequence[RewardSettings] = ()
+    ) -> None:
         """`corpus` holds the prompts, and `rewards` will read the responses. Both bear on the unset limits."""
         model, columns = config.model, corpus.columns if corpus else set()
         # A run's config pins the model that the run started from, not the others that it is compared with.

@@ -5,21 +5,22 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Generic
+from typing import Generic
 
 import numpy as np
 from torch import nn
 
 from rlhf.algorithms.base import Algorithm
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, Sampling
 from rlhf.config.show import public_values
+from rlhf.config.trainers import TRAINERS
 from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.preflight import machine
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
-from rlhf.jobs.preflight.early_checks import PURPOSES, Given, RunData, check_early, data_sources
+from rlhf.jobs.preflight.early_checks import Given, RunData, check_early, data_sources
 from rlhf.jobs.preflight.inputs import request_digest
 from rlhf.jobs.preflight.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
@@ -36,7 +37,7 @@ from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
 from rlhf.training.engines.choice import EngineChoice
 from rlhf.training.signals import StopRequest
-from rlhf.types import Ints, Json, Purpose
+from rlhf.types import Ints, Json
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,7 @@ _WEEK = 7 * 24 * 3600
 
 
 class Job(ABC, Generic[E]):
-    name: ClassVar[str]
-    card_sections: ClassVar[list[str]] = []
-    scores: ClassVar[bool] = False  # whether the model is a classifier
-    method: str
+    compares_distributions = False  # whether it computes a KL over the entire vocabulary
     extra_passes = 0.0  # forward passes for each trained token, outside the optimizer steps
 
     description: Description
@@ -60,15 +58,12 @@ class Job(ABC, Generic[E]):
     size: costs.Size
     digest: str  # of what the user asked for; only rank 0 has it
 
-    def __init__(self, config: Config, world: World, given: Given | None = None) -> None:
+    def __init__(self, name: str, config: Config, world: World, given: Given | None = None) -> None:
+        self.name, self.trainer = name, TRAINERS[name]
         self.config, self.world, self.given = config, world, given or Given()
         self.checkpoint: Checkpoint | None = None
         self.stop, self.engine_choice = StopRequest(), EngineChoice(config, world)
         self.choices: list[Choice] = []
-
-    @property
-    def purpose(self) -> Purpose:
-        return PURPOSES[self.name]
 
     @property
     def corpus(self) -> Corpus:
@@ -82,7 +77,14 @@ class Job(ABC, Generic[E]):
     @property
     def encoder(self) -> Encoder[E]:
         side = self.config.train.truncation_side
-        return Encoder(self.chat, self.purpose, self.max_tokens, self.config.rm.max_replies, side, self.scores)
+        return Encoder(
+            self.chat,
+            self.trainer.data,
+            self.max_tokens,
+            self.config.rm.max_replies,
+            side,
+            self.trainer.trains_classifier,
+        )
 
     @property
     def stored_config(self) -> Config:
@@ -120,8 +122,13 @@ class Job(ABC, Generic[E]):
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
 
     def evaluation_settings(self, algorithm: Algorithm) -> dict[str, Json]:
-        """What an evaluation's score depends on. Runs on all ranks."""
-        return resume.evaluation_settings(self.config, self.name, algorithm.evaluated_examples)
+        """If a resume changes one of these, earlier scores no longer count. Runs on all ranks."""
+        return {"eval_size": algorithm.evaluated_examples}
+
+    @property
+    def local_sampling(self) -> Sampling | None:
+        """The settings with which our own sampler decodes in this run, if it does."""
+        return None
 
     def load_helpers(self) -> None:
         """Loads and tries smaller models first, so that their faults show before the large one loads."""
@@ -166,7 +173,9 @@ class Job(ABC, Generic[E]):
         self.precisions = self.world.on_main(lambda: self.precisions)
         if self.checkpoint:
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
-        self.size = costs.Size.of(self.description.config, self.config.model, has_head=not self.scores)
+        self.size = costs.Size.of(
+            self.description.config, self.config.model, has_head=not self.trainer.trains_classifier
+        )
         engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
         sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
         self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding)
@@ -189,7 +198,9 @@ class Job(ABC, Generic[E]):
 
         def estimate(config: Config) -> costs.Estimate:
             if (trains_all := config.model.lora is None) not in sizes:
-                sizes[trains_all] = costs.Size.of(self.description.config, config.model, has_head=not self.scores)
+                sizes[trains_all] = costs.Size.of(
+                    self.description.config, config.model, has_head=not self.trainer.trains_classifier
+                )
             other = copy.copy(self)
             other.config, other.size = config, sizes[trains_all]
             return other.estimate(self.setup)
@@ -229,7 +240,7 @@ class Job(ABC, Generic[E]):
             else:
                 self.description = describe(config.model_name, settings.tokenizer, settings.revision)
             self._check_model(problems)
-            self.engine_choice.check_model(self.description.config, self.name == "sft")
+            self.engine_choice.check_model(self.description.config, self.trainer.allows_pipeline)
         if hasattr(self, "description"):
             with problems.collect():
                 self.chat = self.description.chat_format(
@@ -244,12 +255,12 @@ class Job(ABC, Generic[E]):
         """None if a problem stands in the way."""
         if hasattr(self, "chat"):
             with problems.collect():
-                check_family(self.description, self.scores)
+                check_family(self.description, self.trainer.trains_classifier)
                 defaults = Defaults(self.config, self.description, self.chat, self.corpus)
                 if self.checkpoint and (stored := self.checkpoint.stored_config):
                     defaults.keep(stored, self.checkpoint.data_rules)
                 self.choose_lengths(defaults)
-                defaults.for_optimizer(self.name)
+                defaults.for_optimizer(self.trainer)
                 return defaults.config, defaults.choices
         return None
 
@@ -283,9 +294,9 @@ class Job(ABC, Generic[E]):
         text = text_config(description.config)
         tokens, rows = len(description.tokenizer), description.adapter_rows or text.vocab_size
         with problems.collect():
-            check_family(description, self.scores)
+            check_family(description, self.trainer.trains_classifier)
             if not self.checkpoint:
-                check_lora_targets(description, settings, self.scores)
+                check_lora_targets(description, settings, self.trainer.trains_classifier)
             machine.check_quantization(self.config, description.config, self.engine_choice)
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
@@ -297,7 +308,9 @@ class Job(ABC, Generic[E]):
         if (
             settings.lora
             and settings.lora.export == "adapter"
-            and (description.is_adapter or description.trained or self.scores or settings.random_init)
+            and (
+                description.is_adapter or description.trained or self.trainer.trains_classifier or settings.random_init
+            )
         ):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
@@ -312,10 +325,10 @@ class Job(ABC, Generic[E]):
             longer = self.config.eval_sampling.max_new_tokens > self.config.sampling.max_new_tokens
             keys = (
                 f"`sampling.max_prompt_tokens` + `{'evaluation' if longer else 'sampling'}.max_new_tokens`"
-                if self.purpose == "rl"
+                if self.trainer.samples
                 else "`train.max_tokens`"
             )
-            limit = "sampling.max_prompt_tokens" if self.purpose == "rl" else "train.max_tokens"
+            limit = "sampling.max_prompt_tokens" if self.trainer.samples else "train.max_tokens"
             problems.add(
                 f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it, or "
                 f"set `{limit}: auto`."
@@ -331,10 +344,10 @@ class Job(ABC, Generic[E]):
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
-        report_tallies(self.corpus, self.chat, self.config, self.purpose)
-        if self.config.train.export == "best" and not self.held_out and self.purpose != "rl":
+        report_tallies(self.corpus, self.chat, self.config, self.trainer.data)
+        if self.config.train.export == "best" and not self.held_out and not self.trainer.samples:
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
-        if self.config.train.patience and not self.held_out and self.purpose != "rl":
+        if self.config.train.patience and not self.held_out and not self.trainer.samples:
             raise InputError("`train.patience` is set, but no data is held out to judge by. Set `val_split`.")
         if not self.train:
             raise InputError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,6 +14,7 @@ import torch
 
 from rlhf import __version__
 from rlhf.config.schema import Config
+from rlhf.config.trainers import TRAINERS
 from rlhf.errors import BadSettings, FileError, InputError, RunError, add_to, brief, explain_file_errors
 from rlhf.intervals import beats_clearly
 from rlhf.jobs.history import History
@@ -22,11 +24,6 @@ from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import note_own_run
 from rlhf.jobs.preflight.path_check import NEW_TOKENS, PathCheck, Probe
 from rlhf.jobs.trainee import Trainee
-from rlhf.jobs.trainers.distill import DistillJob
-from rlhf.jobs.trainers.dpo import DPOJob
-from rlhf.jobs.trainers.rl import RLJob
-from rlhf.jobs.trainers.rm import RewardModelJob
-from rlhf.jobs.trainers.sft import SFTJob
 from rlhf.models.io.prompting import Prompting
 from rlhf.models.io.trained import model_prefix
 from rlhf.models.language_model import LanguageModel
@@ -47,13 +44,11 @@ from rlhf.world import World, explain_lost_ranks
 
 log = logging.getLogger(__name__)
 
-JOBS: dict[str, type[Job]] = {job.name: job for job in (RLJob, SFTJob, RewardModelJob, DPOJob, DistillJob)}
-
 
 def checked_job(trainer: str, config: Config, given: Given | None = None, data: RunData | None = None) -> Job:
     hide_library_bars()
     with explain_lost_ranks(), explain_file_errors():
-        job = JOBS[trainer](config, World.join(config.train.timeout), given)
+        job = pkgutil.resolve_name(TRAINERS[trainer].job)(trainer, config, World.join(config.train.timeout), given)
         job.preflight(data)
     return job
 
@@ -80,7 +75,7 @@ def run(job: Job) -> RunFolder:
             _export(job, trainee, loop, folder, exported.step)
     except torch.OutOfMemoryError as error:
         raise BadSettings(
-            f"The GPU ran out of memory. {job.memory_advice(ran_out=True)} Any checkpoints are whole: continue "
+            f"The GPU ran out of memory. {job.memory_advice(ran_out=True)} Any checkpoints are intact: continue "
             f"with --train.resume true. ({brief(error)})"
         ) from None
     except (FileError, KeyboardInterrupt) as error:
@@ -118,7 +113,7 @@ def load(job: Job) -> Trainee:
     # A GPU's fast paths wait for their check. A CPU's are what `int16` means, so its precision is measured with them.
     with world.backend.only() if world.backend.prefers_half else nullcontext():
         world.each(job.load_helpers)
-        options = job.config, job.description, job.scores, job.precisions
+        options = job.config, job.description, job.trainer.trains_classifier, job.precisions
         one_type = job.engine_choice.manages_weights or job.engine_choice.shards_weights
         lazy = job.stays_on_disk(job.description)
         trainee = world.locally(lambda: Trainee(*options, may_narrow=not one_type, lazy=lazy))
@@ -128,12 +123,8 @@ def load(job: Job) -> Trainee:
 
 def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -> Probe:
     config, text = job.config, max(job.probe_texts(), key=len)
-    samples = (job.name == "rl" and not (config.sampling.sampler or config.sampling.server)) or (
-        job.name == "sft" and job.given.metric_fn
-    )
-    compares = job.name == "distill" or (job.name == "rl" and config.sampling.truncates)
     text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
-    return Probe(model, precision, text, job.chat, config.optimizer, config.sampling if samples else None, compares)
+    return Probe(model, precision, text, job.chat, config.optimizer, job.local_sampling, job.compares_distributions)
 
 
 def assemble(job: Job, trainee: Trainee) -> Loop:
@@ -220,8 +211,8 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
         datasets = [source.spec for source in job.sources()]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change, Prompting.of(job.config, job.name, job.corpus.system), stream)
-            loader = job.description.loader(job.scores)
-            card = model_card(job.config, job.method, loader, job.card_sections, partial_model, datasets, step)
+            loader = job.description.loader(job.trainer.trains_classifier)
+            card = model_card(job.config, job.trainer, loader, partial_model, datasets, step)
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             folder.ledger.publish(partial_model, folder.model, checksums=True)
         folder.unfinished.unlink(missing_ok=True)

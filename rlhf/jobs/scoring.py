@@ -11,7 +11,8 @@ import transformers
 from reward_models.contract import Sample, Score
 from reward_models.reward_set import RewardSet, score
 from rlhf.config.paths import Paths
-from rlhf.config.schema import Config, Reward
+from rlhf.config.rewards import RewardSettings
+from rlhf.config.schema import Config
 from rlhf.data.corpus import Corpus, Examples, Source
 from rlhf.data.parsing.records import RULES
 from rlhf.data.readers.cells import LeftOut
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 class Scoring:
     """Loads no weights until asked. Prompts are split and rewards are set up for the last of the models."""
 
-    def __init__(self, names: Sequence[str], config: Config, judges: Sequence[Reward] = ()) -> None:
+    def __init__(self, names: Sequence[str], config: Config, judges: Sequence[RewardSettings] = ()) -> None:
         hide_library_bars()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("This command runs in one process. Start it without a launcher.")

@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download, metadata_load
 
 from rlhf import __version__
 from rlhf.config.schema import GIVEN, Config, Dataset
+from rlhf.config.trainers import Trainer
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import brief
 from rlhf.json_lines import read_lines
@@ -27,17 +28,17 @@ log = logging.getLogger(__name__)
 
 def model_card(
     config: Config,
-    method: str,
+    trainer: Trainer,
     loader: str,
-    sections: list[str],
     exported: Path | None = None,
     datasets: Sequence[Dataset] | None = None,
     last_step: float = math.inf,
 ) -> str:
     """`exported` is the saved model, which decides how it loads. `datasets` are those read, if not the config's."""
     saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
+    method = config.rl.objective.title if trainer.samples else trainer.title
     datasets = config.datasets if datasets is None else datasets
-    pretraining = config.rl.ptx.datasets if "rl" in sections else []
+    pretraining = config.rl.ptx.datasets if trainer.samples else []
     trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
     origin = config.model_name.removeprefix(GIVEN)
     logged = read_lines(RunFolder(config.output_dir).metrics)
@@ -52,13 +53,11 @@ def model_card(
         **(_license(base, config.model.revision) if base else {}),
     }
     settings = {
-        key: v for key, v in shared_settings(config).items() if key in ("seed", "train", "optimizer", *sections)
+        key: v for key, v in shared_settings(config).items() if key in ("seed", "train", "optimizer", *trainer.settings)
     }
     settings["train"] = {key: settings["train"][key] for key in ("batch_size", "epochs", "max_steps", "export")}
     settings.get("rl", {}).pop("ptx", None)  # its data is listed with the rest
-    rewards = [
-        r.function or r.model or ("a judge model" if r.judge else "a Triton server") for r in config.trained_rewards
-    ]
+    rewards = [reward.public_source for reward in config.trained_rewards]
     rewards += [config.environment] if config.environment else []
     return render(
         "card.md.jinja",
@@ -76,7 +75,7 @@ def model_card(
         version=__version__,
         trained_on=_listed(trained_on) or "data given in Python",
         evaluated_on=_listed(spec.path for spec in datasets if spec.use == "eval"),
-        rewards=_listed(rewards if "rl" in sections else []),
+        rewards=_listed(rewards if trainer.samples else []),
         results=first_and_last(metrics),
         loader=loader.replace("AutoModel", "AutoPeftModel") if adapter else loader,
         adapter=bool(adapter),

@@ -1,10 +1,12 @@
-"""Samples, scores and compares with the reference. Each rank does its share, and every rank gets the whole."""
+"""Turns prompts into episodes: sample, score, then add values and the KL penalty. Each rank does its share."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,48 +18,57 @@ from rlhf.backends import to_device
 from rlhf.data.batching import by_token_budget
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Diverged, ToolkitError
-from rlhf.models.language_model import LanguageModel
-from rlhf.models.layers.linear import drop_compute_copies
 from rlhf.models.policy import Policy
-from rlhf.models.prediction import Distribution, Prediction
-from rlhf.models.weights.gathered import ShardedModel
-from rlhf.models.weights.offload import FrozenModel
-from rlhf.rollout.divergence import Reference, exact_kl, sampled_kl, truncated_kl
+from rlhf.models.prediction import Distribution
+from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.executors import Executor
 from rlhf.rollout.interaction import Interaction, roll_out
+from rlhf.rollout.references import Reference, ShardedReference
 from rlhf.rollout.sampling import Response, Sampler, kept_states
-from rlhf.rollout.transcript import Transcript
+from rlhf.rollout.transcript import Segment, Transcript
 from rlhf.types import Floats, Metrics, Prompt, Tokens
 from rlhf.worker import result_of
 from rlhf.world import World, gathers_weights
 
-
-class LocalReference(FrozenModel):
-    model: LanguageModel
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        with super().in_use():
-            yield
-        drop_compute_copies(self.model)  # they are made once an iteration, and the update needs their room
-
-    def predict(self, batch: Sequence[Tokens]) -> Prediction:
-        return self.model(batch)
+T = TypeVar("T")
 
 
-class ShardedReference(ShardedModel):
-    def predict(self, batch: Sequence[Tokens]) -> Prediction:
-        return self.model(batch)
+class Request(NamedTuple):
+    """One rollout to be sampled."""
+
+    prompt: Prompt
+    generator: np.random.Generator
+    group: int
 
 
-@dataclass
-class InFlight:
-    """This rank's share of a batch, whose sampling or scoring may still be under way."""
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """This rank's share of a batch. With `rl.staleness`, its results may still be on their way."""
 
-    version: int
+    groups: list[int]
+    version: int  # of the weights that sample it
     seconds: Metrics
-    scored: futures.Future[tuple[list[Transcript], list[Score]]]
+    results: futures.Future[list[T]]
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """The episodes of all ranks, group after group."""
+
+    episodes: list[Episode]
+    seconds: Metrics  # by phase
+    sampled: int  # counts the episodes that were replaced, too
+
+
+class TokenStats(NamedTuple, Generic[T]):
+    """The fields of an `Episode` that come from the models. Each is [tokens]."""
+
+    logprobs: T
+    values: T
+    penalty: T
+    kl: T
+    reference_logprobs: T
 
 
 @dataclass
@@ -69,146 +80,156 @@ class Collector:
     world: World
     token_budget: int
     poll: Callable[[], None] = lambda: None
-    keeps_reference_logprobs: bool = field(default=False, kw_only=True)
-    trainer_state: TrainerState = field(default_factory=TrainerState, kw_only=True)  # for rewards to read
-    kl_under: Distribution | None = field(default=None, kw_only=True)  # if not the sampler's
-    interaction: Interaction | None = field(default=None, kw_only=True)
-    executors: dict[str, Executor] = field(
-        default_factory=dict, kw_only=True
-    )  # `generate` and `score`, if in the background
-    seconds: Metrics = field(default_factory=dict)  # of the latest collection, by phase
+    keeps_reference_logprobs: bool = False
+    kl_distribution: Distribution | None = None  # if the KL is not measured under the sampler's
+    interaction: Interaction | None = None
+    executors: dict[str, Executor] = field(default_factory=dict)  # for `generate` and `score` in the background
 
-    def collect(
-        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], version: int = 0
-    ) -> list[Episode]:
-        return self.finish(policy, self.start(policy, prompts, generators, version), version)
-
-    def start(
-        self, policy: Policy, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], version: int
-    ) -> InFlight:
-        """The episodes are sampled by the weights that `policy` has now, whenever that happens."""
-        prompts, generators, state = self.world.share(prompts), self.world.share(generators), self.trainer_state
-        sampling, scoring = (
-            self.executors.get(name, Executor(self.world, self.poll)) for name in ("generate", "score")
-        )
-        seconds: Metrics = {}
-        if self.sampler.settings.server_weights == "nccl":  # they arrive at once, so nothing may be sampling
-            sampling.drain()
-        with _timed(seconds if self.sampler.is_remote else {}, "weights"):
+    def sample(self, policy: Policy, requests: Sequence[Request], version: int) -> Pending[Transcript]:
+        """Samples from the weights that `policy` has now, even if that happens later in the background."""
+        requests, executor, seconds = self.world.share(requests), self._executor("generate"), Metrics()
+        prompts, generators = [each.prompt for each in requests], [each.generator for each in requests]
+        weight_seconds = seconds if self.sampler.is_remote else {}
+        if self.sampler.settings.server_weights == "nccl":  # these weights take effect at once
+            executor.drain()
+        with _timed(weight_seconds, "weights"):
             self.sampler.load_weights(policy.language_model, version)
         pinned = self.sampler.pinned()
 
-        def sample(world: World, poll: Callable[[], None]) -> list[Transcript]:
-            seconds.update({"sampler_waits": sampling.idle_seconds} if "generate" in self.executors else {})
-            with _timed(seconds if self.sampler.is_remote else {}, "weights"):
+        def work(world: World, poll: Callable[[], None]) -> list[Transcript]:
+            if "generate" in self.executors:
+                seconds["sampler_waits"] = executor.idle_seconds
+            with _timed(weight_seconds, "weights"):
                 sampler = pinned(world, poll)
             with _timed(seconds, "generate"):
-                transcripts, idle = world.locally(lambda: self._sample(sampler, prompts, generators, poll))
-            seconds.update({"tools": idle} if self.interaction else {})
+                transcripts, idle = world.locally(
+                    lambda: _finite(*roll_out(sampler, self.interaction, prompts, generators, poll))
+                )
+            if self.interaction:
+                seconds["tools"] = idle
             return transcripts
 
-        def give_scores(world: World, poll: Callable[[], None]) -> tuple[list[Transcript], list[Score]]:
-            transcripts = world.locally(sampled.result)
-            for transcript in transcripts:
-                transcript.sample = replace(transcript.sample, trainer_state=state)
-            with _timed(seconds, "score"):
-                scores = score(self.rewards, [each.sample for each in transcripts], self.chat, world)
+        return Pending([each.group for each in requests], version, seconds, executor.submit(work))
+
+    def score(self, sampled: Pending[Transcript], trainer_state: TrainerState) -> Pending[tuple[Transcript, Score]]:
+        def work(world: World, poll: Callable[[], None]) -> list[tuple[Transcript, Score]]:
+            transcripts = [
+                replace(each, sample=replace(each.sample, trainer_state=trainer_state))
+                for each in world.locally(sampled.results.result)
+            ]
+            samples = [transcript.sample for transcript in transcripts]
+            with _timed(sampled.seconds, "score"):
+                scores = score(self.rewards, samples, self.chat, world)
             if self.interaction:
-                self.interaction.pool.release(
-                    [each.sample.turns.environment for each in transcripts if each.sample.turns]
-                )
-            return transcripts, scores
+                self.interaction.pool.release([sample.turns.environment for sample in samples if sample.turns])
+            return list(zip(transcripts, scores, strict=True))
 
-        sampled = sampling.submit(sample)
-        return InFlight(version, seconds, scoring.submit(give_scores))
+        return Pending(sampled.groups, sampled.version, sampled.seconds, self._executor("score").submit(work))
 
-    def finish(self, policy: Policy, batch: InFlight, version: int) -> list[Episode]:
-        """`version` is that of `policy`, which may have been trained since the start."""
+    def gather(self, policy: Policy, batch: Pending[tuple[Transcript, Score]], version: int) -> Rollouts:
+        """Waits for the batch, adds values and the KL penalty, and gives every rank all the episodes."""
         with _timed(batch.seconds if self.executors else {}, "trainer_waits"):
-            transcripts, scores = self.world.locally(lambda: result_of(batch.scored, self.poll))
-        is_own = batch.version == version and not self.sampler.is_remote
+            scored = self.world.locally(lambda: result_of(batch.results, self.poll))
+        is_on_policy = batch.version == version and not self.sampler.is_remote
+        segments = [segment for transcript, _ in scored for segment in transcript.segments]
         with _timed(batch.seconds, "reference"):
-            assessed = self.world.locally(lambda: self._assess(policy, transcripts, is_own))
+            by_segment = iter(self.world.locally(lambda: self._logprobs_and_values(policy, segments, is_on_policy)))
         episodes = []
-        for each, earned, (logprobs, *arrays) in zip(transcripts, scores, assessed, strict=True):
-            episode = Episode(each.tokens, each.logprobs, each.versions, each.sample, earned, *arrays)
-            episodes.append(episode if is_own else replace(episode, logprobs=logprobs, sampler_logprobs=each.logprobs))
-        self.seconds = batch.seconds
-        return self.world.collect(episodes)
+        for (transcript, earned), group in zip(scored, batch.groups, strict=True):
+            stats = TokenStats(*np.hstack(list(itertools.islice(by_segment, len(transcript.segments)))))
+            episode = Episode(
+                segments=[segment.tokens for segment in transcript.segments],
+                group=group,
+                sample=transcript.sample,
+                score=earned,
+                versions=transcript.versions,
+                logprobs=transcript.logprobs if is_on_policy else stats.logprobs,
+                values=stats.values,
+                penalty=stats.penalty,
+                kl=stats.kl,
+                reference_logprobs=stats.reference_logprobs,
+                sampler_logprobs=None if is_on_policy else transcript.logprobs,
+            )
+            episodes.append(episode)
+        episodes = self.world.collect(episodes)
+        return Rollouts(episodes, batch.seconds, len(episodes))
+
+    def collect(self, policy: Policy, requests: Sequence[Request], version: int, state: TrainerState) -> Rollouts:
+        """Runs the three steps above in a row."""
+        return self.gather(policy, self.score(self.sample(policy, requests, version), state), version)
 
     def drop_work(self, seconds: float | None = None) -> None:
-        for stage in self.executors.values():
-            stage.drop_work(seconds)
+        for executor in self.executors.values():
+            executor.drop_work(seconds)
         if self.interaction:
             self.interaction.pool.release()
 
-    def _sample(
-        self,
-        sampler: Sampler,
-        prompts: Sequence[Prompt],
-        generators: Sequence[np.random.Generator],
-        poll: Callable[[], None],
-    ) -> tuple[list[Transcript], float]:
-        transcripts, idle = roll_out(sampler, self.interaction, prompts, generators, poll)
-        if not all(np.isfinite(transcript.logprobs).all() for transcript in transcripts):
-            raise Diverged("the policy's log-probs are not finite")
-        return transcripts, idle
+    def _executor(self, name: str) -> Executor:
+        return self.executors.get(name) or Executor(self.world, self.poll)
 
-    def _assess(self, policy: Policy, transcripts: list[Transcript], is_own: bool) -> list[Floats]:
-        """For each the policy's log-probs, the values, KL penalty, KL and the reference's log-probs, as [5, tokens]."""
-        groups = by_token_budget([len(transcript.tokens) for transcript in transcripts], self.token_budget)
-        in_step, tables = gathers_weights(policy) or isinstance(self.reference, ShardedReference), []
-        with torch.no_grad(), self.reference.in_use() if self.reference else nullcontext():
-            for _ in range(self.world.padding_passes(len(groups)) if in_step else 0):
-                self._table(policy, [Tokens.of([0], [0])], [])
-            batches = ([transcripts[index] for index in indices] for indices in groups)
-            for group in batches:
-                if not in_step:  # where a rank that stopped would leave the others waiting
+    @torch.no_grad()
+    def _logprobs_and_values(
+        self, policy: Policy, segments: list[Segment], is_on_policy: bool
+    ) -> list[TokenStats[Floats]]:
+        micro_batches = by_token_budget([len(segment.tokens) for segment in segments], self.token_budget)
+        # Each pass over sharded weights is a collective, so all ranks must make as many.
+        in_lockstep = gathers_weights(policy) or isinstance(self.reference, ShardedReference)
+        dummy, on_device = [Tokens.of([0], [0])], list[Tensor]()
+        with self.reference.in_use() if self.reference else nullcontext():
+            for _ in range(self.world.padding_passes(len(micro_batches)) if in_lockstep else 0):
+                self._forward(policy, dummy, [])
+            for indices in micro_batches:
+                if not in_lockstep:
                     self.poll()
-                turns = [turn for transcript in group for turn in transcript.turns if is_own]
+                turns = [turn for index in indices for turn in segments[index].turns] if is_on_policy else []
                 try:
-                    tables.append(self._table(policy, [transcript.tokens for transcript in group], turns))
-                except ToolkitError:  # of a served reference, while the other ranks count on the policy's passes
-                    for _ in batches if in_step else ():
-                        replace(self, reference=None)._table(policy, [Tokens.of([0], [0])], [])
+                    on_device.append(torch.stack(self._forward(policy, [segments[i].tokens for i in indices], turns)))
+                except ToolkitError:  # a served reference failed, and the other ranks still need this one's passes
+                    for _ in micro_batches[len(on_device) + 1 :] if in_lockstep else ():
+                        replace(self, reference=None)._forward(policy, dummy, [])
                     raise
-        found: dict[int, Floats] = {}
-        for indices, table in zip(groups, tables, strict=True):
-            parts = table.cpu().double().split([len(transcripts[index].tokens.targets) for index in indices], 1)
-            found.update(zip(indices, (part.numpy() for part in parts), strict=True))
-        return [found[index] for index in range(len(transcripts))]
+        found = {}
+        for indices, stacked in zip(micro_batches, on_device, strict=True):
+            parts = stacked.cpu().double().split([len(segments[index].tokens.targets) for index in indices], 1)
+            found.update({index: TokenStats(*part.numpy()) for index, part in zip(indices, parts, strict=True)})
+        return [found[index] for index in range(len(segments))]
 
-    def _table(self, policy: Policy, batch: list[Tokens], turns: list[Response]) -> Tensor:
-        """`turns` are given if these very weights sampled them in this process, so that what they hold can be used."""
-        model, distribution, truncates = (
-            policy.language_model,
-            self.sampler.distribution,
-            self.sampler.settings.truncates,
-        )
+    def _forward(self, policy: Policy, batch: list[Tokens], turns: list[Response]) -> TokenStats[Tensor]:
+        """`turns` are given if these weights sampled them here. Their log-probs and hidden states then save a pass."""
+        model, distribution = policy.language_model, self.sampler.distribution
+        truncates = self.sampler.settings.truncates
         if turns:
             logprobs = to_device([p for turn in turns for p in turn.logprobs], self.world.device, torch.float32)
             hidden = kept_states(turns)
             if hidden is None and (policy.critic is not None or (self.reference and truncates)):
                 hidden = model(batch).hidden
         else:
-            hidden, logprobs = (own := model(batch)).hidden, own.logprobs(distribution)
-        zeros = torch.zeros_like(logprobs)
-        first = [logprobs, zeros if hidden is None else policy.values(batch, hidden)]
-        if not self.reference:
-            return torch.stack([*first, zeros, zeros, zeros])
-        reference = self.reference.predict(batch)
-        if self.kl_under:
-            kl = exact_kl(model(batch, hidden), reference, self.kl_under)
-            return torch.stack([*first, kl, kl, zeros])
-        if not truncates:
-            penalty, kl = sampled_kl(reference, distribution, logprobs)
-            return torch.stack([*first, penalty, kl, logprobs - kl])
-        if cutoffs := [cutoff for turn in turns for cutoff in turn.cutoffs]:
-            penalty, kl = truncated_kl(model(batch, hidden), reference, distribution, cutoffs)
-        else:
-            penalty = kl = exact_kl(model(batch, hidden), reference, distribution)
-        theirs = reference.logprobs(distribution) if self.keeps_reference_logprobs else zeros
-        return torch.stack([*first, penalty, kl, theirs])
+            prediction = model(batch)
+            hidden, logprobs = prediction.hidden, prediction.logprobs(distribution)
+        penalty = kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
+        values = zeros if hidden is None else policy.values(batch, hidden)
+
+        if self.reference:
+            reference = self.reference.predict(batch)
+            if self.kl_distribution:
+                penalty = kl = exact_kl(model(batch, hidden), reference, self.kl_distribution)
+            elif not truncates:
+                penalty = kl = logprobs - reference.logprobs(distribution)
+                reference_logprobs = logprobs - kl
+            else:
+                if cutoffs := [cutoff for turn in turns for cutoff in turn.cutoffs]:
+                    penalty, kl = truncated_kl(model(batch, hidden), reference, distribution, cutoffs)
+                else:
+                    penalty = kl = exact_kl(model(batch, hidden), reference, distribution)
+                if self.keeps_reference_logprobs:
+                    reference_logprobs = reference.logprobs(distribution)
+        return TokenStats(logprobs, values, penalty, kl, reference_logprobs)
+
+
+def _finite(transcripts: list[Transcript], idle_seconds: float) -> tuple[list[Transcript], float]:
+    if not all(np.isfinite(transcript.logprobs).all() for transcript in transcripts):
+        raise Diverged("the policy's log-probs are not finite")
+    return transcripts, idle_seconds
 
 
 @contextmanager

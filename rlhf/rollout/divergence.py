@@ -1,8 +1,6 @@
 """How far sampled responses are from the reference, token by token."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,25 +8,8 @@ from torch import Tensor
 from rlhf.backends import backend_for, to_device
 from rlhf.models.layers.head import chunks
 from rlhf.models.prediction import Distribution, Prediction
-from rlhf.types import Tokens
 
 _CUTOFF_SLACK = 0.999  # the head is run again here, and rounding must not push the last kept token out
-
-
-class Reference(Protocol):
-    """The starting policy, here or on a server."""
-
-    def in_use(self) -> AbstractContextManager[None]: ...
-
-    def predict(self, batch: Sequence[Tokens]) -> Prediction: ...
-
-
-def sampled_kl(
-    reference: Prediction, distribution: Distribution, logprobs: Sequence[float] | Tensor
-) -> tuple[Tensor, Tensor]:
-    """The log-ratio of each sampled token: as the penalty, and as the estimate of the KL."""
-    ratios = torch.as_tensor(logprobs, device=reference.targets.device) - reference.logprobs(distribution)
-    return ratios, ratios
 
 
 def truncated_kl(

@@ -1,5 +1,6 @@
-"""The one record that goes from the sampler to the loss."""
+"""The record that goes from the sampler to the loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,32 +15,57 @@ def _unset() -> Floats:
 
 @dataclass
 class Episode:
-    """Each array has one entry for each token that the policy chose, which are `tokens.targets`."""
+    """One rollout, with one reward. Each array has an entry for each token that the policy chose, in order."""
 
-    tokens: Tokens
-    logprobs: Floats  # under the policy, before this iteration's updates
-    versions: Ints  # of the weights that sampled them
+    segments: list[Tokens]  # a new one starts wherever a turn's context does not extend the turn before it
+    group: int  # episodes that share this number answer the same prompt
     sample: Sample  # the text, as rewards read it
     score: Score
+    versions: Ints  # of the weights that sampled each token
+    logprobs: Floats  # under the policy, before this iteration's updates
     values: Floats  # the critic's, or zeros
-    penalty: Floats  # in nats, for leaving the reference
-    kl: Floats  # the estimate that is reported; it equals `penalty` unless sampling is truncated
+    penalty: Floats  # the KL penalty in nats, before its coefficient
+    kl: Floats  # the estimate that is reported; it equals `penalty` unless top-k or top-p is on
     reference_logprobs: Floats = field(default_factory=_unset)  # only for a KL term in the loss
+    sampler_logprobs: Floats | None = None  # only if a server or older weights sampled the episode
     rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the penalty
     advantages: Floats = field(default_factory=_unset)
-    returns: Floats = field(default_factory=_unset)  # what the critic learns to predict
-    sampler_logprobs: Floats | None = None  # if a server or older weights sampled them
-    is_current: bool = False  # no weight has moved since `logprobs`, so in this step its ratios are exactly 1
-    weights: tuple[float, float] = (1.0, 1.0)  # of its tokens in this step's loss, and in the entropy bonus
+    returns: Floats = field(default_factory=_unset)  # the critic's targets
+
+    @property
+    def dataset(self) -> str:
+        return self.sample.prompt.record.dataset
 
     @property
     def messages(self) -> list[Message]:
         return self.sample.messages
 
+    @property
+    def tokens(self) -> Tokens:
+        """The segments end to end. `tokens.ids[tokens.targets]` are the ids that the policy chose."""
+        starts = np.cumsum([0, *map(len, self.segments)])
+        targets = [segment.targets + int(start) for segment, start in zip(self.segments, starts, strict=False)]
+        return Tokens(np.concatenate([segment.ids for segment in self.segments]), np.concatenate(targets))
+
+    @property
+    def sampled_logprobs(self) -> Floats:
+        """The log-probs under the weights that sampled the episode."""
+        return self.logprobs if self.sampler_logprobs is None else self.sampler_logprobs
+
     def importance(self, cap: float) -> Floats:
-        """How much likelier the policy finds each token than its sampler did, up to `cap`."""
-        gaps = self.logprobs - (self.logprobs if self.sampler_logprobs is None else self.sampler_logprobs)
-        return np.exp(np.minimum(gaps, np.log(cap)))
+        return importance_weights(self.logprobs, self.sampled_logprobs, cap)
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return sum(map(len, self.segments))
+
+
+def importance_weights(logprobs: Floats, sampled_logprobs: Floats, cap: float) -> Floats:
+    """How much likelier the policy finds each token than its sampler did, up to `cap`."""
+    return np.exp(np.minimum(logprobs - sampled_logprobs, np.log(cap)))
+
+
+def by_group(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return groups

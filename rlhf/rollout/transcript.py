@@ -11,15 +11,35 @@ from rlhf.types import Floats, Ints, Tokens
 
 
 @dataclass
+class Segment:
+    """Consecutive turns that form one token sequence, because each one's prompt extends the turn before it."""
+
+    turns: list[Response]
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        targets = [np.arange(len(turn.prompt), len(turn.prompt) + len(turn.ids)) for turn in self.turns]
+        return Tokens(self.turns[-1].tokens.ids, np.concatenate(targets, dtype=np.int32))
+
+    def is_extended_by(self, turn: Response) -> bool:
+        so_far = [*self.turns[-1].prompt, *self.turns[-1].ids]
+        return list(turn.prompt[: len(so_far)]) == so_far
+
+
+@dataclass
 class Transcript:
     turns: list[Response]
     sample: Sample
 
     @cached_property
-    def tokens(self) -> Tokens:
-        """The last turn's prompt holds all that came before it."""
-        targets = [np.arange(len(turn.prompt), len(turn.prompt) + len(turn.ids)) for turn in self.turns]
-        return Tokens(self.turns[-1].tokens.ids, np.concatenate(targets, dtype=np.int32))
+    def segments(self) -> list[Segment]:
+        segments: list[Segment] = []
+        for turn in self.turns:
+            if segments and segments[-1].is_extended_by(turn):
+                segments[-1].turns.append(turn)
+            else:
+                segments.append(Segment([turn]))
+        return segments
 
     @property
     def logprobs(self) -> Floats:

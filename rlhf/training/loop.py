@@ -5,7 +5,8 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import transformers
@@ -28,6 +29,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
+class _Steps:
+    """The optimizer steps of one round so far."""
+
+    position: int  # of the next one, in the learning rate's schedule
+    lr_factor: float = 0.0
+    loss_scale: float | None = None
+    seconds: float = 0.0
+    terms: list[Term] = field(default_factory=list)
+
+
+@dataclass
 class Loop:
     config: Config
     world: World
@@ -40,7 +52,7 @@ class Loop:
     progress: Progress
     callbacks: Sequence[Callback] = ()
     _state_is_consistent: bool = True
-    _rollbacks: int = 0  # in this process, so that a resumed run with mended settings starts afresh
+    _rollbacks: int = 0  # in this process, so that a resumed run with fixed settings starts afresh
 
     def run(self) -> None:
         while not self.progress.stopped_early and (
@@ -78,34 +90,39 @@ class Loop:
         self.world.each(self._poll)
         self.snapshots.poll()
         self._seed("round")
-        steps = self.algorithm.plan(progress.round, self.seeds, self.inference_model)
-        self._state_is_consistent, planned = False, time.perf_counter()
-        results, terms, loss_scale = [], list[Term](), None
-        for position, step in enumerate(steps, start=progress.round * self.algorithm.steps_per_round):
-            factor = lr_factor(position, self.algorithm.total_steps, self.config.optimizer)
-            progress.step += 1
-            if step:
-                self._guard(result := self.engine.step(step, factor))
-                results += [] if result.skipped else [result.metrics]
-                terms, loss_scale = terms + step, result.loss_scale
+        steps = _Steps(position=progress.round * self.algorithm.steps_per_round)
+        result = self.algorithm.run_round(progress.round, self.seeds, self.inference_model, partial(self._step, steps))
         end = time.perf_counter()
         progress.round, progress.has_ended, progress.stopped_early = progress.round + 1, False, False
         progress.eval_score, progress.eval_scores = None, []
         progress.unreported = {
-            **self.algorithm.summarize(results),
-            **self.throughput(terms, end - start),
-            **({"loss_scale": loss_scale} if loss_scale else {}),
-            "learning_rate": self.config.optimizer.lr * factor,
+            **result.metrics,
+            **self.throughput(steps.terms, end - start),
+            **({"loss_scale": steps.loss_scale} if steps.loss_scale else {}),
+            "learning_rate": self.config.optimizer.lr * steps.lr_factor,
             "guards/skipped_steps": progress.skipped_steps,
             "guards/rollbacks": progress.rollbacks,
-            "time/update": end - planned,
+            "time/update": steps.seconds,
             "time/iteration": end - start,
             "time/saving": self.snapshots.paused,
         }
         # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
-        self.reporter.record_rollouts(progress.round, self.algorithm.logged)
+        self.reporter.record_rollouts(progress.round, result.rollouts)
         self._state_is_consistent = True
         self.snapshots.prepare()
+
+    def _step(self, steps: _Steps, terms: list[Term]) -> Metrics | None:
+        self._state_is_consistent, start = False, time.perf_counter()
+        steps.lr_factor = lr_factor(steps.position, self.algorithm.total_steps, self.config.optimizer)
+        steps.position += 1
+        self.progress.step += 1
+        if not terms:
+            return None
+        self._guard(result := self.engine.step(terms, steps.lr_factor))
+        steps.terms += terms
+        steps.seconds += time.perf_counter() - start
+        steps.loss_scale = result.loss_scale
+        return None if result.skipped else result.metrics
 
     def _close_round(self) -> None:
         progress, settings = self.progress, self.config.train
@@ -184,7 +201,8 @@ class Loop:
         cause = f"the {'gradient' if result.loss_is_finite else 'loss'} is not finite"
         log.warning("Step %d was skipped: %s.", progress.step, cause)
         if progress.skips_in_a_row >= self.config.guards.max_skipped_steps or never_updated:
-            floor = ", with the fp16 loss scale stuck at its floor" * bool(result.loss_scale and not result.scale_fell)
+            is_stuck = result.loss_scale and not result.scale_fell
+            floor = ", with the fp16 loss scale stuck at its floor" if is_stuck else ""
             raise Diverged(f"{progress.skips_in_a_row} steps in a row were skipped because {cause}{floor}")
 
     def _roll_back(self, cause: Diverged) -> None:

@@ -15,7 +15,8 @@ from conversations import assistant, user
 import rlhf
 from reward_models.classifier import ClassifierScorer
 from reward_models.contract import Sample
-from rlhf.config.schema import Dataset, Memory, Reward
+from rlhf.config.rewards.model import ModelReward
+from rlhf.config.schema import Dataset, Memory
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.templates.chat import ChatFormat
@@ -206,7 +207,7 @@ def test_the_export_of_a_model_that_reads_images_has_its_processor_files(train, 
 
 
 def scorer_of(name, **options):
-    scorer = ClassifierScorer(Reward(model=name, **options))
+    scorer = ClassifierScorer(ModelReward(model=name, **options))
     scorer.load(torch.device("cpu"), Memory())
     return scorer
 
@@ -231,7 +232,7 @@ def test_a_reward_model_gets_no_eos_after_cut_text_unless_it_is_asked_for(tiny, 
         templates.tokenizer(shape).save_pretrained(name)
 
     def read(finished, **options):
-        render = ClassifierScorer(Reward(model="rm", **options)).render
+        render = ClassifierScorer(ModelReward(model="rm", **options)).render
         return render.chat.decode(render(sample("It is", finished))[0].tolist(), keep_special=True).rpartition("It is")[
             2
         ]

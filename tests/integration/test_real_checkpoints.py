@@ -18,7 +18,8 @@ import rlhf
 from reward_models.classifier import ClassifierScorer
 from rlhf.algorithms.base import with_balancing
 from rlhf.algorithms.supervised.sft import language_model_term
-from rlhf.config.schema import Memory, Model, Reward
+from rlhf.config.rewards.model import ModelReward
+from rlhf.config.schema import Memory, Model
 from rlhf.jobs import run as runner
 from rlhf.jobs.inference import InferenceModel
 from rlhf.models.io import loading
@@ -44,7 +45,7 @@ def adapter_on(model, folder, **settings):
 
 
 def scores(**spec):
-    scorer = ClassifierScorer(Reward(precision="fp32", output="logit", **spec))
+    scorer = ClassifierScorer(ModelReward(precision="fp32", output="logit", **spec))
     scorer.load(torch.device("cpu"), Memory())
     return scorer.score_tokens(SEQUENCES)
 

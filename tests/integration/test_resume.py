@@ -14,10 +14,10 @@ import kit
 import pytest
 import sample_environments
 import torch
+from rlhf.algorithms.rl.on_policy import OnPolicy
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.algorithms.rl.on_policy import OnPolicy
 from rlhf.algorithms.supervised.sft import SFT
 from rlhf.errors import InputError, RunError
 from rlhf.training.checkpoints import store as checkpoints
@@ -163,8 +163,10 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(train, trained, caplog, fil
 
 
 def test_the_last_n_and_the_best_are_kept_and_the_best_can_be_exported(train, monkeypatch):
-    merits, assess = iter([0, 1, 5, 2, 3, 4, 0, 1, 2]), SFT.assess
-    monkeypatch.setattr(SFT, "assess", lambda *arguments: type(assess(*arguments))({"eval/loss": 1}, next(merits)))
+    merits, evaluate_on = iter([0, 1, 5, 2, 3, 4, 0, 1, 2]), SFT.evaluate_on
+    monkeypatch.setattr(
+        SFT, "evaluate_on", lambda *arguments: type(evaluate_on(*arguments))({"eval/loss": 1}, next(merits))
+    )
     train("sft", train={"max_steps": 5, "eval_every": 1, "checkpoint_every": 1, "export": "best"})
     assert saved() == ["000002", "000004", "000005"]
     train("sft", "two", train__max_steps=2)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from local_judge import serving
 from pytest import approx
+from rlhf.algorithms.rl.objectives import OBJECTIVES
 from sample_rewards import is_lost
 
 import rlhf
-from rlhf.algorithms.rl.objectives import OBJECTIVES
 from rlhf.rollout.collector import Collector
 from rlhf.types import Tokens
 

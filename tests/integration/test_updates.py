@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from rlhf.algorithms.rl.objectives import OBJECTIVES
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.algorithms.rl.objectives import OBJECTIVES
 from rlhf.data.order import Seeds
 from rlhf.jobs import run
 from rlhf.models.forward.plain import PlainDecoder

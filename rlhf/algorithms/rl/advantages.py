@@ -1,61 +1,89 @@
-"""From rewards to advantages. An episode that is not scored is part of no mean, and its own advantage is not used."""
+"""From scores to rewards to advantages. An unscored episode is part of no mean, and its own advantage is not used."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from rlhf.config.schema import RL
-from rlhf.rollout.episode import Episode
+from rlhf.rollout.episode import Episode, by_group
 from rlhf.types import Floats, Ints
 
 
+def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> list[Episode]:
+    """Scales and clips each score, and subtracts `rl.no_eos_penalty` from a response that was cut."""
+    limit = settings.clip_reward or np.inf
+    episodes = [replace(e, rewards=(e.score.per_token / divisor).clip(-limit, limit)) for e in episodes]
+    for episode in episodes:
+        episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
+    for group in by_group(episodes).values():
+        # A user's advantage function may not look for unscored episodes. Their group's mean disturbs it least.
+        mean = np.mean([episode.rewards.sum() for episode in group if episode.score.scored] or [0.0])
+        for episode in (episode for episode in group if not episode.score.scored):
+            episode.rewards[-1] = mean
+    return episodes
+
+
+def with_advantages(
+    episodes: Sequence[Episode], advantage: Callable[[Sequence[Episode], RL], list[Floats]], settings: RL
+) -> list[Episode]:
+    """Adds the advantages and the critic's targets. `advantage` is the user's own, or a `from_` function below."""
+    has_critic = settings.objective.uses_critic
+    return [
+        replace(e, advantages=advantages, returns=e.values + (episode_gae(e, settings) if has_critic else 0))
+        for e, advantages in zip(episodes, advantage(episodes, settings), strict=True)
+    ]
+
+
 def from_critic(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
-    """PPO."""
-    advantages = [critic_errors(episode, settings) for episode in episodes]
+    """PPO: GAE from the critic's values, whitened over the iteration's tokens."""
+    advantages = [episode_gae(episode, settings) for episode in episodes]
     return whiten(advantages, _scored(episodes)) if settings.whiten_advantages else advantages
 
 
 def from_group_scores(episodes: Sequence[Episode], settings: RL) -> Floats:
-    """GRPO. Only scores are normalised. Else, in a group that scores alike, the penalty would be blown up to size 1."""
-    scores, penalties = _by_group(episodes, settings)
-    return np.nan_to_num(group_normalized(scores) - leave_one_out(penalties)).flatten()
+    """GRPO. Only the rewards are normalised, or a group that scores alike would have its KL penalty scaled up to 1."""
+    return _within_groups(episodes, settings, lambda reward, kl: group_normalized(reward) - leave_one_out(kl))
 
 
 def from_other_responses(episodes: Sequence[Episode], settings: RL) -> Floats:
     """RLOO."""
-    scores, penalties = _by_group(episodes, settings)
-    return np.nan_to_num(leave_one_out(scores - penalties)).flatten()
+    return _within_groups(episodes, settings, lambda reward, kl: leave_one_out(reward - kl))
 
 
 def from_group_mean(episodes: Sequence[Episode], settings: RL) -> Floats:
     """Dr. GRPO (Liu et al. 2025). Dividing by the deviation would favour prompts that are nearly always solved."""
-    scores, penalties = _by_group(episodes, settings)
-    return np.nan_to_num(_centred(scores - penalties)).flatten()
+    return _within_groups(episodes, settings, lambda reward, kl: _centred(reward - kl))
 
 
 def from_returns(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
-    """REINFORCE++ (Hu et al. 2025): what is still to be earned at each token, whitened over the iteration."""
-    whole_return = settings.model_copy(update={"lam": 1.0})
-    return whiten([critic_errors(episode, whole_return) for episode in episodes], _scored(episodes))
+    """REINFORCE++ (Hu et al. 2025): the return from each token on, whitened over the iteration."""
+    monte_carlo = settings.model_copy(update={"lam": 1.0})
+    return whiten([episode_gae(episode, monte_carlo) for episode in episodes], _scored(episodes))
 
 
-def critic_errors(episode: Episode, settings: RL) -> Floats:
+def episode_gae(episode: Episode, settings: RL) -> Floats:
+    """GAE of the rewards after the KL penalty."""
     rewards = episode.rewards - settings.kl_coef * episode.penalty
     return generalized_advantages(rewards, episode.values, settings.gamma, settings.lam)
 
 
 def explained_variance(episodes: Sequence[Episode], settings: RL) -> float:
-    """Of what was really earned from each token on: 1 for a perfect critic, and 0 for a constant one."""
-    errors = np.concatenate([critic_errors(episode, settings.model_copy(update={"lam": 1.0})) for episode in episodes])
+    """The share of the returns' variance that the values explain: 1 for a perfect critic, and 0 for a constant one."""
+    errors = np.concatenate([episode_gae(episode, settings.model_copy(update={"lam": 1.0})) for episode in episodes])
     variance = np.var(errors + np.concatenate([episode.values for episode in episodes]))
     return float(1 - errors.var() / variance) if variance > 1e-12 else 0.0
 
 
-def _by_group(episodes: Sequence[Episode], settings: RL) -> Floats:
-    """The total rewards and the total penalties, [2, groups, size]. They are NaN for an episode that is not scored."""
-    totals = [(episode.rewards.sum(), settings.kl_coef * episode.penalty.sum()) for episode in episodes]
-    return np.where(_scored(episodes), np.transpose(totals), np.nan).reshape(2, -1, settings.group_size)
+def _within_groups(episodes: Sequence[Episode], settings: RL, compare: Callable[[Floats, Floats], Floats]) -> Floats:
+    """Calls `compare` with each group's total rewards and total KL penalties, which are NaN where it is unscored."""
+    rewards = np.where(_scored(episodes), [episode.rewards.sum() for episode in episodes], np.nan)
+    penalties = np.where(_scored(episodes), [settings.kl_coef * e.penalty.sum() for e in episodes], np.nan)
+    groups, advantages = np.array([episode.group for episode in episodes]), np.empty(len(episodes))
+    for members in (groups == group for group in np.unique(groups)):
+        advantages[members] = compare(rewards[members], penalties[members])
+    return np.nan_to_num(advantages)
 
 
 def _scored(episodes: Sequence[Episode]) -> list[bool]:
@@ -80,20 +108,20 @@ def whiten(responses: Sequence[Floats], counted: Sequence[bool] | None = None) -
 
 
 def group_normalized(totals: Floats) -> Floats:
-    """GRPO (Shao et al. 2024): each total in standard deviations from its group's mean, [groups, size]."""
-    variances = np.nansum(_centred(totals) ** 2, 1, keepdims=True) / np.maximum(_counts(totals) - 1, 1)
+    """GRPO (Shao et al. 2024): each total in standard deviations from its group's mean, along the last axis."""
+    variances = np.nansum(_centred(totals) ** 2, -1, keepdims=True) / np.maximum(_counts(totals) - 1, 1)
     return _centred(totals) / (np.sqrt(variances) + 1e-4)
 
 
 def leave_one_out(totals: Floats) -> Floats:
-    """RLOO (Ahmadian et al. 2024): each total less the mean of the others in its group, [groups, size]."""
+    """RLOO (Ahmadian et al. 2024): each total less the mean of the others in its group, along the last axis."""
     others = _counts(totals) - 1
-    return (totals - (np.nansum(totals, 1, keepdims=True) - totals) / np.maximum(others, 1)) * (others > 0)
+    return (totals - (np.nansum(totals, -1, keepdims=True) - totals) / np.maximum(others, 1)) * (others > 0)
 
 
 def _centred(totals: Floats) -> Floats:
-    return totals - np.nansum(totals, 1, keepdims=True) / np.maximum(_counts(totals), 1)
+    return totals - np.nansum(totals, -1, keepdims=True) / np.maximum(_counts(totals), 1)
 
 
 def _counts(totals: Floats) -> Ints:
-    return (~np.isnan(totals)).sum(1, keepdims=True)
+    return (~np.isnan(totals)).sum(-1, keepdims=True)

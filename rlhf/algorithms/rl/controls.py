@@ -1,9 +1,12 @@
 """The two things that RL adapts as it goes: the KL coefficient and the scale of the reward."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf.types import Floats
+import numpy as np
+
+from rlhf.config.schema import RL
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float | None, responses: int, horizon: int) -> float:
@@ -25,12 +28,18 @@ class Moments:
     def std(self) -> float:
         return math.sqrt(self.squares / max(self.count - 1, 1))
 
-    def including(self, scores: Floats) -> "Moments":
-        count, shift = self.count + len(scores), float(scores.mean()) - self.mean
-        squares = self.squares + float(scores.var()) * len(scores) + shift**2 * self.count * len(scores) / count
+    def including(self, scores: Sequence[float]) -> "Moments":
+        count, shift = self.count + len(scores), float(np.mean(scores)) - self.mean
+        squares = self.squares + float(np.var(scores)) * len(scores) + shift**2 * self.count * len(scores) / count
         return Moments(count, self.mean + shift * len(scores) / count, squares)
 
 
-def reward_divisor(std: float, mean: float) -> float:
-    """A constant reward has no scale, and dividing by its rounding noise would make it huge."""
-    return std if std > 1e-6 * max(1.0, abs(mean)) else 1.0
+def reward_divisor(settings: RL, moments: Moments, first_std: float | None) -> float:
+    """What `rl.scale_reward` divides by. A constant reward has no scale, and dividing by its rounding would be huge."""
+    std = {"none": 1.0, "running": moments.std, "fixed": settings.reward_std or first_std or 0.0}[settings.scale_reward]
+    return std if std > 1e-6 * max(1.0, abs(moments.mean)) else 1.0
+
+
+def settings_with_kl(settings: RL, kl_coef: float) -> RL:
+    """The settings with the current KL coefficient, or 0 if the KL is in the loss."""
+    return settings.model_copy(update={"kl_coef": kl_coef if settings.kl_in == "reward" else 0.0})

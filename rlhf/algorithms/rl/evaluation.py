@@ -1,79 +1,113 @@
-"""What is read from the episodes of an evaluation: metrics, alarms, the best checkpoint's scores, and samples."""
+"""Evaluates a policy on held-out prompts: its metrics, the watched rewards' alarms, and the best checkpoint's score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from reward_models.contract import Reward, Sample
+from reward_models.contract import Reward, Sample, TrainerState
 from reward_models.reward_set import score
+from rlhf.algorithms.rl.dead_ends import check_most_finish
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
-from rlhf.data.corpus import Examples
-from rlhf.rollout.collector import Collector
+from rlhf.algorithms.rl.summaries import Summary, summarize
+from rlhf.config.schema import Config
+from rlhf.data.order import Seeds
+from rlhf.models.policy import Policy
+from rlhf.rollout.collector import Collector, Request
 from rlhf.rollout.episode import Episode
-from rlhf.types import Evaluation, Json, Metrics
+from rlhf.types import Evaluation, Metrics, Prompt
 
+EVAL_PROMPTS = 64
 _KEPT_SAMPLES = 16
 
 
-def metrics_of(summary: Metrics) -> Metrics:
-    metrics = {f"reward/{key}": value for key, value in summary.items() if key.startswith(("mean", "std", "parts/"))}
-    metrics |= {"eval/unscored": summary["unscored"]} if summary["unscored"] else {}
-    shown = ("kl", "length", "finished", "episodes/turns", "tools/calls")
-    return metrics | {f"eval/{key}": summary[key] for key in shown if key in summary}
+class KeptSample(NamedTuple):
+    """A checkpoint stores a few, so that a resumed run can tell whether its rewards still score alike."""
+
+    output: str
+    output_ids: list[int]
+    finished: bool
+    score: float | None
 
 
-def watch(
-    episodes: list[Episode], watched: Sequence[Reward], peaks: dict[str, Reading], iteration: int, health: Health
-) -> tuple[Metrics, dict[str, Reading]]:
-    """Each watched reward's alarm, and its best evaluation now."""
-    metrics, peaks = {}, dict(peaks)
-    for reward in watched:
-        now = Reading(iteration, [episode.score.value for episode in episodes], _signed_scores(episodes, reward))
-        peak = Reading(*peaks[reward.name]) if reward.name in peaks else now
-        fooled = is_over_optimised(peak, now)
-        health.warn_of_over_optimisation(fooled, reward.name, peak, now)
-        peaks[reward.name], metrics[f"over_optimised/{reward.name}"] = higher_of(peak, now), float(fooled)
-    return metrics, peaks
+@dataclass
+class Evaluator:
+    config: Config
+    prompts: list[Prompt]
+    collector: Collector  # it has the watched rewards too, and the evaluation's sampler
+    metric_fn: Callable[[Sequence[Sample]], Metrics] | None
+    stops_at_cuts: bool  # the run stops if most of its first evaluation is cut
+    peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
+    kept_samples: list[KeptSample] = field(default_factory=list)
+
+    def sample(self, policy: Policy, seeds: Seeds, version: int, progress: TrainerState) -> list[Episode]:
+        # The random draws are the same every time, so that a change in the reward comes from the model.
+        fixed = Seeds(seeds.seed)
+        requests = [Request(prompt, fixed.generator("eval", index), index) for index, prompt in enumerate(self.prompts)]
+        return self.collector.collect(policy, requests, version, progress).episodes
+
+    def read(self, episodes: list[Episode], iteration: int, health: Health) -> Evaluation:
+        samples = [episode.sample for episode in episodes]
+        if self.stops_at_cuts and not iteration:
+            check_most_finish(samples, self.config.sampling.max_new_tokens)
+        health.check_kl(episodes, as_trained=self.config.eval_sampling == self.config.sampling)
+        metrics = _metrics(summarize(episodes, has_reference=bool(self.collector.reference)))
+        if metric_fn := self.metric_fn:
+            metrics |= self.collector.world.on_main(lambda: metric_fn(samples))
+        metrics |= self._alarms(episodes, iteration, health)
+        kept = [episode for episode in episodes[:_KEPT_SAMPLES] if not episode.sample.turns]
+        self.kept_samples = [
+            KeptSample(e.sample.output, e.sample.output_ids, e.sample.finished, e.score.value) for e in kept
+        ]
+
+        scores = [episode.score.value for episode in episodes]
+        if best_by := self.config.train.best_by:
+            scores = _signed_scores(episodes, next(each for each in self.collector.rewards if each.name == best_by))
+            health.warn_of_no_score(all(each is None for each in scores), best_by)
+        given = [each for each in scores if each is not None]
+        shown = [
+            {"prompt": e.sample.prompt.as_seen.text, "output": e.sample.shown, "reward": e.score.value}
+            for e in episodes
+        ]
+        return Evaluation(metrics, float(np.mean(given)) if given else None, shown, scores)
+
+    def scores_as_before(self, stored: Sequence[KeptSample]) -> bool:
+        """Whether the rewards still give a checkpoint's samples their scores. Every rank must call this."""
+        kept, world = [KeptSample(*each) for each in stored], self.collector.world
+        samples = [Sample(p, k.output, k.output_ids, k.finished) for p, k in zip(self.prompts, kept, strict=False)]
+        rewards = [reward for reward in self.collector.rewards if not reward.watched]
+        scores = world.collect(score(rewards, world.share(samples), self.collector.chat, world))
+        now, then = np.array([each.value for each in scores], float), np.array([each.score for each in kept], float)
+        varies = len(set(then[~np.isnan(then)])) > 1  # many rewards agree where all the scores are 0
+        return len(now) == len(then) and varies and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
+
+    def _alarms(self, episodes: list[Episode], iteration: int, health: Health) -> Metrics:
+        metrics = {}
+        for reward in (reward for reward in self.collector.rewards if reward.watched):
+            now = Reading(iteration, [episode.score.value for episode in episodes], _signed_scores(episodes, reward))
+            peak = Reading(*self.peaks.get(reward.name, now))
+            alarm = is_over_optimised(peak, now)
+            health.warn_of_over_optimisation(alarm, reward.name, peak, now)
+            self.peaks[reward.name], metrics[f"over_optimised/{reward.name}"] = higher_of(peak, now), float(alarm)
+        return metrics
 
 
-def deciding_scores(
-    episodes: list[Episode], rewards: Sequence[Reward], best_by: str | None, health: Health
-) -> list[float | None]:
-    """What the best checkpoint goes by, for each prompt."""
-    if not best_by:
-        return [episode.score.value for episode in episodes]
-    scores = _signed_scores(episodes, next(reward for reward in rewards if reward.name == best_by))
-    health.warn_of_no_score(all(each is None for each in scores), best_by)
-    return scores
-
-
-def result(episodes: list[Episode], metrics: Metrics, scores: list[float | None]) -> Evaluation:
-    samples = [
-        {"prompt": e.sample.prompt.as_seen.text, "output": e.sample.shown, "reward": e.score.value} for e in episodes
-    ]
-    given = [each for each in scores if each is not None]
-    return Evaluation(metrics, float(np.mean(given)) if given else None, samples, scores)
-
-
-def kept_samples(episodes: list[Episode]) -> list[Json]:
-    """The few that a checkpoint stores for `scores_as_before`."""
-    kept = [episode for episode in episodes[:_KEPT_SAMPLES] if not episode.sample.turns]
-    return [[e.sample.output, e.sample.output_ids, e.sample.finished, e.score.value] for e in kept]
-
-
-def scores_as_before(kept: list[Json], prompts: Examples, collector: Collector) -> bool:
-    """Whether the rewards still give a checkpoint's samples the scores that they had. It takes every rank."""
-    pairs = zip(prompts.first(len(kept)), kept, strict=False)
-    samples = collector.world.share([Sample(prompt, text, ids, finished) for prompt, (text, ids, finished, _) in pairs])
-    scores = collector.world.collect(score(collector.rewards, samples, collector.chat, collector.world))
-    now, then = np.array([each.value for each in scores], float), np.array([row[-1] for row in kept], float)
-    tells_apart = len(set(then[~np.isnan(then)])) > 1  # many rewards agree where all the scores are 0
-    return len(now) == len(then) and tells_apart and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
+def _metrics(summary: Summary) -> Metrics:
+    found = {
+        "unscored": summary.unscored or None,
+        "kl": summary.kl,
+        "length": summary.length,
+        "finished": summary.finished,
+        **{key: summary.turns.get(key) for key in ("episodes/turns", "tools/calls")},
+    }
+    metrics = {f"reward/{key}": value for key, value in summary.scores.items()}
+    return metrics | {f"eval/{key}": value for key, value in found.items() if value is not None}
 
 
 def _signed_scores(episodes: list[Episode], reward: Reward) -> list[float | None]:
-    """Higher is better."""
+    """One reward's scores, with the sign that makes higher better."""
     sign, scores = math.copysign(1, reward.weight), [episode.score.parts.get(reward.name) for episode in episodes]
     return [each and sign * each for each in scores]

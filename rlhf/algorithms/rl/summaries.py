@@ -1,39 +1,60 @@
-"""What is reported of a set of episodes."""
+"""The metrics and the log lines of a set of episodes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reward_models.contract import Sample
 from reward_models.totals import score_means
+from rlhf.algorithms.base import mean_metrics
+from rlhf.algorithms.rl.advantages import explained_variance
 from rlhf.algorithms.rl.controls import Moments
-from rlhf.rollout.episode import Episode
+from rlhf.algorithms.rl.learning_signal import uniform_groups
+from rlhf.config.schema import RL
+from rlhf.rollout.collector import Rollouts
+from rlhf.rollout.episode import Episode, by_group
 from rlhf.rollout.running_episode import ENDINGS
 from rlhf.rollout.tools import FAULTS
 from rlhf.types import Json, Metrics
 
 
-def describe(rollouts: Sequence[Episode]) -> Metrics:
-    """The means leave out what is not scored. If nothing is, there is no `mean` and no `std`."""
-    scored = [episode for episode in rollouts if episode.score.scored] or rollouts
-    summary = {
-        **score_means([episode.score for episode in rollouts]),
-        "kl": np.mean([episode.kl.sum() for episode in scored]),
-        "entropy": -np.concatenate([episode.logprobs for episode in scored]).mean(),
-        "length": np.mean([len(episode.logprobs) for episode in scored]),
-        "finished": np.mean([episode.sample.finished for episode in rollouts]),
-        "unscored": np.mean([not episode.score.scored for episode in rollouts]),
-        "distinct": len({episode.sample.output for episode in scored}) / len(scored),
-        **turn_metrics([episode.sample for episode in rollouts]),
-    }
-    return {key: float(value) for key, value in summary.items()}
+@dataclass(frozen=True)
+class Summary:
+    """Means over the scored episodes, and shares of all of them."""
+
+    scores: Metrics  # `mean`, `std` and `parts/NAME`; the first two are missing if nothing is scored
+    turns: Metrics
+    scored: int
+    kl: float | None  # in nats a response; None without a reference
+    entropy: float
+    length: float
+    finished: float
+    distinct: float
+    unscored: float
+    uniform_groups: float
+
+
+def summarize(episodes: Sequence[Episode], has_reference: bool) -> Summary:
+    scored = [episode for episode in episodes if episode.score.scored]
+    counted = scored or episodes
+    return Summary(
+        scores=score_means([episode.score for episode in episodes]),
+        turns=turn_metrics([episode.sample for episode in episodes]),
+        scored=len(scored),
+        kl=float(np.mean([episode.kl.sum() for episode in counted])) if has_reference else None,
+        entropy=float(-np.concatenate([episode.logprobs for episode in counted]).mean()),
+        length=float(np.mean([len(episode.logprobs) for episode in counted])),
+        finished=float(np.mean([episode.sample.finished for episode in episodes])),
+        distinct=len({episode.sample.output for episode in counted}) / len(counted),
+        unscored=(len(episodes) - len(scored)) / len(episodes),
+        uniform_groups=len(uniform_groups(episodes)) / len(by_group(episodes)),
+    )
 
 
 def turn_metrics(samples: Sequence[Sample]) -> Metrics:
-    """Means over the episodes. None if they had no tools and no environment."""
+    """Means over the episodes. It is empty if they had no tools and no environment."""
     if not (turns := [sample.turns for sample in samples if sample.turns]):
         return {}
     columns: dict[str, Sequence[int]] = {
@@ -42,6 +63,52 @@ def turn_metrics(samples: Sequence[Sample]) -> Metrics:
         **{f"tools/{event}": [each.events[event] for each in turns] for event in ("calls", *FAULTS, "cut")},
     }
     return {name: float(np.mean(values)) for name, values in columns.items()}
+
+
+def update_metrics(results: Sequence[Metrics | None], settings: RL, is_idle: bool) -> Metrics:
+    """Means over the optimizer steps. An iteration that had nothing to train on logs its losses as 0."""
+    if is_idle:
+        names = ["losses/policy_loss", "losses/total_loss", "policy/approx_kl", "policy/clipfrac", "grad_norm"]
+        return dict.fromkeys([*names, "losses/value_loss"] if settings.objective.uses_critic else names, 0.0)
+    drifts = [result["policy/sampler_drift"] for result in results if result]
+    return mean_metrics(results) | ({"policy/sampler_drift": drifts[0]} if drifts else {})
+
+
+def rollout_metrics(summary: Summary, rollouts: Rollouts, moments: Moments, kl_coef: float, settings: RL) -> Metrics:
+    """`summary` is of the first draw, which resampling has not biased."""
+    seconds = rollouts.seconds
+    metrics = {
+        **{f"rollout_scores/{key}": value for key, value in summary.scores.items()},
+        **summary.turns,
+        "rollout_scores/running_mean": moments.mean,
+        "rollout_scores/running_std": moments.std,
+        **({} if summary.kl is None else {"policy/kl": summary.kl, "policy/sqrt_kl": math.sqrt(max(summary.kl, 0))}),
+        "policy/entropy": summary.entropy,
+        "kl_ctl_value": kl_coef,
+        "rollout/length": summary.length,
+        "rollout/finished": summary.finished,
+        "rollout/distinct": summary.distinct,
+        "rollout/unscored": summary.unscored,
+        "rollout/cut": 1 - summary.finished,
+        **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
+        "time/rollout_time": seconds["generate"] + seconds["score"] + seconds["reference"],
+    }
+    if settings.objective.uses_groups:
+        metrics["rollout/uniform_groups"] = summary.uniform_groups
+    if settings.resample:
+        metrics["rollout/sampled"] = rollouts.sampled
+    return metrics
+
+
+def advantage_metrics(episodes: Sequence[Episode], settings: RL, divisor: float) -> Metrics:
+    """How often the reward's clip applied, and how good the critic is."""
+    metrics, scored = {}, [episode for episode in episodes if episode.score.scored]
+    if limit := settings.clip_reward:
+        clipped = [np.abs(episode.score.per_token).max() > limit * divisor for episode in scored]
+        metrics["rollout/saturated"] = float(np.mean(clipped or [0]))
+    if settings.objective.uses_critic and scored:
+        metrics["critic/explained_variance"] = explained_variance(scored, settings)
+    return metrics
 
 
 def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) -> Metrics:
@@ -57,43 +124,12 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     return {key: float(value) for key, value in metrics.items()}
 
 
-def uniform_groups(episodes: Sequence[Episode], size: int) -> NDArray[np.bool_]:
-    """Which groups have one score throughout, and so nothing to teach."""
-    return are_alike([episode.score.value for episode in episodes], size)
-
-
-def are_alike(values: Sequence[float | None], size: int) -> NDArray[np.bool_]:
-    """For each group of `size` values: whether those that are not None are all the same."""
-    groups = np.array(values, float).reshape(-1, size)
-    return ~(np.fmax.reduce(groups, 1) - np.fmin.reduce(groups, 1) >= 1e-9)
-
-
-def rollout_metrics(summary: Metrics, moments: Moments, kl_coef: float, seconds: Metrics) -> Metrics:
-    kl = summary.get("kl")
-    return {
-        **{
-            f"rollout_scores/{key}": value
-            for key, value in summary.items()
-            if key.startswith(("mean", "std", "parts/"))
-        },
-        **{key: value for key, value in summary.items() if key.startswith(("episodes/", "tools/"))},
-        "rollout_scores/running_mean": moments.mean,
-        "rollout_scores/running_std": moments.std,
-        **({} if kl is None else {"policy/kl": kl, "policy/sqrt_kl": math.sqrt(max(kl, 0))}),
-        "policy/entropy": summary["entropy"],
-        "kl_ctl_value": kl_coef,
-        **{f"rollout/{key}": summary[key] for key in ("length", "finished", "distinct", "unscored")},
-        "rollout/cut": 1 - summary["finished"],
-        **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
-        "time/rollout_time": sum(seconds[phase] for phase in ("generate", "score", "reference")),
-    }
-
-
-def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> list[dict[str, Json]]:
-    """Lines for rollouts.jsonl: about `count`, in whole groups. The first are a fair sample."""
+def episode_rows(episodes: Sequence[Episode], count: int) -> list[dict[str, Json]]:
+    """The lines for rollouts.jsonl: the first `count` episodes, and the rest of their groups."""
+    groups = {episode.group for episode in episodes[:count]}
     return [
         {
-            "group": index // group_size,
+            "group": episode.group,
             "messages": replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages,
             "reward": episode.score.value,
             "parts": episode.score.parts,
@@ -101,5 +137,6 @@ def episode_rows(episodes: Sequence[Episode], group_size: int, count: int) -> li
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
         }
-        for index, episode in enumerate(episodes[: math.ceil(count / group_size) * group_size])
+        for episode in episodes
+        if episode.group in groups
     ]

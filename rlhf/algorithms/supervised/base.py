@@ -2,13 +2,21 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from rlhf.algorithms.base import Algorithm, Term, Unsharded, note_partial_evaluation, with_balancing
+from rlhf.algorithms.base import (
+    Algorithm,
+    InferenceContext,
+    RoundResult,
+    Step,
+    Term,
+    note_partial_evaluation,
+    with_balancing,
+)
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.corpus import Examples
@@ -40,24 +48,24 @@ class Supervised(Algorithm):
     def term(self, batch: list[Any]) -> Term: ...
 
     @abstractmethod
-    def assess(self, model: Any, examples: list[Any]) -> Evaluation: ...
+    def evaluate_on(self, model: Any, examples: list[Any]) -> Evaluation: ...
 
-    def plan(self, round_index: int, seeds: Seeds, unsharded: Unsharded) -> Iterator[list[Term]]:
-        epoch, step = divmod(round_index, self.steps_per_epoch)
+    def run_round(self, index: int, seeds: Seeds, inference_model: InferenceContext, step: Step) -> RoundResult:
+        epoch, batch = divmod(index, self.steps_per_epoch)
         size, total = self.config.train.batch_size, len(self.train)
-        indices = seeds.draw("examples", total, epoch * total + step * size, min(size, total - step * size))
-        return iter([[with_balancing(self.term(self.train.take(indices)), self.model.model)]])
+        indices = seeds.draw("examples", total, epoch * total + batch * size, min(size, total - batch * size))
+        return RoundResult(step([with_balancing(self.term(self.train.take(indices)), self.model.model)]) or {})
 
     @property
     def evaluated_examples(self) -> int:
         return min(self.eval_size, len(self.held_out))
 
-    def evaluate(self, seeds: Seeds, unsharded: Unsharded) -> Evaluation | None:
+    def evaluate(self, seeds: Seeds, inference_model: InferenceContext) -> Evaluation | None:
         if not self.held_out and not self.more_metrics:
             return None
         examples = self.held_out.first(self.eval_size)
-        with unsharded() as model:
-            evaluation = self.assess(model, examples) if examples else Evaluation({}, eval_score=None)
+        with inference_model() as model:
+            evaluation = self.evaluate_on(model, examples) if examples else Evaluation({}, eval_score=None)
             if measure := self.more_metrics:
                 evaluation.metrics |= self.world.on_main(lambda: measure(model))
         return evaluation

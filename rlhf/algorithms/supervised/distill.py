@@ -9,7 +9,8 @@ from rlhf.algorithms.supervised.base import Supervised
 from rlhf.algorithms.supervised.losses import distillation_losses
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.rollout.divergence import Reference, exact_kl
+from rlhf.rollout.divergence import exact_kl
+from rlhf.rollout.references import Reference
 from rlhf.types import Evaluation, Tokens
 
 
@@ -41,7 +42,7 @@ class Distillation(Supervised):
                 total = student.loss_of_logits(chunk_loss)
         return total, sums | {"train/loss": total}
 
-    def assess(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
+    def evaluate_on(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
         def read(batch: list[Tokens]) -> list[list[float]]:
             student, distribution = model(batch), Distribution(model.vocabulary)
             table = [-student.logprobs(distribution), exact_kl(self.teacher.predict(batch), student, distribution)]

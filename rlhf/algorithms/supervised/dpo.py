@@ -57,7 +57,7 @@ class DPO(Supervised):
         )
         return total, {"train/loss": total, "train/accuracy": pairs_right(rewards(logprobs))}
 
-    def assess(self, model: LanguageModel, examples: list[Referenced]) -> Evaluation:
+    def evaluate_on(self, model: LanguageModel, examples: list[Referenced]) -> Evaluation:
         logprobs = torch.tensor([value for row in self._read(model, examples) for value in row])
         return evaluation_of(examples, self._implicit_rewards(examples, logprobs))
 

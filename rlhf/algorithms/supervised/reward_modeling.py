@@ -48,14 +48,14 @@ class RewardModeling(Supervised):
         total = torch.stack([ranking_loss(row, self.config.rm.score_l2) for row in scores]).sum()
         return total, {"train/loss": total, "train/accuracy": pairs_right(scores)}
 
-    def assess(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
+    def evaluate_on(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
         self.evaluated = evaluation_of(examples, self._all_scores(model, examples))
         return self.evaluated
 
     def verdict(self, model: ScalarModel) -> Metrics | None:
         if not self.held_out:
             return None
-        return summary((self.evaluated or self.assess(model, self.held_out.first(self.eval_size))).metrics)
+        return summary((self.evaluated or self.evaluate_on(model, self.held_out.first(self.eval_size))).metrics)
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.evaluated = None

@@ -36,7 +36,7 @@ class SFT(Supervised):
         total = prediction.loss_of_logits(lambda logits, rows: loss(logits[:, :vocabulary], prediction.targets[rows]))
         return total, {"train/loss": total}
 
-    def assess(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
+    def evaluate_on(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
         def read(batch: list[Tokens]) -> list[list[float]]:
             prediction = model(batch)
             sums = []

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from reward_models.functions import reward_names
 from reward_models.rules import repetition
-from rlhf.config.schema import Config, Reward
+from rlhf.config.rewards import RewardSettings, reward_names
+from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, RunError
@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 _SHOWN_SAMPLES = 5
 
 
-def compare_models(first: str, second: str, config: Config, judges: Sequence[Reward], count: int) -> dict[str, Any]:
+def compare_models(
+    first: str, second: str, config: Config, judges: Sequence[RewardSettings], count: int
+) -> dict[str, Any]:
     scoring = Scoring(
         [first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or _watched(config)
     )
@@ -81,7 +83,7 @@ def compare_models(first: str, second: str, config: Config, judges: Sequence[Rew
     }
 
 
-def _watched(config: Config) -> list[Reward]:
+def _watched(config: Config) -> list[RewardSettings]:
     """Only one, since their weights are mere signs: the one that picks the best checkpoint, or else the first."""
     named = zip(reward_names(config.rewards), config.rewards, strict=True)
     if not (watched := {name: reward for name, reward in named if reward.use == "eval"}):
@@ -106,9 +108,10 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcrip
     ):
         return None
     total = 0.0
-    for group in by_token_budget([len(response.tokens) for response in responses], budget):
-        batch = [responses[index].tokens for index in group]
-        own = second.model(batch, kept_states([turn for index in group for turn in responses[index].turns]))
+    segments = [segment for response in responses for segment in response.segments]
+    for group in by_token_budget([len(segment.tokens) for segment in segments], budget):
+        batch = [segments[index].tokens for index in group]
+        own = second.model(batch, kept_states([turn for index in group for turn in segments[index].turns]))
         total += float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
     return total / len(responses)
 

@@ -12,7 +12,7 @@ import numpy as np
 from reward_models.contract import Sample, Score
 from reward_models.totals import score_means
 from rlhf.algorithms.rl.dead_ends import check_most_finish
-from rlhf.algorithms.rl.on_policy import EVAL_PROMPTS
+from rlhf.algorithms.rl.evaluation import EVAL_PROMPTS
 from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds

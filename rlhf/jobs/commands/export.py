@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from reward_models import verdict
 from rlhf.config.schema import Dataset
+from rlhf.config.trainers import TRAINERS
 from rlhf.errors import InputError, ToolkitError
 from rlhf.jobs.outputs.output_folder import filling
-from rlhf.jobs.run import JOBS
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at
 from rlhf.models.io.descriptions import Description, as_trained
@@ -78,13 +78,11 @@ def _card(trained: Trained[Description], exported: Path) -> str:
         is_file = Path(path).suffix[1:].isalpha()  # one that is gone must not pass for a Hub id
         return spec.model_copy(update={"path": str(Path(path).absolute()) if is_file else path})
 
-    job = JOBS[trained.trainer](config, _CPU)
     in_its_run = checkpoint.path.absolute().parent.name == "checkpoints"  # else there are no metrics to show
     return model_card(
         config.model_copy(update={"output_dir": str(checkpoint.run if in_its_run else checkpoint.path)}),
-        job.method,
+        TRAINERS[trained.trainer],
         trained.start.loader(trained.scores),
-        job.card_sections,
         exported,
         [located(spec) for spec in config.datasets],
         checkpoint.state["progress"]["step"],

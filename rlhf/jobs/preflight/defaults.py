@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from rlhf.config.fields import AUTO
 from rlhf.config.layers import Layer, Merged, flatten
-from rlhf.config.schema import Config, Reward
+from rlhf.config.rewards import RewardSettings
+from rlhf.config.rewards.model import ModelReward, TokenizedReward
+from rlhf.config.schema import Config
+from rlhf.config.trainers import Trainer
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
@@ -72,12 +75,14 @@ class Defaults:
                 kept[f"datasets.{index}.split_seed"] = old.split_seed
         for index, (before, reward) in enumerate(zip(stored.rewards, self.config.rewards, strict=False)):
             # Release 0.1 gave every reward model an EOS after a response that was cut.
-            inherits = before.append_eos and "append_eos" not in reward.model_fields_set
-            if (reward.model or reward.triton) and not reward.append_eos and (data_rules == 1 or inherits):
+            inherits = getattr(before, "append_eos", False) and "append_eos" not in reward.model_fields_set
+            if isinstance(reward, TokenizedReward) and not reward.append_eos and (data_rules == 1 or inherits):
                 kept[f"rewards.{index}.append_eos"] = True
-            if reward.model and not reward.max_tokens and "max_tokens" not in reward.model_fields_set:
+            if isinstance(reward, ModelReward) and "max_tokens" not in reward.model_fields_set:
                 # It also cut a reward model's input, at the tokenizer's limit if that was lower.
-                limit = before.max_tokens or (_limit_in_release_1(reward) if data_rules == 1 else None)
+                limit = getattr(before, "max_tokens", None) or (
+                    _limit_in_release_1(reward) if data_rules == 1 else None
+                )
                 kept |= {f"rewards.{index}.max_tokens": limit} if limit else {}
         self._apply([Choice(key, value, "as the run had it", is_derived=False) for key, value in kept.items()])
         self.choices = [choice for choice in self.choices if choice.value != now.get(choice.key)]
@@ -117,22 +122,21 @@ class Defaults:
             self._choose("train.max_tokens", _DOCUMENT_TOKENS, "plain text is split into pieces of this length")
         self._choose("train.max_tokens", context, f"all of {holder}")
 
-    def for_optimizer(self, trainer: str) -> None:
+    def for_optimizer(self, trainer: Trainer) -> None:
         config = self.config
         if config.optimizer.lr == AUTO:
-            follows_a_reward = trainer in ("rl", "dpo")
-            is_large = follows_a_reward and Size.of(self.description.config, config.model).total >= _LARGE_MODEL
+            is_large = trainer.maximizes_reward and Size.of(self.description.config, config.model).total >= _LARGE_MODEL
             rate, what = (1e-6, " of a model of 1B or more") if is_large else (1e-5, "")
             if config.model.lora:
                 self._choose(
                     "optimizer.lr",
-                    (1e-5 if is_large else 1e-4) if follows_a_reward else 2e-4,
+                    (1e-5 if is_large else 1e-4) if trainer.maximizes_reward else 2e-4,
                     f"for LoRA adapters{what}",
                 )
             else:
                 self._choose("optimizer.lr", rate, f"for the pretrained weights{what}")
-        has_critic = trainer == "rl" and config.rl.algorithm == "ppo"
-        if has_critic or trainer == "rm":
+        has_critic = trainer.samples and config.rl.objective.uses_critic
+        if has_critic or trainer.trains_classifier:
             rate = self.config.optimizer.lr
             is_new = not (config.rl.critic if has_critic else self.description.is_classifier)
             # One step of Adam moves a linear head's output by up to its rate times its width.
@@ -206,15 +210,15 @@ class Defaults:
         self.choices += choices
 
 
-def reward_readers(config: Config, rewards: Sequence[Reward]) -> list[Reader]:
+def reward_readers(config: Config, rewards: Sequence[RewardSettings]) -> list[Reader]:
     """Another tokenizer may need more tokens for the same text, so a tenth of each context is kept free."""
     settings = config.sampling
     is_open = AUTO in (settings.max_prompt_tokens, settings.max_new_tokens) or (
         config.has_turns and not settings.max_episode_tokens
     )
     readers = []
-    for spec in (spec for spec in rewards if spec.model and is_open):
-        context = describe(str(spec.model), spec.tokenizer, spec.revision).context
+    for spec in (spec for spec in rewards if isinstance(spec, ModelReward) and is_open):
+        context = describe(spec.model, spec.tokenizer, spec.revision).context
         if not (limit := min(filter(None, [context, spec.max_tokens]), default=None)):
             continue
         name, reads_prompt = f"the reward model {spec.model}", spec.input != "output"
@@ -225,8 +229,8 @@ def reward_readers(config: Config, rewards: Sequence[Reward]) -> list[Reader]:
     return readers
 
 
-def _limit_in_release_1(reward: Reward) -> int | None:
-    model = describe(str(reward.model), reward.tokenizer, reward.revision)
+def _limit_in_release_1(reward: ModelReward) -> int | None:
+    model = describe(reward.model, reward.tokenizer, reward.revision)
     return limit if (limit := min(model.tokenizer.model_max_length, model.context or 2**31)) < 2**31 else None
 
 

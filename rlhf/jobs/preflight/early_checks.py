@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from reward_models.functions import FunctionScorer, import_function, reward_names
-from rlhf.algorithms.rl.objectives import objective_of
+from reward_models.functions import FunctionScorer, import_function
+from rlhf.algorithms.rl.objective_functions import advantage_function, loss_function
 from rlhf.config import launcher
 from rlhf.config.paths import Paths
+from rlhf.config.rewards import reward_names
+from rlhf.config.rewards.function import FunctionReward
 from rlhf.config.schema import GIVEN, Config, Dataset
+from rlhf.config.trainers import TRAINERS
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.parsing.records import RULES
 from rlhf.data.readers.sources import HUB_ID
@@ -24,12 +27,10 @@ from rlhf.reporting.run_folder import RunFolder
 from rlhf.rollout.environment_pool import too_many_environments
 from rlhf.rollout.environments import import_own_code
 from rlhf.training.callbacks import Callback
-from rlhf.types import Json, Purpose
+from rlhf.types import Json
 
 if TYPE_CHECKING:
     from rlhf.models.io.in_memory import InMemory
-
-PURPOSES: dict[str, Purpose] = {"rl": "rl", "sft": "sft", "rm": "rm", "dpo": "rm", "distill": "sft"}
 
 
 @dataclass
@@ -57,7 +58,7 @@ class RunData:
 def check_early(trainer: str, config: Config, given: Given, rules: int | None = None) -> RunData:
     """Each rank does this alone, before it joins the others."""
     problems, corpus, pretraining, rules = Problems(), None, None, rules or _data_rules(config)
-    if trainer == "rl":
+    if TRAINERS[trainer].samples:
         _check_reward_uses(config, problems)
     if not config.model.name:
         problems.add("No model is set. Give `--model.name`, a folder or a Hub id.")
@@ -68,12 +69,12 @@ def check_early(trainer: str, config: Config, given: Given, rules: int | None = 
     with problems.collect():
         if not (sources := data_sources(trainer, config, given, rules)):
             raise InputError("No data is set. Give `--datasets.0.path`: a file, a folder or a Hub id.")
-        corpus = Corpus(sources, PURPOSES[trainer], rules)
-    if trainer == "rl" and (specs := config.rl.ptx.datasets):
+        corpus = Corpus(sources, TRAINERS[trainer].data, rules)
+    if TRAINERS[trainer].samples and (specs := config.rl.ptx.datasets):
         with problems.collect():
             pretraining = Corpus([Source(spec.model_copy(update={"use": "train"})) for spec in specs], "sft", rules)
     # Importing a user's file may put a model on the current GPU, which until the ranks join is the first rank's.
-    if trainer == "rl" and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+    if TRAINERS[trainer].samples and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
         _check_own_code(config, given, corpus, problems)
     problems.raise_any()
     assert corpus
@@ -86,7 +87,7 @@ def data_sources(trainer: str, config: Config, given: Given, rules: int = RULES)
         spec = Dataset(path="the given data", use="both" if given.eval_data is None else "train")
         sources.append(Source(spec, given.data))
     # With a `metric_fn`, SFT's evaluation rows are prompts to sample from, not text to score.
-    if given.eval_data and not (trainer == "sft" and given.metric_fn):
+    if given.eval_data and not (given.metric_fn and not TRAINERS[trainer].samples):
         overlaps = given.eval_may_overlap or rules == 1
         sources.append(Source(Dataset(path="the given evaluation data", use="eval"), given.eval_data, overlaps))
     return sources
@@ -107,7 +108,7 @@ def _check_reward_uses(config: Config, problems: Problems) -> None:
         problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
     elif not config.trained_rewards and not config.environment:
         problems.add("Every reward has `use: eval`, so none is left to train on. Add one, or remove that key.")
-    names = reward_names(config.rewards) + ["environment"] * bool(config.environment)
+    names = reward_names(config.rewards) + (["environment"] if config.environment else [])
     if config.train.best_by and config.train.best_by not in names:
         problems.add(
             f"`train.best_by`: there is no reward `{config.train.best_by}`. {suggest(config.train.best_by, names)}"
@@ -115,10 +116,14 @@ def _check_reward_uses(config: Config, problems: Problems) -> None:
 
 
 def _check_model_folders(trainer: str, config: Config, given: Given, problems: Problems) -> None:
-    names = [config.model.name, config.model.tokenizer, config.distill.teacher if trainer == "distill" else None]
-    if trainer == "rl":
-        rewards = [spec for spec in config.rewards if is_main_process() or spec.run_on != "main"]
-        names += [config.rl.critic, *(name for spec in rewards for name in (spec.model, spec.tokenizer))]
+    names = [
+        config.model.name,
+        config.model.tokenizer,
+        config.distill.teacher if "distill" in TRAINERS[trainer].settings else None,
+    ]
+    if TRAINERS[trainer].samples:
+        rewards = [spec for spec in config.rewards if is_main_process() or not spec.runs_on_main]
+        names += [config.rl.critic, *(name for spec in rewards for name in spec.model_names)]
     for name in filter(None, names):
         if name.startswith(GIVEN):
             if not given.in_memory or name not in given.in_memory.overrides.values():
@@ -132,14 +137,14 @@ def _check_model_folders(trainer: str, config: Config, given: Given, problems: P
 
 def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problems: Problems) -> None:
     with problems.collect():
-        objective_of(config.rl)
+        advantage_function(config.rl), loss_function(config.rl)
     wanted: list[str] = []
     for spec, name in zip(config.rewards, reward_names(config.rewards), strict=True):
-        if spec.function and (is_main_process() or spec.run_on != "main"):
+        if isinstance(spec, FunctionReward) and (is_main_process() or not spec.runs_on_main):
             with problems.collect():
                 function = import_function(spec.function, given.functions)
                 if corpus:
-                    environments = bool(config.environment) and spec.run_on == "each"
+                    environments = bool(config.environment) and not spec.runs_on_main
                     wanted += FunctionScorer(
                         name, function, None, corpus.columns, spec.args, environments=environments
                     ).wanted

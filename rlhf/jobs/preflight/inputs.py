@@ -44,16 +44,16 @@ def check_inputs_survive(config: Config, folder: RunFolder, clears: bool) -> Non
 
 def _inputs(config: Config, clears: bool) -> Iterator[Path]:
     models = [config.model.name, config.model.tokenizer, config.rl.critic, config.distill.teacher]
-    models += [name for reward in config.rewards for name in (reward.model, reward.tokenizer)]
+    models += [name for reward in config.rewards for name in reward.model_names]
     for name in filter(None, models):
         yield from _model_files(name)
     for spec in (*config.datasets, *config.rl.ptx.datasets):
         for path in _existing(spec.path):
             # A resume only adds to the logs that a data folder around the run holds.
             yield from [path, *path.rglob("*")] if clears else [path]
-    code = [*(reward.function for reward in config.rewards), *config.tools, config.environment]
-    arguments = [config.environment_args, *(reward.args for reward in config.rewards)]
-    for name in (*(reference.rpartition(":")[0] for reference in filter(None, code)), *_texts(arguments)):
+    code = code_references(config)
+    arguments = [config.environment_args, *(getattr(reward, "args", {}) for reward in config.rewards)]
+    for name in (*(reference.rpartition(":")[0] for reference in code), *_texts(arguments)):
         yield from _existing(name)
 
 

@@ -38,7 +38,7 @@ def trusted_config(model: str) -> ConfigSource | None:
     run = RunFolder(checkpoint.run) if checkpoint else run
     config = validate(stack([source], {}, None, "rl", needs_secrets=False))
     names = [reference for reference in code_references(config) if not _is_ready_rule(reference)]
-    names += [address for reward in config.rewards for address in (reward.judge, reward.triton) if address]
+    names += [reward.address for reward in config.rewards if reward.address]
     is_owner = os.name != "posix" or file.stat().st_uid == os.getuid()
     if names and not (is_owner and (_note_for(run_id, config).exists() or _has_not_moved(run, config))):
         raise InputError(
@@ -51,7 +51,10 @@ def trusted_config(model: str) -> ConfigSource | None:
 
 def _note_for(run_id: str, config: Config) -> Path:
     values = public_values(config)
-    rewards = [[reward[key] for key in ("judge", "triton", "api_key_env", "args")] for reward in values["rewards"]]
+    rewards = [
+        [reward.address and stored[reward.kind], stored.get("api_key_env"), stored.get("args")]
+        for reward, stored in zip(config.rewards, values["rewards"], strict=True)
+    ]
     named = [run_id, code_references(config), rewards, values["environment_args"]]
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return home / "rlhf/runs" / hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()

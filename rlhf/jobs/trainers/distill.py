@@ -1,7 +1,5 @@
 """`rlhf distill`"""
 
-from typing import ClassVar
-
 from rlhf.algorithms.supervised.distill import Distillation
 from rlhf.config.fields import AUTO
 from rlhf.config.schema import Model
@@ -11,14 +9,13 @@ from rlhf.jobs.preflight.defaults import Defaults, Reader
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe
-from rlhf.rollout.collector import LocalReference, ShardedReference
+from rlhf.rollout.references import LocalReference, ShardedReference
 from rlhf.training import costs
 from rlhf.types import Tokens
 
 
 class DistillJob(Job[Tokens]):
-    name, method = "distill", "distillation"
-    card_sections: ClassVar = ["distill"]
+    compares_distributions = True
 
     def choose_lengths(self, defaults: Defaults) -> None:
         name = self.config.distill.teacher

@@ -2,20 +2,20 @@
 
 import logging
 from contextlib import nullcontext
-from typing import ClassVar
 
+from rlhf.algorithms.base import Algorithm
 from rlhf.algorithms.supervised.dpo import DPO
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.weights.offload import visiting
-from rlhf.types import Ranking
+from rlhf.types import Json, Ranking
 
 log = logging.getLogger(__name__)
 
 
 class DPOJob(Job[Ranking]):
-    name, method = "dpo", "DPO"
-    card_sections: ClassVar = ["dpo"]
+    def evaluation_settings(self, algorithm: Algorithm) -> dict[str, Json]:
+        return super().evaluation_settings(algorithm) | {"beta": self.config.dpo.beta}
 
     def build(self, trainee: Trainee) -> DPO:
         log.info("Computing the reference's log-probs.")

@@ -3,21 +3,24 @@
 import logging
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from reward_models.deadline import Abandonable
 from reward_models.functions import FunctionScorer
 from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
-from rlhf.algorithms.rl.objectives import OBJECTIVES, objective_of
-from rlhf.algorithms.rl.old_logprobs import needs_recomputing
-from rlhf.algorithms.rl.on_policy import OnPolicy, RLData
-from rlhf.config.schema import Model
+from rlhf.algorithms.base import note_partial_evaluation
+from rlhf.algorithms.rl.evaluation import EVAL_PROMPTS, Evaluator
+from rlhf.algorithms.rl.iteration import OnPolicy
+from rlhf.algorithms.rl.objective_functions import advantage_function, loss_function
+from rlhf.algorithms.rl.update import Update
+from rlhf.config.schema import EvalSampling, Model, Sampling
 from rlhf.config.show import public_values
 from rlhf.data.corpus import Examples
 from rlhf.data.encoding import Encoder
@@ -37,11 +40,11 @@ from rlhf.models.structure import output_width
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
-from rlhf.rollout.collector import Collector, LocalReference, ShardedReference
-from rlhf.rollout.divergence import Reference
+from rlhf.rollout.collector import Collector
 from rlhf.rollout.executors import BackgroundExecutor, Executor
 from rlhf.rollout.interaction import Interaction, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
+from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.served.sampler import ServedSampler
 from rlhf.training import costs
@@ -49,13 +52,11 @@ from rlhf.types import Json, Prompt, Tokens
 
 log = logging.getLogger(__name__)
 
-ALGORITHMS = dict.fromkeys(OBJECTIVES, OnPolicy)
+_EVALUATION_KEYS = {*EvalSampling.model_fields, "max_prompt_tokens", "max_turns", "max_episode_tokens"}
 _TRIAL_PROMPTS = 4
 
 
 class RLJob(Job[Prompt]):
-    name = "rl"
-    card_sections: ClassVar = ["rl", "sampling"]
     metric_fn: MetricFunction | None = None
     served_reference: TritonReference | None = None
     pretraining: Examples[Tokens] | None = None
@@ -64,9 +65,13 @@ class RLJob(Job[Prompt]):
     sampler_class: Callable[..., Sampler] = LocalSampler
 
     @property
-    def method(self) -> str:  # type: ignore[override]
-        name = self.config.rl.algorithm
-        return {"dr_grpo": "Dr. GRPO", "reinforce_pp": "REINFORCE++"}.get(name, name.upper())
+    def local_sampling(self) -> Sampling | None:
+        settings = self.config.sampling
+        return None if settings.sampler or settings.server else settings
+
+    @property
+    def compares_distributions(self) -> bool:  # type: ignore[override]
+        return self.config.sampling.truncates
 
     @property
     def extra_passes(self) -> float:  # type: ignore[override]
@@ -125,7 +130,7 @@ class RLJob(Job[Prompt]):
     def check_settings(self, problems: Problems) -> None:
         settings, batch = self.config.rl, self.config.train.batch_size
         with problems.collect():
-            objective_of(settings)
+            advantage_function(settings), loss_function(settings)
         if name := self.config.sampling.sampler:
             with problems.collect():
                 self.sampler_class = import_callable(name, "sampler", ["chat", "end_ids", "settings", "rows"])
@@ -157,7 +162,7 @@ class RLJob(Job[Prompt]):
                     self.given.metric_fn,
                     self.chat.tokenizer,
                     self.corpus.columns,
-                    any(reward.append_eos for reward in config.rewards),
+                    any(getattr(reward, "append_eos", False) for reward in config.rewards),
                 )
         if (address := config.rl.reference_triton) and config.uses_reference:
             with problems.collect():
@@ -199,7 +204,7 @@ class RLJob(Job[Prompt]):
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
 
-    def evaluation_settings(self, algorithm: Any) -> dict[str, Json]:
+    def evaluation_settings(self, algorithm: OnPolicy) -> dict[str, Json]:  # type: ignore[override]
         scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
         code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
         code += [self.interaction.environment.kind] if self.interaction and self.interaction.environment else []
@@ -210,9 +215,12 @@ class RLJob(Job[Prompt]):
         if self.checkpoint:
             then = {key: self.checkpoint.evaluation.get(key, value) for key, value in rewards.items()}
             # A reward that was only repaired is still the same one.
-            if then != rewards and algorithm.scores_as_before(self.checkpoint.state["algorithm"]):
+            if then != rewards and algorithm.evaluator.scores_as_before(
+                self.checkpoint.state["algorithm"].get("evaluated", [])
+            ):
                 rewards = then
-        return super().evaluation_settings(algorithm) | rewards | self.world.on_main(self._deciding_reward)
+        sampling = self.config.eval_sampling.model_dump(include=_EVALUATION_KEYS)
+        return super().evaluation_settings(algorithm) | sampling | rewards | self.world.on_main(self._deciding_reward)
 
     def _deciding_reward(self) -> dict[str, Json]:
         """A watched reward may change freely, unless the best checkpoint goes by it."""
@@ -232,7 +240,7 @@ class RLJob(Job[Prompt]):
         policy = policy if trainee.lazy else policy.to(self.world.device)
         executors: dict[str, Executor] = {}
         if config.rl.staleness:
-            names = ["generate"] * bool(self.servers) + ["score"]
+            names = ["generate", "score"] if self.servers else ["score"]
             executors = {name: BackgroundExecutor(name, self.world, config.train.timeout) for name in names}
         for reward in self.reward_set.rewards:
             reward.run = Abandonable(self.world.backend.adopt_thread) if executors else self.stop.run_interruptibly
@@ -251,18 +259,25 @@ class RLJob(Job[Prompt]):
             interaction=self.interaction,
             executors=executors,
         )
-        if not self.held_out:
+        update = Update(config, policy, sampler.distribution, self.world, trainee.precision.name, self.pretraining)
+        return OnPolicy(config, self.train, collector, update, self._evaluator(collector))
+
+    def _evaluator(self, collector: Collector) -> Evaluator:
+        config, size = self.config, self.config.train.eval_size or EVAL_PROMPTS
+        if self.held_out:
+            note_partial_evaluation(size, len(self.held_out))
+        else:
             log.info("No prompts are held out, so evaluation uses training prompts.")
-        data = RLData(self.train, self.held_out or self.train, self.pretraining, self.metric_fn)
-        algorithm = ALGORITHMS[config.rl.algorithm](config, policy, collector, data)
-        algorithm.stops_at_cuts = stops_at_cuts(self.choices, config, self.chat)
-        algorithm.recomputes_logprobs = needs_recomputing(config, trainee.precision.name)
-        algorithm.watched = [reward for reward in self.reward_set.rewards if reward.watched]
-        if (settings := config.eval_sampling) != config.sampling:
-            algorithm.eval_sampler = self.sampler_class(
-                self.chat, self.description.end_ids, settings, memory.decode_rows
+        watched = [reward for reward in self.reward_set.rewards if reward.watched]
+        collector = replace(collector, rewards=[*collector.rewards, *watched])
+        if config.eval_sampling != config.sampling:
+            # A low temperature would magnify the KL, so that is still measured at the training's.
+            own = self.sampler_class(
+                self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows
             )
-        return algorithm
+            collector = replace(collector, sampler=own, kl_distribution=collector.sampler.distribution)
+        prompts = (self.held_out or self.train).first(size)
+        return Evaluator(config, prompts, collector, self.metric_fn, stops_at_cuts(self.choices, config, self.chat))
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
         return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]
@@ -289,7 +304,7 @@ class RLJob(Job[Prompt]):
             raise InputError(f"`rl.critic` {name} must be a reward model with one score.")
 
     def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
-        if self.config.rl.algorithm != "ppo":
+        if not self.config.rl.objective.uses_critic:
             return None
         critic: ValueHead | ScalarModel
         if not self.config.rl.critic:
@@ -303,5 +318,5 @@ class RLJob(Job[Prompt]):
         return critic
 
 
-def _parameters(classifier: Any) -> int:
+def _parameters(classifier: PreTrainedConfig) -> int:
     return costs.Size.of(classifier, Model(), has_head=False).total

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, ClassVar
+
+from transformers import PreTrainedModel
 
 from reward_models import verdict
 from rlhf.algorithms.supervised.reward_modeling import RewardModeling
@@ -17,30 +18,25 @@ log = logging.getLogger(__name__)
 
 
 class RewardModelJob(Job[Ranking]):
-    name = "rm"
-    method = "reward modelling"
-    card_sections: ClassVar = ["rm"]
-    scores = True
-
     def check_method(self, problems: Problems) -> None:
         self.description.separate_pad_token()
 
     def build(self, trainee: Trainee) -> RewardModeling:
         return RewardModeling(self.config, trainee.trainable(), self.train, self.held_out, self.world)
 
-    def export_state(self, algorithm: Any, engine: Engine) -> dict[str, Json]:
+    def export_state(self, algorithm: RewardModeling, engine: Engine) -> dict[str, Json]:  # type: ignore[override]
         with engine.layerwise() as model:
             found = {"mean_score": algorithm.mean_score(model), verdict.KEY: algorithm.verdict(model)}
         return super().export_state(algorithm, engine) | found
 
-    def finish(self, algorithm: Any, engine: Engine) -> Callable[[Any], None]:
+    def finish(self, algorithm: RewardModeling, engine: Engine) -> Callable[[PreTrainedModel], None]:  # type: ignore[override]
         """The loss fixes only differences, so the scores are centred."""
         with engine.layerwise() as model:
             mean, found = algorithm.mean_score(model), algorithm.verdict(model)
         if doubt := verdict.doubt("of this run", found):
             log.warning(doubt)
 
-        def change(model: Any) -> None:
+        def change(model: PreTrainedModel) -> None:
             shift_scores(model, -mean)
             setattr(model.config, verdict.KEY, found)
 

@@ -1,10 +1,8 @@
 """`rlhf sft`"""
 
-from typing import Any
-
 from reward_models.metrics import MetricFunction
 from rlhf.algorithms.supervised.sft import SFT
-from rlhf.config.schema import Dataset
+from rlhf.config.schema import Dataset, Sampling
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.data.order import Seeds
@@ -12,13 +10,15 @@ from rlhf.errors import InputError, Problems
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.defaults import Defaults
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.types import Metrics, Prompt, Tokens
 
 
 class SFTJob(Job[Tokens]):
-    name = "sft"
-    method = "SFT"
+    @property
+    def local_sampling(self) -> Sampling | None:
+        return self.config.sampling if self.given.metric_fn else None
 
     def choose_lengths(self, defaults: Defaults) -> None:
         super().choose_lengths(defaults)
@@ -45,7 +45,7 @@ class SFTJob(Job[Tokens]):
         algorithm.more_metrics = self._sampled_metrics if self.given.metric_fn else None
         return algorithm
 
-    def _sampled_metrics(self, model: Any) -> Metrics:
+    def _sampled_metrics(self, model: LanguageModel) -> Metrics:
         config, prompts = self.config, self.eval_prompts
         sampler = LocalSampler(self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows)
         generators = [Seeds(config.seed).generator("eval", index) for index in range(len(prompts))]

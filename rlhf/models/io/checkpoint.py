@@ -195,7 +195,11 @@ def rewards_digest(config: dict[str, Any]) -> int:
     for reward in config["rewards"]:
         if reward.get("use", "train") == "train":
             settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")
-            described.append([name(reward["function"] or reward["model"]), *map(reward.get, settings)])
+            if not reward.keys() & {"function", "model", "judge", "triton"}:  # a later kind, whose keys all count
+                described.append([reward])
+                continue
+            reward = {"args": {}, "output": "auto", "input": "sample"} | reward  # release 0.1 stored these for any kind
+            described.append([name(reward.get("function") or reward.get("model")), *map(reward.get, settings)])
     return zlib.crc32(json.dumps(described, sort_keys=True).encode())
 
 

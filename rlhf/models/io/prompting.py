@@ -5,6 +5,7 @@ from typing import NamedTuple
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config, Model
+from rlhf.config.trainers import TRAINERS
 from rlhf.models.io.checkpoint import Checkpoint
 from rlhf.types import Json
 
@@ -17,7 +18,7 @@ class Prompting(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, trainer: str, system: str | None) -> "Prompting":
-        return cls(system, list(config.sampling.stop) if trainer == "rl" else None)
+        return cls(system, list(config.sampling.stop) if TRAINERS[trainer].samples else None)
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, config: Config) -> "Prompting":

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config
+from rlhf.config.trainers import TRAINERS
 from rlhf.data.templates.chat import OPEN_ASSISTANT_TOKENS
 from rlhf.errors import InputError
 from rlhf.models.io.checkpoint import Checkpoint, Damaged, state_checksum
@@ -20,7 +21,7 @@ Start = TypeVar("Start")  # describes the model that the run started from
 
 def model_prefix(trainer: str) -> str:
     """What an engine and a checkpoint put before the names that the model gives its weights."""
-    return "language_model.model." if trainer == "rl" else "model."
+    return "language_model.model." if TRAINERS[trainer].samples else "model."
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Trained(Generic[Start]):
 
     @property
     def scores(self) -> bool:
-        return self.trainer == "rm"
+        return TRAINERS[self.trainer].trains_classifier
 
     @property
     def prompting(self) -> Prompting:
@@ -96,7 +97,7 @@ def chat_format_of(trained: Trained, tokenizer: PreTrainedTokenizerBase, model: 
     rows = len(tokens | set(OPEN_ASSISTANT_TOKENS))
     if not any((checkpoint.shape(key) or [0])[0] >= rows for key in trained.weights.values()):
         return "plain"  # the tokens of Open-Assistant's format would have trained embeddings
-    if trained.trainer in ("rm", "dpo"):
+    if TRAINERS[trained.trainer].data == "rm":
         return "open_assistant"
     if (checkpoint.run / "model" / "tokenizer.json").is_file():
         exported = AutoTokenizer.from_pretrained(checkpoint.run / "model", trust_remote_code=False)
@@ -107,7 +108,7 @@ def chat_format_of(trained: Trained, tokenizer: PreTrainedTokenizerBase, model: 
     try:
         if not specs:
             raise InputError("Its data was given in Python.")
-        corpus = Corpus([Source(spec) for spec in specs], "rl" if trained.trainer == "rl" else "sft")
+        corpus = Corpus([Source(spec) for spec in specs], TRAINERS[trained.trainer].data)
     except InputError as error:
         raise InputError(
             f"Only its data tells which format {checkpoint.path} was trained in. In {checkpoint.config_source}, set "

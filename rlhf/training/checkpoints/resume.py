@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
-from reward_models.functions import reward_names
 from rlhf.config.layers import flatten
-from rlhf.config.schema import Config, EvalSampling
+from rlhf.config.rewards import reward_names
+from rlhf.config.schema import Config
 from rlhf.config.show import public_values
+from rlhf.config.trainers import TRAINERS
 from rlhf.errors import InputError, Problems
 from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged
 from rlhf.reporting.run_folder import RunFolder
@@ -26,26 +27,21 @@ _ALWAYS = (
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
-_EVALUATION = {*EvalSampling.model_fields, "max_prompt_tokens", "max_turns", "max_episode_tokens"}
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:
     """The settings that the saved state depends on."""
     values = public_values(config)
     flat = flatten(values) | {"model.template_options": values["model"]["template_options"]}
-    settings = {key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if trainer == "rl" else _SUPERVISED))}
+    settings = {
+        key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if TRAINERS[trainer].samples else _SUPERVISED))
+    }
     # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
     rewards: dict[str, Any] = {"rewards (their weights)": [reward.weight for reward in config.trained_rewards]}
     # A watched reward may come or go, but its best scores so far must keep their meaning.
     for reward, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
-    return {"trainer": trainer, **settings, **(rewards if trainer == "rl" else {})}
-
-
-def evaluation_settings(config: Config, trainer: str, examples: int | None) -> dict[str, Any]:
-    """Those that may change at a resume, after which earlier scores cannot be compared with later ones."""
-    own = {"rl": config.eval_sampling.model_dump(include=_EVALUATION), "dpo": {"beta": config.dpo.beta}}
-    return {"eval_size": examples, **own.get(trainer, {})}
+    return {"trainer": trainer, **settings, **(rewards if TRAINERS[trainer].samples else {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:

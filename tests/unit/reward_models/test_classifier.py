@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from reward_models.classifier import Renderer
 from reward_models.contract import Turns
-from rlhf.config.schema import Reward
+from rlhf.config.rewards.model import ModelReward
 from rlhf.data.templates.chat import ChatFormat
 
 
@@ -54,7 +54,7 @@ def test_a_reward_model_reads_every_call_and_result(template, caplog):
         {"role": "tool", "name": "lookup", "tool_call_id": "call00000", "content": "violet"},
         {"role": "assistant", "content": "Done."},
     ]
-    render = Renderer(templates.tokenizer(template), Reward(model="any"), None)
+    render = Renderer(templates.tokenizer(template), ModelReward(model="any"), None)
     ids, _ = render(replace(SAMPLES[0], turns=Turns(messages)))
     assert re.search(r"(?s)film.*lookup.*colour.*violet.*Done", render.chat.decode(ids.tolist()))
     assert ("as a line of text" in caplog.text) == (template != "plain turns")

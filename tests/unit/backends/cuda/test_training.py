@@ -16,7 +16,8 @@ from rlhf.backends.attention import PaddedAttention
 from rlhf.backends.base import Backend
 from rlhf.backends.cuda.softmax import score_
 from rlhf.backends.modules import rotated
-from rlhf.config.schema import Memory, Model, Reward
+from rlhf.config.rewards.model import ModelReward
+from rlhf.config.schema import Memory, Model
 from rlhf.jobs.inference import InferenceModel
 from rlhf.models.io import loading
 from rlhf.models.layers.layout import shared_rows
@@ -111,7 +112,7 @@ def test_a_reward_model_runs_in_16_bits_only_where_that_is_measured_to_be_accura
 ):
     if fragile:
         monkeypatch.setattr("reward_models.classifier.load_classifier", lambda *a: sharpen(loading.load_classifier(*a)))
-    scorer = ClassifierScorer(Reward(model=tiny(labels=1)))
+    scorer = ClassifierScorer(ModelReward(model=tiny(labels=1)))
     scorer.load(gpu, Memory(offload_rewards=offload))
     with counting() as tally:
         scorer.score_tokens([tokens.ids for tokens in BATCH])

@@ -1,0 +1,187 @@
+"""One iteration of RL. Start reading at `OnPolicy.run_round`."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+
+from reward_models.contract import Score, TrainerState
+from rlhf.algorithms.base import Algorithm, InferenceContext, RoundResult, Step
+from rlhf.algorithms.rl.advantages import with_advantages, with_rewards
+from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor, settings_with_kl
+from rlhf.algorithms.rl.evaluation import Evaluator
+from rlhf.algorithms.rl.health import Health
+from rlhf.algorithms.rl.learning_signal import has_signal, uniform_groups
+from rlhf.algorithms.rl.objective_functions import advantage_function
+from rlhf.algorithms.rl.summaries import (
+    advantage_metrics,
+    episode_rows,
+    off_policy_metrics,
+    rollout_metrics,
+    summarize,
+    update_metrics,
+)
+from rlhf.algorithms.rl.update import Update
+from rlhf.config.schema import Config
+from rlhf.data.corpus import Examples
+from rlhf.data.order import Seeds
+from rlhf.models.policy import Policy
+from rlhf.rollout.collector import Collector, Pending, Request, Rollouts
+from rlhf.rollout.episode import by_group
+from rlhf.rollout.transcript import Transcript
+from rlhf.types import Evaluation, Json, Prompt
+
+
+@dataclass
+class State:
+    """What one iteration hands to the next. A checkpoint stores it under these names."""
+
+    kl_coef: float
+    weights_version: int = 0  # the iterations that are done
+    prompts_drawn: int = 0
+    ahead: tuple[int, ...] = ()  # the positions in the data order of prompts that are drawn and not yet trained on
+    moments: Moments = field(default_factory=Moments)  # of all scores so far
+    first_std: float | None = None  # of the first iteration's scores
+    has_had_signal: bool = False
+
+
+class OnPolicy(Algorithm):
+    model: Policy
+    round_name = "iteration"
+
+    def __init__(
+        self, config: Config, prompts: Examples[Prompt], collector: Collector, update: Update, evaluator: Evaluator
+    ) -> None:
+        self.config, self.prompts, self.model = config, prompts, update.policy
+        self.collector, self.update, self.evaluator = collector, update, evaluator
+        self.advantage, self.health = advantage_function(config.rl), Health(config, collector)
+        self.steps_per_round = config.rl.epochs * math.ceil(config.rl.rollouts / config.train.batch_size)
+        self.total_steps = min(config.rl.iterations * self.steps_per_round, config.train.max_steps or 2**62)
+        self.rounds = math.ceil(self.total_steps / self.steps_per_round)
+        self.state = State(config.rl.kl_coef)
+        self._in_flight: list[Pending[tuple[Transcript, Score]]] = []
+
+    def run_round(self, index: int, seeds: Seeds, inference_model: InferenceContext, step: Step) -> RoundResult:
+        """One iteration: draw, sample, score, advantages, steps, metrics."""
+        state, settings, collector = replace(self.state, weights_version=index), self.config.rl, self.collector
+        progress, in_flight = self._progress(state), list(self._in_flight)
+
+        with inference_model() as policy:
+            self.health.check_last_update(policy)
+
+            # Draw, sample and score. This runs once, unless `rl.staleness` lets later batches start early.
+            for ahead in range(len(in_flight), min(settings.staleness + 1, self.rounds - index)):
+                state, requests = self._draw(state, ahead, seeds)
+                sampled = collector.sample(policy, requests, version=index)
+                in_flight.append(collector.score(sampled, progress))
+            first_draw = collector.gather(policy, in_flight.pop(0), version=index)
+            summary = summarize(first_draw.episodes, has_reference=bool(collector.reference))
+            self.health.check_kl(first_draw.episodes)
+            state, rollouts = self._resample(_after_scoring(state, first_draw), first_draw, policy, seeds, progress)
+            self.health.observe(rollouts.episodes, summary, is_last=index + 1 == self.rounds)
+
+            # Advantages.
+            divisor = reward_divisor(settings, state.moments, state.first_std)
+            penalized = settings_with_kl(settings, state.kl_coef)
+            episodes = with_advantages(with_rewards(rollouts.episodes, settings, divisor), self.advantage, penalized)
+            learns = state.has_had_signal or has_signal(episodes, settings, state.moments)
+            batches = self.update.batches(episodes, policy, index, seeds, learns)
+
+        # Steps. Each one's loss is `Update.loss`.
+        numbered = zip(range(index * self.steps_per_round, self.total_steps), batches, strict=False)
+        results = [step(self.update.terms(batch, state.kl_coef, number, seeds)) for number, batch in numbered]
+
+        # Metrics, and the state for the next iteration.
+        metrics = update_metrics(results, settings, is_idle=not any(batches))
+        metrics |= rollout_metrics(summary, rollouts, state.moments, state.kl_coef, settings)
+        metrics |= advantage_metrics(episodes, penalized, divisor)
+        if settings.staleness or collector.sampler.is_remote:
+            metrics |= off_policy_metrics(episodes, index, settings.importance_cap)
+        coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
+        self.state = replace(state, kl_coef=coef, weights_version=index + 1, has_had_signal=learns)
+        self._in_flight = in_flight
+        return RoundResult(metrics, episode_rows(episodes, settings.logged_rollouts))
+
+    def _draw(self, state: State, ahead: int, seeds: Seeds) -> tuple[State, list[Request]]:
+        """The prompts of the iteration that comes `ahead` after this one. After a resume, they are drawn already."""
+        count, iteration = self.config.rl.rollouts // self.config.rl.responses_per_prompt, state.weights_version + ahead
+        fresh = range(state.prompts_drawn, state.prompts_drawn + max(0, (ahead + 1) * count - len(state.ahead)))
+        state = replace(state, prompts_drawn=fresh.stop, ahead=(*state.ahead, *fresh))
+        return state, self._requests(dict(enumerate(state.ahead[ahead * count :][:count])), iteration, 0, seeds)
+
+    def _resample(
+        self, state: State, rollouts: Rollouts, policy: Policy, seeds: Seeds, progress: TrainerState
+    ) -> tuple[State, Rollouts]:
+        """Replaces groups that score alike by groups on new prompts, up to `rl.resample` times (Yu et al. 2025)."""
+        for _ in range(self.config.rl.resample):
+            if not (uniform := uniform_groups(rollouts.episodes)):
+                break
+            positions = {group: state.prompts_drawn + offset for offset, group in enumerate(uniform)}
+            state = replace(state, prompts_drawn=state.prompts_drawn + len(uniform))
+            requests = self._requests(positions, state.weights_version, rollouts.sampled, seeds)
+            fresh = self.collector.collect(policy, requests, state.weights_version, progress)
+            groups = by_group(rollouts.episodes) | by_group(fresh.episodes)
+            seconds = {phase: spent + fresh.seconds.get(phase, 0.0) for phase, spent in rollouts.seconds.items()}
+            rollouts = Rollouts(
+                [e for group in groups.values() for e in group], seconds, rollouts.sampled + fresh.sampled
+            )
+        return state, rollouts
+
+    def _requests(self, positions: dict[int, int], iteration: int, first: int, seeds: Seeds) -> list[Request]:
+        """`positions` holds each group's position in the data order. The rollouts are numbered from `first`."""
+        requests: list[Request] = []
+        for group, position in positions.items():
+            (prompt,) = self.prompts.take(seeds.draw("prompts", len(self.prompts), position, 1))
+            for _ in range(self.config.rl.responses_per_prompt):
+                requests.append(Request(prompt, seeds.generator("rollout", iteration, first + len(requests)), group))
+        return requests
+
+    def _progress(self, state: State) -> TrainerState:
+        """How far the run is, for rewards that ask."""
+        step, size = min(state.weights_version * self.steps_per_round, self.total_steps), len(self.prompts)
+        planned = self.rounds * self.config.rl.rollouts // self.config.rl.responses_per_prompt
+        return TrainerState(step, self.total_steps, state.prompts_drawn / size, math.ceil(planned / size))
+
+    def evaluate(self, seeds: Seeds, inference_model: InferenceContext) -> Evaluation:
+        with inference_model() as policy:
+            self.health.check_last_update(policy)
+            episodes = self.evaluator.sample(policy, seeds, self.state.weights_version, self._progress(self.state))
+        return self.evaluator.read(episodes, self.state.weights_version, self.health)
+
+    @property
+    def samples_here(self) -> bool:
+        return not self.collector.sampler.is_remote
+
+    @property
+    def evaluated_examples(self) -> int:
+        return len(self.evaluator.prompts)
+
+    def forget_evaluations(self, rewards_changed: bool = False) -> None:
+        self.evaluator.peaks = {}
+        if rewards_changed:
+            self.state = replace(self.state, moments=Moments(), first_std=None)
+
+    def state_dict(self) -> dict[str, Json]:
+        observers = {"peaks": dict(self.evaluator.peaks), "evaluated": self.evaluator.kept_samples}
+        return asdict(self.state) | observers | {"first_variety": self.health.first_variety}
+
+    def load_state_dict(self, state: dict[str, Json]) -> None:
+        self.close(seconds=None)
+        state = {"has_had_signal": True} | state  # release 0.1 does not store it
+        self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
+        self.health.restart(state.pop("first_variety", None))
+        self.state = replace(State(**state), moments=Moments(**state["moments"]), ahead=tuple(state.get("ahead", ())))
+        if not self.config.rl.kl_target or not self.state.kl_coef:
+            self.state.kl_coef = self.config.rl.kl_coef  # a fixed coefficient is a setting, not state
+
+    def close(self, seconds: float | None = 5) -> None:
+        self._in_flight = []
+        self.collector.drop_work(seconds)
+        self.collector.sampler.close()
+
+
+def _after_scoring(state: State, rollouts: Rollouts) -> State:
+    """Marks the batch's prompts as used, and adds its scores to the running mean and deviation."""
+    state = replace(state, ahead=state.ahead[len(by_group(rollouts.episodes)) :])
+    if scores := [episode.score.total for episode in rollouts.episodes if episode.score.scored]:
+        state.moments = state.moments.including(scores)
+        state.first_std = state.moments.std if state.first_std is None else state.first_std
+    return state

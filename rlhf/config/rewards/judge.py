@@ -1,0 +1,47 @@
+"""A language model behind an OpenAI-compatible server."""
+
+import re
+from typing import Self
+
+from pydantic import model_validator
+
+from rlhf.config.fields import ADDRESS, Count, Json, Natural, Text, Variable
+from rlhf.config.rewards import RewardSettings
+
+
+class JudgeReward(RewardSettings):
+    builder = "reward_models.judge:from_settings"
+
+    judge: Text
+    judge_model: Text | None = None
+    rubric: Text | None = None
+    reference: Text | None = None
+    max_tokens: Count | None = None
+    args: dict[str, Json] = {}
+    api_key_env: Variable | None = None
+    concurrency: Count = 8
+    retries: Natural | None = None
+
+    @model_validator(mode="after")
+    def _has_an_address(self) -> Self:
+        if not re.fullmatch(rf"{ADDRESS}(\?api-version=[\w.-]+)?", self.judge):
+            raise ValueError(
+                "`judge` should be an address like http://localhost:8080/v1, with no password or query other than "
+                "Azure's api-version"
+            )
+        return self
+
+    @property
+    def public_source(self) -> str:
+        return "a judge model"
+
+    @property
+    def runs_on_main(self) -> bool:
+        return True  # so that `concurrency` is global
+
+    @property
+    def address(self) -> str:
+        return self.judge
+
+
+SETTINGS = JudgeReward
