@@ -48,7 +48,7 @@ def episodes():
         read.clear()
         with mock.patch.object(packed_model, "run_body", lambda *a: read.append(len(a[1])) or run_body(*a)):
             transcripts, idle = roll_out(*arguments)
-        counts.append((sum(read), sum(len(transcript.tokens) - 1 for transcript in transcripts)))
+        counts.append((sum(read), sum(len(transcript.segments[0].tokens) - 1 for transcript in transcripts)))
         return transcripts, idle
 
     for seconds in (0, SLEEP):

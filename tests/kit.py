@@ -17,6 +17,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from rlhf.data.order import Seeds
 from rlhf.data.readers.builtin import review_openers
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe
@@ -234,6 +235,17 @@ def untimed(run):
     """A run's metrics, without those that depend on the clock."""
     rows = read_lines(Path(run) / "metrics.jsonl")
     return [{key: value for key, value in row.items() if not key.startswith(("time/", "throughput/"))} for row in rows]
+
+
+def first_step(loop):
+    """The terms of the first optimizer step, and the iteration's metrics. No step is taken."""
+    steps = []
+    result = loop.algorithm.run_round(0, Seeds(0), loop.engine.unsharded, steps.append)
+    return steps[0], result.metrics
+
+
+def episodes_of(term):
+    return [sequence.episode for sequence in term.examples]
 
 
 def free_port():

@@ -56,7 +56,7 @@ def test_no_token_passes_through_the_model_twice(train, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(packed_model, "run_body", lambda *a: read.append(len(a[1])) or run_body(*a))
             transcripts, idle = roll_out(*arguments)
-        assert 0 < sum(read) <= sum(len(transcript.tokens) - 1 for transcript in transcripts)
+        assert 0 < sum(read) <= sum(len(transcript.segments[0].tokens) - 1 for transcript in transcripts)
         read.clear()
         return transcripts, idle
 

@@ -11,7 +11,6 @@ from pytest import approx
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.config import load_config
-from rlhf.data.order import Seeds
 from rlhf.jobs import run as runner
 from rlhf.jobs.job import Given
 
@@ -44,7 +43,7 @@ def ready(recipe, talker):
         Path("run").mkdir(exist_ok=True)
         loop = runner.assemble(job, runner.load(job))
         shake(loop.algorithm.model, drift)  # away from the reference
-        (term,) = next(loop.algorithm.plan(0, Seeds(0), loop.engine.unsharded))
+        (term,), loop.metrics = kit.first_step(loop)
         shake(loop.algorithm.model, drift)  # and from the sampler's weights, so that the clips come into play
         return loop, term
 
@@ -81,7 +80,7 @@ def read(model, episode):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_loss_and_its_gradient_are_the_papers(ready, method):
     loop, term = ready(METHODS[method], drift=0.02)
-    (start, model), losses, entropies, batch = plain_copy(loop), [], [], term.examples
+    (start, model), losses, entropies, batch = plain_copy(loop), [], [], kit.episodes_of(term)
     for episode in batch:
         (logprobs, entropy), gain = read(model, episode), episode.advantages[0]
         ratio = (logprobs - torch.tensor(episode.logprobs).float()).exp()
@@ -124,7 +123,7 @@ def test_the_losses_and_gradients_are_trls(ready):
     cases, found = {}, {}
     for method, settings in theirs.items():
         loop, term = ready(METHODS[method], drift=0.02)
-        (start, model), batch, masks = plain_copy(loop), term.examples, loop.config.rl.mask_truncated
+        (start, model), batch, masks = plain_copy(loop), kit.episodes_of(term), loop.config.rl.mask_truncated
 
         def padded(rows, side="right"):
             return pad_sequence([torch.as_tensor(np.array(row)) for row in rows], True, padding_side=side)
@@ -148,13 +147,13 @@ def test_the_losses_and_gradients_are_trls(ready):
 
 
 def test_dr_grpos_advantage_is_the_distance_from_the_groups_mean(ready):
-    batch = ready({"algorithm": "dr_grpo"})[1].examples
+    batch = kit.episodes_of(ready({"algorithm": "dr_grpo"})[1])
     scores = np.reshape([episode.score.total for episode in batch], (4, 4))
     assert [episode.advantages[0] for episode in batch] == approx((scores - scores.mean(1, keepdims=True)).flatten())
 
 
 def test_reinforce_pps_advantage_is_the_whitened_return(ready):
-    batch = ready({"algorithm": "reinforce_pp", "kl_coef": 0.5}, drift=0.02)[1].examples
+    batch = kit.episodes_of(ready({"algorithm": "reinforce_pp", "kl_coef": 0.5}, drift=0.02)[1])
     returns = np.concatenate([e.score.total - 0.5 * e.kl[::-1].cumsum()[::-1] for e in batch])
     assert np.concatenate([e.advantages for e in batch]) == approx((returns - returns.mean()) / returns.std(), abs=1e-6)
     assert len({tuple(episode.sample.prompt.ids) for episode in batch}) == 16
@@ -164,7 +163,7 @@ def test_reinforce_pps_advantage_is_the_whitened_return(ready):
 def test_a_kl_in_the_loss_is_not_in_the_advantage_too(ready, sampling):
     flat = {"rewards": [{"function": "one"}], "given": Given(functions={"one": lambda outputs: [1] * len(outputs)})}
     loop, term = ready(METHODS["kl in the loss"], drift=0.02, sampling=sampling, **flat)
-    for episode in term.examples[:3]:
+    for episode in kit.episodes_of(term)[:3]:
         assert not episode.advantages.any()
         assert episode.reference_logprobs == approx(read(plain_copy(loop)[0], episode)[0].tolist(), abs=1e-4)
 
@@ -175,11 +174,11 @@ def test_groups_that_score_alike_are_replaced_from_fresh_prompts(ready):
 
     options = {"rewards": [{"function": "sparse"}], "given": Given(functions={"sparse": sparse})}
     (plain, _), (loop, term) = (ready(GRPO | {"resample": times}, **options) for times in (0, 20))
-    metrics = loop.algorithm.rollout_metrics
-    assert np.ptp(np.reshape([episode.score.total for episode in term.examples], (4, 4)), axis=1).all()
+    metrics = loop.metrics
+    assert np.ptp(np.reshape([episode.score.total for episode in kit.episodes_of(term)], (4, 4)), axis=1).all()
     assert metrics["rollout/sampled"] == 4 * loop.algorithm.state.prompts_drawn > 16
     for key in ("rollout/uniform_groups", "rollout_scores/mean"):  # of the first draw, which no selection has biased
-        assert metrics[key] == plain.algorithm.rollout_metrics[key] > 0
+        assert metrics[key] == plain.metrics[key] > 0
 
 
 def test_without_a_kl_there_is_no_reference(train, monkeypatch):

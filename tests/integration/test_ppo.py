@@ -13,7 +13,6 @@ from pytest import approx
 
 import rlhf
 from rlhf.algorithms.base import Term
-from rlhf.data.order import Seeds
 from rlhf.jobs import run as runner
 from rlhf.jobs.job import Given
 from rlhf.models.prediction import Distribution
@@ -32,7 +31,7 @@ def assembled(recipe):
 
 
 def first_batch(loop):
-    return next(loop.algorithm.plan(0, Seeds(0), loop.engine.unsharded))[-1].examples
+    return kit.episodes_of(kit.first_step(loop)[0][-1])
 
 
 def iterations(result):
@@ -53,11 +52,12 @@ def test_pythia_trains_the_sampled_ids_though_many_encode_differently(assembled)
     loop = assembled(
         model__name="EleutherAI/pythia-14m", sampling__max_new_tokens=24, rl__rollouts=32, train__batch_size=32
     )
-    batch, chat = first_batch(loop), loop.algorithm.collector.chat
+    ((term,), _), chat = kit.first_step(loop), loop.algorithm.collector.chat
+    batch = kit.episodes_of(term)
     responses = [item.tokens.ids[item.tokens.targets].tolist() for item in batch]
     assert any(chat.literal(chat.decode(ids)).ids != ids for ids in responses if 0 not in ids)
     assert max(map(max, responses)) < 50277
-    _, statistics = loop.algorithm.loss(batch)
+    _, statistics = term.loss(term.examples)
     assert statistics["policy/sampler_drift"] / sum(map(len, responses)) < 1e-3
 
 
@@ -74,7 +74,8 @@ def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
     loop = assembled(
         optimizer={"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5}, train__batch_size=8, rl__value_coef=0.7
     )
-    policy, batch = loop.algorithm.model, first_batch(loop)
+    policy, ((term,), _) = loop.algorithm.model, kit.first_step(loop)
+    batch = kit.episodes_of(term)
     with torch.no_grad():  # away from the sampler's weights, so that both clips come into play
         for parameter in policy.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.05)
@@ -97,7 +98,7 @@ def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
     norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
     torch.optim.SGD(parameters, lr=0.1).step()
 
-    result = loop.engine.step([Term(batch, loop.algorithm.loss, len(torch.cat(terms)))], 1.0)
+    result = loop.engine.step([term], 1.0)
     assert result.metrics["grad_norm"] == approx(float(norm), rel=1e-4) and norm > 0.5
     assert 0 < result.metrics["policy/clipfrac"] < 1
     torch.testing.assert_close(list(policy.parameters()), parameters, atol=1e-6, rtol=0)
@@ -208,7 +209,7 @@ def test_micro_batches_and_memory_controls_do_not_change_the_update(train):
 def test_the_updates_peak_memory_follows_the_micro_batch(assembled):
     def peak(rollouts, budget):
         loop = assembled(rl__rollouts=rollouts, train__batch_size=rollouts, memory__micro_batch_tokens=budget)
-        step = next(loop.algorithm.plan(0, Seeds(0), loop.engine.unsharded))
+        step = kit.first_step(loop)[0]
         with torch.profiler.profile(profile_memory=True) as profile:
             loop.engine.step(step, 1.0)
         events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

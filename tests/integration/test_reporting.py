@@ -21,6 +21,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import rlhf
 from rlhf.config import load_config
 from rlhf.config.schema import Dataset
+from rlhf.config.trainers import TRAINERS
 from rlhf.errors import InputError
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe
@@ -83,8 +84,8 @@ def test_a_token_must_be_able_to_write_to_the_repository(hub_here, caplog, token
     assert not hub_here.created and "could not be checked" not in caplog.text
 
 
-def card_of(values, sections=("rl", "sampling"), **options):
-    return ModelCard(model_card(load_config([values]), "PPO", "AutoModelForCausalLM", list(sections), **options))
+def card_of(values, trainer="rl", **options):
+    return ModelCard(model_card(load_config([values]), TRAINERS[trainer], "AutoModelForCausalLM", **options))
 
 
 def test_the_card_names_the_training_data_and_the_base_models_license(hub_here):
@@ -123,7 +124,7 @@ def test_a_name_stays_text_in_the_card(name):
 def loaded_as_the_card_says(recipe, trainer, loader, **overrides):
     config = recipe(trainer, train__max_steps=1, **overrides)
     rlhf.train(config, trainer=trainer)
-    card = ModelCard(model_card(config, trainer, loader, [], Path("run/model")))
+    card = ModelCard(model_card(config, TRAINERS[trainer], loader, Path("run/model")))
     names = {"__name__": "kit"}  # transformers looks at the source file of a model's class
     exec(card.text.split("```python")[1].split("```")[0].replace("path/to/model", "run/model"), names)
     return card, names["model"], names["tokenizer"]

@@ -14,10 +14,10 @@ import kit
 import pytest
 import sample_environments
 import torch
-from rlhf.algorithms.rl.on_policy import OnPolicy
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.algorithms.rl.iteration import OnPolicy
 from rlhf.algorithms.supervised.sft import SFT
 from rlhf.errors import InputError, RunError
 from rlhf.training.checkpoints import store as checkpoints
@@ -285,14 +285,15 @@ def test_a_loss_scale_stuck_at_its_floor_ends_the_run(train, monkeypatch):
 
 
 def test_a_kl_past_its_limit_rolls_back_past_the_checkpoint_that_has_it(train, monkeypatch, caplog):
-    summarize = OnPolicy.summarize
+    run_round = OnPolicy.run_round
 
-    def wreck(self, steps):
+    def wreck(self, *arguments):
+        result = run_round(self, *arguments)
         if self.state.prompts_drawn == 16 and not caplog.text.count("Rolled back"):
             self.model.language_model.head.weight.data.mul_(-30)
-        return summarize(self, steps)
+        return result
 
-    monkeypatch.setattr(OnPolicy, "summarize", wreck)
+    monkeypatch.setattr(OnPolicy, "run_round", wreck)
     result = train(rl__iterations=3, train__checkpoint_every=1, guards__max_kl=10)
     assert "past `guards.max_kl` (10). Rolled back to iteration 1" in caplog.text
     assert result.metrics[-1]["eval/kl"] < 5

@@ -8,11 +8,13 @@ import pytest
 import torch
 from pytest import approx
 
+from reward_models.contract import Sample, Score
+from rlhf.algorithms.rl.advantages import from_group_mean
+from rlhf.config.schema import RL
 from rlhf.errors import InputError, RunError
 from rlhf.jobs import run as runner
-from rlhf.models.prediction import Distribution
 from rlhf.rollout.episode import Episode
-from rlhf.types import Tokens
+from rlhf.rollout.transcript import Transcript
 
 METHOD = """
 import numpy as np
@@ -139,19 +141,49 @@ def test_another_engine_takes_the_steps(train, caplog):
     assert kit.largest_gap("a", "b") == 0 and "an engine that discards" in caplog.text
 
 
-def test_an_episode_of_several_turns_trains_only_the_policys_tokens(recipe):
-    job = runner.checked_job("rl", recipe(rl__algorithm="grpo"))
+def rewriting_agent(sampler, _, prompts, generators, poll):
+    """Its second turn extends the first. After a long prompt, the third starts afresh, as from a summary."""
+    transcripts = []
+    for prompt, random in zip(prompts, generators, strict=True):
+        turns, context = [], prompt.ids
+        for number in range(3):
+            turns += sampler.generate([context], random.spawn(1), poll)
+            context = [9, *turns[-1].ids[:2]] if number and len(prompt) > 8 else [*context, *turns[-1].ids, 7, 8]
+        ids = [token for turn in turns for token in turn.ids]
+        transcripts.append(Transcript(turns, Sample(prompt, "".join(turn.text for turn in turns), ids, True)))
+    return transcripts, 0.0
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "gspo"])
+def test_an_episode_with_a_rewritten_history_trains_each_chosen_token_once(recipe, monkeypatch, algorithm):
+    monkeypatch.setattr("rlhf.rollout.collector.roll_out", rewriting_agent)
+    settings = {"algorithm": algorithm, "rollouts": 16, "value_coef": 0, "average": "token"}
+    job = runner.checked_job("rl", recipe(rl=settings, train__batch_size=16, memory__micro_batch_tokens=40))
     Path("run").mkdir()
-    algorithm = runner.assemble(job, runner.load(job)).algorithm
-    tokens, gains = Tokens(np.arange(10, 20), np.array([3, 4, 8])), np.array([1.0, 2.0, -1.0])
-    logprobs = algorithm.model.language_model([tokens]).logprobs(Distribution(320)).double().numpy()
-    episode = Episode(
-        tokens, logprobs, np.zeros(3), None, None, *np.zeros((3, 3)), advantages=gains, returns=np.zeros(3)
-    )
-    algorithm.loss([episode])[0].backward()
-    model = algorithm.model.language_model.model
-    found = model.get_output_embeddings().weight.grad.clone()
-    plain = type(model).from_pretrained(model.name_or_path).eval()
-    chosen = kit.plain_logits(plain, tokens)[:, :320].log_softmax(-1)[range(3), [13, 14, 18]]
-    (-chosen @ torch.tensor(gains).float()).backward()
-    torch.testing.assert_close(found, plain.get_output_embeddings().weight.grad, atol=1e-5, rtol=0)
+    loop = runner.assemble(job, runner.load(job))
+    (term,), _ = kit.first_step(loop)
+    episodes = list({id(episode): episode for episode in kit.episodes_of(term)}.values())
+    assert len(episodes) == 16 and {len(episode.segments) for episode in episodes} == {1, 2}
+    assert {episode.dataset for episode in episodes} == {"rl"}
+    assert len(term.examples) == (16 if algorithm == "gspo" else sum(len(episode.segments) for episode in episodes))
+
+    for sequence in term.examples:
+        term.loss([sequence])[0].backward()
+    model = loop.algorithm.model.language_model.model
+    plain = kit.plain(model.name_or_path)
+    for episode in episodes:
+        assert episode.tokens.ids[episode.tokens.targets].tolist() == episode.sample.output_ids
+        logprobs = kit.plain_logprobs(plain, episode.segments)
+        assert episode.logprobs == approx(logprobs.tolist(), abs=1e-4)
+        (-logprobs @ torch.tensor(episode.advantages).float()).backward()
+    found, right = (each.get_output_embeddings().weight.grad for each in (model, plain))
+    torch.testing.assert_close(found, right, atol=1e-3, rtol=1e-3)
+    assert right.abs().max() > 1
+
+
+def test_groups_are_found_by_their_number_in_any_order_and_size():
+    totals = {0: [1.0, 3.0], 1: [10.0, 20.0, 60.0]}
+    mixed = [(1, 10.0), (0, 1.0), (1, 20.0), (1, 60.0), (0, 3.0)]
+    score = Score(np.zeros(1), {})
+    episodes = [Episode([], group, None, score, *np.zeros((5, 1)), rewards=np.array([x])) for group, x in mixed]
+    assert from_group_mean(episodes, RL()).tolist() == [x - np.mean(totals[group]) for group, x in mixed]

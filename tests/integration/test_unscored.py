@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from local_judge import serving
 from pytest import approx
-from rlhf.algorithms.rl.objectives import OBJECTIVES
 from sample_rewards import is_lost
 
 import rlhf
+from rlhf.config.objectives import OBJECTIVES
 from rlhf.rollout.collector import Collector
 from rlhf.types import Tokens
 
@@ -43,16 +43,22 @@ def scattered(algorithm, seed, judge):
 
 def spoil_the_unscored(monkeypatch):
     """Gives them other tokens, another length and wild numbers."""
-    finish = Collector.finish
+    gather = Collector.gather
 
     def spoilt(episode):
         if episode.score.scored:
             return episode
         wild = dict.fromkeys(["logprobs", "values", "penalty", "kl", "reference_logprobs"], np.full(5, -1.5))
         score = replace(episode.score, per_token=np.full(5, 100.0))
-        return replace(episode, tokens=Tokens.of([3, 4], range(9, 14)), versions=np.zeros(5, int), score=score, **wild)
+        return replace(
+            episode, segments=[Tokens.of([3, 4], range(9, 14))], versions=np.zeros(5, int), score=score, **wild
+        )
 
-    monkeypatch.setattr(Collector, "finish", lambda *arguments: list(map(spoilt, finish(*arguments))))
+    def gather_spoilt(*arguments, **options):
+        rollouts = gather(*arguments, **options)
+        return replace(rollouts, episodes=list(map(spoilt, rollouts.episodes)))
+
+    monkeypatch.setattr(Collector, "gather", gather_spoilt)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *kit.long(2, 3, 4, 5)])

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from rlhf.algorithms.rl.objectives import OBJECTIVES
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.data.order import Seeds
+from rlhf.config.objectives import OBJECTIVES
 from rlhf.jobs import run
 from rlhf.models.forward.plain import PlainDecoder
 from rlhf.models.prediction import Distribution
@@ -25,10 +24,12 @@ def test_ppo_credits_the_first_token_of_a_long_response_like_the_last(recipe):
     sampling = {"max_prompt_tokens": 16, "min_new_tokens": 100, "max_new_tokens": 100}
     job = run.checked_job("rl", recipe(rewards=[kit.reward("by_first_token")], sampling=sampling, train__batch_size=8))
     loop = run.assemble(job, run.load(job))
-    (term,) = next(loop.algorithm.plan(0, Seeds(0), loop.engine.unsharded))
-    first, last, scores = np.transpose([(e.advantages[0], e.advantages[-1], e.score.total) for e in term.examples])
+    (term,) = kit.first_step(loop)[0]
+    first, last, scores = np.transpose(
+        [(e.advantages[0], e.advantages[-1], e.score.total) for e in kit.episodes_of(term)]
+    )
     assert first == pytest.approx(last, abs=1e-3) and np.corrcoef(first, scores)[0, 1] > 0.999
-    assert [episode.returns[0] for episode in term.examples] == pytest.approx(scores, abs=1e-3)
+    assert [episode.returns[0] for episode in kit.episodes_of(term)] == pytest.approx(scores, abs=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int16", "bf16"])
