@@ -159,9 +159,18 @@ def test_show_gives_each_values_source_and_is_itself_a_config(cli):
     assert "sentiment_demo" in cli("configs")
 
 
-def test_every_key_is_documented():
-    text = (kit.ROOT / "docs/config.md").read_text()
-    assert [key for key in all_keys() if f"`{key[-1]}`" not in text] == []
+def test_every_key_is_documented_once():
+    common = (kit.ROOT / "docs/config.md").read_text().partition("## Derived defaults")[0]
+    others = (kit.ROOT / "docs/keys.md").read_text().partition("## Presets")[0]
+    documented = []
+    for section in (common + others).split("\n## "):
+        prefix = section.split("`")[1] + "." if section.startswith("`") else ""
+        for cell in re.findall(r"^\| (`.*?) \|", section, re.M):
+            documented += [prefix + name for name in re.findall(r"`(.*?)`", cell)]
+    keys = {".".join(map(str, key)).replace(".0.", ".").replace("rl.ptx.datasets.", "datasets.") for key in all_keys()}
+    sections = {key.rpartition(".")[0] for key in keys}
+    assert len(documented) == len(set(documented))
+    assert keys - sections <= set(documented) <= keys
 
 
 FIRST_RELEASE = (Path(__file__).parents[2] / "fixtures/format_1/run/config.yaml").read_text()
