@@ -1,10 +1,10 @@
-"""Cuts work into pieces by its token count."""
+"""Splits sequences into batches and across ranks by token count."""
 
 from collections.abc import Sequence
 
 
 def by_token_budget(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Groups indices, longest first, into groups of at most `budget` tokens. A longer item stands alone."""
+    """Groups indices, longest first, into groups of at most `budget` tokens. A longer item gets its own."""
     groups: list[list[int]] = []
     room = 0
     for index in _longest_first(lengths):
@@ -17,21 +17,21 @@ def by_token_budget(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
-    """Deals indices out so that the ranks get about the same number of tokens."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    """Splits indices across ranks so that each gets about the same number of tokens."""
+    shards: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for index in _longest_first(lengths):
         rank = loads.index(min(loads))
-        shares[rank].append(index)
+        shards[rank].append(index)
         loads[rank] += lengths[index]
-    return shares
+    return shards
 
 
 def micro_batches(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
-    """For each rank, the indices of each of its micro-batches."""
+    """Returns, for each rank, the indices in each of its micro-batches."""
     return [
-        [[share[i] for i in group] for group in by_token_budget([lengths[i] for i in share], budget)]
-        for share in across_ranks(lengths, ranks)
+        [[shard[i] for i in group] for group in by_token_budget([lengths[i] for i in shard], budget)]
+        for shard in across_ranks(lengths, ranks)
     ]
 
 

@@ -1,6 +1,6 @@
-"""Keeps records and tokens between runs, in files named by the digests of what they came from and of their content.
+"""Caches records and tokens between runs, in files named by the hashes of their inputs and of their content.
 
-`datasets`' own cache does not serve: it keys a local file by its time of change, and wants one type a column.
+The `datasets` cache does not fit: it keys a local file by its modification time, and needs one type per column.
 """
 
 import hashlib
@@ -42,22 +42,22 @@ class Entry(NamedTuple, Generic[T, S]):
 
 
 def cached(inputs: Callable[[], Iterable[object]], build: Callable[[DiskList[T]], S]) -> Entry[T, S]:
-    """What `build` appends, returns and logs. One process runs it, and the others wait for that one.
+    """Caches what `build` appends, returns and logs. One process runs it, and the others wait for the result.
 
-    `inputs` gives all that the result depends on: files as paths, the rest as values. With a None, nothing is kept.
+    `inputs` returns everything that the result depends on: files as paths, the rest as values. A None disables caching.
     """
     folder, limit = _settings()
     with ExitStack() as stack:
         if key := _key(inputs()) if limit and os.name == "posix" else None:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                # Few enough locks that none ever has to be removed.
+                # Keys share a small set of lock files, so that none ever has to be removed.
                 stack.enter_context(FileLock(folder / f"{os.getuid()}-{key[:3]}.lock"))
                 entry: Entry[T, S] | None = _find(folder, key)
                 if entry:
                     return entry
             except OSError as error:
-                _warn_of(folder, error)
+                _warn_unusable(folder, error)
                 key = None
         items, messages = DiskList[T](), BufferingHandler(sys.maxsize)
         logging.getLogger("rlhf").addHandler(messages)
@@ -65,34 +65,34 @@ def cached(inputs: Callable[[], Iterable[object]], build: Callable[[DiskList[T]]
         summary = build(items)
         items.flush()
         if key and key == _key(inputs()):  # unless a file was edited meanwhile, or the date changed
-            said = [(record.levelno, record.getMessage()) for record in messages.buffer]
+            logs = [(record.levelno, record.getMessage()) for record in messages.buffer]
             try:
-                _in_use[_save(items.file, pickle.dumps((items.ends, summary, said)), folder / key)] = items
-                _trim(folder, limit)
+                _in_use[_save(items.file, pickle.dumps((items.ends, summary, logs)), folder / key)] = items
+                _evict(folder, limit)
                 return Entry(items, summary, key)
             except OSError as error:
-                _warn_of(folder, error)
+                _warn_unusable(folder, error)
         return Entry(items, summary, None)
 
 
 def _settings() -> tuple[Path, float]:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf", "data")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf", "data")
     if not re.fullmatch(r"\d+(\.\d+)?", limit := os.environ.get("RLHF_CACHE_GB") or "20"):
         raise InputError(f"RLHF_CACHE_GB is {limit!r}. Give a number of gigabytes, or 0 for no cache.")
-    return Path(os.path.expanduser(os.environ.get("RLHF_CACHE") or usual)), float(limit) * 1e9
+    return Path(os.path.expanduser(os.environ.get("RLHF_CACHE") or default)), float(limit) * 1e9
 
 
 def _key(inputs: Iterable[object]) -> str | None:
     try:
         values = [(value, _file_digest(value)) if isinstance(value, Path) else value for value in inputs]
-    except OSError:  # the file's reader says what is wrong
+    except OSError:  # the file's reader will report the error
         return None
     return None if None in values else hashlib.sha256(ascii([_code(), os.getuid(), values]).encode()).hexdigest()[:32]
 
 
 @cache
 def _code() -> list[str]:
-    """Any change to the toolkit counts, since a version number can be forgotten."""
+    """Hashes the toolkit's source, since a version bump can be forgotten."""
     root = Path(__file__).parents[2]
     sources = sorted(path for package in ("rlhf", "reward_models") for path in (root / package).rglob("*.py"))
     return [sys.version, *map(version, _LIBRARIES), *map(_file_digest, sources)]
@@ -113,7 +113,7 @@ def _find(folder: Path, key: str) -> Entry[T, S] | None:
     for path in folder.glob(f"{key}-*.entry"):
         with ExitStack() as stack:
             file = stack.enter_context(open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"))
-            # Unpickling runs code, so the very file that is open must be one that only this user can have written.
+            # Unpickling runs code, so check on the open descriptor that only this user can have written the file.
             status = os.fstat(file.fileno())
             is_private = status.st_uid == os.getuid() and not status.st_mode & 0o022 and status.st_nlink == 1
             if not is_private or path.stem != f"{key}-{_digest(file)}":
@@ -124,16 +124,16 @@ def _find(folder: Path, key: str) -> Entry[T, S] | None:
             stack.pop_all()
         file.seek(-8, os.SEEK_END)
         file.seek(int.from_bytes(file.read()))
-        ends, summary, said = pickle.load(file)
+        ends, summary, logs = pickle.load(file)
         _in_use[path] = items = DiskList[T](file, ends)
-        for level, message in said:
+        for level, message in logs:
             log.log(level, "%s", message)
         return Entry(items, summary, key)
     return None
 
 
 def _save(items: BinaryIO, footer: bytes, stem: Path) -> Path:
-    """An entry is the items, the footer and where that starts."""
+    """Writes an entry: the items, then the footer, then the footer's offset."""
     footer += items.seek(0, os.SEEK_END).to_bytes(8)
     items.seek(0)
     path = Path(f"{stem}-{_digest(items, footer)}.entry")
@@ -148,8 +148,8 @@ def _save(items: BinaryIO, footer: bytes, stem: Path) -> Path:
     return path
 
 
-def _trim(folder: Path, room: float) -> None:
-    """What was used longest ago goes first. Another run keeps reading an entry that it has open."""
+def _evict(folder: Path, room: float) -> None:
+    """Evicts the least recently used entries. Another run can keep reading an entry that it has open."""
     entries = []
     for path in folder.iterdir():
         with suppress(FileNotFoundError):
@@ -160,7 +160,7 @@ def _trim(folder: Path, room: float) -> None:
             path.unlink(missing_ok=True)
 
 
-def _warn_of(folder: Path, error: OSError) -> None:
+def _warn_unusable(folder: Path, error: OSError) -> None:
     log.warning(
         "The cache in %s cannot be used (%s), so the data is tokenized at every start. Point RLHF_CACHE at another "
         "folder, or set RLHF_CACHE_GB=0.",

@@ -42,7 +42,7 @@ class Examples(Generic[T]):
 
     store: DiskList[T] = field(default_factory=DiskList)
     longest: "array[int]" = field(default_factory=lambda: array("i"))
-    key: str | None = None  # stands for their content, if they are in the cache
+    key: str | None = None  # the cache key of their content, if they are cached
 
     def __len__(self) -> int:
         return len(self.store)
@@ -58,19 +58,19 @@ class Examples(Generic[T]):
 
 
 @dataclass
-class _Part:
+class _DatasetSlice:
     spec: Dataset
     may_overlap: bool
     is_given: bool  # evaluation rows from a Python caller
     tally: Tally
-    places: range  # of its records among all
+    indices: range  # the positions of its records in the corpus
 
 
 @dataclass
 class _Summary:
-    parts: list[_Part]
-    hashes: Ints  # the `question_hashes` of all records, end to end
-    starts: Ints  # where each record's start, and where the last ones end
+    parts: list[_DatasetSlice]
+    hashes: Ints  # the `question_hashes` of all records, concatenated
+    starts: Ints  # each record's offset in `hashes`, and then the total length
     with_system: Ints  # each record's `hash_with_system`
     has_conversations: bool
     system: str | None
@@ -79,11 +79,11 @@ class _Summary:
 
 
 class Corpus:
-    """Records before tokenizing, since the chat format can depend on what the data holds.
+    """The records before tokenization, which is separate because the chat format can depend on the data.
 
-    Its `fingerprint` changes if the conversations or their split do, but not if a file moves. `detail_fingerprint`
-    is of what else is trained or shown, which format 1's leaves out: reasoning, tools, weights and prefills.
-    `system` is the system message that all its training records have, if there is one.
+    `fingerprint` changes if the conversations or their split do, but not if a file moves. `detail_fingerprint` covers
+    what checkpoint format 1's fingerprint omits: reasoning, tools, weights and prefills. `system` is the system message
+    that all training records share, if there is one.
     """
 
     def __init__(self, sources: Sequence[Source], purpose: Purpose, rules: int = RULES) -> None:
@@ -112,10 +112,10 @@ class Corpus:
     def evaluates_on_training_data(self) -> bool:
         """Whether some of the evaluation rows that a caller gave are trained on too."""
         trained = np.concatenate([self._trees[self._training(part)] for part in self._parts])
-        return any(np.isin(self._trees[part.places], trained).any() for part in self._parts if part.is_given)
+        return any(np.isin(self._trees[part.indices], trained).any() for part in self._parts if part.is_given)
 
     def split(self, encoder: Encoder[E]) -> tuple[Examples[E], Examples[E]]:
-        """The training and the held-out examples. No conversation tree is in both, even across data sets."""
+        """Returns the training and held-out examples. No conversation tree is in both, even across data sets."""
         entry = cached(lambda: [self._key, *encoder.inputs()] if self._key else [None], partial(self._encode, encoder))
         store, (tallies, longest, count), key = entry
         for tally, later in zip(self.tallies, tallies, strict=True):
@@ -124,108 +124,108 @@ class Corpus:
         return train, Examples(store.part(count, len(store)), longest[count:], key and f"{key} held out")
 
     def trained_questions(self) -> list[int]:
-        """The hashes of the records that a run on this data trains on."""
+        """Returns the hashes of the records that a run on this data trains on."""
         trains = np.zeros(len(self._records), bool)
         trains[np.concatenate([self._training(part) for part in self._parts])] = True
         return np.union1d(self._hashes[np.repeat(trains, np.diff(self._starts))], self._with_system[trains]).tolist()
 
-    def unseen(self, encoder: Encoder[E], trained: Collection[int], whole: Sequence[bool]) -> Examples[E]:
-        """The held-out examples, then the others of each data set that counts `whole`, without the `trained` ones."""
+    def unseen(self, encoder: Encoder[E], trained: Collection[int], use_all: Sequence[bool]) -> Examples[E]:
+        """Returns the held-out examples, then the rest of each data set flagged in `use_all`, minus any `trained`."""
         chosen = self._for_evaluation()
-        taken = {place for place, _ in chosen}
-        others = [(at, n) for n, part in enumerate(self._parts) if whole[n] for at in part.places if at not in taken]
+        taken = {index for index, _ in chosen}
+        others = [(at, n) for n, part in enumerate(self._parts) if use_all[n] for at in part.indices if at not in taken]
         chosen += [others[position] for position in np.random.default_rng(0).permutation(len(others))]
-        chosen = [(place, number) for place, number in chosen if self._identity(place) not in trained]
+        chosen = [(index, number) for index, number in chosen if self._identity(index) not in trained]
         examples = Examples[E]()
-        for example in encoder.encode_all((self._record(place), self._parts[number].tally) for place, number in chosen):
+        for example in encoder.encode_all((self._record(index), self._parts[number].tally) for index, number in chosen):
             examples.store.append(example)
         return examples
 
     def first_records(self, count: int) -> list[Record]:
-        """Of each data set."""
-        return [self._record(place) for part in self._parts for place in part.places[:count]]
+        """Returns the first `count` records of each data set."""
+        return [self._record(index) for part in self._parts for index in part.indices[:count]]
 
     def first_examples(self, encoder: Encoder[E], count: int) -> list[E]:
-        """Of each data set."""
+        """Returns the first `count` examples of each data set."""
 
-        def examples(part: _Part) -> Iterator[E]:
-            for place in part.places:
+        def examples(part: _DatasetSlice) -> Iterator[E]:
+            for index in part.indices:
                 with suppress(LeftOut):
-                    yield from encoder(self._record(place), Counter())
+                    yield from encoder(self._record(index), Counter())
 
         return [example for part in self._parts for example in itertools.islice(examples(part), count)]
 
     def sample(self, encoder: Encoder[E], count: int) -> Iterator[E]:
-        """About `count` of each data set, evenly spread. Nothing is tallied."""
-        places = (place for part in self._parts for place in part.places[:: max(1, len(part.places) // count)])
-        return encoder.encode_all((self._record(place), Tally("")) for place in places)
+        """Yields about `count` evenly spaced examples from each data set, without updating the tallies."""
+        indices = (index for part in self._parts for index in part.indices[:: max(1, len(part.indices) // count)])
+        return encoder.encode_all((self._record(index), Tally("")) for index in indices)
 
-    def _record(self, place: int) -> Record:
-        record = self._records[int(place)]
+    def _record(self, index: int) -> Record:
+        record = self._records[int(index)]
         record.among_conversations, record.must_be_complete = self.has_conversations, self.rules > 1
         return record
 
-    def _questions(self, place: int) -> list[int]:
-        return self._hashes[self._starts[place] : self._starts[place + 1]].tolist()
+    def _questions(self, index: int) -> list[int]:
+        return self._hashes[self._starts[index] : self._starts[index + 1]].tolist()
 
-    def _identity(self, place: int) -> int:
-        """The same question is the same prompt, unless the system messages are what tells the records apart."""
-        tree = int(self._trees[place])
-        return tree if tree == int(self._with_system[place]) else self._questions(place)[-1]
+    def _identity(self, index: int) -> int:
+        """Identifies a prompt by its user messages, and by its system message too if the split used that."""
+        tree = int(self._trees[index])
+        return tree if tree == int(self._with_system[index]) else self._questions(index)[-1]
 
     @cached_property
     def _trees(self) -> Ints:
         openings = self._hashes[self._starts[:-1]]
-        # Open-Assistant's trees are real ones, however large.
+        # Open-Assistant's trees are real conversations, so they are never split, however large.
         splits = [self.rules > 1 and not part.tally.layout.startswith("oasst") for part in self._parts]
-        may_split = np.repeat(splits, [len(part.places) for part in self._parts])
+        may_split = np.repeat(splits, [len(part.indices) for part in self._parts])
         return trees_of(openings, self._with_system, may_split, self._questions)
 
     @cached_property
     def _is_held_out(self) -> NDArray[np.bool_]:
-        """For each record."""
+        """One flag per record."""
 
-        def held_by(part: _Part) -> Ints:
-            trees = self._trees[part.places]
+        def held_by(part: _DatasetSlice) -> Ints:
+            trees = self._trees[part.indices]
             if part.spec.use == "eval" and not part.may_overlap:
                 return trees
             return held_out_trees(trees, part.spec, balanced=self.rules > 1)
 
-        given = np.repeat([part.is_given for part in self._parts], [len(part.places) for part in self._parts])
+        given = np.repeat([part.is_given for part in self._parts], [len(part.indices) for part in self._parts])
         held = np.isin(self._trees, np.concatenate(list(map(held_by, self._parts))))
         if given.any() and not given.all() and held[~given].mean() > 0.5 and self.rules > 1:
             # The caller evaluates on most of the training data, as where all games have one prompt.
             held = np.isin(self._trees, np.concatenate([held_by(part) for part in self._parts if not part.is_given]))
         return held | given
 
-    def _choose(self, part: _Part) -> tuple[Ints, Ints]:
-        """The places of its training records, and of those to evaluate on."""
-        random, held = np.random.default_rng(part.spec.split_seed), self._is_held_out[part.places]
+    def _choose(self, part: _DatasetSlice) -> tuple[Ints, Ints]:
+        """Returns the indices of a data set's training records, and of its evaluation records."""
+        random, held = np.random.default_rng(part.spec.split_seed), self._is_held_out[part.indices]
         evaluated = random.permutation(np.flatnonzero(held & (part.spec.use != "train")))[: part.spec.max_val]
         kept = np.flatnonzero(~held) if part.spec.use != "eval" else np.empty(0, int)
-        return part.places.start + _subset(kept, part.spec, random), part.places.start + evaluated
+        return part.indices.start + _subset(kept, part.spec, random), part.indices.start + evaluated
 
-    def _training(self, part: _Part) -> Ints:
+    def _training(self, part: _DatasetSlice) -> Ints:
         return self._choose(part)[0]
 
     def _for_evaluation(self) -> list[tuple[int, int]]:
-        """Each record's place and the number of its data set. Shuffled, so that any first few are a fair sample."""
-        chosen = [(int(place), number) for number, part in enumerate(self._parts) for place in self._choose(part)[1]]
+        """Returns (record index, data set index) pairs, shuffled so that any prefix is a fair sample."""
+        chosen = [(int(index), number) for number, part in enumerate(self._parts) for index in self._choose(part)[1]]
         return [chosen[position] for position in np.random.default_rng(0).permutation(len(chosen))]
 
     def _encode(self, encoder: Encoder[E], into: DiskList[E]) -> "tuple[list[Tally], array[int], int]":
-        """Returns what to add to the tallies, the examples' lengths, and how many of them, from the first, train."""
+        """Returns the tally updates, the examples' lengths, and the number of training examples, which come first."""
         tallies, longest = [Tally(part.spec.path) for part in self._parts], array("i")
 
         def encode(chosen: Iterable[tuple[int, int]]) -> None:
-            for example in encoder.encode_all((self._record(place), tallies[number]) for place, number in chosen):
+            for example in encoder.encode_all((self._record(index), tallies[number]) for index, number in chosen):
                 into.append(example)
                 longest.append(max(map(len, sequences_of(example))))
 
         for number, part in enumerate(self._parts):
-            if part.spec.use == "train" and (held := int(self._is_held_out[part.places].sum())):
+            if part.spec.use == "train" and (held := int(self._is_held_out[part.indices].sum())):
                 tallies[number].leave_out("held out in another data set", held)
-            encode((place, number) for place in self._training(part))
+            encode((index, number) for index in self._training(part))
         count = len(into)
         encode(self._for_evaluation())
         return tallies, longest, count
@@ -255,7 +255,7 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
             if not tally.records:
                 problems.add(f"{tally}. It holds no {_NEEDED[purpose]}; docs/data.md says what each trainer needs.")
         is_given = spec.use == "eval" and (source.may_overlap or source.rows is not None)
-        parts.append(_Part(spec, source.may_overlap, is_given, tally, range(start, len(into))))
+        parts.append(_DatasetSlice(spec, source.may_overlap, is_given, tally, range(start, len(into))))
     problems.raise_any()
     system = systems.pop() if len(systems) == 1 else ""
     fingerprints = digest.hexdigest()[:16], details.hexdigest()[:16]

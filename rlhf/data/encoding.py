@@ -1,4 +1,4 @@
-"""Records as the examples that each trainer takes. Whatever is cut to fit is counted."""
+"""Encodes records as the examples that each trainer takes, and counts every truncation."""
 
 import itertools
 from collections import Counter
@@ -11,7 +11,7 @@ from rlhf.data.parsing.records import Tally
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.drafts import Draft, Encoded
-from rlhf.data.templates.rendering import LOSSES
+from rlhf.data.templates.rendering import LOST_PARTS
 from rlhf.data.templates.truncation import Side, TooLong
 from rlhf.types import Json, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
 
@@ -24,7 +24,7 @@ _REMOVED = {"left": "text", "right": "end", "none": "earlier exchanges"}
 
 
 class Incomplete(LeftOut):
-    """The chat format drops a part of the record that it cannot do without."""
+    """The chat format drops an essential part of the record."""
 
 
 def sequences_of(example: Example) -> Sequence[Prompt | Tokens]:
@@ -37,19 +37,19 @@ class Encoder(Generic[E]):
     purpose: Purpose
     max_tokens: int
     max_replies: int | None = None
-    side: Side = "left"  # where a sequence that is too long is cut
-    scores: bool = False  # a classifier reads the template's text as it is, with no stop token added
-    tools: Sequence[Json] = ()  # the schemas of those that a run can call, which replace a prompt's own
+    side: Side = "left"  # the side on which an overlong sequence is truncated
+    scores: bool = False  # for a classifier, which reads the template's text with no stop token added
+    tools: Sequence[Json] = ()  # the schemas of the run's tools, which replace a prompt's own
 
     def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[E]:
         return self.finish(record, self.chat.encode(self.drafts(record)), cut, Counter() if notes is None else notes)
 
     def inputs(self) -> list[object]:
-        """What decides the examples beside the records, as the cache takes it."""
+        """Returns the cache key's inputs: everything but the records that determines the examples."""
         return [*self.chat.inputs(), {name: value for name, value in vars(self).items() if name != "chat"}]
 
     def encode_all(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[E]:
-        """The tokenizer takes one batch on the other cores while this one renders the next."""
+        """Tokenizes each batch in the background while this thread renders the next."""
         with ThreadPoolExecutor(1) as tokenizer:
             started = (
                 (batch, tokenizer.submit(self.chat.encode, [d for *_, ds in batch if isinstance(ds, list) for d in ds]))
@@ -93,7 +93,7 @@ class Encoder(Generic[E]):
         return [self.chat.draft(last_only.answered(list(side)), not record.plain, not self.scores) for side in sides]
 
     def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
-        lost = sorted({LOSSES[note] for sequence in encoded for note in sequence.draft.notes if note in LOSSES})
+        lost = sorted({LOST_PARTS[note] for each in encoded for note in each.draft.notes if note in LOST_PARTS})
         if lost and record.must_be_complete and not (self.chat.is_chosen or self.scores):
             raise Incomplete(f"the {self.chat.name} format would drop their {' and '.join(lost)}")
         if is_document := self.purpose == "sft" and record.plain:

@@ -15,13 +15,13 @@ T = TypeVar("T")
 
 
 class DiskList(Generic[T]):
-    """Arrow would want one type a column, and users' extra columns hold anything, so the items are pickled."""
+    """Items are pickled, since Arrow needs one type per column and users' extra columns can hold anything."""
 
     def __init__(self, file: BinaryIO | None = None, ends: Iterable[int] = (0,)) -> None:
-        """An empty list in an unnamed temporary file, or one that `file` holds already."""
+        """Creates an empty list in an unnamed temporary file, or opens the one that `file` already holds."""
         self.file: BinaryIO = file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.ends, self._unwritten = array("q", ends), bytearray()
-        self._whole: Self | None = None  # keeps the file of a part open
+        self._parent: Self | None = None  # keeps the file open while a slice is in use
         weakref.finalize(self, self.file.close)
 
     def append(self, item: T) -> int:
@@ -34,10 +34,10 @@ class DiskList(Generic[T]):
         return len(self) - 1
 
     def part(self, start: int, stop: int) -> Self:
-        """For reading only."""
+        """Returns a read-only slice."""
         self.flush()
         part = copy.copy(self)
-        part.ends, part._whole = self.ends[start : stop + 1], self
+        part.ends, part._parent = self.ends[start : stop + 1], self
         return part
 
     def __len__(self) -> int:

@@ -1,1 +1,1 @@
-"""From rows to records, in each layout that data sets use."""
+"""Parses rows into records, for each layout that data sets use."""

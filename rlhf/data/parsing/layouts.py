@@ -30,7 +30,7 @@ class Layout:
 
 
 def with_named_sides(fields: Fields, purpose: Purpose) -> Fields:
-    """Gives the two sides of a pair their usual names, where LLaMA-Factory or ms-swift has others."""
+    """Renames LLaMA-Factory's and ms-swift's preference columns to `chosen` and `rejected`."""
     if "chosen" in fields or not (rejected := _first(fields, _REJECTED_NAMES)):
         return fields
     if chosen := _first(fields, _CHOSEN_NAMES):
@@ -64,7 +64,7 @@ def _first(fields: Fields, names: tuple[str, ...]) -> str:
 
 
 def context_name(fields: Fields) -> str:
-    """`input` or `problem` is the prompt only where nothing else could be."""
+    """Returns the prompt column's name. `input` or `problem` is used only if there is no other candidate."""
     if (name := _first(fields, CONTEXT_NAMES)) or "text" in fields:
         return name
     return next((name for name in ("input", "problem") if isinstance(fields.get(name), str | list)), "")
@@ -78,7 +78,7 @@ def _completion_name(fields: Fields) -> str:
 
 
 def last_reply(fields: Fields, row: Row) -> str:
-    """The text that a record ends with."""
+    """Returns the text that a record ends with."""
     value = fields.get(_completion_name(fields) or context_name(fields))
     with suppress(LeftOut):
         return as_messages(value, "messages", row)[-1]["content"] if holds_messages(value) else str(value)
@@ -131,7 +131,7 @@ def _prompt(fields: Fields, row: Row) -> Record:
 
 
 def _conversation(fields: Fields, row: Row) -> Record:
-    """Its last reply may have a column of its own."""
+    """Parses a conversation, whose last reply may be in a separate column."""
     record = _prompt(fields, row)
     is_open = bool(record.messages) and record.messages[-1]["role"] == "user"
     return _answered(record, fields, row) if is_open and fields.get(_first(fields, COMPLETION_NAMES)) else record
@@ -149,7 +149,7 @@ def _answered(record: Record, fields: Fields, row: Row) -> Record:
             if first["role"] == "assistant" and not others:
                 record.replies = [_reply(first)]
             else:
-                record = _with_whole_prefill(record)
+                record = _prefill_as_message(record)
                 record.messages += [first, *others]
         elif "instruction" in fields and name == "output" and _are_texts(value):
             record.replies = list(value)
@@ -163,8 +163,8 @@ def _answered(record: Record, fields: Fields, row: Row) -> Record:
 def _ranked(fields: Fields, row: Row) -> Record:
     record = _prompt(fields, row)
     for reply in as_list(fields["replies"], "replies", row):
-        whole = as_messages(reply, "replies", row) if holds_messages(reply) else []
-        record.replies.append(_reply(whole[0]) if len(whole) == 1 else as_text(reply, "replies", row))
+        messages = as_messages(reply, "replies", row) if holds_messages(reply) else []
+        record.replies.append(_reply(messages[0]) if len(messages) == 1 else as_text(reply, "replies", row))
     return record
 
 
@@ -172,7 +172,7 @@ def _reply(message: Message) -> str | Message:
     return message["content"] if message.keys() == {"role", "content"} else message
 
 
-def _with_whole_prefill(record: Record) -> Record:
+def _prefill_as_message(record: Record) -> Record:
     return replace(record.answered(""), prefill="", context=record.context + 1) if record.prefill else record
 
 

@@ -1,4 +1,4 @@
-"""Messages, tool calls and tool schemas in OpenAI's and ShareGPT's forms, as chat templates take them."""
+"""Converts OpenAI's and ShareGPT's messages, tool calls and tool schemas to what chat templates take."""
 
 import json
 
@@ -32,18 +32,18 @@ def as_messages(value: Json, name: str, row: Row) -> list[Message]:
 
 
 def as_tools(value: Json, row: Row) -> list[Json] | None:
-    """None if the value is something other than function schemas."""
+    """Returns the tool schemas, or None if the value is something other than function schemas."""
     tools = parsed(value) or []
     if not isinstance(tools, list):
         return None
-    tools = [_without_filler(parsed(tool), row) for tool in tools]
+    tools = [_without_arrow_nulls(parsed(tool), row) for tool in tools]
     if not all(isinstance(tool, dict) and tool.keys() & {"function", "name", "type"} for tool in tools):
         return None
     return list(map(_nested, tools))
 
 
 def _nested(tool: Fields) -> Fields:
-    """OpenAI's Responses API has a function's fields beside its `type`. A tool of another type is no function."""
+    """Nests a flat function schema from OpenAI's Responses API under `function`. Other tool types are unchanged."""
     if "function" in tool or tool.get("type", "function") != "function":
         return tool
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
@@ -69,7 +69,7 @@ def _message(fields: Fields, row: Row) -> Message:
     else:
         role = as_role(_first(fields, ("role", "from")), row)
     if role == "tool" and isinstance(content, dict | list | bool) and not _are_parts(content):
-        content = json.dumps(_without_filler(content, row), ensure_ascii=False, default=str)
+        content = json.dumps(_without_arrow_nulls(content, row), ensure_ascii=False, default=str)
     if isinstance(content, list):
         if typed := [_call_in(part) for part in content if _is_call(part)]:
             calls = [*(calls if isinstance(calls, list) else filter(None, [calls])), *typed]
@@ -95,7 +95,7 @@ def _is_call(part: Json) -> bool:
 
 
 def _call_in(part: Fields) -> Json:
-    """LLaMA-Factory spells a call out as the part's value, and Anthropic calls its arguments `input`."""
+    """LLaMA-Factory serializes a call as the part's value, and Anthropic names its arguments `input`."""
     return _first(part, (*_TEXT_KEYS, part["type"])) or {"arguments": part.get("input")} | part
 
 
@@ -104,7 +104,7 @@ def _are_parts(content: Json) -> bool:
 
 
 def _joined_parts(parts: list[Json], row: Row) -> tuple[str, str]:
-    """The text, and the reasoning."""
+    """Joins a message's content parts, and returns the text and the reasoning."""
     text = reasoning = ""
     for part in (lower_keys({"text": part} if isinstance(part, str) else part, row) for part in parts):
         kind = part.get("type") or "text"
@@ -125,7 +125,7 @@ def _call(value: Json, row: Row) -> ToolCall:
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise row.error(f"a tool call needs a `name` and its `arguments`, not {excerpt(repr(value), 60)}.")
     given = _first(function, ("arguments", "parameters")) or {}
-    if not isinstance(arguments := parsed(_without_filler(given, row)), dict):
+    if not isinstance(arguments := parsed(_without_arrow_nulls(given, row)), dict):
         raise LeftOut("a tool call's arguments are not a JSON object")
     call = ToolCall(type="function", function={"name": name, "arguments": arguments})
     return call | {"id": str(fields["id"])} if fields.get("id") else call
@@ -138,7 +138,7 @@ def _is_trained(weight: Json, row: Row) -> bool:
     return word not in ("0", "0.0", "false")
 
 
-def _without_filler(value: Json, row: Row) -> Json:
+def _without_arrow_nulls(value: Json, row: Row) -> Json:
     if row.from_arrow and isinstance(value, dict):
-        return {key: _without_filler(item, row) for key, item in value.items() if item is not None}
-    return [_without_filler(item, row) for item in value] if isinstance(value, list) else value
+        return {key: _without_arrow_nulls(item, row) for key, item in value.items() if item is not None}
+    return [_without_arrow_nulls(item, row) for item in value] if isinstance(value, list) else value

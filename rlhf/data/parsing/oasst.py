@@ -1,4 +1,4 @@
-"""Open-Assistant's conversation trees: as trees, as nested root messages, or as the Hub's flat table."""
+"""Parses Open-Assistant's conversations, stored as trees, as nested root messages, or as the Hub's flat table."""
 
 import itertools
 import logging
@@ -24,8 +24,8 @@ class Node:
     message: Message
     lang: str
     rank: int | None
-    flaw: str | None  # why no thread may pass through it
-    tree_flaw: str | None  # why its tree does not count, if it is a root
+    defect: str | None  # why every thread through this message is dropped
+    tree_defect: str | None  # for a root: why its entire tree is dropped
     replies: list["Node"] = field(default_factory=list)
 
 
@@ -46,16 +46,16 @@ def records(
         else (_tree(fields, row) for fields, row in rows)
     )
     for root in roots:
-        tree_flaw = root.tree_flaw or ("another language" if root.lang and root.lang not in spec.lang else None)
+        tree_defect = root.tree_defect or ("another language" if root.lang and root.lang not in spec.lang else None)
         for thread in _threads([root]):
             if not (record := _record(thread, purpose)):
                 continue
             follow_up = thread[-1].replies[:1] if purpose == "sft" else []
-            flaw = tree_flaw or next((node.flaw for node in thread + follow_up if node.flaw), None)
-            if not flaw and spec.top_k and purpose != "rl" and not _within_top(thread, spec.top_k):
-                flaw = "ranked below top_k"
-            if flaw:
-                dropped[flaw] += 1
+            defect = tree_defect or next((node.defect for node in thread + follow_up if node.defect), None)
+            if not defect and spec.top_k and purpose != "rl" and not _within_top(thread, spec.top_k):
+                defect = "ranked below top_k"
+            if defect:
+                dropped[defect] += 1
             else:
                 yield record
 
@@ -65,21 +65,21 @@ def _node(fields: Fields, row: Row, tree_state: Json) -> Node:
         raise row.error(f"an Open-Assistant message needs `{missing[0]}`.")
     rank = as_text(fields.get("rank"), "rank", row).strip().removesuffix(".0")
     if rank and not rank.isdecimal():
-        raise row.error(f"`rank` should be a whole number, not {fields['rank']!r}.")
-    flaws = [f"{name} message" for name in ("deleted", "synthetic") if as_switch(fields.get(name), name, row)]
-    tree_flaw = None
+        raise row.error(f"`rank` should be an integer, not {fields['rank']!r}.")
+    defects = [f"{name} message" for name in ("deleted", "synthetic") if as_switch(fields.get(name), name, row)]
+    tree_defect = None
     if str(tree_state or _READY).strip().lower() != _READY:
-        tree_flaw = "tree not ready for export"
+        tree_defect = "tree not ready for export"
     elif not as_switch(fields.get("review_result", True), "review_result", row):
-        tree_flaw = "root failed review"
+        tree_defect = "root failed review"
     return Node(
         id=as_text(fields.get("message_id"), "message_id", row),
         parent_id=as_text(fields.get("parent_id"), "parent_id", row),
         message=Message(role=as_role(fields["role"], row), content=as_text(fields["text"], "text", row)),
         lang=as_text(fields.get("lang"), "lang", row),
         rank=int(rank) if rank else None,
-        flaw=flaws[0] if flaws else None,
-        tree_flaw=tree_flaw,
+        defect=defects[0] if defects else None,
+        tree_defect=tree_defect,
     )
 
 
@@ -92,7 +92,7 @@ def _tree(fields: Fields, row: Row) -> Node:
 
 
 def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str], keep_repeats: bool) -> Iterator[Node]:
-    """Rows come in any order, so they wait on disk and only their ids are held."""
+    """Builds trees from flat rows. Rows come in any order, so they are kept on disk with only their ids in memory."""
     stored: DiskList[tuple[Node, str]] = DiskList()
     children: dict[str, list[int]] = defaultdict(list)
     seen = Counter[str]()
@@ -106,14 +106,14 @@ def _assemble(rows: Iterable[tuple[Fields, Row]], dropped: Counter[str], keep_re
         elif not keep_repeats:
             dropped["repeated message id"] += 1
 
-    def grow(index: int, depth: int) -> Node:
+    def build(index: int, depth: int) -> Node:
         node, where = stored[index]
         if depth > MAX_NESTING:
             raise Row(None, where).error(f"the thread is longer than the limit of {MAX_NESTING} messages.")
-        node.replies = [grow(child, depth + 1) for child in children.pop(node.id, [])]
+        node.replies = [build(child, depth + 1) for child in children.pop(node.id, [])]
         return node
 
-    for tree in (grow(index, 1) for index in children.pop("", [])):
+    for tree in (build(index, 1) for index in children.pop("", [])):
         yield from [tree] * (seen[tree.id] if keep_repeats else 1)
     if "repeated message id" in dropped:
         log.warning("Messages whose id repeats are read once. If the trees repeat on purpose, set `keep_repeats`.")

@@ -1,4 +1,4 @@
-"""The columns beside a question that belong in its prompt: a passage, the options to choose from, and earlier turns."""
+"""Adds the columns that belong in a question's prompt: a passage, multiple-choice options, and earlier turns."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rlhf.data.parsing import layouts
 from rlhf.data.readers.cells import Fields, holds_messages, is_empty, parsed
-from rlhf.data.readers.rows import ROWS_TO_JUDGE_BY, Row
+from rlhf.data.readers.rows import ROWS_TO_SNIFF, Row
 from rlhf.types import Json, Record
 
 _PASSAGES, _OPTIONS = ("context", "passage"), ("options", "choices")
@@ -17,7 +17,7 @@ _LETTERED = re.compile(r"\s*\(?[A-Za-z]\s?[.):]")
 
 
 def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
-    """Adds them to `record`, and returns their names. A column whose place is not clear is refused."""
+    """Adds those columns to `record`, and returns their names. Raises if it is unclear where a column belongs."""
     name = layouts.context_name(fields) or "text"
     question = fields.get(name)
     is_text = isinstance(question, str) and not holds_messages(question)
@@ -28,7 +28,7 @@ def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
     for part in (*_PASSAGES, *_OPTIONS, "history", *others):
         value = fields.get(part)
         value = value if part in others else parsed(value)
-        if part == name or _is_within(value, prompt) or _is_within(fields[part], prompt):
+        if part == name or _in_prompt(value, prompt) or _in_prompt(fields[part], prompt):
             continue
         is_list = isinstance(value, list) and len(value) > 1
         if part in _OPTIONS and not (isinstance(value, str) or is_list or _options(value)):
@@ -46,10 +46,10 @@ def join_prompt_parts(record: Record, fields: Fields, row: Row) -> set[str]:
 
 
 def with_lettered_answers(rows: Iterator[tuple[Fields, Row]]) -> Iterator[tuple[Fields, Row]]:
-    """Where the options get their letters here, an `answer` that counts them becomes a letter too, as for MMLU."""
-    first = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
+    """If we add letters to the options, converts a numeric `answer` (as in MMLU) to a letter too."""
+    first = list(itertools.islice(rows, ROWS_TO_SNIFF))
     numbered = [(*found, row) for fields, row in first if (found := _numbered_answer(fields))]
-    if all(str(number) in options for number, options, _ in numbered):  # they are the options' own text
+    if all(str(number) in options for number, options, _ in numbered):  # the numbers are the options' text, not indices
         yield from itertools.chain(first, rows)
         return
     starts = [n for n in (0, 1) if all(0 <= number - n < len(options) for number, options, _ in numbered)]
@@ -67,12 +67,12 @@ def with_lettered_answers(rows: Iterator[tuple[Fields, Row]]) -> Iterator[tuple[
 
 
 def _numbered_answer(fields: Fields) -> tuple[int, list[str]] | None:
-    """The number, and the options that the question lacks."""
+    """Returns a numeric answer with its options, unless the question already includes them."""
     if not re.fullmatch(r"[0-9]{1,2}", str(fields.get("answer")).strip()):
         return None
     question = str(fields.get(layouts.context_name(fields) or "text"))
     lists = (value for name in _OPTIONS if isinstance(value := parsed(fields.get(name)), list))
-    options = next((_texts(value) for value in lists if _options(value) and not _is_within(value, question)), [])
+    options = next((_texts(value) for value in lists if _options(value) and not _in_prompt(value, question)), [])
     return (int(fields["answer"]), options) if options else None
 
 
@@ -94,7 +94,7 @@ def _join(record: Record, question: Json, part: str, value: Json, row: Row) -> b
 
 
 def _options(value: Json) -> list[str]:
-    """A line for each, with its letter. They come as a list, as a mapping from letters, or as ARC or MedQA has them."""
+    """Returns one lettered line per option. Accepts a list, a mapping from letters, or ARC's or MedQA's layout."""
     letters: Json = []
     if isinstance(value, list) and all(isinstance(item, dict) and item.keys() in _LABELLED for item in value):
         value = {item.get("key", item.get("label")): item.get("value", item.get("text")) for item in value}
@@ -118,8 +118,8 @@ def _texts(value: Json) -> list[str]:
     return [str(item) for item in value] if is_flat else []
 
 
-def _is_within(value: Json, prompt: str) -> bool:
-    """Whether the prompt holds all of it already. A list of short options may be in a question by chance."""
+def _in_prompt(value: Json, prompt: str) -> bool:
+    """Whether the prompt already contains all of `value`. Short options need a label, as they may match by chance."""
     if not (leaves := [leaf for leaf in _leaves(value) if leaf]):
         return True
     text = " ".join(prompt.split())

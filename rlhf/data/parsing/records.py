@@ -23,15 +23,15 @@ log = logging.getLogger(__name__)
 _TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
 _MEDIA_FILE = re.compile(r"(?i)^data:(image|audio|video)/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac)$")
 _CELL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!")
-_MANY = 0.2
-# The version of the rules by which data is read and split. A checkpoint names its own, and its run keeps them, or a
-# resume would train on other records, some of them held out. Version 1 is that of release 0.1.
+_WARN_FRACTION = 0.2
+# The version of the rules for reading and splitting data. A resumed run keeps the version in its checkpoint, or it
+# would train on different records, some of them held out. Version 1 is that of release 0.1.
 RULES = 2
 
 
 @dataclass
 class Tally:
-    """What became of one data set."""
+    """Counts what happened to the records of one data set."""
 
     path: str
     layout: str = "empty"
@@ -39,14 +39,14 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     cut: Counter[str] = field(default_factory=Counter)
     columns: set[str] = field(default_factory=set)
-    notes: Counter[str] = field(default_factory=Counter)  # each goes on from "3 records"
+    notes: Counter[str] = field(default_factory=Counter)  # each key completes a sentence that starts "3 records"
     encoded: int = 0  # the records that became examples
-    too_long: int = 0  # and those that did not fit
-    incomplete: int = 0  # and those that the chat format cannot hold
+    too_long: int = 0  # the records that did not fit
+    incomplete: int = 0  # the records that the chat format cannot represent
     prompt_parts: set[str] = field(default_factory=set)  # the columns that were added to the prompts
 
     def leave_out(self, reason: str, count: int = 1) -> None:
-        """For records that were already counted in."""
+        """Moves records that were already counted to `dropped`."""
         self.records -= count
         self.dropped[reason] += count
 
@@ -57,15 +57,15 @@ class Tally:
             counts.update(more)
 
     def is_many(self, count: int) -> bool:
-        """Of the records that were to become examples."""
-        return count > _MANY * (self.encoded + self.too_long + self.incomplete)
+        """Whether `count` is a large fraction of the records that we tried to encode."""
+        return count > _WARN_FRACTION * (self.encoded + self.too_long + self.incomplete)
 
     def warn(self) -> None:
         for note, count in self.notes.items():
             log.warning("%s: %s records %s.", self.path, f"{count:,}", note)
 
     def report(self) -> None:
-        many = self.cut.total() + self.dropped.total() > _MANY * (self.records + self.dropped.total())
+        many = self.cut.total() + self.dropped.total() > _WARN_FRACTION * (self.records + self.dropped.total())
         log.log(logging.WARNING if many else logging.INFO, "%s.", self)
         self.warn()
 
@@ -98,7 +98,7 @@ def as_records(
     named = ((layouts.with_named_sides(_fields(row, spec), purpose), row) for row in rows)
     for record in _parse(named, spec, purpose, tally, rules):
         try:
-            fitted = _with_system(_fit(record, purpose, tally), spec.system, purpose, tally)
+            fitted = _with_system(_for_purpose(record, purpose, tally), spec.system, purpose, tally)
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
@@ -117,7 +117,7 @@ def _fields(row: Row, spec: Dataset) -> Fields:
     fields = lower_keys(row.value, row)
     renamed = {ours.lower(): theirs.strip().lower() for ours, theirs in spec.columns.items() if theirs}
     picked = {ours: _column(fields, theirs, row) for ours, theirs in renamed.items()}
-    # The user's choice of a prompt outranks any other column that looks like one.
+    # The user's choice of a prompt column overrides any other column that looks like one.
     hidden = {*renamed.values(), *(layouts.CONTEXT_NAMES if renamed.keys() & {*layouts.CONTEXT_NAMES, "text"} else ())}
     hidden |= {ours.lower() for ours, theirs in spec.columns.items() if not theirs}
     kept = {name: value for name, value in fields.items() if name not in hidden}
@@ -125,7 +125,7 @@ def _fields(row: Row, spec: Dataset) -> Fields:
 
 
 def _column(fields: Fields, name: str, row: Row) -> Json:
-    """A dotted name reaches into objects and lists."""
+    """Returns a column's value. A dotted name indexes into objects and lists."""
     if name in fields:
         return fields[name]
     value: Json = fields
@@ -205,13 +205,13 @@ def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> No
         if name in fields
     ):
         raise LeftOut("images or other media")
-    # `rlhf generate` marks a response that a limit cut. Training on it would teach the model to stop there.
+    # `rlhf generate` marks truncated responses. Training on one would teach the model to stop there.
     if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
         raise LeftOut("`finished` is false")
 
 
 def _is_media(value: Json, column: str) -> bool:
-    """A column `image` may name a container instead."""
+    """Whether the value is media. An `image` column may name a container image instead."""
     value = parsed(value)
     if isinstance(value, str):
         return bool(value.strip()) if column.endswith("s") else bool(_MEDIA_FILE.search(value.strip()))
@@ -250,7 +250,7 @@ def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Ta
     return record
 
 
-def _fit(record: Record, purpose: Purpose, tally: Tally) -> Record:
+def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
     # A classifier may learn from replies alone, such as a good and a bad review.
     if not record.opening.strip() and not (purpose == "rm" and record.replies and not record.messages):
         raise LeftOut("empty prompt")

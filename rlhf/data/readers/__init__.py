@@ -1,1 +1,1 @@
-"""From a file, a folder or the Hub to rows."""
+"""Reads rows from a file, a folder or the Hub."""

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from rlhf.config.schema import Dataset
 from rlhf.data.readers.folders import held_out, split_names
-from rlhf.data.readers.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, Rows, too_large, within_limits
+from rlhf.data.readers.rows import MAX_BYTES, MAX_RECORD_CHARACTERS, Row, Rows, too_large, within_limits
 from rlhf.errors import InputError, brief, suggest
 from rlhf.text_files import open_bytes
 
@@ -74,8 +74,8 @@ def _parquet_batches(file: BinaryIO, path: Path) -> Iterator[pyarrow.RecordBatch
         group = parquet.metadata.row_group(index)
         if group.total_byte_size > _MAX_RECORD_BYTES * max(group.num_rows, 1):
             raise too_large(f"{path}, row group {index + 1}")
-        # A repeated value is stored once, so every row may be as large as its whole group.
-        size = min(max(MAX_HELD // 4 // max(group.total_byte_size, 1), 1), _BATCH)
+        # A repeated value is stored once, so every row may be as large as its entire row group.
+        size = min(max(MAX_BYTES // 4 // max(group.total_byte_size, 1), 1), _BATCH)
         yield from parquet.iter_batches(size, row_groups=[index], use_threads=False)
 
 

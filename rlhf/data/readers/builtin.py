@@ -41,13 +41,13 @@ _VERBS = ["was", "is", "felt", "seemed", "was really", "turned out"]
 
 
 def review_openers() -> list[str]:
-    """1,200 starts of film reviews that could go either way."""
+    """Returns 1,200 openings of film reviews that could turn out positive or negative."""
     openers = (f"{lead}{subject} {verb}" for lead, subject, verb in itertools.product(_LEADS, _SUBJECTS, _VERBS))
     return [opener[0].upper() + opener[1:] for opener in openers]
 
 
 def additions() -> list[dict[str, str]]:
-    """Every sum of two two-digit numbers, in one order only, so that a held-out sum is unseen in either."""
+    """Returns every sum of two two-digit numbers, in one order only, so that a held-out sum is unseen in either."""
     pairs = itertools.combinations_with_replacement(range(10, 100), 2)
     ordered = (pair if index % 2 else pair[::-1] for index, pair in enumerate(pairs))
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in ordered]

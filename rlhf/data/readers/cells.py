@@ -10,7 +10,7 @@ from rlhf.data.readers.rows import Row
 from rlhf.errors import excerpt, suggest
 from rlhf.types import Json
 
-Fields = dict[str, Json]  # a row's or a message's, with lower-case names
+Fields = dict[str, Json]  # the fields of a row or a message, with lower-case names
 
 MESSAGE_LIST = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value|name)"\s*:', re.IGNORECASE)
 _WRITTEN_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*(['"])(role|from|content|value)\2\s*:""", re.IGNORECASE)
@@ -23,7 +23,7 @@ _ROLES = {
 
 
 class LeftOut(Exception):
-    """A record that is well formed but of no use here. The argument is the reason that it is counted under."""
+    """Skips a record that is well formed but unusable here. The argument is the reason that it is counted under."""
 
 
 def lower_keys(mapping: Json, row: Row) -> Fields:
@@ -50,7 +50,7 @@ def as_text(value: Json, name: str, row: Row) -> str:
 
 
 def is_empty(value: Json) -> bool:
-    """A cell with nothing in it, which pandas writes as NaN."""
+    """Whether a cell is empty. pandas writes an empty cell as NaN."""
     return (
         value is None
         or (isinstance(value, float) and math.isnan(value))
@@ -59,7 +59,7 @@ def is_empty(value: Json) -> bool:
 
 
 def parsed(value: Json) -> Json:
-    """What a cell spells out as JSON, or as pandas and `datasets` write it to CSV. Anything else stays as it is."""
+    """Parses a JSON cell, or a Python literal as pandas and `datasets` write to CSV. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -71,7 +71,7 @@ def as_list(value: Json, name: str, row: Row) -> list[Json]:
     if value is None or value == "" or value != value:
         return []
     if not isinstance(items := parsed(value), list | tuple):
-        advice = " Save the data as JSONL or Parquet." * isinstance(value, str)
+        advice = " Save the data as JSONL or Parquet." if isinstance(value, str) else ""
         raise row.error(f"`{name}` should be a list, not {excerpt(repr(value), 60)}.{advice}")
     return list(items)
 
@@ -91,12 +91,12 @@ def as_role(value: Json, row: Row) -> str:
 
 
 def holds_messages(value: Json) -> bool:
-    """A message or a list of them, as it is or spelled out in a spreadsheet's cell."""
+    """Whether the value is a message or a list of them, either parsed or serialized in a spreadsheet cell."""
     if isinstance(value, str):
         if not (_WRITTEN_MESSAGES.match(value) or MESSAGE_LIST.match(value)):
             return False
         if isinstance(value := parsed(value), str):
-            return value.lstrip().startswith("[")  # a list that does not parse is refused, and not trained on as text
+            return value.lstrip().startswith("[")  # a malformed list must raise later, not be trained on as text
     first = value[0] if isinstance(value, list) and value else value
     fields = {str(key).lower(): item for key, item in first.items()} if isinstance(first, dict) else {}
     # Other objects have such keys too, as a flight has `from`.

@@ -1,4 +1,4 @@
-"""Streams JSON with its lines: a value a line, the items of one array, or a whole table in one object."""
+"""Streams JSON rows with their line numbers, from JSONL, from one array, or from a table stored as one object."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rlhf.data.readers.cells import MESSAGE_LIST
-from rlhf.data.readers.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, numbered, too_deep, too_large, within_limits
+from rlhf.data.readers.rows import MAX_BYTES, MAX_RECORD_CHARACTERS, Row, numbered, too_deep, too_large, within_limits
 from rlhf.errors import InputError, excerpt
 from rlhf.text_files import open_bytes
 from rlhf.types import Json
@@ -17,7 +17,7 @@ from rlhf.types import Json
 log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 18
-_NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # joined files keep their byte-order marks, DOS files an end mark
+_NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")  # also skips the BOMs of concatenated files and DOS's EOF mark
 
 
 def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collection[str] = ()) -> Iterator[Row]:
@@ -37,7 +37,7 @@ def json_rows(file: TextIO, path: Path, one_per_line: bool, known_names: Collect
 
 
 def refuse_oversized_table(path: Path) -> None:
-    """Before anything slower reads the file. Two objects side by side show that it holds records, and no table."""
+    """Fails fast on a huge single-object table. Two adjacent objects show that the file holds records instead."""
     with open_bytes(path) as file:
         start = file.read(_BLOCK)
         if not re.match(rb"(\xef\xbb\xbf)?\s*\{[^\0]", start):
@@ -49,16 +49,16 @@ def refuse_oversized_table(path: Path) -> None:
 
 def _check_size(path: Path) -> None:
     with open_bytes(path) as file:
-        blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_HELD // _BLOCK + 1)
-        if sum(map(len, blocks)) > MAX_HELD:
+        blocks = itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_BYTES // _BLOCK + 1)
+        if sum(map(len, blocks)) > MAX_BYTES:
             raise InputError(
-                f"{path} starts with one JSON object, and is over the limit of {MAX_HELD // 10**6} MB for a table in "
-                "one object. Save it as JSONL."
+                f"{path} starts with one JSON object, and is over the limit of {MAX_BYTES // 10**6} MB for a "
+                "table in one object. Save it as JSONL."
             )
 
 
 def _table(row: Row, known_names: Collection[str]) -> Iterable[Json] | None:
-    """The records in a file's only object, unless it is itself a record."""
+    """Returns the records in a file's only object, or None if that object is itself a record."""
 
     def known(value: Json) -> list[Json]:
         return [value[name] for name in value if name.strip().lower() in known_names] if isinstance(value, dict) else []
@@ -69,31 +69,31 @@ def _table(row: Row, known_names: Collection[str]) -> Iterable[Json] | None:
         except (ValueError, TypeError):
             raise row.error(f"the columns {excerpt(str(list(names)))} differ in length. Fill each one.") from None
 
-    whole: dict[str, Json] = row.value
-    firsts = [cell[0] if isinstance(cell, list) and cell else cell for cell in known(whole)]
-    if not all(isinstance(cell, list | dict) for cell in known(whole)) or any(
+    root: dict[str, Json] = row.value
+    firsts = [cell[0] if isinstance(cell, list) and cell else cell for cell in known(root)]
+    if not all(isinstance(cell, list | dict) for cell in known(root)) or any(
         isinstance(first, dict) and {"role", "from"} & set(map(str.lower, first)) for first in firsts
     ):
         return None
-    if whole and all(isinstance(cell, dict) for cell in whole.values()):
-        if not firsts and (known(next(iter(whole.values()))) or all(map(str.isdecimal, whole))):  # pandas' `index`
-            return whole.values()
-        index = dict.fromkeys(key for column in whole.values() for key in column)  # and its `columns`
-        aligned = all(len(column) == len(index) for column in whole.values())
-        if all(map(str.isdecimal, index)) or (aligned and len(whole) * len(index) > 1):
-            return ({name: column.get(key) for name, column in whole.items()} for key in index)
-    lists = {name: cell for name, cell in whole.items() if isinstance(cell, list)}
-    if lists.keys() - {"index"} == {"columns", "data"}:  # pandas' `split`
+    if root and all(isinstance(cell, dict) for cell in root.values()):
+        if not firsts and (known(next(iter(root.values()))) or all(map(str.isdecimal, root))):  # pandas' `index` orient
+            return root.values()
+        index = dict.fromkeys(key for column in root.values() for key in column)  # pandas' `columns` orient
+        aligned = all(len(column) == len(index) for column in root.values())
+        if all(map(str.isdecimal, index)) or (aligned and len(root) * len(index) > 1):
+            return ({name: column.get(key) for name, column in root.items()} for key in index)
+    lists = {name: cell for name, cell in root.items() if isinstance(cell, list)}
+    if lists.keys() - {"index"} == {"columns", "data"}:  # pandas' `split` orient
         return records(list(map(str, lists["columns"])), lists["data"])
     wrapped = [name for name, items in lists.items() if items and known(items[0])]
     if len(wrapped) > 1:
         raise row.error(f"holds several lists of records, {excerpt(str(wrapped))}. Save each as a file of its own.")
     if wrapped or (len(lists) == 1 and not firsts):
         name = (wrapped or list(lists))[0]
-        if others := [other for other in whole if other not in (name, "schema")]:  # pandas' `table` has a schema
+        if others := [other for other in root if other not in (name, "schema")]:  # pandas' `table` has a schema
             log.warning("%s: reading the records in `%s`, and not %s.", row.where, name, excerpt(str(others)))
         return lists[name]
-    return records(lists, zip(*lists.values(), strict=True)) if len(lists) == len(whole) else None
+    return records(lists, zip(*lists.values(), strict=True)) if len(lists) == len(root) else None
 
 
 def _unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
@@ -116,7 +116,7 @@ class _Stream:
         return f"{self.path}, line {self.line}"
 
     def peek(self) -> str:
-        """Skips blanks and returns the next character, or nothing at the end."""
+        """Skips whitespace and returns the next character, or an empty string at the end."""
         while not (found := _NOT_BLANK.search(self.buffer, self.position)):
             self._advance(len(self.buffer))
             if not self._read_more():
@@ -154,7 +154,7 @@ class _Stream:
                 line = self.line + self.buffer.count("\n", self.position, error.pos)
                 start = f", in the record that starts on line {self.line}" if line != self.line else ""
                 cause = f"{error.msg.removesuffix(' at')}{start}"
-                raise InputError(f"{self.path}, line {line}: not valid JSON ({cause}). Mend or remove it.") from None
+                raise InputError(f"{self.path}, line {line}: not valid JSON ({cause}). Fix or remove it.") from None
             except KeyError as error:
                 raise InputError(f"{self.where}: the key `{error.args[0]}` is given twice. Keep one.") from None
             except RecursionError:
@@ -167,7 +167,7 @@ class _Stream:
                 return row
 
     def _read_table(self, may_be_one: bool) -> None:
-        """For a value that is too long to be a record. The file is measured first, since parsing it takes far more."""
+        """Loads a value that is too long to be a record. Checks the file's size first, as parsing costs far more."""
         if not may_be_one:
             raise too_large(self.where)
         _check_size(self.path)

@@ -1,4 +1,4 @@
-"""A task of `reasoning-gym` as prompts. Each keeps what the task needs to score it in the column `gym`."""
+"""Generates prompts from a `reasoning-gym` task. The `gym` column keeps what the task needs to score each one."""
 
 import functools
 import json

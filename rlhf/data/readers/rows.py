@@ -11,16 +11,16 @@ from rlhf.types import Json
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 200
 MAX_MESSAGES = 50_000
-ROWS_TO_JUDGE_BY = 200  # what a column means
-MAX_HELD = 256_000_000  # of a file at once, in formats that cannot be read a record at a time
+ROWS_TO_SNIFF = 200  # the rows that are inspected to infer what a column means
+MAX_BYTES = 256_000_000  # the most of a file in memory at once, for formats that cannot be read by record
 
 
 @dataclass(frozen=True)
 class Row:
     value: Json
     where: str  # the file and line, for messages
-    from_arrow: bool = False  # which gives every object of a column the keys of all the others
-    checks_weights: bool = True  # of its messages, which only training on replies reads
+    from_arrow: bool = False  # Arrow pads each object in a column with the keys of all the others
+    checks_weights: bool = True  # validate message weights, which matter only when training on replies
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
@@ -31,11 +31,11 @@ class Rows:
     """A data set that was found, and not yet read."""
 
     rows: Iterator[Row]
-    inputs: list[object]  # what decides its content, as the cache takes it
+    inputs: list[object]  # the cache key's inputs, which determine its content
 
 
 def numbered(values: Iterable[Json], origin: str) -> Iterator[Row]:
-    from_arrow = hasattr(values, "features")  # as a data set of `datasets` has
+    from_arrow = hasattr(values, "features")  # true for a `datasets.Dataset`
     return (Row(value, f"{origin}, row {number}", from_arrow) for number, value in enumerate(values, start=1))
 
 
@@ -70,4 +70,4 @@ def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
             raise too_large(f"{path}, line {number}")
         if "\0" in line:
             raise InputError(f"{path}, line {number}: holds NUL bytes. It is not text, or it needs an `encoding`.")
-        yield line.removeprefix("\ufeff").removesuffix("\x1a")  # joined files keep their marks; DOS files end in one
+        yield line.removeprefix("\ufeff").removesuffix("\x1a")  # strips concatenated files' BOMs and DOS's EOF

@@ -10,7 +10,7 @@ from rlhf.config.schema import Dataset
 from rlhf.data.readers.arrow_rows import arrow_rows, datasets_rows
 from rlhf.data.readers.builtin import BUILTIN
 from rlhf.data.readers.cells import MESSAGE_LIST
-from rlhf.data.readers.folders import SUFFIXES, data_files, unpacked
+from rlhf.data.readers.folders import SUFFIXES, data_files, uncompressed
 from rlhf.data.readers.json_rows import json_rows, refuse_oversized_table
 from rlhf.data.readers.reasoning_gym import PREFIX, gym_rows, gym_task
 from rlhf.data.readers.rows import Row, Rows, bounded_lines, numbered
@@ -29,38 +29,38 @@ def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
 
 def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = False) -> Rows:
     path = Path(spec.path).expanduser()
-    folder, suffix = path / (spec.data_dir or ""), unpacked(path).suffix
+    folder, suffix = path / (spec.data_dir or ""), uncompressed(path).suffix
     if spec.path.startswith("builtin:"):
         name = spec.path.removeprefix("builtin:")
         if name not in BUILTIN:
             raise InputError(f"There is no built-in data set `{name}`. {suggest(name, BUILTIN)}")
-        _warn_of_options(spec, "a built-in set", used="")
+        _warn_unused_options(spec, "a built-in set", used="")
         return Rows(numbered(BUILTIN[name](), spec.path), [])
     if spec.path.startswith(PREFIX):
-        _warn_of_options(spec, "a generated set", used="args")
+        _warn_unused_options(spec, "a generated set", used="args")
         gym_task(name := spec.path.removeprefix(PREFIX), spec.args)
         return Rows(numbered(gym_rows(name, spec.args), spec.path), [version("reasoning-gym")])
     if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
-        _warn_of_options(spec, "this file", used)
+        _warn_unused_options(spec, "this file", used)
         return Rows(_file_rows(path, spec.encoding, known_names, sheet=spec.subset), [path])
     if (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
-        _warn_of_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
+        _warn_unused_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
         return datasets_rows(spec, saved=folder)
     if folder.is_dir():
-        _warn_of_options(spec, "a folder", used="data_dir split subset encoding")
+        _warn_unused_options(spec, "a folder", used="data_dir split subset encoding")
         files = data_files(folder, spec, only_named)
         return Rows((row for file in files for row in _file_rows(file, spec.encoding, known_names)), [*files])
     if path.is_dir():
         raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")
     if suffix not in SUFFIXES and re.fullmatch(HUB_ID, spec.path):
-        _warn_of_options(spec, "a Hub set", used="data_dir split subset revision")
+        _warn_unused_options(spec, "a Hub set", used="data_dir split subset revision")
         return datasets_rows(spec, saved=None)
-    neighbours = [str(other) for other in path.parent.glob("*") if unpacked(other).suffix in SUFFIXES]
+    neighbours = [str(other) for other in path.parent.glob("*") if uncompressed(other).suffix in SUFFIXES]
     raise InputError(f"{spec.path}: no such file or folder. {suggest(path, neighbours) if neighbours else ''}")
 
 
-def _warn_of_options(spec: Dataset, source: str, used: str) -> None:
+def _warn_unused_options(spec: Dataset, source: str, used: str) -> None:
     for option in ("subset", "split", "revision", "data_dir", "encoding", "args"):
         if getattr(spec, option) and option not in used.split():
             log.warning("%s: `%s` has no effect on %s.", spec.path, option, source)
@@ -69,7 +69,7 @@ def _warn_of_options(spec: Dataset, source: str, used: str) -> None:
 def _file_rows(
     path: Path, encoding: str | None, known_names: Collection[str], sheet: str | None = None
 ) -> Iterator[Row]:
-    if (suffix := unpacked(path).suffix) not in SUFFIXES:
+    if (suffix := uncompressed(path).suffix) not in SUFFIXES:
         raise InputError(f"{path}: unknown kind of file. Save it as one of {', '.join(SUFFIXES)}.")
     with open_bytes(path) as start:
         if start.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
@@ -83,7 +83,7 @@ def _file_rows(
             refuse_oversized_table(path)
         with open_text(path, encoding) as file:
             if suffix == ".txt":
-                suffix = _kind_of_text(path, file.encoding, known_names)
+                suffix = _sniff_suffix(path, file.encoding, known_names)
             if suffix == ".txt":
                 lines = enumerate(bounded_lines(file, path), start=1)
                 yield from (Row(line.removesuffix("\n"), f"{path}, line {at}") for at, line in lines if line.strip())
@@ -93,8 +93,8 @@ def _file_rows(
                 yield from json_rows(file, path, suffix != ".json", known_names)
 
 
-def _kind_of_text(path: Path, encoding: str, known_names: Collection[str]) -> str:
-    """Excel's "Unicode Text" and whatever Notepad saves end in .txt."""
+def _sniff_suffix(path: Path, encoding: str, known_names: Collection[str]) -> str:
+    """Detects the real format of a .txt file, since Excel's "Unicode Text" and Notepad both use that suffix."""
     with open_text(path, encoding) as file:
         head = file.read(1 << 16).lstrip("\ufeff \t\n").lower()
     first, *others = [line for line in head.split("\n", 30)[:30] if line] or [""]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal, TextIO
 
-from rlhf.data.readers.rows import MAX_HELD, MAX_RECORD_CHARACTERS, Row, bounded_lines, too_large
+from rlhf.data.readers.rows import MAX_BYTES, MAX_RECORD_CHARACTERS, Row, bounded_lines, too_large
 from rlhf.errors import InputError, brief, excerpt, suggest
 from rlhf.text_files import open_bytes, open_text
 
@@ -19,22 +19,22 @@ _HEADER_SEARCH_LINES = 30
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
-def table_rows(file: TextIO, path: Path, usual_delimiter: str, known_names: Collection[str]) -> Iterator[Row]:
+def table_rows(file: TextIO, path: Path, default_delimiter: str, known_names: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = bounded_lines(file, path)
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
-    readings = {
+    by_delimiter = {
         delimiter: [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in head]
-        for delimiter in [usual_delimiter, ",", ";", "\t", "|"]
+        for delimiter in [default_delimiter, ",", ";", "\t", "|"]
     }
     if not any(line.strip() for line in head):
         return
-    skipped, delimiter = _find_header(readings, f"{path}, line", known_names)
+    skipped, delimiter = _find_header(by_delimiter, f"{path}, line", known_names)
     reader = csv.reader(
         itertools.chain(head[skipped:], lines),
         delimiter=delimiter,
         strict=True,
-        skipinitialspace=f"{delimiter} " in _QUOTED_CELL.sub("x", head[skipped]),  # then all of it is typed so
+        skipinitialspace=f"{delimiter} " in _QUOTED_CELL.sub("x", head[skipped]),  # rows follow the header's style
         quoting=_tsv_quoting(path, file.encoding, skipped) if delimiter == "\t" else csv.QUOTE_MINIMAL,
     )
 
@@ -66,8 +66,8 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
 
     try:
         with open_bytes(path) as file:
-            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_HELD:
-                raise InputError(f"{path}: unpacks to over the limit of {MAX_HELD:,} bytes. Save it as CSV.")
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_BYTES:
+                raise InputError(f"{path}: unpacks to over the limit of {MAX_BYTES:,} bytes. Save it as CSV.")
             # A formula that Excel never ran has no result. pandas saves any text that starts with = as one.
             results, typed = (openpyxl.load_workbook(file, read_only=True, data_only=only) for only in (True, False))
             for sheet in (*results.worksheets, *typed.worksheets):
@@ -89,7 +89,7 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
                 for cell, source in zip(cells, sources, strict=True):
                     value = source if cell.value is None and cell.data_type == "n" else cell.value
                     text = str(value).upper() if isinstance(value, bool) else "" if value is None else str(value)
-                    texts.append(unescape(text).replace("\r\n", "\n").removesuffix(" 00:00:00" * cell.is_date))
+                    texts.append(unescape(text).replace("\r\n", "\n").removesuffix(" 00:00:00" if cell.is_date else ""))
                     formatted = cell.data_type in "nd" and cell.number_format not in ("General", "@", "0")
                     if text and not warned and (warned := formatted or value != cell.value):
                         log.warning(
@@ -107,7 +107,7 @@ def _sheet_cells(path: Path, name: str | None, known_names: Collection[str]) -> 
 
 
 def _tsv_quoting(path: Path, encoding: str, skipped: int) -> Literal[0, 3]:
-    """Excel and pandas quote cells, most scripts do not. Those leave stray quotes, and a whole row on every line."""
+    """Detects quoting. Excel and pandas quote cells; most scripts do not, leaving stray quotes and one row per line."""
     widths, stray, opening = set(), False, False
     with open_text(path, encoding) as file:
         for line in filter(str.strip, itertools.islice(bounded_lines(file, path), skipped, None)):
@@ -116,18 +116,18 @@ def _tsv_quoting(path: Path, encoding: str, skipped: int) -> Literal[0, 3]:
             opening |= any(cell.startswith('"') for cell in cells)
     if not (stray and opening) or len(widths) > 1 or widths == {1}:
         return csv.QUOTE_MINIMAL
-    log.warning("%s: its quotation marks do not enclose whole cells, so they are text, and each line is a row.", path)
+    log.warning("%s: its quotation marks do not enclose entire cells, so they are text, and each line is a row.", path)
     return csv.QUOTE_NONE
 
 
-def _find_header(readings: dict[str, list[list[str]]], place: str, known_names: Collection[str]) -> tuple[int, str]:
-    """The first line that names a known column, and the delimiter that splits it."""
-    head = next(iter(readings.values()))
+def _find_header(by_delimiter: dict[str, list[list[str]]], place: str, known_names: Collection[str]) -> tuple[int, str]:
+    """Returns the index of the first line that names a known column, and the delimiter that splits it."""
+    head = next(iter(by_delimiter.values()))
     filled = [index for index, cells in enumerate(head) if "".join(cells).strip(",;\t ")] or [0]
     candidates = [
         (index, delimiter, sum(bool(cell.strip()) for cell in lines[index]))
         for index in filled
-        for delimiter, lines in readings.items()
+        for delimiter, lines in by_delimiter.items()
         if any(cell.strip().lower() in known_names for cell in lines[index])
     ]
     if not candidates:
@@ -144,7 +144,7 @@ def _find_header(readings: dict[str, list[list[str]]], place: str, known_names: 
 
 
 def _under_header(rows: Iterator[Row], delimiter: str | None) -> Iterator[Row]:
-    """Names the cells of each row by those of the first. A sheet has no delimiter, and omits empty last cells."""
+    """Keys each row's cells by the header row. An Excel sheet has no delimiter, and omits trailing empty cells."""
     first = next(rows)
     header = [name.strip() for name in first.value]
     named = [name.lower() for name in header if name]

@@ -1,1 +1,1 @@
-"""From conversations to tokens through a chat template, and from a reply back to its tool calls."""
+"""Tokenizes conversations through a chat template, and parses the tool calls in a reply."""

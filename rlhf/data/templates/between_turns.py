@@ -1,7 +1,7 @@
-"""The tokens that stand between one turn of the policy and its next.
+"""Builds the tokens between one policy turn and the next.
 
-A conversation is never rendered again, since a template may rewrite its earlier turns. What follows a reply is read off
-a short stand-in conversation instead, and appended to the ids that were sampled.
+A conversation is never re-rendered, since a template may rewrite its earlier turns. Instead, the text that follows a
+reply is taken from a short dummy conversation, and appended to the sampled ids.
 """
 
 from collections.abc import Sequence
@@ -15,47 +15,47 @@ from rlhf.data.templates.template import any_of
 from rlhf.types import Message, Record, ToolCall
 
 _QUESTION = Message(role="user", content="Question")
-_CHARACTERS_PER_TOKEN = 64  # at most, so that a huge output is cut before it is tokenized
+_CHARACTERS_PER_TOKEN = 64  # an upper bound, used to truncate a huge output before it is tokenized
 
 
 class BetweenTurns:
     def __init__(self, chat: ChatFormat) -> None:
         self.chat = chat
-        # Also tags such as `</tool_response>`, which are not special, yet would let a tool's output forge a turn.
+        # This includes tags such as `</tool_response>`, which are not special but would let a tool forge a turn.
         self._control = any_of({*chat.control_ids, *chat.template.own_tokens})
 
     def ids(self, prompt: Record, last_id: int, observations: Sequence[Message]) -> list[int]:
-        """From a turn that ended in `last_id` up to where the next begins. A turn that is still open is closed."""
+        """Returns the tokens from a turn that ended in `last_id` to the start of the next. Closes an open turn."""
         if not self.chat.templated:
             return self.chat.literal("".join(f"\n\n{message['content']}" for message in observations) + "\n\n").ids
         rendering = self._rendering(prompt, [_QUESTION, _reply_before(observations), *observations])
         _, closing, rest = rendering.around(1)
-        pieces = (closing + rest).split(rendering.escape)  # apart, so that no control token can form
+        pieces = (closing + rest).split(rendering.escape)  # encoded separately, so that no control token can form
         drafts = [Draft(piece, [], list, set(), rendering.escape) for piece in pieces]
         ids = [token for encoded in self.chat.encode(drafts) for token in encoded.ids]
         return ids[1:] if closing and ids[0] == last_id else ids
 
     def check(self, prompt: Record, observations: Sequence[Message]) -> None:
-        """Raises `LeftOut` unless the stand-in gives the text that ends a whole, longer conversation."""
+        """Raises `LeftOut` unless the dummy conversation ends in the same text as a longer one."""
         if not self.chat.templated:
             return
         exchange = [_reply_before(observations), *observations]
-        short, whole = (self._rendering(prompt, [_QUESTION, *exchange * count]) for count in (1, 3))
-        whole.check_complete()
+        short, longer = (self._rendering(prompt, [_QUESTION, *exchange * count]) for count in (1, 3))
+        longer.check_complete()
         _, closing, rest = short.around(1)
-        if not rest or not whole.text.endswith(closing + rest):
+        if not rest or not longer.text.endswith(closing + rest):
             raise LeftOut("what the chat template writes between two turns depends on the turns before them")
 
     def shortened(self, text: str, limit: int) -> str:
-        """An observation of at most `limit` tokens, and a note if it was longer."""
-        text = text.encode(errors="replace").decode()  # a tokenizer refuses half of a surrogate pair
+        """Truncates an observation to `limit` tokens, and appends a note if it was longer."""
+        text = text.encode(errors="replace").decode()  # tokenizers reject unpaired surrogates
         start = text[: limit * _CHARACTERS_PER_TOKEN]
         offsets = self.chat.literal(start).offsets
         kept = start[: offsets[limit][0]] if len(offsets) > limit else start
         return text if kept == text else f"{kept}\n[{len(text) - len(kept)} more characters were cut]"
 
     def _rendering(self, prompt: Record, messages: list[Message]) -> Rendering:
-        # Some templates list the tools before the user's latest message, and here they stay where they first stood.
+        # Some templates list the tools before the latest user message. Here they must stay in their first position.
         tools = prompt.tools if messages[-1]["role"] == "tool" else []
         record = replace(prompt, messages=messages, tools=tools, prefill="")
         return Rendering(self.chat.template, record, "new reply", self._control)

@@ -1,7 +1,6 @@
-"""Conversations as tokens, in the format of one tokenizer."""
+"""Tokenizes conversations in the chat format of one tokenizer."""
 
 import bisect
-import functools
 import json
 import logging
 import re
@@ -9,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, cast
 
 from tokenizers import AddedToken, Encoding, Tokenizer
@@ -36,9 +36,9 @@ OPEN_ASSISTANT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-_REASONING_TAGS = (OPEN, CLOSE)  # data holds them and rewards read them, even where they are special
+_REASONING_TAGS = (OPEN, CLOSE)  # kept as text even if special, since data and rewards use them
 _MARK_TOKENS = 32
-_switching = threading.Lock()  # of a tokenizer's mode, since sampling and scoring may each have a thread
+_tokenizer_lock = threading.Lock()  # guards the tokenizer's mode, since sampling and scoring may run in parallel
 
 
 def add_control_tokens(tokenizer: "PreTrainedTokenizerFast", tokens: Sequence[str]) -> None:
@@ -59,7 +59,7 @@ class ChatFormat:
         template_options: Mapping[str, Json] | None = None,
         end_ids: Sequence[int] = (),
     ) -> None:
-        """`end_ids` are those at which the model is known to stop, beside the tokenizer's EOS."""
+        """`end_ids` are the tokens at which the model is known to stop, besides the tokenizer's EOS."""
         self.tokenizer, self.is_chosen = tokenizer, choice != "auto"
         vocabulary = tokenizer.get_vocab()
         framing = f"{tokenizer.chat_template}{OPEN_ASSISTANT_TOKENS}"
@@ -101,33 +101,33 @@ class ChatFormat:
     @property
     def turn_end_ids(self) -> tuple[int, ...]:
         """The tokens that end the assistant's turn."""
-        with suppress(Refused):  # then each record is refused too, and the user is told there
+        with suppress(Refused):  # then each record fails too, and the error is reported there
             return tuple(self.tokenizer.convert_tokens_to_ids(self.template.frame({}).stops if self.templated else []))
         return ()
 
     def inputs(self) -> list[object]:
-        """What decides the tokens of a text, as the cache takes it."""
+        """Returns the cache key's inputs: everything that determines the tokens of a text."""
         own = type(self).__name__, self.name, self.is_chosen, self._eos, sorted(self._starts, key=str), self.control_ids
         return [own, self._backend.to_str(), *self.template.inputs()]
 
     def draft_prompt(self, record: Record) -> Draft:
-        """The text after which the assistant speaks."""
+        """Renders the prompt, up to where the assistant starts to write."""
         if not self.templated:
-            draft = self._joined(replace(record, messages=record.answered("").messages), apart=False)
+            draft = self._draft_plain(replace(record, messages=record.answered("").messages), separate=False)
             return replace(draft, trained=[], add_eos=False, contents=lambda: draft.contents()[:-1])
         source = record.answered("") if record.prefill else record
         rendering = Rendering(self.template, source, "prefill" if record.prefill else "new reply", self._control)
         rendering.check_complete()
         return Draft(rendering.text, [], rendering.contents, rendering.notes, rendering.escape)
 
-    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
-        """A finished conversation. The assistant's words are trained, with the token that ends each of its turns.
+    def draft(self, record: Record, separate: bool = False, close: bool = True) -> Draft:
+        """Renders a finished conversation. The assistant's text is trained, with the token that ends each turn.
 
-        With no template, a reply continues a lone prompt directly, unless `apart` puts a blank line between them.
+        With no template, a reply directly continues a lone prompt, unless `separate` puts a blank line between them.
         With `close`, a template that leaves the last turn open gets the token that would end it.
         """
         if not self.templated:
-            return self._joined(record, apart)
+            return self._draft_plain(record, separate)
         rendering = Rendering(self.template, record, "closed", self._control)
         rendering.check_complete()
         replies = [reply for index in _trained(record) if (reply := rendering.reply(index, close))]
@@ -139,44 +139,44 @@ class ChatFormat:
         return Draft(rendering.text, spans, contents, rendering.notes, rendering.escape)
 
     def draft_document(self, text: str) -> Draft:
-        return self._joined(Record([Message(role="assistant", content=text)]), apart=False)
+        return self._draft_plain(Record([Message(role="assistant", content=text)]), separate=False)
 
     def encode(self, drafts: Sequence[Draft]) -> list[Encoded]:
         short = [draft for draft in drafts if len(draft.text) <= WINDOW]
-        whole = [draft.text for draft in short if draft.escape and draft.escape not in draft.text]
-        with _switching:
+        unescaped = [draft.text for draft in short if draft.escape and draft.escape not in draft.text]
+        with _tokenizer_lock:
             self._backend.encode_special_tokens = False
-            rendered = iter(self._backend.encode_batch(whole, add_special_tokens=False))
+            rendered = iter(self._backend.encode_batch(unescaped, add_special_tokens=False))
             self._backend.encode_special_tokens = self.name != "raw"
             plain = iter(self._backend.encode_batch([draft.text for draft in short if not draft.escape]))
         encoded = []
         for draft in drafts:
             if draft.escape and draft.escape in draft.text:
-                encoded.append(self._in_pieces(draft))
+                encoded.append(self._encode_escaped(draft))
             elif len(draft.text) > WINDOW:
-                encoded.append(self._long(draft))
+                encoded.append(self._encode_long(draft))
             elif draft.escape:
                 encoding = next(rendered)
-                encoded.append(Encoded(draft, encoding.ids, functools.partial(_end_of, encoding)))
+                encoded.append(Encoded(draft, encoding.ids, partial(_end_of, encoding)))
             else:
                 encoding = next(plain)
                 ends = [end for _, end in encoding.offsets]
-                encoded.append(self._framed(draft, encoding.ids, ends, encoding.special_tokens_mask))
+                encoded.append(self._finalize(draft, encoding.ids, ends, encoding.special_tokens_mask))
         return encoded
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode([self._explained(self.draft_prompt, messages)])[0].ids
+        return self.encode([self._try_draft(self.draft_prompt, messages)])[0].ids
 
-    def conversation(self, messages: Sequence[Message], apart: bool = False) -> Tokens:
-        return self.encode([self._explained(functools.partial(self.draft, apart=apart), messages)])[0].tokens()
+    def conversation(self, messages: Sequence[Message], separate: bool = False) -> Tokens:
+        return self.encode([self._try_draft(partial(self.draft, separate=separate), messages)])[0].tokens()
 
     def document(self, text: str) -> list[int]:
         return self.encode([self.draft_document(text)])[0].ids
 
     def for_scoring(self, record: Record, limit: int, finished: bool = True) -> tuple[list[int], bool]:
-        """A conversation as a reward model reads it, and whether it was too long. It cannot be left out.
+        """Returns a reward model's input ids, and whether they were truncated. An overlong record is never skipped.
 
-        A reply that is not `finished` gets no token that would end it.
+        A reply that is not `finished` gets no end-of-turn token.
         """
 
         def ended(draft: Draft) -> Draft:
@@ -188,7 +188,7 @@ class ChatFormat:
             rendering = Rendering(self.template, record, "closed", self._control)
             draft = Draft(rendering.text, [], list, set(), rendering.escape)
         else:
-            draft = self._joined(record, apart=not record.plain, strict=False)
+            draft = self._draft_plain(record, separate=not record.plain, strict=False)
         ids = self.encode([ended(draft)])[0].ids
         if len(ids) <= limit:
             return ids, False
@@ -199,61 +199,60 @@ class ChatFormat:
 
     def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
         """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
-        with _switching:
+        with _tokenizer_lock:
             self._backend.encode_special_tokens = self.name != "raw"
             return self._backend.encode(text, pair, add_special_tokens=framed)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
-        decode = functools.partial(self._backend.decode, skip_special_tokens=not keep_special)
-        context = [] if self.templated and self._ends_a_frame(after) else list(after[-4:])
-        head, whole = decode(context), decode([*context, *ids])
-        return whole[len(head) :] if whole.startswith(head) else decode(list(ids))
+        decode = partial(self._backend.decode, skip_special_tokens=not keep_special)
+        context = [] if self.templated and self._starts_new_reply(after) else list(after[-4:])
+        head, full = decode(context), decode([*context, *ids])
+        return full[len(head) :] if full.startswith(head) else decode(list(ids))
 
     def reply_text(self, ids: Sequence[int], prompt: Sequence[int] = ()) -> str:
-        """As rewards read it: with no control tokens, and with its reasoning in `<think>` tags under any template."""
+        """Decodes a reply for rewards: without control tokens, and with any reasoning in `<think>` tags."""
         if not self.templated or self.template.reasoning.are_tags:
             return self.decode(ids, prompt)
-        return self.without_marks(self.decode(ids, prompt, keep_special=True), self.opens_reasoning(prompt))
+        return self.strip_markers(self.decode(ids, prompt, keep_special=True), self.opens_reasoning(prompt))
 
-    def without_marks(self, text: str, in_reasoning: bool = False) -> str:
-        """The same for text that was decoded with its control tokens."""
+    def strip_markers(self, text: str, in_reasoning: bool = False) -> str:
+        """Like `reply_text`, for text that was already decoded with its control tokens."""
         marks = self.template.reasoning
-        tagged = (
-            marks.as_tags(marks.opening * in_reasoning + text) if not marks.are_tags else OPEN * in_reasoning + text
-        )
-        return self._control.sub("", tagged.removeprefix(OPEN * in_reasoning))
+        text = marks.opening + text if in_reasoning else text
+        tagged = text if marks.are_tags else marks.as_tags(text)
+        return self._control.sub("", tagged.removeprefix(OPEN) if in_reasoning else tagged)
 
     def opens_reasoning(self, prompt: Sequence[int]) -> bool:
-        """Whether the template has begun the reply's reasoning for it."""
+        """Whether the prompt ends by opening the reply's reasoning block."""
         end = self._backend.decode(list(prompt[-_MARK_TOKENS:]), skip_special_tokens=False)
         return end.rstrip().endswith(self.template.reasoning.opening)
 
-    def _ends_a_frame(self, prompt: Sequence[int]) -> bool:
-        """Whether a reply starts after `prompt`, and does not go on from a prefill."""
-        return not prompt or prompt[-1] == self._last_of_frame
+    def _starts_new_reply(self, prompt: Sequence[int]) -> bool:
+        """Whether a new reply starts after `prompt`, rather than continuing a prefill."""
+        return not prompt or prompt[-1] == self._last_prompt_token
 
-    @functools.cached_property
-    def _last_of_frame(self) -> int | None:
+    @cached_property
+    def _last_prompt_token(self) -> int | None:
         with suppress(InputError):
             return self.prompt([Message(role="user", content="?")])[-1]
         return None
 
-    def _explained(self, draft: Callable[[Record], Draft], messages: Sequence[Message]) -> Draft:
+    def _try_draft(self, draft: Callable[[Record], Draft], messages: Sequence[Message]) -> Draft:
         try:
             return draft(Record(list(messages)))
         except LeftOut as cause:
             raise InputError(
                 f"{self.tokenizer.name_or_path} cannot take the conversation that starts "
-                f"{excerpt(messages[0]['content'], 60)!r}: {cause}. Mend the data, or set `model.chat_format`."
+                f"{excerpt(messages[0]['content'], 60)!r}: {cause}. Fix the data, or set `model.chat_format`."
             ) from None
 
-    def _joined(self, record: Record, apart: bool, strict: bool = True) -> Draft:
-        """The texts alone. The last one is followed by EOS."""
+    def _draft_plain(self, record: Record, separate: bool, strict: bool = True) -> Draft:
+        """Joins the messages' texts without a template. The last one is followed by EOS."""
         messages, notes = record.messages, set()
         if strict and any("tool_calls" in message for message in messages):
             raise LeftOut(f"the {self.name} format has no tool calls")
-        separator = "\n\n" if self.name != "raw" and (apart or len(messages) > 2) else ""
+        separator = "\n\n" if self.name != "raw" and (separate or len(messages) > 2) else ""
         contents, start = [], 0
         for index, message in enumerate(messages):
             contents.append(Content(message["role"], start, start + len(message["content"]), index))
@@ -272,9 +271,9 @@ class ChatFormat:
             notes.add(f"have template options, which the {self.name} format leaves out")
         return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
 
-    def _long(self, draft: Draft) -> Encoded:
+    def _encode_long(self, draft: Draft) -> Encoded:
         def with_control_tokens(text: str) -> Encoding:
-            with _switching:
+            with _tokenizer_lock:
                 self._backend.encode_special_tokens = False
                 return self._backend.encode(text, add_special_tokens=False)
 
@@ -285,20 +284,20 @@ class ChatFormat:
         own = [index for index, is_added in enumerate(frame.special_tokens_mask) if not is_added]
         before, after = frame.ids[: own[0]], frame.ids[own[-1] + 1 :]
         added = [1] * len(before) + [0] * len(ids) + [1] * len(after)
-        return self._framed(draft, [*before, *ids, *after], [0] * len(before) + [*ends] + [0] * len(after), added)
+        return self._finalize(draft, [*before, *ids, *after], [0] * len(before) + [*ends] + [0] * len(after), added)
 
-    def _framed(self, draft: Draft, ids: list[int], ends: list[int], added: list[int]) -> Encoded:
-        """What the tokenizer puts before the text counts as ending at 0, and what follows as one character more."""
+    def _finalize(self, draft: Draft, ids: list[int], ends: list[int], added: list[int]) -> Encoded:
+        """Tokens added before the text end at offset 0, and those added after it end one character past it."""
         after = len(draft.text) + 1
         ends = [after if index and added[index] else end for index, end in enumerate(ends)]
-        if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text brought its own
+        if ids[1:2] == ids[:1] and added[:2] == [1, 0] and ids[0] in self._starts:  # raw text has its own BOS
             ids, ends = ids[1:], ends[1:]
         if draft.add_eos and self._eos is not None and ids[-1:] != [self._eos]:
             ids, ends = [*ids, self._eos], [*ends, after]
         return Encoded(draft, ids, ends.__getitem__)
 
-    def _in_pieces(self, draft: Draft) -> Encoded:
-        """The template's control tokens become ids, and those that were typed in a message are spelled out."""
+    def _encode_escaped(self, draft: Draft) -> Encoded:
+        """Encodes the template's control tokens as ids, and those typed inside a message as plain text."""
         ids: list[int] = []
         ends: list[int] = []
         offset = 0
@@ -316,9 +315,9 @@ class ChatFormat:
 
 
 class Seq2SeqFormat(ChatFormat):
-    """The encoder gets the conversation so far, and the decoder the last reply, each framed by the tokenizer."""
+    """The encoder gets the conversation so far, and the decoder the last reply, each with its special tokens."""
 
-    def draft(self, record: Record, apart: bool = False, close: bool = True) -> Draft:
+    def draft(self, record: Record, separate: bool = False, close: bool = True) -> Draft:
         prompt = self.draft_prompt(replace(record, messages=record.messages[:-1], prefill=""))
         return replace(prompt, reply=record.messages[-1]["content"])
 
@@ -353,7 +352,7 @@ def _end_of(encoding: Encoding, token: int) -> int:
 
 
 def _private_backend(tokenizer: "PreTrainedTokenizerFast", not_special: set[str]) -> Tokenizer:
-    # Offsets must cover every character, blanks too, for spans of text to map to tokens.
+    # Offsets must cover every character, including whitespace, for spans of text to map to tokens.
     source = tokenizer.backend_tokenizer.to_str().replace('"trim_offsets":true', '"trim_offsets":false')
     if not_special:
         values = json.loads(source)

@@ -18,34 +18,34 @@ class Draft:
     text: str
     trained: list[Span]
     contents: Callable[[], list[Content]]  # needed only to truncate
-    notes: set[str]  # what the user should know of this record
-    escape: str = ""  # from a template: the character that breaks typed control tokens
+    notes: set[str]  # warnings about this record
+    escape: str = ""  # set by templates: the character that breaks up control tokens typed in a message
     add_eos: bool = False
-    reply: str | None = None  # for an encoder-decoder model, which takes it apart from the prompt
+    reply: str | None = None  # for an encoder-decoder model, which takes the reply separately
 
 
 @dataclass
 class Encoded:
     draft: Draft
     ids: list[int]
-    end_of: Callable[[int], int]  # where in the text a token ends; few are asked for, and listing all is slow
+    end_of: Callable[[int], int]  # a token's end offset in the text; lazy, since listing all of them is slow
 
     def tokens(self, limit: int | None = None, side: Side = "left", spare: int = 0) -> Tokens:
-        whole = self._whole()
-        if limit is None or len(whole) + spare * (side != "right") <= limit:
-            return whole
-        return truncate(whole, self._contents(), limit, side, spare)[0]
+        full = self._untruncated()
+        if limit is None or len(full) + (0 if side == "right" else spare) <= limit:
+            return full
+        return truncate(full, self._contents(), limit, side, spare)[0]
 
     def kept_ids(self, limit: int, side: Side) -> dict[int, list[int] | None]:
-        """What truncation leaves of each message whose place is known, by its index. None is all of it."""
-        whole, contents = self._whole(), self._contents()
-        _, kept = truncate(whole, contents, limit, side)
+        """Maps each located message's index to the ids that survive truncation, or to None if all of them do."""
+        full, contents = self._untruncated(), self._contents()
+        _, kept = truncate(full, contents, limit, side)
         masks = {content: kept[content.start : content.end] for content in contents}
         return {
-            c.message: None if mask.all() else whole.ids[c.start : c.end][mask].tolist() for c, mask in masks.items()
+            c.message: None if mask.all() else full.ids[c.start : c.end][mask].tolist() for c, mask in masks.items()
         }
 
-    def _whole(self) -> Tokens:
+    def _untruncated(self) -> Tokens:
         trained = np.zeros(len(self.ids), bool)
         for span in self.draft.trained:
             trained[slice(*self._covering(*span))] = True

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, and a reply's text with `<think>` tags in place of those marks."""
+"""The markers that a model puts around its reasoning, and their conversion to `<think>` tags."""
 
 import re
 from collections.abc import Collection
@@ -12,15 +12,15 @@ OPEN, CLOSE = "<think>", "</think>"
 class ReasoningMarks:
     opening: str = OPEN
     closing: str = CLOSE
-    next_header: str = ""  # where reasoning is a message of its own: what starts the next message
-    answer_opening: str = ""  # where the answer has a channel too: what names that
+    next_header: str = ""  # if reasoning is a separate message: the header of the next message
+    answer_opening: str = ""  # if the answer has a channel too: the header of that channel
 
     @property
     def are_tags(self) -> bool:
         return (self.opening, self.closing) == (OPEN, CLOSE)
 
     def answer_start(self, text: str, in_reasoning: bool = False) -> int:
-        """Where the last reasoning ends, which is the end of `text` if it never does."""
+        """Returns the offset at which the last reasoning block ends, or the end of `text` if it is still open."""
         opened = text.rfind(self.opening)
         if self.are_tags and (closed := text.rfind(CLOSE)) > opened:
             return closed + len(CLOSE)
@@ -29,7 +29,7 @@ class ReasoningMarks:
         return len(text) if (closed := text.find(self.closing, opened + 1)) < 0 else closed + len(self.closing)
 
     def as_tags(self, text: str) -> str:
-        text = self._thought.sub(lambda found: OPEN + found[1].strip("\n") + CLOSE * bool(found[2]), text)
+        text = self._thought.sub(lambda found: OPEN + found[1].strip("\n") + (CLOSE if found[2] else ""), text)
         return self._headers.sub("", text)
 
     @cached_property
@@ -44,7 +44,7 @@ class ReasoningMarks:
         return re.compile("|".join(headers) or "(?!)")
 
 
-# For models whose template does not write the reasoning back, with the token that tells each.
+# The markers of models whose template does not render reasoning, keyed by a token that identifies each.
 _KNOWN = {
     "[/THINK]": ReasoningMarks("[THINK]", "[/THINK]"),
     "<channel|>": ReasoningMarks("<|channel>thought", "<channel|>"),
@@ -61,6 +61,6 @@ def known_marks(tokens: Collection[str]) -> ReasoningMarks:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The `<think>` block that a reply starts with, and its answer."""
+    """Splits a reply into the content of its leading `<think>` block and its answer."""
     thought, closed, answer = text.lstrip().partition(CLOSE)
     return (thought.removeprefix(OPEN).strip(), answer.lstrip()) if closed and thought.startswith(OPEN) else ("", text)

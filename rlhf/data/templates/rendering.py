@@ -1,7 +1,7 @@
-"""One conversation as a template's text, and where each of its messages lies there.
+"""Renders one conversation with a chat template, and locates each message in the text.
 
-Templates take replies apart, so a reply is never searched for or marked. It is what stands between the generation
-prompt and the token that ends the turn. The other messages are marked, and the marks must change nothing else.
+Templates rewrite replies, so a reply is never searched for or marked: it is the text between the generation prompt and
+the end-of-turn token. The other messages are located by inserting marks, which must change nothing else.
 """
 
 import bisect
@@ -23,18 +23,18 @@ T = TypeVar("T")
 
 TYPED_CONTROL = "hold control tokens, which stay text. If you formatted the text yourself, set `model.chat_format: raw`"
 DROPPED_REASONING = "hold reasoning that the chat format leaves out, so it is not trained"
-# Without these a reply answers another prompt, or skips the reasoning that the data is there to teach.
+# Without these parts, a reply answers a different prompt, or skips the reasoning that the data should teach.
 LOST_SYSTEM = "have a system message that the chat template leaves out"
 LOST_TOOLS = "have tools, which the chat format leaves out"
 LOST_REASONING = "hold reasoning in their last reply that the chat format leaves out, so it is not trained"
-LOSSES = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
+LOST_PARTS = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
 _RECENT_MESSAGES = 8
 _UNCLEAR = "its turns cannot be told apart in the chat template's text"
 
 
 @dataclass(frozen=True)
 class Reply:
-    spans: list[Span]  # what is trained, with the token that ends the turn
+    spans: list[Span]  # the trained text, including the end-of-turn token
     content: Span  # the same without that token
 
 
@@ -51,19 +51,19 @@ class Rendering:
             self.messages, self.options, self.prefill = self._escaped(
                 (record.messages, options, record.prefill), control
             )
-        marks = template.has_own_marks and ending == "closed"
-        self.text, self._own_spans = template.render_with_marks(self.messages, self.options, ending, marks)
+        spans = template.has_generation_tags and ending == "closed"
+        self.text, self._generation_spans = template.render_with_spans(self.messages, self.options, ending, spans)
         self._rendered = self.text  # `text` may gain a missing stop token
 
     def check_complete(self) -> None:
-        """Templates pass over what they do not know."""
+        """Checks that nothing is missing from the text, since templates silently skip what they do not support."""
         messages = self.messages
         if any("tool_calls" in m for m in messages) and self._ignores([_without(m, "tool_calls") for m in messages]):
             raise LeftOut("the chat template does not render tool calls")
         for role in ("user", "tool", "system"):
             own = [message["content"].strip() for message in messages if message["role"] == role]
-            doubtful = own and (role == "tool" or not self._holds_in_order(own))
-            if doubtful and self._ignores([m | {"content": self._mark} if m["role"] == role else m for m in messages]):
+            suspect = own and (role == "tool" or not self._contains_in_order(own))
+            if suspect and self._ignores([m | {"content": self._mark} if m["role"] == role else m for m in messages]):
                 if role != "system":
                     raise LeftOut(f"the chat template does not render {role} messages")
                 self.notes.add(LOST_SYSTEM)
@@ -74,15 +74,15 @@ class Rendering:
                 )
 
     def reply(self, index: int, close: bool = True) -> Reply | None:
-        """None if the template's own marks leave it untrained. With `close`, `text` gains a stop that it lacks."""
+        """Locates a reply, or returns None if it is in no generation block. `close` appends a missing stop token."""
         message = self.messages[index]
         start, limit = self._region(index)
-        begin = bisect.bisect(self._own_spans, start, key=itemgetter(1))
-        end = bisect.bisect_left(self._own_spans, limit, key=itemgetter(0))
-        own = [(first, last) for first, last in self._own_spans[begin:end] if first < last]
-        if self.template.has_own_marks and not own:
+        begin = bisect.bisect(self._generation_spans, start, key=itemgetter(1))
+        end = bisect.bisect_left(self._generation_spans, limit, key=itemgetter(0))
+        own = [(first, last) for first, last in self._generation_spans[begin:end] if first < last]
+        if self.template.has_generation_tags and not own:
             return None
-        if own and not (self._floor(start) <= own[0][0] and own[-1][1] <= limit):
+        if own and not (self._previous_message_end(start) <= own[0][0] and own[-1][1] <= limit):
             raise LeftOut(_UNCLEAR)
         start = own[0][0] if own else start
         stop, end = self._stop(index, start, limit, close)
@@ -93,33 +93,34 @@ class Rendering:
             if (found := self.text.find(begun, max(0, start - len(begun)), stop)) < 0:
                 raise LeftOut("the chat template rewrites its prefill")
             start = found + len(begun)
-            start += len(trail := self.prefill.partition(begun)[2]) * self.text.startswith(trail, start)
+            if self.text.startswith(trail := self.prefill.partition(begun)[2], start):
+                start += len(trail)
             spans = [(max(first, start), last) for first, last in spans if last > start]
         return Reply(spans, (start, stop))
 
     def around(self, index: int) -> tuple[str, str, str]:
-        """A reply's text, the token that ends its turn, and all that follows."""
+        """Returns a reply's text, the token that ends its turn, and everything after that."""
         start, limit = self._region(index)
         stop, end = self._stop(index, start, limit, close=False)
         return self.text[start:stop], self.text[stop:end], self.text[end:]
 
     def contents(self) -> list[Content]:
-        """The text of each user and tool message."""
-        places = {code: position for position, code in self._marks}
+        """Locates the text of each user and tool message."""
+        offsets = {code: offset for offset, code in self._marks}
         return [
-            Content(message["role"], places[2 * index], places[2 * index + 1], index)
+            Content(message["role"], offsets[2 * index], offsets[2 * index + 1], index)
             for index, message in enumerate(self.messages)
-            if message["role"] in ("user", "tool") and {2 * index, 2 * index + 1} <= places.keys()
+            if message["role"] in ("user", "tool") and {2 * index, 2 * index + 1} <= offsets.keys()
         ]
 
     def _region(self, index: int) -> Span:
-        """From where a reply starts to where the next message's text does."""
-        if self._follows_nothing(index):
-            if not (places := self._places.get(2 * index)) or self.messages[index].get("reasoning_content"):
+        """Returns the span from the start of a reply to the start of the next message's text."""
+        if self._lacks_generation_prompt(index):
+            if not (indices := self._mark_indices.get(2 * index)) or self.messages[index].get("reasoning_content"):
                 raise LeftOut(_UNCLEAR)
-            later = (self._marks[place] for place in range(places[0], len(self._marks)))
-            return self._marks[places[0]][0], next((at for at, code in later if code > 2 * index + 1), len(self.text))
-        if index == len(self.messages) - 1 and not self._own_spans:
+            later = (self._marks[mark_index] for mark_index in range(indices[0], len(self._marks)))
+            return self._marks[indices[0]][0], next((at for at, code in later if code > 2 * index + 1), len(self.text))
+        if index == len(self.messages) - 1 and not self._generation_spans:
             prompt = self.template.render(self.messages[:index], self.options, "new reply")
             if self.text.startswith(prompt):
                 return len(prompt), len(self.text)
@@ -130,20 +131,20 @@ class Rendering:
 
     def _region_after(self, marked: list[Message]) -> Span:
         *before, opening = self.template.render(marked, self.options, "new reply").split(self._mark)
-        if before and int(before[-1]) not in self._places:
+        if before and int(before[-1]) not in self._mark_indices:
             raise LeftOut(_UNCLEAR)
-        place = self._places[int(before[-1])][-1] if before else -1
-        start = self._marks[place][0] if before else 0
-        limit = self._marks[place + 1][0] if place + 1 < len(self._marks) else len(self.text)
+        mark_index = self._mark_indices[int(before[-1])][-1] if before else -1
+        start = self._marks[mark_index][0] if before else 0
+        limit = self._marks[mark_index + 1][0] if mark_index + 1 < len(self._marks) else len(self.text)
         for candidate in (opening, opening.removesuffix(self.template.frame(self.options).optional_opening)):
             if self.text.startswith(candidate, start, limit):
                 return start + len(candidate), limit
         raise LeftOut(_UNCLEAR)
 
     def _recent(self, index: int) -> list[int]:
-        """The first messages and those just before `index`. Rendering all of them for each reply would be quadratic.
+        """Returns the first messages and those just before `index`, since rendering all for each reply is quadratic.
 
-        An even number is left out, between two replies, so that the roles still follow each other as they did.
+        An even number of messages is skipped, between two replies, so that the roles still alternate as they did.
         """
         first = next(at for at, message in enumerate(self.messages) if message["role"] == "assistant")
         for resume in range(index - _RECENT_MESSAGES, max(first, index - 4 * _RECENT_MESSAGES), -1):
@@ -151,13 +152,13 @@ class Rendering:
                 return [*range(first), *range(resume, index)]
         return list(range(index))
 
-    def _floor(self, start: int) -> int:
-        """Where the text of the message before `start` ends."""
+    def _previous_message_end(self, start: int) -> int:
+        """Returns the end offset of the last message before `start`."""
         earlier = reversed(range(bisect.bisect(self._marks, start, key=itemgetter(0))))
-        return next((self._marks[place][0] for place in earlier if self._marks[place][1] % 2), 0)
+        return next((self._marks[mark_index][0] for mark_index in earlier if self._marks[mark_index][1] % 2), 0)
 
     def _stop(self, index: int, start: int, limit: int, close: bool) -> Span:
-        """Where the token that ends a turn lies."""
+        """Returns the span of the token that ends a turn."""
         message, frame = self.messages[index], self.template.frame(self.options)
         answer = _answer(message)
         after = found + len(answer) if (found := self.text.find(answer, start, limit)) >= 0 else start
@@ -166,10 +167,11 @@ class Rendering:
         if frame.inner_stop and (found := self.text.rfind(frame.inner_stop, after, limit)) >= 0:
             return found, found + len(frame.inner_stop)
         if frame.missing_stop and index == len(self.messages) - 1:
-            self.text += (frame.missing_call_stop if "tool_calls" in message else frame.missing_stop) * close
+            if close:
+                self.text += frame.missing_call_stop if "tool_calls" in message else frame.missing_stop
             return limit, len(self.text)
         if frame.missing_stop and (found := self.text.rfind(frame.before_question, after, limit)) >= 0:
-            return found, found  # only text stands between the turns
+            return found, found  # the turns are separated only by plain text
         raise LeftOut("the chat template does not end its turn")
 
     def _check_reply(self, index: int, trained: str) -> None:
@@ -185,15 +187,15 @@ class Rendering:
         is_ignored = self._ignores_reply(index)
         if is_ignored and names:
             self.notes.add("hold text beside a tool call, which the chat template leaves out")
-        elif is_ignored or self._own_spans:
+        elif is_ignored or self._generation_spans:
             raise LeftOut("the chat template does not render or mark the reply")
 
-    def _holds_in_order(self, texts: list[str]) -> bool:
+    def _contains_in_order(self, texts: list[str]) -> bool:
         position = 0
         return all((position := self.text.find(text, position)) >= 0 for text in texts)
 
     def _ignores_reply(self, index: int) -> bool:
-        """Tried on the messages around it, where the template takes them alone."""
+        """Whether editing a reply leaves the text unchanged. Renders only nearby messages if the template allows."""
         message, end = self.messages[index], min(index + _RECENT_MESSAGES, len(self.messages))
         changed = message | {"content": message["content"] + "x"}
         before, after = [self.messages[each] for each in self._recent(index)], self.messages[index + 1 : end]
@@ -210,16 +212,15 @@ class Rendering:
         except Refused:
             return False
 
-    def _follows_nothing(self, index: int) -> bool:
-        """Whether a reply has no generation prompt of its own before it."""
+    def _lacks_generation_prompt(self, index: int) -> bool:
         return index == 0 or self.messages[index - 1]["role"] == "assistant"
 
     @cached_property
     def _marked(self) -> list[Message]:
-        """Message i has the codes 2i and 2i + 1 around its text. They go inside the blanks, which may be trimmed."""
+        """Wraps message i in the codes 2i and 2i + 1, inside its outer whitespace, which a template may trim."""
         marked = []
         for index, message in enumerate(self.messages):
-            if message["role"] != "assistant" or (self._follows_nothing(index) and self.ending != "prefill"):
+            if message["role"] != "assistant" or (self._lacks_generation_prompt(index) and self.ending != "prefill"):
                 text = message["content"]
                 before, words, after = text.partition(text.strip()) if text.strip() else (text, "", "")
                 first, last = (f"{self._mark}{code}{self._mark}" for code in (2 * index, 2 * index + 1))
@@ -239,15 +240,15 @@ class Rendering:
         return marks
 
     @cached_property
-    def _places(self) -> dict[int, list[int]]:
-        """Where each code is in `_marks`."""
-        places: dict[int, list[int]] = {}
-        for place, (_, code) in enumerate(self._marks):
-            places.setdefault(code, []).append(place)
-        return places
+    def _mark_indices(self) -> dict[int, list[int]]:
+        """The indices in `_marks` of each code."""
+        indices: dict[int, list[int]] = {}
+        for mark_index, (_, code) in enumerate(self._marks):
+            indices.setdefault(code, []).append(mark_index)
+        return indices
 
     def _escaped(self, value: T, control: re.Pattern[str]) -> T:
-        """Breaks each typed control token with a character that is dropped after tokenizing has passed it over."""
+        """Breaks up each typed control token with a character that is removed again during tokenization."""
         if isinstance(value, str):
             return control.sub(lambda found: found[0][0] + self.escape + found[0][1:], value)  # type: ignore[return-value]
         if isinstance(value, Mapping):

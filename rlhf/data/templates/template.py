@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, and what trial conversations show of how it opens and closes a turn."""
+"""Wraps a tokenizer's chat template, and renders dummy conversations to learn how it opens and closes a turn."""
 
 import json
 import re
@@ -22,9 +22,9 @@ Span = tuple[int, int]
 Ending = Literal["closed", "new reply", "prefill"]
 
 _QUESTION, _REPLY, _THOUGHT = "\U0010fff0", "\U0010fff1", "\U0010fff2"
-# The form is empty where it is not spelled out in the call.
-_CLOCK = re.compile(r"""strftime_now(?!\s+is\b)(?:\(\s*['"]([^'"\\]+)['"]\s*\))?""")
-_OWN_MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# The captured date format is empty if the call does not give it as a literal.
+_STRFTIME = re.compile(r"""strftime_now(?!\s+is\b)(?:\(\s*['"]([^'"\\]+)['"]\s*\))?""")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 class Refused(LeftOut):
@@ -35,12 +35,12 @@ class Refused(LeftOut):
 class Frame:
     """What a template writes around a reply."""
 
-    optional_opening: str  # ends the generation prompt, yet need not start a finished reply, as `<think>`
+    optional_opening: str  # ends the generation prompt, but may be absent from a finished reply, like `<think>`
     stops: tuple[str, ...]  # the tokens that end a turn
     inner_stop: str  # ends an earlier turn, but also a part of one, such as the reasoning
-    before_question: str  # all between a reply and the user's next message
-    after_last_reply: str  # all that follows it
-    missing_stop: str  # for a last reply, if the template closes a turn only by opening the next
+    before_question: str  # the text between a reply and the next user message
+    after_last_reply: str  # the text after the last reply
+    missing_stop: str  # the stop to add to a last reply, if the template closes a turn only by opening the next
     missing_call_stop: str  # the same after a tool call
 
     @cached_property
@@ -59,12 +59,12 @@ class Template:
         added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._token = any_of(added)
         self._frames: dict[str, Frame] = {}
-        self.has_own_marks = bool(_OWN_MARKS.search(str(tokenizer.chat_template)))
+        self.has_generation_tags = bool(_GENERATION_TAG.search(str(tokenizer.chat_template)))
 
     def inputs(self) -> list[object]:
-        """What decides the text, as the cache takes it. That includes the date, in the form that is printed."""
+        """Returns the cache key's inputs: all that determines the text, including the date as it is printed."""
         source = str(self._tokenizer.chat_template)
-        dates = [datetime.now().strftime(form) if form else None for form in _CLOCK.findall(source)]
+        dates = [datetime.now().strftime(form) if form else None for form in _STRFTIME.findall(source)]
         return [(source, self._variables, sorted(self._ends), self._token.pattern, self._tokenizer.eos_token), *dates]
 
     def reads(self, variable: str) -> bool:
@@ -72,16 +72,16 @@ class Template:
 
     @cached_property
     def own_tokens(self) -> list[str]:
-        """The added tokens that it writes, special or not."""
+        """The added tokens that the template writes, special or not."""
         return sorted(set(self._token.findall(str(self._tokenizer.chat_template))))
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending = "closed") -> str:
-        return self.render_with_marks(messages, options, ending, marks=False)[0]
+        return self.render_with_spans(messages, options, ending, with_spans=False)[0]
 
-    def render_with_marks(
-        self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending, marks: bool
+    def render_with_spans(
+        self, messages: Sequence[Message], options: Mapping[str, Json], ending: Ending, with_spans: bool
     ) -> tuple[str, list[Span]]:
-        """The text of `apply_chat_template`, and with `marks` the spans of its `{% generation %}` blocks."""
+        """Returns the text of `apply_chat_template`, and optionally the spans of its `{% generation %}` blocks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         variables, messages = {**self._variables, **options}, list(map(self._with_reasoning, messages))
@@ -90,12 +90,12 @@ class Template:
             (text,), spans = render_jinja_template(
                 [conversation],
                 chat_template=self._tokenizer.get_chat_template(tools=variables.get("tools")),
-                return_assistant_tokens_mask=marks,
+                return_assistant_tokens_mask=with_spans,
                 add_generation_prompt=ending == "new reply",
                 continue_final_message=ending == "prefill",
                 **variables,
             )
-            return text, spans[0] if marks else []
+            return text, spans[0] if with_spans else []
 
         try:
             try:
@@ -111,13 +111,13 @@ class Template:
 
     @property
     def reasons(self) -> bool:
-        """Whether it has a place for reasoning."""
+        """Whether the template supports reasoning."""
         source = str(self._tokenizer.chat_template)
         return bool(self._written_marks) or self.reasoning.closing in source or self.reasoning.opening in source
 
     @cached_property
     def _written_marks(self) -> ReasoningMarks | None:
-        """What it writes around a reply's `reasoning_content`, if it writes that."""
+        """The markers that the template writes around a reply's `reasoning_content`, or None if it omits that."""
         question, reply = Message(role="user", content=_QUESTION), Message(role="assistant", content=_REPLY)
         if not self._tokenizer.chat_template:
             return None
@@ -135,7 +135,7 @@ class Template:
         if CLOSE in between:
             return ReasoningMarks()
         # A generation prompt may open the reasoning, which a plain reply then does not repeat.
-        start = len(re.sub(r"<[^<>]*$", "", _shared_start(prompt, plain, before)))
+        start = len(re.sub(r"<[^<>]*$", "", _common_prefix(prompt, plain, before)))
         opening, answer_opening = before[start:].strip(), plain[start:].strip()
         closing = next(iter(self._token.findall(between)), between.strip())
         if not opening:
@@ -144,7 +144,7 @@ class Template:
         return ReasoningMarks(opening, closing, header, "" if opening in answer_opening else answer_opening)
 
     def _with_reasoning(self, message: Message) -> Message:
-        """Templates differ in where they look for it, and one with marks of its own would take tags for text."""
+        """Moves reasoning to where this template looks for it. One with its own markers would treat tags as text."""
         is_tagged = message["role"] == "assistant" and message["content"].lstrip().startswith(OPEN)
         if is_tagged and self._written_marks and not self.reasoning.are_tags:
             thought, answer = split_reasoning(message["content"])
@@ -177,11 +177,11 @@ class Template:
             earlier = after_questions(reply, question, reply)[0]
         with suppress(Refused):
             reasoned = after_questions(reply | {"reasoning_content": _THOUGHT})[-1]
-        optional_opening = opening[len(_shared_start(opening, earlier, last, reasoned)) :]
+        optional_opening = opening[len(_common_prefix(opening, earlier, last, reasoned)) :]
 
         inner = self._token.findall(reasoned.partition(_THOUGHT)[2].partition(_REPLY)[0])
         between, after = earlier.partition(_REPLY)[2], last.partition(_REPLY)[2]
-        always = self._stop_among(_shared_start(between, after), inner)
+        always = self._stop_among(_common_prefix(between, after), inner)
         final_stop, earlier_stop = always or self._stop_among(after, inner), always or self._stop_among(between, ())
         missing = "" if final_stop else earlier_stop or self._tokenizer.eos_token or ""
         stops = [stop for stop in (final_stop, earlier_stop, missing) if stop and stop not in inner]
@@ -195,11 +195,11 @@ class Template:
             answered = after_questions(caller, result)[0].partition(_REPLY)[2]
             if not any(stop in called for stop in stops):
                 found = self._token.findall(answered.removeprefix(called))[:1] if missing else []
-                call_stop = "".join(found or self._token.findall(called)[-1:] * (not missing))
+                call_stop = "".join(found or ([] if missing else self._token.findall(called)[-1:]))
         return Frame(
             optional_opening,
             tuple(dict.fromkeys(filter(None, [*stops, call_stop]))),
-            earlier_stop * (earlier_stop in inner),
+            earlier_stop if earlier_stop in inner else "",
             between,
             after,
             missing,
@@ -207,7 +207,7 @@ class Template:
         )
 
     def _stop_among(self, text: str, inner: Collection[str]) -> str:
-        """Of several closing tokens, the one that the model stops at, or else the first."""
+        """Returns the closing token in `text` that the model stops at, or else the first one."""
         tokens = [token for token in self._token.findall(text) if token not in inner]
         return next((token for token in tokens if token in self._ends), tokens[0] if tokens else "")
 
@@ -216,7 +216,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
 
 
-def _shared_start(*texts: str) -> str:
+def _common_prefix(*texts: str) -> str:
     return commonprefix(texts)  # noqa: RUF071
 
 

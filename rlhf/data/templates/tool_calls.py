@@ -21,7 +21,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class Parsed:
-    content: str  # what stands before the calls, with any reasoning
+    content: str  # the text before the calls, with any reasoning
     calls: list[Function]
 
 
@@ -29,7 +29,7 @@ Parse = Callable[[Sequence[int], Sequence[int]], Parsed]  # takes the ids before
 
 
 def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
-    """transformers' own parser if the tokenizer has a `response_template`. Raises `LeftOut` if there can be none."""
+    """Uses transformers' parser if the tokenizer has a `response_template`. Raises `LeftOut` if no parser fits."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     form = None if getattr(chat.tokenizer, "response_template", None) else form_of(chat, tools)
 
@@ -37,9 +37,9 @@ def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
         assert form
         marks, in_reasoning = chat.template.reasoning, chat.opens_reasoning(prompt)
         text = chat.decode(reply, prompt, keep_special=True)
-        answer = marks.answer_start(text, in_reasoning)  # a call inside the reasoning is only a thought
+        answer = marks.answer_start(text, in_reasoning)  # calls inside the reasoning are not run
         start, calls = form.read(text[answer:])
-        return Parsed(chat.without_marks(text[: answer + start] if calls else text, in_reasoning).rstrip(), calls)
+        return Parsed(chat.strip_markers(text[: answer + start] if calls else text, in_reasoning).rstrip(), calls)
 
     def parse(prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
         found = by_form(prompt, reply) if form else _by_transformers(chat, tools, prompt, reply)

@@ -1,4 +1,4 @@
-"""Shortens a conversation by the text of its messages, so that the system message and each turn's frame stay."""
+"""Truncates the text of a conversation's messages, keeping the system message and each turn's template tokens."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rlhf.data.readers.cells import LeftOut
 from rlhf.types import Tokens
 
-Side = Literal["left", "right", "none"]  # where a message is cut; with none, only whole exchanges go
+Side = Literal["left", "right", "none"]  # the side to truncate; "none" only drops entire exchanges
 Mask = NDArray[np.bool_]
 
 
@@ -23,13 +23,13 @@ class Content(NamedTuple):
 
 
 class TooLong(LeftOut):
-    """It cannot be made to fit."""
+    """The conversation cannot be truncated to fit."""
 
 
 def truncate(
     tokens: Tokens, contents: Sequence[Content], limit: int, side: Side, spare: int = 0
 ) -> tuple[Tokens, Mask]:
-    """Also returns which tokens stay.
+    """Returns the truncated tokens, and a mask of those that were kept.
 
     The prompt is cut as if the reply were `spare` tokens longer, so that ranked replies keep one prompt.
     """
@@ -51,7 +51,7 @@ def truncate(
 
 
 def _drop_exchanges(kept: Mask, contents: list[Content], excess: int) -> list[Content]:
-    """Returns the messages that stay. All user turns open alike, so the first one's opening serves a later one."""
+    """Drops the oldest exchanges and returns the rest. User turns all have the same header, so the first is reused."""
     questions = [content for content in contents if content.role == "user"] or contents[:1]
     first = questions[0].start
     resume = next((question for question in questions if question.start - first >= excess), questions[-1]).start
@@ -60,18 +60,18 @@ def _drop_exchanges(kept: Mask, contents: list[Content], excess: int) -> list[Co
 
 
 def _cut_exchange(kept: Mask, trained: Mask, contents: list[Content], limit: int, side: Side, spare: int) -> None:
-    """The question gives way down to half of the room. What follows it then loses its end."""
+    """Truncates the question, down to half of the room at most, and then the end of what follows it."""
     if (excess := int(kept.sum()) + spare - limit) <= 0:
         return
     question, *rest = contents if contents[0].role == "user" else [Content("user", 0, 0), *contents]
     length = question.end - question.start
     # The room is counted without what follows, which differs between ranked replies.
-    frame = int(kept[: rest[0].start].sum()) + len(kept) - rest[-1].end - length if rest else int(kept.sum()) - length
-    stays = min(length, max(length - excess, (limit - frame + 1) // 2))
-    if stays < min(length, max(1, limit // 16)):
+    fixed = int(kept[: rest[0].start].sum()) + len(kept) - rest[-1].end - length if rest else int(kept.sum()) - length
+    keep = min(length, max(length - excess, (limit - fixed + 1) // 2))
+    if keep < min(length, max(1, limit // 16)):
         raise _no_room(limit)
-    start = question.start + stays * (side == "right")
-    kept[start : start + length - stays] = False
+    start = question.start + keep if side == "right" else question.start
+    kept[start : start + length - keep] = False
     if not rest or kept.sum() <= limit:
         return
     if rest[-1].role == "assistant":
@@ -82,7 +82,7 @@ def _cut_exchange(kept: Mask, trained: Mask, contents: list[Content], limit: int
 
 
 def _cut_end(kept: Mask, trained: Mask, contents: list[Content], limit: int) -> None:
-    """The frame that closes the last reply closes the last one that still starts in time."""
+    """Truncates the last reply that starts within the limit, and closes it with the final reply's closing tokens."""
     last = contents[-1]
     room = limit - (len(kept) - last.end) + int((~kept).sum())
     if fitting := [content for content in contents if content.role == last.role and content.start < room]:

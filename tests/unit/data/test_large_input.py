@@ -50,13 +50,13 @@ def test_a_long_conversation_trains_what_rendering_each_whole_prefix_would(shape
 
 @pytest.mark.parametrize("shape", ["plain turns", "own marks", "keeps the last reasoning", "no turn end"])
 def test_the_messages_that_are_rendered_grow_with_the_turns_and_not_their_square(shape, monkeypatch):
-    chat, render, counts = ChatFormat(templates.tokenizer(shape)), Template.render_with_marks, []
+    chat, render, counts = ChatFormat(templates.tokenizer(shape)), Template.render_with_spans, []
 
     def counted(template, messages, *rest, **options):
         counts[-1] += len(messages)
         return render(template, messages, *rest, **options)
 
-    monkeypatch.setattr(Template, "render_with_marks", counted)
+    monkeypatch.setattr(Template, "render_with_spans", counted)
     for exchanges in (20, 200):
         counts.append(0)
         chat.draft(conversation(exchanges))
@@ -114,7 +114,7 @@ def test_a_table_in_one_object_is_measured_before_it_is_parsed(monkeypatch):
         read("cut.json")
     parsed, unique = [], json_rows._unique_keys
     monkeypatch.setattr(json_rows, "_unique_keys", lambda pairs: parsed.append(1) or unique(pairs))
-    monkeypatch.setattr(json_rows, "MAX_HELD", 10**5)
+    monkeypatch.setattr(json_rows, "MAX_BYTES", 10**5)
     with pytest.raises(InputError, match=r"over the limit of \d+ MB .* JSONL"):
         read("big.json.gz")
     assert not parsed

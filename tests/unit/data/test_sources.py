@@ -233,7 +233,7 @@ def test_a_workbook(caplog, monkeypatch):
     assert values("a.xlsx", subset="Sums") == expected and "cell A2" in caplog.text
     with pytest.raises(InputError, match="Did you mean `Sums`"):
         values("a.xlsx", subset="Sum")
-    monkeypatch.setattr(table_rows, "MAX_HELD", 1000)
+    monkeypatch.setattr(table_rows, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="unpacks to over the limit"):
         values("a.xlsx")
 
