@@ -16,18 +16,18 @@ T = TypeVar("T")
 
 
 class TimedOut(Exception):
-    """Apart from `TimeoutError`, which the user's own code may raise."""
+    """This is separate from `TimeoutError`, which the user's own code may raise."""
 
 
 class Caller:
-    """One for each episode. Its plain functions all run on one thread, as a database connection needs."""
+    """Runs one episode's calls. Synchronous ones all share a thread, as a database connection requires."""
 
     def __init__(self, seconds: float, slots: asyncio.Semaphore) -> None:
         self.seconds, self._slots, self.has_timed_out = seconds, slots, False
         self._worker: Worker | None = None
 
     async def __call__(self, work: Callable[[], object]) -> object:
-        """The result of `work`, awaited if need be. Waiting for a slot does not count against the limit."""
+        """Returns the result of `work`, awaited if needed. Waiting for a slot does not count against the limit."""
         async with self._slots:
             self._worker = self._worker or Worker("episode")
             try:
@@ -44,7 +44,7 @@ class Caller:
                 if not limit.expired():
                     raise
                 self.has_timed_out = True
-                self.close()  # nothing can stop a thread, so it is left behind
+                self.close()  # a thread cannot be killed, so it is abandoned
                 raise TimedOut from None
 
     def close(self) -> None:
@@ -61,14 +61,14 @@ def run_to_end(work: Coroutine[None, None, T], poll: Callable[[], None] = lambda
         future.cancel()
 
 
-def attempt(work: Coroutine[None, None, object], seconds: float) -> None:
-    """For tidying up, which neither a fault nor a blocked loop may hold up."""
+def run_best_effort(work: Coroutine[None, None, object], seconds: float) -> None:
+    """Runs cleanup for at most `seconds`, ignoring errors, even if the event loop is blocked."""
     futures.wait([future := asyncio.run_coroutine_threadsafe(work, user_loop())], seconds)
     future.cancel()
 
 
-def watching_the_loop(poll: Callable[[], None], seconds: float) -> Callable[[], None]:
-    """A `poll` that also raises once the loop has stood still for so long, since its own time limits then do too."""
+def with_loop_watchdog(poll: Callable[[], None], seconds: float) -> Callable[[], None]:
+    """Wraps `poll` to raise if the event loop is blocked for `seconds`, since its own timeouts then cannot fire."""
     answered, asked = threading.Event(), 0.0
     answered.set()
 

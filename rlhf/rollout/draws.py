@@ -1,4 +1,4 @@
-"""Draws tokens from random numbers that each rollout brings, several times faster than `torch.multinomial`."""
+"""Samples tokens using each rollout's own random numbers, several times faster than `torch.multinomial`."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _BLOCK = 128
 
 @dataclass(frozen=True)
 class Choice:
-    """From logits to tokens, their log-probs and the cutoffs, in fixed shapes and with no wait for the device."""
+    """Maps logits to tokens, their log-probs and the cutoffs, with static shapes and no device sync."""
 
     distribution: Distribution
     truncation: tuple[int, float] | None  # top-k and top-p
@@ -31,14 +31,14 @@ def noise_size(vocabulary: int) -> int:
 
 
 def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
-    """One index for each row of `probabilities` [n, vocabulary], given exponential `noise` [n, noise_size].
+    """Samples one index per row of `probabilities` [n, vocabulary], given exponential `noise` [n, noise_size].
 
-    The largest probability / noise wins with just that probability. One such race picks a block of tokens, and
-    another a token in it, so little noise is needed. Rounding almost never changes a winner, whereas it moves the
-    edges of a cumulative sum by more than a rare token's width: a rollout is the same in any batch and on any rank.
+    This is the Gumbel-max trick: argmax(probability / noise) is an exact sample. One argmax picks a block of tokens and
+    another a token in it, so little noise is needed. Rounding almost never changes an argmax, whereas it moves the
+    edges of a cumulative sum by more than a rare token's width. So a rollout is the same in any batch and on any rank.
     """
-    spare = -probabilities.shape[1] % _BLOCK
-    blocks = (F.pad(probabilities, (0, spare)) if spare else probabilities).unflatten(1, (-1, _BLOCK))
+    padding = -probabilities.shape[1] % _BLOCK
+    blocks = (F.pad(probabilities, (0, padding)) if padding else probabilities).unflatten(1, (-1, _BLOCK))
     noise = noise.clamp(min=1e-30)
     block = (blocks.sum(-1) / noise[:, _BLOCK:]).argmax(-1)
     within = blocks[torch.arange(len(blocks), device=blocks.device), block]
@@ -46,7 +46,7 @@ def draw(probabilities: Tensor, noise: Tensor) -> Tensor:
 
 
 def truncate_(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
-    """Zeroes the tokens outside top-k, then top-p. Returns the least probability [n] that stays; ties stay if k > 1."""
+    """Zeroes tokens outside top-k, then top-p. Returns the lowest kept probability [n]. Ties are kept if k > 1."""
     backend = backend_for(probabilities.device)
     if not top_k:
         return backend.keep_nucleus_(probabilities, top_p)

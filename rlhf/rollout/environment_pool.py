@@ -1,4 +1,4 @@
-"""Reuses the instances of an environment in TRL's form, which has no way to close one, as TRL does."""
+"""Reuses instances of a TRL-style environment, as TRL does, since that interface has no way to close one."""
 
 import asyncio
 import weakref
@@ -11,7 +11,7 @@ from rlhf.types import Json
 
 
 @dataclass
-class Seat:
+class PoolEntry:
     """An episode's thread, and the instance that was made on it."""
 
     caller: Caller
@@ -19,37 +19,37 @@ class Seat:
 
 
 class EnvironmentPool:
-    keeps_until_scored = False  # a reward reads the instances, so they must not be reset before it has
+    keeps_until_scored = False  # set if a reward reads the instances, which must then not be reset until it has
 
     def __init__(self, settings: Sampling, reuses: bool) -> None:
         self.settings, self.reuses, self._slots = settings, reuses, asyncio.Semaphore(settings.tool_concurrency)
-        self._idle: list[Seat] = []
-        self._unscored: dict[int, Seat] = {}  # by the id of the instance
+        self._idle: list[PoolEntry] = []
+        self._unscored: dict[int, PoolEntry] = {}  # by the id of the instance
         weakref.finalize(self, _close, self._idle)
 
-    def take(self, count: int) -> list[Seat]:
+    def take(self, count: int) -> list[PoolEntry]:
         if count + len(self._unscored) > self.settings.max_environments:
             raise BadSettings(too_many_environments(count + len(self._unscored), self.settings))
         return [
-            self._idle.pop() if self._idle else Seat(Caller(self.settings.tool_timeout, self._slots))
+            self._idle.pop() if self._idle else PoolEntry(Caller(self.settings.tool_timeout, self._slots))
             for _ in range(count)
         ]
 
-    def put_back(self, seats: list[Seat], is_scored: bool = False) -> None:
-        """For episodes that ended well. An instance that timed out may still be at work, so it is not reused."""
-        for seat in seats:
-            if not self.reuses or seat.caller.has_timed_out:
-                seat.caller.close()
+    def recycle(self, entries: list[PoolEntry], is_scored: bool = False) -> None:
+        """Takes back finished episodes' entries. An instance that timed out may still be running, so it is dropped."""
+        for entry in entries:
+            if not self.reuses or entry.caller.has_timed_out:
+                entry.caller.close()
             elif self.keeps_until_scored and not is_scored:
-                self._unscored[id(seat.instance)] = seat
+                self._unscored[id(entry.instance)] = entry
             else:
-                self._idle.append(seat)
+                self._idle.append(entry)
 
     def release(self, instances: list[object] | None = None) -> None:
-        """Once the rewards have read these instances, or with None all of them."""
+        """Frees these instances, or all if None, for reuse after the rewards have read them."""
         for key in list(self._unscored) if instances is None else map(id, instances):
-            if seat := self._unscored.pop(key, None):
-                self._idle.append(seat)
+            if entry := self._unscored.pop(key, None):
+                self._idle.append(entry)
 
 
 def too_many_environments(count: int, settings: Sampling) -> str:
@@ -59,6 +59,6 @@ def too_many_environments(count: int, settings: Sampling) -> str:
     )
 
 
-def _close(seats: list[Seat]) -> None:
-    for seat in seats:
-        seat.caller.close()
+def _close(entries: list[PoolEntry]) -> None:
+    for entry in entries:
+        entry.caller.close()

@@ -15,13 +15,13 @@ from rlhf.errors import InputError, RunError, ToolkitError, brief, excerpt, rais
 from rlhf.plugins import import_named
 from rlhf.resources import lack_of_descriptors
 from rlhf.rollout.calls import TimedOut
-from rlhf.rollout.environment_pool import Seat
+from rlhf.rollout.environment_pool import PoolEntry
 from rlhf.rollout.tools import Tools, as_text, import_tools
 from rlhf.types import Floats, Json, Record
 
 
 class EnvironmentClass:
-    """Checks the signatures, and makes no instance."""
+    """Validates the signatures of an environment class without instantiating it."""
 
     def __init__(
         self, reference: str, arguments: Mapping[str, Json], columns: Collection[str], given: Mapping[str, Json]
@@ -56,7 +56,7 @@ class EnvironmentClass:
 
     @property
     def described_tools(self) -> Tools:
-        """For their schemas, not to be called."""
+        """The tool methods, bound to a dummy instance. They give the schemas and must not be called."""
         return {name: self._method(name) for name in self.tool_names}
 
     def columns_for(self, record: Record) -> dict[str, Json]:
@@ -78,26 +78,26 @@ class EnvironmentClass:
 
 
 class Environment:
-    """One episode's instance. A fault in it is the user's to mend, and so ends the run."""
+    """One episode's environment instance. An error in it is a bug for the user to fix, so it ends the run."""
 
     _is_closed = False
 
-    def __init__(self, kind: EnvironmentClass, seat: Seat, record: Record) -> None:
-        self.kind, self.seat, self.caller, self.record = kind, seat, seat.caller, record
+    def __init__(self, kind: EnvironmentClass, entry: PoolEntry, record: Record) -> None:
+        self.kind, self.entry, self.caller, self.record = kind, entry, entry.caller, record
 
     @property
     def instance(self) -> Json:
-        return self.seat.instance
+        return self.entry.instance
 
     @property
     def tools(self) -> Tools:
         return {name: getattr(self.instance, name) for name in self.kind.tool_names}
 
     async def reset(self) -> Record:
-        """The prompt, with any text that the environment adds to its last user message."""
+        """Returns the prompt, with any text from the environment appended to its last user message."""
         record, kind = self.record, self.kind
         if self.instance is None:
-            self.seat.instance = await self._call("__init__", partial(kind.kind, **copy.deepcopy(kind.arguments)))
+            self.entry.instance = await self._call("__init__", partial(kind.kind, **copy.deepcopy(kind.arguments)))
         text = await self._call("reset", partial(self.instance.reset, **kind.columns_for(record)))
         if not isinstance(text, str | None):
             raise self._error("reset", f"returned {excerpt(repr(text), 60)}; return text or None")
@@ -105,8 +105,8 @@ class Environment:
             return record
         messages = copy.deepcopy(record.messages)
         last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-        is_apart = not kind.steps or not last["content"][-1:].strip() or text[0].isspace()
-        last["content"] += "\n\n" * (not is_apart) + text
+        is_separated = not kind.steps or not last["content"][-1:].strip() or text[0].isspace()
+        last["content"] += text if is_separated else "\n\n" + text
         return replace(record, messages=messages)
 
     async def step(self, reply: str) -> tuple[str, float | None, bool]:
@@ -129,7 +129,7 @@ class Environment:
         return self._number("get_reward", await self._call("get_reward", self.instance.get_reward))
 
     async def close(self) -> None:
-        """In TRL's form, a method of this name is a tool like any other."""
+        """In a TRL-style environment, a method called `close` is an ordinary tool, so it is not called here."""
         if self.kind.steps and hasattr(self.instance, "close") and not self._is_closed:
             self._is_closed = True
             await self._call("close", self.instance.close)
@@ -156,7 +156,7 @@ class Environment:
 
 
 class EnvironmentScorer:
-    """The reward of each turn, on that turn's last token."""
+    """Puts each turn's reward on that turn's last token."""
 
     sees_ids = True
 

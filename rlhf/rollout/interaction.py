@@ -1,4 +1,4 @@
-"""A run's tools and environment, which make episodes of many turns."""
+"""Runs multi-turn episodes with a run's tools and environment."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from rlhf.data.templates.between_turns import BetweenTurns
 from rlhf.data.templates.chat import Seq2SeqFormat
 from rlhf.data.templates.tool_calls import call_parser
 from rlhf.errors import BadSettings, InputError, RunError, excerpt
-from rlhf.rollout.calls import attempt, run_to_end, watching_the_loop
+from rlhf.rollout.calls import run_best_effort, run_to_end, with_loop_watchdog
 from rlhf.rollout.environment_pool import EnvironmentPool
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
 from rlhf.rollout.running_episode import EpisodeRules, RunningEpisode, tool_result
@@ -34,7 +34,7 @@ _CLOSING_SECONDS = 5
 
 
 class Interaction:
-    """Is checked against the chat format as it is made."""
+    """Holds the tools and the environment, and checks on construction that the chat format supports them."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Interaction:
         columns: Collection[str],
         given: Mapping[str, Json] = {},
     ) -> None:
-        self.settings, self.chat, self.in_step = config.sampling, encoder.chat, config.train.deterministic
+        self.settings, self.chat, self.lockstep = config.sampling, encoder.chat, config.train.deterministic
         self.tools, self.environment = import_own_code(config, columns, given)
         self.encoder = replace(encoder, tools=tool_schemas(config, columns, given))
         self.max_tokens = self.settings.max_episode_tokens or context or 2**31
@@ -66,14 +66,14 @@ class Interaction:
         )
 
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
-        """Resets an environment for each prompt, so that its faults show before any weights load."""
-        poll = watching_the_loop(lambda: None, self.settings.tool_timeout)
+        """Resets an environment for each prompt, so that errors show up before any weights load."""
+        poll = with_loop_watchdog(lambda: None, self.settings.tool_timeout)
         turns = []
         try:
-            for wave in self._waves(len(prompts)):
-                generators = [np.random.default_rng(0) for _ in prompts[wave]]
-                with self._started(prompts[wave], generators, poll, is_scored=True) as dialogues:
-                    turns += [dialogue.record for dialogue in dialogues]
+            for chunk in self._chunks(len(prompts)):
+                generators = [np.random.default_rng(0) for _ in prompts[chunk]]
+                with self._started(prompts[chunk], generators, poll, is_scored=True) as episodes:
+                    turns += [episode.record for episode in episodes]
         except RunError as error:
             raise InputError(f"{error} This was a trial call, before training.") from None
         return turns
@@ -85,16 +85,16 @@ class Interaction:
         generators: Sequence[np.random.Generator],
         poll: Callable[[], None] = lambda: None,
     ) -> tuple[list[Transcript], float]:
-        """Also returns the seconds in which the sampler had nothing to do but wait."""
-        waiting, poll = Waiting(self.in_step), watching_the_loop(poll, self.settings.tool_timeout)
+        """Returns the transcripts, and the seconds that the sampler spent idle."""
+        waiting, poll = Waiting(self.lockstep), with_loop_watchdog(poll, self.settings.tool_timeout)
         transcripts = []
-        for wave in self._waves(len(prompts)):
-            with self._started(prompts[wave], generators[wave], poll) as dialogues:
-                sampler.converse(dialogues, waiting, poll)
-            transcripts += [dialogue.transcript() for dialogue in dialogues]
+        for chunk in self._chunks(len(prompts)):
+            with self._started(prompts[chunk], generators[chunk], poll) as episodes:
+                sampler.converse(episodes, waiting, poll)
+            transcripts += [episode.transcript() for episode in episodes]
         return transcripts, waiting.idle_seconds
 
-    def _waves(self, count: int) -> list[slice]:
+    def _chunks(self, count: int) -> list[slice]:
         size = self.settings.max_environments
         return [slice(start, start + size) for start in range(0, count, size)]
 
@@ -106,22 +106,22 @@ class Interaction:
         poll: Callable[[], None],
         is_scored: bool = False,
     ) -> Iterator[list[RunningEpisode]]:
-        seats = self.pool.take(len(prompts))
-        dialogues = [RunningEpisode(self.rules, *each) for each in zip(prompts, generators, seats, strict=True)]
+        entries = self.pool.take(len(prompts))
+        episodes = [RunningEpisode(self.rules, *each) for each in zip(prompts, generators, entries, strict=True)]
         try:
-            self._start(dialogues, poll)
-            yield dialogues
-            run_to_end(gathered([dialogue.close() for dialogue in dialogues]), poll)
+            self._start(episodes, poll)
+            yield episodes
+            run_to_end(gathered([episode.close() for episode in episodes]), poll)
         except BaseException:
-            attempt(_drop(dialogues), _CLOSING_SECONDS)
+            run_best_effort(_abort(episodes), _CLOSING_SECONDS)
             raise
-        self.pool.put_back(seats, is_scored)
+        self.pool.recycle(entries, is_scored)
 
-    def _start(self, dialogues: Sequence[RunningEpisode], poll: Callable[[], None]) -> None:
-        records, cut = run_to_end(gathered([dialogue.reset() for dialogue in dialogues]), poll), Counter[str]()
-        for dialogue, record in zip(dialogues, records, strict=True):
+    def _start(self, episodes: Sequence[RunningEpisode], poll: Callable[[], None]) -> None:
+        records, cut = run_to_end(gathered([episode.reset() for episode in episodes]), poll), Counter[str]()
+        for episode, record in zip(episodes, records, strict=True):
             try:
-                dialogue.begin(dialogue.prompt if record is dialogue.prompt.record else self.encoder(record, cut)[0])
+                episode.begin(episode.prompt if record is episode.prompt.record else self.encoder(record, cut)[0])
             except LeftOut as cause:
                 raise BadSettings(
                     f"With the environment's text, the prompt {excerpt(record.opening, 80)!r} is of no use: {cause}. "
@@ -156,13 +156,13 @@ class Interaction:
 
 
 def tool_schemas(config: Config, columns: Collection[str], given: Mapping[str, Json] = {}) -> list[Json]:
-    """Of the functions and the environment's methods that the policy may call."""
+    """Returns the schemas of the functions and environment methods that the policy may call."""
     tools, environment = import_own_code(config, columns, given)
     return [schema_of(tool) for tool in (tools | (environment.described_tools if environment else {})).values()]
 
 
-async def _drop(dialogues: Sequence[RunningEpisode]) -> None:
-    await asyncio.gather(*(dialogue.drop() for dialogue in dialogues), return_exceptions=True)
+async def _abort(episodes: Sequence[RunningEpisode]) -> None:
+    await asyncio.gather(*(episode.abort() for episode in episodes), return_exceptions=True)
 
 
 def roll_out(
@@ -172,7 +172,7 @@ def roll_out(
     generators: Sequence[np.random.Generator],
     poll: Callable[[], None] = lambda: None,
 ) -> tuple[list[Transcript], float]:
-    """Like `Interaction.run`. With none, each episode is one turn."""
+    """Like `Interaction.run`, but without an `interaction` each episode is a single turn."""
     if not prompts:
         return [], 0.0
     if interaction:

@@ -1,4 +1,4 @@
-"""The decode loop: prompt ids in; sampled ids, their log-probs and the reason each response ended out."""
+"""The decode loop. It takes prompt ids, and returns sampled ids, their log-probs and each finish reason."""
 
 import itertools
 from collections import deque
@@ -22,7 +22,7 @@ from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 class _Row(NamedTuple):
     turn: Response
     dialogue: Dialogue | None = None
-    past: Past | None = None  # of its earlier turns
+    past: Past | None = None  # the KV cache of its earlier turns
 
 
 class LocalSampler(Sampler):
@@ -60,17 +60,18 @@ class LocalSampler(Sampler):
         slots = min(self._rows(model, max_tokens), len(rows))
         decoder = model.decoder(slots, max_tokens)
         live: list[_Row] = []
-        pasts: dict[int, Past] = {}  # of the dialogues that wait
+        pasts: dict[int, Past] = {}  # the KV caches of the dialogues that wait for a tool
         with prepacking(model):
             while queue or live or waiting:
                 poll()
-                # Each that waits holds its keys and values, so only so many may.
+                # Each waiting dialogue holds a KV cache, so their number is capped.
                 can_start = bool(queue) and (queue[0].past is not None or len(pasts) < slots)
                 for dialogue, goes_on in reversed(waiting.answered(is_idle=not live and not can_start)):
                     past = pasts.pop(id(dialogue), None)
-                    queue.extendleft([_Row(dialogue.turn, dialogue, past)] * goes_on)
+                    if goes_on:
+                        queue.appendleft(_Row(dialogue.turn, dialogue, past))
                 ready = [row for row in itertools.islice(queue, slots) if row.past or len(pasts) < slots]
-                # A prefill pass reads all the weights, so it waits until it is worth a few rows.
+                # A prefill pass reads all the weights, so wait until several rows can share it.
                 if ready and decoder.room >= min(len(ready), max(1, slots // 8)):
                     live += self._admit(decoder, [queue.popleft() for _ in ready[: decoder.room]])
                 if not live:
@@ -87,7 +88,7 @@ class LocalSampler(Sampler):
             decoder.finish()
 
     def _admit(self, decoder: Decoder, rows: list[_Row]) -> list[_Row]:
-        """Returns them in the order of their slots."""
+        """Prefills the rows into free slots, and returns them in slot order."""
         for row in rows:
             row.turn.version, row.turn.limit = self.version, min(row.turn.limit, self.settings.max_new_tokens)
         resumed, new = [row for row in rows if row.past], [row for row in rows if not row.past]
@@ -104,7 +105,7 @@ class LocalSampler(Sampler):
         return backend_for(model.device).decode_rows(model.bytes_per_row(max_tokens))
 
     def _extend(self, decoder: Decoder, live: list[Response], device: torch.device, width: int) -> None:
-        """Takes some steps, and then waits for the device once."""
+        """Runs several decode steps, and then syncs with the device once."""
         settings, done = self.settings, [len(response.ids) for response in live]
         overruns = isinstance(decoder, CachedDecoder) and decoder.cache.overruns
         left = [response.limit - len(response.ids) for response in live]
@@ -114,7 +115,7 @@ class LocalSampler(Sampler):
         steps = to_device(done, device)
         drawn = []
         for offset in range(count):
-            # Step by step, so that the host draws these while a GPU is busy with the step before.
+            # The noise is drawn per step, so that the CPU draws it while the GPU runs the previous step.
             noise = to_device([r.generator.standard_exponential(width) for r in live], device, torch.float32)
             if isinstance(decoder, CachedDecoder):
                 hidden, tokens, *rest = decoder.step_and_choose(choose, tokens, steps + offset, noise)
@@ -146,7 +147,7 @@ class LocalSampler(Sampler):
 
 
 def _compacted(alive: list[bool]) -> list[int]:
-    """The live rows, with the last ones moved into the gaps and the rest left in place."""
+    """Returns the live rows' indices, with the last ones moved into the gaps and the rest left in place."""
     count = sum(alive)
     movers = (row for row in range(count, len(alive)) if alive[row])
     return [row if alive[row] else next(movers) for row in range(count)]

@@ -10,9 +10,9 @@ from rlhf.types import Json
 
 
 class OpenEnv:
-    """The reply is the action's field `action`; with None, it is the whole action in JSON.
+    """The reply becomes the action's field named by `action`. If that is None, the reply is the full action in JSON.
 
-    The policy reads the observation's field `observation`, or all of it. The server's `reset` gets the `columns`.
+    The policy reads the field named by `observation`, or the entire observation. The server's `reset` gets `columns`.
     """
 
     def __init__(

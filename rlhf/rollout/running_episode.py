@@ -15,7 +15,7 @@ from rlhf.data.templates.between_turns import BetweenTurns
 from rlhf.data.templates.call_forms import Malformed
 from rlhf.data.templates.tool_calls import Parse
 from rlhf.errors import RunError, excerpt
-from rlhf.rollout.environment_pool import Seat
+from rlhf.rollout.environment_pool import PoolEntry
 from rlhf.rollout.environments import Environment, EnvironmentClass
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.tools import Tools, answer
@@ -30,7 +30,7 @@ class EpisodeRules:
     """What all the episodes of a run share."""
 
     settings: Sampling
-    max_tokens: int  # of an episode, with its prompt
+    max_tokens: int  # per episode, including its prompt
     between: BetweenTurns
     tools: Tools
     environment: EnvironmentClass | None
@@ -40,10 +40,10 @@ class EpisodeRules:
 class RunningEpisode:
     """Its coroutines run on the users' event loop, and all tokenizing on the sampler's thread."""
 
-    def __init__(self, rules: EpisodeRules, prompt: Prompt, generator: np.random.Generator, seat: Seat) -> None:
+    def __init__(self, rules: EpisodeRules, prompt: Prompt, generator: np.random.Generator, entry: PoolEntry) -> None:
         self.rules, self.settings, self.prompt = rules, rules.settings, prompt
-        self.caller, self.generator = seat.caller, generator
-        self.environment = rules.environment and Environment(rules.environment, seat, prompt.record)
+        self.caller, self.generator = entry.caller, generator
+        self.environment = rules.environment and Environment(rules.environment, entry, prompt.record)
         self.turns: list[Response] = []
         self.record = Turns()
         self._observations: list[Message] = []
@@ -70,14 +70,15 @@ class RunningEpisode:
         record.messages.append(reply := as_reply(turn.text))
         record.texts.append(turn.text)
         record.lengths.append(len(turn.ids))
-        calls, fault = self._calls_in(turn, reply)
-        if (calls or fault) and (self.environment or len(self.turns) < self.settings.max_turns):
-            work = self._call_tools(calls, fault)
+        calls, error = self._extract_calls(turn, reply)
+        if (calls or error) and (self.environment or len(self.turns) < self.settings.max_turns):
+            work = self._call_tools(calls, error)
         elif self.environment and self.environment.kind.steps:
-            work = self._step(self.environment, self.prompt.record.prefill * (len(self.turns) == 1) + turn.text)
+            prefill = self.prompt.record.prefill if len(self.turns) == 1 else ""
+            work = self._step(self.environment, prefill + turn.text)
         else:
-            self._is_unanswered = bool(calls or fault)
-            record.ending = "max_turns" if self._is_unanswered else self._cut_by() or "answered"
+            self._is_unanswered = bool(calls or error)
+            record.ending = "max_turns" if self._is_unanswered else self._limit_reached() or "answered"
             return None
         self._work = asyncio.run_coroutine_threadsafe(work, user_loop())
         return self._work
@@ -99,18 +100,18 @@ class RunningEpisode:
             record.ending = "max_episode_tokens"
             return False
         record.messages += self._observations
-        # A generator for each turn, since how far one was read depends on the batch.
+        # Each turn gets a new generator, since how many numbers the last one drew depends on the batch.
         self.turns.append(Response(context, self.generator.spawn(1)[0], limit=room))
         return True
 
     async def close(self) -> None:
         if self.environment:
             if self.turns[0].ids and (reward := await self.environment.final_reward()) is not None:
-                self._earn(reward)
+                self._add_reward(reward)
             await self.environment.close()
 
-    async def drop(self) -> None:
-        """For an episode that was cut short, whose environment may hold a session or a container."""
+    async def abort(self) -> None:
+        """Cleans up an interrupted episode, whose environment may hold a session or a container."""
         if self._work:
             self._work.cancel()
         self.caller.close()  # its thread may be stuck in a call
@@ -127,13 +128,13 @@ class RunningEpisode:
         )
         return Transcript(self.turns, Sample(self.prompt, self.turn.text, ids, finished, turns=self.record))
 
-    def _calls_in(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
-        """Or what is wrong with them. They move from the text of `reply` to its `tool_calls`."""
+    def _extract_calls(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
+        """Returns the turn's tool calls, or a parse error. Moves them from the text of `reply` to its `tool_calls`."""
         if not self.rules.parse_calls or turn.ending == "length":
             return [], None
         try:
             parsed = self.rules.parse_calls(turn.prompt, turn.ids)
-            json.dumps(parsed.calls, ensure_ascii=False).encode()  # no tokenizer takes half of a surrogate pair
+            json.dumps(parsed.calls, ensure_ascii=False).encode()  # tokenizers reject unpaired surrogates
         except (Malformed, UnicodeEncodeError) as cause:
             self.record.events.update(["calls", "malformed"])
             return [], f"Error: the call could not be read: {cause}"
@@ -146,13 +147,13 @@ class RunningEpisode:
             self.record.events["calls"] += len(parsed.calls)
         return parsed.calls, None
 
-    async def _call_tools(self, calls: list[Function], fault: str | None) -> None:
-        """In turn, since a later call may count on what an earlier one did."""
+    async def _call_tools(self, calls: list[Function], error: str | None) -> None:
+        """Runs the calls in order, since a later call may depend on an earlier one."""
         tools, events = (
             self.rules.tools | (self.environment.tools if self.environment else {}),
             self.record.events,
         )
-        self._observations = [tool_result("error", events["calls"] - 1, fault)] if fault else []
+        self._observations = [tool_result("error", events["calls"] - 1, error)] if error else []
         for index, call in enumerate(calls, start=events["calls"] - len(calls)):
             text, kind = await answer(call, tools, self.caller)
             events.update([kind] if kind else [])
@@ -163,13 +164,13 @@ class RunningEpisode:
     async def _step(self, environment: Environment, reply: str) -> None:
         observation, reward, done = await environment.step(reply)
         self._observations, self.record.ending = [Message(role="user", content=observation)], "done" if done else ""
-        self._earn(reward or 0.0)
+        self._add_reward(reward or 0.0)
 
-    def _earn(self, reward: float) -> None:
+    def _add_reward(self, reward: float) -> None:
         turn = len(self.turns) - 1
         self.record.rewards[turn] = self.record.rewards.get(turn, 0.0) + reward
 
-    def _cut_by(self) -> str | None:
+    def _limit_reached(self) -> str | None:
         if self.turn.ending != "length":
             return None
         is_full = len(self.turn.prompt) + len(self.turn.ids) >= self.rules.max_tokens

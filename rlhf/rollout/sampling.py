@@ -1,4 +1,4 @@
-"""What the trainer asks of whatever samples for it."""
+"""The interface between the trainer and a sampler."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -26,11 +26,11 @@ class Response:
     generator: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # at the temperature, before top-k and top-p
-    cutoffs: list[float] = field(default_factory=list)  # optional: the least probability that truncation let through
+    cutoffs: list[float] = field(default_factory=list)  # optional: the lowest probability that top-k and top-p kept
     ending: Ending | None = None
     text: str = ""
-    hidden: Tensor | None = None  # optional: [tokens, size], which spares the trainer a pass
-    version: int = 0  # of the weights
+    hidden: Tensor | None = None  # optional: [tokens, size], which saves the trainer a forward pass
+    version: int = 0  # the version of the weights that sampled it
     limit: int = 2**31  # the tokens that its episode has left
 
     @property
@@ -46,21 +46,21 @@ class Dialogue(Protocol):
 
     @property
     def turn(self) -> Response:
-        """The latest, which the sampler fills in. Its prompt starts with the prompt and the ids of the one before."""
+        """The latest turn, which the sampler fills in. Its prompt starts with the previous turn's prompt and ids."""
 
     def react(self) -> futures.Future[None] | None:
-        """Starts whatever answers the turn. None if the episode is over."""
+        """Starts the tool calls or environment step that answer the turn. Returns None if the episode is over."""
 
     def advance(self) -> bool:
-        """Once that is done: whether there is a new turn."""
+        """Called when `react`'s future is done. Returns whether there is a new turn."""
 
 
 class Waiting:
-    """The dialogues whose tools are at work."""
+    """The dialogues that are waiting for a tool or an environment."""
 
-    def __init__(self, in_step: bool = False) -> None:
-        """`in_step` has them go on all together, so that no batch depends on the clock."""
-        self.in_step, self.idle_seconds = in_step, 0.0
+    def __init__(self, lockstep: bool = False) -> None:
+        """With `lockstep`, all dialogues resume together, so that batches do not depend on timing."""
+        self.lockstep, self.idle_seconds = lockstep, 0.0
         self._work: dict[futures.Future[None], Dialogue] = {}
 
     def __len__(self) -> int:
@@ -72,13 +72,13 @@ class Waiting:
         return bool(work)
 
     def answered(self, is_idle: bool) -> list[tuple[Dialogue, bool]]:
-        """Each with whether it goes on. A sampler that `is_idle` waits here, but only briefly, so that it can poll."""
+        """Returns each answered dialogue and whether it continues. If `is_idle`, waits briefly for one first."""
         if is_idle:
-            start, until = time.perf_counter(), futures.ALL_COMPLETED if self.in_step else futures.FIRST_COMPLETED
+            start, until = time.perf_counter(), futures.ALL_COMPLETED if self.lockstep else futures.FIRST_COMPLETED
             futures.wait(self._work, 0.1, until)
             self.idle_seconds += time.perf_counter() - start
         done = [work for work in self._work if work.done()]
-        if self.in_step and not (is_idle and len(done) == len(self._work)):
+        if self.lockstep and not (is_idle and len(done) == len(self._work)):
             return []
         for work in done:
             work.result()
@@ -86,10 +86,10 @@ class Waiting:
 
 
 class Sampler(Protocol):
-    """Prompt ids in; sampled ids, their log-probs and why each response ended out. A subclass adds `generate`."""
+    """Takes prompt ids, and returns sampled ids, log-probs and finish reasons. A subclass implements `generate`."""
 
     settings: Sampling
-    distribution: Distribution  # which the log-probs must be under
+    distribution: Distribution  # the distribution that the returned log-probs must follow
     stops: StopRules
     rows: DecodeRows  # how many responses to decode at once
     model: LanguageModel
@@ -102,24 +102,24 @@ class Sampler(Protocol):
         self.stops = StopRules(chat, end_ids, settings.stop, settings.min_new_tokens, settings.max_new_tokens)
 
     def load_weights(self, model: LanguageModel, version: int) -> None:
-        """Comes before each `generate`, on every rank. `model` is unsharded until that returns."""
+        """Called on every rank before each `generate`. `model` stays unsharded until `generate` returns."""
         self.model, self.version = model, version
 
     def pinned(self) -> "Callable[[World, Callable[[], None]], Sampler]":
-        """Gives the sampler of the weights that were loaded last. All ranks call that when its turn has come."""
+        """Returns a function that activates a sampler for the weights loaded last. Every rank must call it."""
         return lambda world, poll: self
 
     def close(self) -> None:
-        """After a run, and before a rollback, whose versions are those of other weights."""
+        """Called after a run, and before a rollback, after which version numbers refer to different weights."""
         return
 
     def generate(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]
     ) -> list[Response]:
-        """One response for each prompt. `poll` may raise to stop early."""
+        """Returns one response per prompt. `poll` may raise to stop early."""
 
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
-        """Samples every turn of each dialogue. This way, each turn is a prompt of its own to `generate`."""
+        """Samples every turn of each dialogue. This default passes each turn to `generate` as a separate prompt."""
         ready = list(dialogues)
         while ready or waiting:
             poll()
@@ -137,6 +137,6 @@ class Sampler(Protocol):
 
 
 def kept_states(responses: Sequence[Response]) -> Tensor | None:
-    """The hidden states of all their tokens, if their sampler was the local one."""
+    """Returns the hidden states of all the responses' tokens, if the local sampler produced them."""
     states = [response.hidden for response in responses if response.hidden is not None]
     return torch.cat(states) if len(states) == len(responses) else None

@@ -1,4 +1,4 @@
-"""When a response ends, and what its text is."""
+"""Decides when a response ends, and what its text is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class StopRules:
     max_new_tokens: int
 
     def ending(self, prompt: Sequence[int], response: Sequence[int]) -> Ending | None:
-        """Why `response` ends at its last token, given that it did not end earlier."""
+        """Returns why `response` ends at its last token, if it does, given that it did not end earlier."""
         if response[-1] in self.end_ids:
             return "eos"
         if self.strings and len(response) >= self.min_new_tokens:
@@ -31,7 +31,7 @@ class StopRules:
         return "length" if len(response) >= self.max_new_tokens else None
 
     def text(self, prompt: Sequence[int], response: Sequence[int], ending: Ending) -> str:
-        """What a reward sees: no special tokens, and nothing from the stop string on."""
+        """Returns the text that a reward sees: no special tokens, and nothing from the stop string on."""
         text = self.chat.reply_text(response[:-1] if ending == "eos" else response, prompt)
         if ending != "stop":
             return text

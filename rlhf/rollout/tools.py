@@ -1,4 +1,4 @@
-"""The functions that a policy may call. Whatever goes wrong in a call is told to the policy, and counted."""
+"""The functions that a policy may call. A failed call is reported to the policy, and counted."""
 
 import inspect
 import json
@@ -45,7 +45,7 @@ def schema_of(tool: Callable[..., object]) -> Json:
 
 
 async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[str, str | None]:
-    """What the policy reads, and which of `FAULTS` it tells of."""
+    """Runs a call. Returns the text that the policy reads, and which of `FAULTS` occurred, if any."""
     name = call["name"]
     if name not in tools:
         return f"Error: there is no tool `{name}`. The tools are: {', '.join(tools)}.", "unknown"

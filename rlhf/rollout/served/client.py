@@ -1,4 +1,4 @@
-"""The requests that we make of one vLLM server."""
+"""The HTTP client for one vLLM server."""
 
 import asyncio
 import math
@@ -15,13 +15,13 @@ from rlhf.types import Json
 
 KEY_VARIABLE = "VLLM_API_KEY"
 
-_REQUESTS_AT_ONCE = 256
-_FINAL = (400, 401, 403, 413, 422)  # a 404 may pass: a server that has restarted has lost its adapter
-_ROUNDING = 1e-3  # by which a log-prob may pass 0
+_MAX_CONCURRENT_REQUESTS = 256
+_NOT_RETRYABLE = (400, 401, 403, 413, 422)  # a 404 is retried: a restarted server has lost its adapter
+_ROUNDING = 1e-3  # how far rounding may push a log-prob above 0
 
 
 class Fault(Exception):
-    """A server did not answer, or not as it should. It may yet recover."""
+    """A server gave no answer or an invalid one. It may recover, so the request can be retried."""
 
 
 class Rejected(RunError):
@@ -32,17 +32,17 @@ class Rejected(RunError):
 class Completion:
     ids: list[int]
     logprobs: list[float]
-    is_cut: bool  # by the request's limit, or by a lower one of the server's own
+    is_truncated: bool  # it hit the request's token limit, or a lower one on the server
 
 
 class Client:
     def __init__(self, address: str, timeout: float, key: ApiKey | None = None) -> None:
         self.address, self.timeout = address.rstrip("/").removesuffix("/v1"), timeout
-        self._key, self._slots = key or ApiKey(KEY_VARIABLE), asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        self._key, self._slots = key or ApiKey(KEY_VARIABLE), asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
         self._http: httpx2.AsyncClient | None = None
 
     async def ask(self, path: str, body: Json = None, timeout: float | None = None) -> Json:
-        """A POST if there is a body. Gives the answer's JSON, or its text."""
+        """Sends a GET, or a POST if there is a body. Returns the response's JSON, or its text."""
         if not self._http:
             self._http = httpx2.AsyncClient(
                 headers={"Authorization": f"Bearer {self._key.value}"} if self._key.value else {},
@@ -55,11 +55,11 @@ class Client:
                 method = "GET" if body is None else "POST"
                 response = await self._http.request(method, self.address + path, json=body, timeout=limit)
             if not response.is_success:
-                said = f"{path} answered HTTP {response.status_code}, {excerpt(' '.join(response.text.split()), 300)!r}"
-                if response.status_code in _FINAL:
+                why = f"{path} answered HTTP {response.status_code}, {excerpt(' '.join(response.text.split()), 300)!r}"
+                if response.status_code in _NOT_RETRYABLE:
                     advice = self._key.advice if response.status_code in (401, 403) else "Change what it names"
-                    raise Rejected(f"The server {self.address} refuses a request: {said}. {advice}.")
-                raise Fault(said)
+                    raise Rejected(f"The server {self.address} refuses a request: {why}. {advice}.")
+                raise Fault(why)
             return response.json() if "json" in response.headers.get("content-type", "") else response.text
         except (httpx2.HTTPError, ValueError) as error:
             raise Fault(f"{path} gave no answer ({brief(error)})") from None
@@ -76,13 +76,13 @@ class Client:
             raise Fault("/v1/models lists no model") from None
 
     async def version(self) -> tuple[int, ...] | None:
-        """The first two numbers of its release. None for a build that does not say."""
+        """Returns the server's major and minor version, or None if the build does not report one."""
         with suppress(Fault, LookupError, TypeError):
             return release_of((await self.ask("/version"))["version"])
         return None
 
     async def tag(self) -> str | None:
-        """What its weights were last called. A restart forgets it."""
+        """Returns the tag that was last set on the server's weights. A restart clears it."""
         info = await self.ask("/weight_info")
         return info.get("weight_version") if isinstance(info, dict) else None
 
@@ -95,7 +95,7 @@ class Client:
             raise Fault("it could not reset its prefix cache")
 
     async def complete(self, model: str, prompt: Sequence[int], **options: Json) -> Completion:
-        # Each is spelled out, since vLLM takes its defaults from the model's generation config.
+        # Set every option explicitly, since vLLM takes its defaults from the model's generation config.
         plain = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
         plain |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
         request = {"model": model, "prompt": list(prompt), "logprobs": 0, "return_token_ids": True} | plain | options
@@ -108,11 +108,11 @@ class Client:
             if not all(type(token) is int and token >= 0 for token in ids):
                 raise Fault(f"/v1/completions gave ids that no token has: {excerpt(repr(ids), 300)}")
         except (LookupError, TypeError, ValueError):
-            raise Fault(f"/v1/completions gave no whole response: {excerpt(repr(answer), 300)}") from None
-        return Completion(ids, _checked(logprobs), is_cut=choice["finish_reason"] == "length")
+            raise Fault(f"/v1/completions gave no complete response: {excerpt(repr(answer), 300)}") from None
+        return Completion(ids, _checked(logprobs), is_truncated=choice["finish_reason"] == "length")
 
-    async def read(self, model: str, ids: Sequence[int]) -> list[float]:
-        """The log-prob of each id but the first."""
+    async def prompt_logprobs(self, model: str, ids: Sequence[int]) -> list[float]:
+        """Returns the log-prob of each id but the first."""
         request = {"model": model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
         answer = await self.ask("/v1/completions", request)
         try:

@@ -1,4 +1,4 @@
-"""Sends weights from GPU to GPU with vLLM's own sender, which the trainer must have too."""
+"""Sends weights from GPU to GPU with vLLM's own sender, so the trainer needs vLLM installed too."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -19,29 +19,29 @@ from rlhf.world import World
 
 
 class NcclTransfer:
-    """The weights go at once, to one server at a time."""
+    """Sends the weights as soon as they are published, to one server at a time."""
 
     adapter = None
 
     def __init__(self, clients: list[Client], dtype: torch.dtype, world: World) -> None:
         self.clients, self.dtype, self.world = clients, dtype, world
         self._senders: dict[Client, Json] = {}
-        self._missed: dict[Client, str] = {}
+        self._errors: dict[Client, str] = {}
         self._stream: Iterator[Named] = iter(())
         self._declared: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
 
-    def publish(self, model: PreTrainedModel, whole: Whole, tag: str, oldest_needed: str | None) -> None:
+    def publish(self, model: PreTrainedModel, gather: Whole, tag: str, oldest_needed: str | None) -> None:
         self._declared = self._declared or [
             (name, self.dtype if tensor.is_floating_point() else tensor.dtype, tuple(tensor.shape))
-            for name, tensor in served_weights(model, whole)
+            for name, tensor in served_weights(model, gather)
         ]
         for client in self.clients:
-            self._stream = served_weights(model, whole)
-            self._missed[client] = self.world.on_main_while(partial(self._send, client, tag), self._stream)
+            self._stream = served_weights(model, gather)
+            self._errors[client] = self.world.on_main_while(partial(self._send, client, tag), self._stream)
 
     async def deliver(self, client: Client, tag: str) -> None:
-        if self._missed[client] or await client.tag() not in (tag, f"{tag} unchecked"):
-            raise Fault(self._missed[client] or "it has lost its weights, which come again with the next update")
+        if self._errors[client] or await client.tag() not in (tag, f"{tag} unchecked"):
+            raise Fault(self._errors[client] or "it has lost its weights, which come again with the next update")
 
     def close(self) -> None:
         for client in list(self._senders):
@@ -52,7 +52,7 @@ class NcclTransfer:
             yield name, tensor.to(self.world.device, dtype)
 
     def _send(self, client: Client, tag: str) -> str:
-        """Returns what went wrong, if anything did."""
+        """Returns an error message, or an empty string on success."""
         try:
             if client not in self._senders or not str(run_to_end(client.tag())).startswith(tag.partition("-")[0]):
                 self._disconnect(client)
@@ -75,7 +75,7 @@ class NcclTransfer:
 
         address = urlsplit(client.address)
         with socket.create_connection((address.hostname, address.port or 80), 10) as route:
-            host, family = route.getsockname()[0], route.family  # as this server can reach us
+            host, family = route.getsockname()[0], route.family  # the address at which this server can reach us
         with socket.create_server((host, 0), family=family) as listener:
             port = listener.getsockname()[1]
         ranks = 1 + run_to_end(client.ask("/get_world_size"))["world_size"]

@@ -1,4 +1,4 @@
-"""The sampler whose work a pool of servers does."""
+"""A sampler that sends its requests to a pool of vLLM servers."""
 
 import asyncio
 import copy
@@ -11,7 +11,7 @@ from reward_models.event_loop import gathered, user_loop
 from rlhf.config.schema import DecodeRows, Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
-from rlhf.rollout.calls import attempt, run_to_end
+from rlhf.rollout.calls import run_best_effort, run_to_end
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
@@ -33,11 +33,11 @@ class ServedSampler(Sampler):
         self.weights, self.version = self.pool.publish(model, version, full_weight), version
 
     def pinned(self) -> Callable[[World, Callable[[], None]], Sampler]:
-        twin = copy.copy(self)
+        snapshot = copy.copy(self)
 
         def activated(world: World, poll: Callable[[], None]) -> Sampler:
-            world.on_main(lambda: run_to_end(self.pool.activate(twin.weights), poll))
-            return twin
+            world.on_main(lambda: run_to_end(self.pool.activate(snapshot.weights), poll))
+            return snapshot
 
         return activated
 
@@ -49,7 +49,7 @@ class ServedSampler(Sampler):
         return responses
 
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
-        """The server's prefix cache spares it the earlier turns."""
+        """Sends each turn in full. The server's prefix cache avoids recomputing the earlier turns."""
         asked: dict[futures.Future[None], Dialogue] = {}
         try:
             while dialogues or asked or waiting:
@@ -64,7 +64,7 @@ class ServedSampler(Sampler):
                 future.cancel()
 
     def close(self) -> None:
-        attempt(self.pool.close(), seconds=30)
+        run_best_effort(self.pool.close(), seconds=30)
         self.pool.transfer.close()
 
     async def _fill(self, response: Response) -> None:
@@ -96,7 +96,7 @@ class ServedSampler(Sampler):
         response.text = self.stops.text(response.prompt, response.ids, response.ending)
 
     def _cut_at_ending(self, prompt: Sequence[int], completion: Completion, limit: int) -> Ending:
-        """Ends it where the local sampler would, and says why it ends there."""
+        """Truncates the completion where the local sampler would stop, and returns the finish reason."""
         ids: list[int] = []
         for token in completion.ids[:limit]:
             ids.append(token)
@@ -105,7 +105,7 @@ class ServedSampler(Sampler):
         completion.ids, completion.logprobs = ids, completion.logprobs[: len(ids)]
         if ending:
             return ending
-        if completion.is_cut or len(ids) == limit:
+        if completion.is_truncated or len(ids) == limit:
             return "length"
         # The server's own decoding may show a stop string where ours does not.
         if self.settings.stop:

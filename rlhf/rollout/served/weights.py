@@ -1,4 +1,4 @@
-"""The ways in which weights reach a server: all of them in a shared folder, or a LoRA adapter in one."""
+"""Sends weights to a server through a shared folder, either in full or as a LoRA adapter."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -26,16 +26,16 @@ from rlhf.world import World
 
 ADAPTER = "rlhf-policy"
 
-Scratch = Callable[[str], AbstractContextManager[Path]]  # lends an empty folder for the weights with this tag
+Scratch = Callable[[str], AbstractContextManager[Path]]  # provides a temporary folder for the weights with this tag
 
 
 def has_own_head(config: PreTrainedConfig) -> bool:
-    """For these families vLLM always uses the embedding, and a weight named as the head is an error or is dropped."""
+    """False for families where vLLM always ties the head to the embedding, and rejects or drops a head weight."""
     return not config.model_type.startswith(("gemma2", "gemma3n", "cohere", "lfm2"))
 
 
-def served_weights(model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
-    return merged_weights(model, whole, untied=has_own_head(model.config))
+def served_weights(model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+    return merged_weights(model, gather, untied=has_own_head(model.config))
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class AdapterLayout:
 
     @property
     def suits_vllm(self) -> bool:
-        """It takes adapters on both of the experts' projections, or on neither."""
+        """vLLM takes adapters on both of the experts' projections, or on neither."""
         return set(self.expert_ranks) in (set(), {"gate_up_proj", "down_proj"})
 
 
 class FolderTransfer:
-    """`publish` runs on every rank, and `deliver` on whichever finds a server without those weights."""
+    """`publish` runs on every rank, and `deliver` on whichever rank finds a server without those weights."""
 
     adapter: str | None = None  # the name under which the server then samples
 
@@ -64,17 +64,17 @@ class FolderTransfer:
         self.scratch, self.dtype, self.world = scratch, dtype, world
         self._folders: dict[str, tuple[Path, ExitStack]] = {}
 
-    def publish(self, model: PreTrainedModel, whole: Whole, tag: str, oldest_needed: str | None) -> None:
+    def publish(self, model: PreTrainedModel, gather: Whole, tag: str, oldest_needed: str | None) -> None:
         while oldest_needed in self._folders and (oldest := next(iter(self._folders))) != oldest_needed:
             self._folders.pop(oldest)[1].close()
-        stack, weights = ExitStack(), self._weights(model, whole)
+        stack, weights = ExitStack(), self._weights(model, gather)
         folder = self.world.on_main(lambda: stack.enter_context(self.scratch(tag)).absolute())
         self._folders[tag] = folder, stack
 
         @explain_file_errors(f"The server's weights could not be written to {folder}")
         def write() -> None:
             self._write(weights, folder)
-            for path in (folder, *folder.iterdir()):  # the server may be another user's
+            for path in (folder, *folder.iterdir()):  # the server may run as another user
                 path.chmod(path.stat().st_mode | (0o055 if path.is_dir() else 0o044))
 
         self.world.on_main_while(write, weights)
@@ -87,8 +87,8 @@ class FolderTransfer:
         while self._folders:
             self._folders.popitem()[1][1].close()
 
-    def _weights(self, model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
-        return served_weights(model, whole)
+    def _weights(self, model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+        return served_weights(model, gather)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         write_weights(weights, folder, self.dtype)
@@ -105,8 +105,8 @@ class LoraTransfer(FolderTransfer):
         request = {"lora_name": ADAPTER, "lora_path": str(self._folders[tag][0]), "load_inplace": True}
         await client.ask("/v1/load_lora_adapter", request | {"is_3d_lora_weight": bool(self.layout.expert_ranks)})
 
-    def _weights(self, model: PreTrainedModel, whole: Whole) -> Iterator[Named]:
-        return adapter_weights(model, whole)
+    def _weights(self, model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+        return adapter_weights(model, gather)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         tensors = {name: tensor.to("cpu", self.dtype).contiguous() for name, tensor in weights}
