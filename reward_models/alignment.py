@@ -1,4 +1,4 @@
-"""Puts per-token scores on the sampled tokens, even when the scorer tokenized the text again and got others."""
+"""Aligns per-token scores with the sampled tokens, even if the scorer tokenized the text differently."""
 
 from collections.abc import Sequence
 
@@ -9,18 +9,18 @@ from rlhf.types import Floats
 
 
 def align(scores: Floats, ids: Sequence[int], text: str, chat: ChatFormat, sees_ids: bool) -> Floats | None:
-    """One score per id, with the same sum; or None if `scores` fits no tokenization of the response."""
+    """Returns one score per id, with the same sum, or None if `scores` fits no tokenization of the response."""
     if sees_ids and len(scores) == len(ids):
         return scores
     ends = [end for _, end in chat.literal(text).offsets]
     if len(scores) != len(ends) and len(scores) == len(ids):
         return scores
-    framing = [chat.tokenizer.bos_token_id] == chat.literal("", framed=True).ids[:1]
+    adds_bos = [chat.tokenizer.bos_token_id] == chat.literal("", framed=True).ids[:1]
     extra = len(scores) - len(ends)
-    if not 0 <= extra <= 1 + framing:
+    if not 0 <= extra <= 1 + adds_bos:
         return None
     # The scorer's tokenizer may have put a start token before the text, and the scorer an EOS after it.
-    leading = int(framing and extra > 0)
+    leading = int(adds_bos and extra > 0)
     ends = [0] * leading + ends + [np.iinfo(np.int64).max] * (extra - leading)
     if not extra and chat.literal(text).ids == list(ids[: len(scores)]):
         return np.pad(scores, (0, len(ids) - len(scores)))

@@ -17,7 +17,7 @@ _ROOT = re.compile(r"\u221a(?:(\d+)|\(([^()]{1,99})\))")
 # The last form of formula leaves out prices, as in "$5 and $10". Lengths are bounded to keep the search linear.
 _FORMULA = r"\$\$[^$]{1,999}\$\$|\\\[.{1,999}?\\\]|\\\(.{1,999}?\\\)|(?<!\\)\$(?!\s)[^$\n]{1,999}(?<![\s\\])\$(?!\d)"
 _BARE_LATEX = r"(?<!\S)(?=\S*(?:\^|\\[a-z]))\S*[^\s.,;:]"
-_PIECE = re.compile(rf"{_FORMULA}|{_BARE_LATEX}|{IN_PROSE}", re.S)
+_MATH_SPAN = re.compile(rf"{_FORMULA}|{_BARE_LATEX}|{IN_PROSE}", re.S)
 _WORKING = re.compile(r"[-+*/x\u00d7\u00f7\d\s().,$%]{0,99}=")
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
 _ONLY_MATHS = re.compile(r"(?=.*\w)[-+*/^_=<>()\[\]{}\\.,%a-zA-Z\d \u03c0]+")
@@ -28,33 +28,33 @@ _STATED = re.compile(r"\banswer\**(?: is\b:?|:)[\s*]*([^\n]+)", re.I)
 
 
 def is_right(output: str, reference: object) -> bool:
-    expected, output = _respelled(_reference_text(reference)), _respelled(after_reasoning(output))
+    expected, output = _normalize_numbers(_reference_text(reference)), _normalize_numbers(after_reasoning(output))
     if not output:
         return False
-    expected = _marked(expected)[0] or expected
-    marked, boxed = _marked(output)
-    if _tidy(marked or output) == _tidy(expected):
+    expected = _marked_answer(expected)[0] or expected
+    marked, boxed = _marked_answer(output)
+    if _normalize_text(marked or output) == _normalize_text(expected):
         return True
     letter, option = reference_choice(expected)
     if letter and (picked := chosen(output, marked)):
         return picked == letter
     if option:
         return is_right(output, option)
-    if not _is_maths(_tidy(expected)) or (not boxed and _HEDGE.search(marked or output)):
+    if not _is_maths(_normalize_text(expected)) or (not boxed and _HEDGE.search(marked or output)):
         return False
-    given = _latex(marked if boxed else _piece(marked, first=True) or _piece(output, first=False))
+    given = _latex(marked if boxed else _extract_math(marked, first=True) or _extract_math(output, first=False))
     wanted, got = Quantity.of(expected := _latex(expected)), Quantity.of(given)
     if not given or wanted.has_other_unit(got):
         return False
     # "2e-1" and "2 m" may also be formulas, and "5 million" also answers a question that asks for millions.
-    readings = dict.fromkeys([(wanted.value, got.value), (wanted.value, got.unscaled), (expected, given)])
+    candidates = dict.fromkeys([(wanted.value, got.value), (wanted.value, got.unscaled), (expected, given)])
     if wanted.value != wanted.unscaled:
-        readings.pop((expected, given))  # math-verify would drop the "million"
-    return any(same_value(*reading) for reading in readings)
+        candidates.pop((expected, given))  # math-verify would drop the "million"
+    return any(same_value(*pair) for pair in candidates)
 
 
 def after_reasoning(text: str) -> str:
-    """The last `<answer>` block outside reasoning, or else the last text there. Unended reasoning leaves nothing."""
+    """Returns the last `<answer>` block outside reasoning, or else the last text there (empty if there is none)."""
     first, *later = text.split("</think>")
     # With no opening tag before the first closing one, the template opened the reasoning.
     parts = [part.partition("<think>")[0] for part in ([first, *later] if "<think>" in first or not later else later)]
@@ -66,8 +66,8 @@ def after_reasoning(text: str) -> str:
 
 
 def references_in(cell: object) -> list[object]:
-    """The right answers that a cell holds: any item of a list counts."""
-    if isinstance(cell, str) and re.match(r"""\s*\[\s*["']""", cell):  # as a CSV file spells a list of texts
+    """Returns the correct answers in a cell. If it holds a list, any item counts."""
+    if isinstance(cell, str) and re.match(r"""\s*\[\s*["']""", cell):  # a list of strings, as a CSV file stores it
         cell = parsed(cell)
     found = [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_empty(item)]
     # Several numbers may also be one answer, such as a point or the roots of an equation.
@@ -85,8 +85,8 @@ def _reference_text(reference: object) -> str:
     return format(Decimal(str(reference)), "f") if isinstance(reference, float) else str(reference)  # not as 1e-05
 
 
-def _respelled(text: str) -> str:
-    """So that no part of a number passes for the whole."""
+def _normalize_numbers(text: str) -> str:
+    """Rewrites numbers in one notation, so that a part of a number is not mistaken for the full number."""
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0])}}}", text)
     text = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text.replace("\u2212", "-"))
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3}(?!\d))", "", text)
@@ -95,12 +95,12 @@ def _respelled(text: str) -> str:
 
 
 def _is_maths(text: str) -> bool:
-    """As maths, a word would be the product of its letters, and equal to its anagrams."""
+    """Plain words do not count: parsed as maths, a word multiplies its letters and so equals its anagrams."""
     return bool(re.search(r"[\d\\^+=<>/\u03c0\u221e]", text) or ("-" in text and not _WORD.search(text)))
 
 
-def _marked(text: str) -> tuple[str, bool]:
-    """The answer that the text marks as final, if any, and whether it stood in a box."""
+def _marked_answer(text: str) -> tuple[str, bool]:
+    """Returns the answer that the text marks as final, if any, and whether it was boxed."""
     if boxed := _last_box(text):
         return boxed, True
     # Words after `####` are a Markdown heading, unless the text ends with them.
@@ -120,21 +120,21 @@ def _last_box(text: str) -> str:
     return last
 
 
-def _piece(text: str, first: bool) -> str:
-    """What a line of pure maths comes to, or else the first result or the last among the words."""
+def _extract_math(text: str, first: bool) -> str:
+    """Returns the result of a line of pure maths. In prose, returns the first result or the last formula or number."""
     line = text.lstrip("* ").rstrip("* .!?,")
     if _ONLY_MATHS.fullmatch(line) and not _WORD.search(line) and not re.search(r"\d \d", line):
         return line.rpartition("=")[2].strip()
     pieces = [
         found[0]
-        for found in _PIECE.finditer(text)
+        for found in _MATH_SPAN.finditer(text)
         if not (first and _WORKING.match(text, found.end()))
         and not _NOT.search(text, max(0, found.start() - 5), found.start())
     ]
     return pieces[0 if first else -1] if pieces else ""
 
 
-def _tidy(text: str) -> str:
+def _normalize_text(text: str) -> str:
     text = " ".join(re.sub(TEXT_COMMAND, r"\1", text).lower().split()).rstrip(".").strip("*$ ").rstrip(".")
     return re.sub(r"^\(([a-z])\)$", r"\1", text)
 

@@ -1,4 +1,4 @@
-"""The reward contract: text and data columns in, checked numbers out."""
+"""The reward interface: a reward takes text and data columns, and returns numbers that are validated here."""
 
 import copy
 import inspect
@@ -16,7 +16,7 @@ import numpy as np
 from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
-from reward_models.signals import noting_failed_signals
+from reward_models.signals import record_signal_failures
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Interrupted, RunError, ToolkitError, excerpt, raised
 from rlhf.resources import lack_of_descriptors
@@ -25,7 +25,7 @@ from rlhf.types import Floats, Message, Prompt, as_line, as_reply
 
 @dataclass(frozen=True)
 class TrainerState:
-    """How far the run is, under the names that TRL's functions read. The defaults serve outside training."""
+    """The run's progress, under the names that TRL's reward functions read. The defaults apply outside training."""
 
     global_step: int = 0  # optimizer steps
     max_steps: int = 1
@@ -45,26 +45,24 @@ class TrainerState:
 class Turns:
     """What happened in an episode with tools or an environment."""
 
-    messages: list[Message] = field(default_factory=list)  # all that follow the prompt
-    lengths: list[int] = field(default_factory=list)  # of the policy's turns, in tokens
-    rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by turn
-    events: Counter[str] = field(default_factory=Counter)  # the tools' calls and faults
+    messages: list[Message] = field(default_factory=list)  # the messages after the prompt
+    lengths: list[int] = field(default_factory=list)  # the token count of each policy turn
+    rewards: dict[int, float] = field(default_factory=dict)  # the environment's reward for each turn
+    events: Counter[str] = field(default_factory=Counter)  # counts of tool calls and failures
     ending: str = ""  # why it ended
     environment: object = None
-    texts: list[str] = field(default_factory=list)  # of the policy's turns, with their tool calls as it wrote them
-    results: list[tuple[str, str | None]] = field(
-        default_factory=list
-    )  # each tool that ran, and its error if it failed
+    texts: list[str] = field(default_factory=list)  # the raw text of each policy turn, with its tool calls
+    results: list[tuple[str, str | None]] = field(default_factory=list)  # each tool that ran, and its error or None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"environment": None}  # it stays on its rank, and may hold a socket
+        return vars(self) | {"environment": None}  # the environment may hold a socket, so it stays on its rank
 
 
 @dataclass(frozen=True)
 class Sample:
     prompt: Prompt
-    output: str  # of the policy's last turn
-    output_ids: list[int]  # of all its turns
+    output: str  # the text of the policy's last turn
+    output_ids: list[int]  # the tokens of all its turns
     finished: bool
     trainer_state: TrainerState = field(default_factory=TrainerState)
     turns: Turns | None = None
@@ -80,15 +78,15 @@ class Sample:
 
     @property
     def shown(self) -> str:
-        """All that follows the prompt, for a person to read."""
+        """Everything after the prompt, formatted for display."""
         return "\n".join(map(as_line, self.turns.messages)) if self.turns else self.output
 
     def __str__(self) -> str:
         return f"prompt {excerpt(self.prompt.text, 80)!r}, output {excerpt(self.output, 80)!r}"
 
 
-# Returns for each sample a number, a list with a number per output token, None if it does not apply, or a dict with
-# one of those as `score`. It may be `async`.
+# For each sample, a scorer returns a number, a list with a number per output token, None if it does not apply, or a
+# dict with one of those as `score`. It may be `async`.
 Scorer = Callable[[Sequence[Sample]], Any]
 
 
@@ -96,17 +94,17 @@ Scorer = Callable[[Sequence[Sample]], Any]
 class Ungraded:
     """What a judge gives in place of a grade."""
 
-    score: float | None  # None for a fault, which leaves the sample unscored; else the judge refused, and this stands
+    score: float | None  # None if the judge failed (the sample is unscored), or the fallback score if it refused
 
 
 @dataclass
 class Outcome:
-    """What one reward made of one sample."""
+    """The result of one reward on one sample."""
 
     per_token: Floats | None  # None if it does not apply
-    parts: dict[str, float]  # the other numbers that it gave
-    notes: dict[str, str]  # and whatever else
-    failed: bool = False  # it applies, and gave no grade of its own
+    parts: dict[str, float]  # any other numbers that the reward returned
+    notes: dict[str, str]  # any other values, as text
+    failed: bool = False  # the reward applies, but gave no grade
 
 
 @dataclass
@@ -114,8 +112,8 @@ class Score:
     per_token: Floats  # weighted and summed over the rewards
     parts: dict[str, float]  # each reward's own total, before its weight, and its other numbers as `reward/name`
     notes: dict[str, str] = field(default_factory=dict)
-    scored: bool = True  # some reward applied, and none had a fault; if not, it is in no loss and no mean
-    failed: set[str] = field(default_factory=set)  # the rewards that had a fault on it, or refused to grade it
+    scored: bool = True  # some reward applied and none failed; otherwise it is excluded from losses and means
+    failed: set[str] = field(default_factory=set)  # the rewards that failed on the sample, or refused to grade it
 
     @property
     def total(self) -> float:
@@ -134,11 +132,11 @@ class Reward:
     weight: float = 1.0
     on_main: bool = False
     timeout: float = 1800
-    run: Callable[[Callable[[], object]], object] = operator.call  # how a call of the scorer is made
-    watched: bool = False  # it is scored in evaluations, and is no part of the total
+    run: Callable[[Callable[[], object]], object] = operator.call  # runs a call of the scorer
+    watched: bool = False  # it is computed in evaluations only, and is not added to the total
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
-        """One array per sample, as long as its ids. A single score lands on the last sampled token."""
+        """Returns one array per sample, as long as its ids. A scalar score goes on the last sampled token."""
         return [outcome.per_token for outcome in run_together([(self, samples)], chat)[0]]
 
     def _guarded(self, work: Callable[[], object], samples: Sequence[Sample]) -> object:
@@ -165,7 +163,7 @@ class Reward:
         dense = any(outcome.per_token is not None and len(outcome.per_token) != 1 for outcome in outcomes)
         for outcome, sample in zip(outcomes, samples, strict=True):
             if outcome.per_token is not None:
-                outcome.per_token = self._placed(outcome.per_token, sample, chat, dense)
+                outcome.per_token = self._align(outcome.per_token, sample, chat, dense)
         return outcomes
 
     def _outcome(self, given: object, sample: Sample) -> Outcome:
@@ -183,12 +181,12 @@ class Reward:
         notes = {key: str(item) for key, item in others.items() if key not in parts and item is not None}
         return Outcome(None if value is None else np.array(row, np.float64), parts, notes)
 
-    def _placed(self, row: Floats, sample: Sample, chat: ChatFormat, dense: bool) -> Floats:
+    def _align(self, row: Floats, sample: Sample, chat: ChatFormat, dense: bool) -> Floats:
         if not dense:
             return np.pad(row, (len(sample.output_ids) - 1, 0))
         ids, sees_ids = sample.output_ids, getattr(self.scorer, "sees_ids", False)
         if sample.turns and not (sees_ids and len(row) == len(ids)):
-            ids = ids[-sample.turns.lengths[-1] :]  # those of the text that it scored
+            ids = ids[-sample.turns.lengths[-1] :]  # the scorer saw only the last turn
         placed = align(row, ids, sample.output, chat, sees_ids)
         if placed is None:
             raise self._error(
@@ -200,18 +198,18 @@ class Reward:
 
     def _explain(self, error: BaseException, samples: Sequence[Sample]) -> RunError:
         cause = f"{raised(error)}."
-        # Halving finds the sample that it fails on, at the cost of one more call's work.
-        suspects, last_words = list(samples), str(self._error(f"{cause} A second call hung. The first", samples[0]))
+        # Bisect to find the failing sample, which costs about one more call's work.
+        suspects, hang_message = list(samples), str(self._error(f"{cause} A second call hung. The first", samples[0]))
         while len(suspects) > 1:
             halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            if not (failing := next((half for half in halves if self._fails(half, last_words)), None)):
+            if not (failing := next((half for half in halves if self._fails(half, hang_message)), None)):
                 return self._error(f"{cause} It had {len(samples)} samples, among them", suspects[0])
             suspects = failing
         return self._error(f"{cause} The sample", suspects[0])
 
-    def _fails(self, samples: list[Sample], last_words: str) -> bool:
+    def _fails(self, samples: list[Sample], hang_message: str) -> bool:
         try:
-            with time_limit(min(self.timeout, 5), last_words, extra_grace=self.timeout):
+            with time_limit(min(self.timeout, 5), hang_message, extra_grace=self.timeout):
                 self.run(lambda: awaited(self.scorer(samples)))
         except Overdue:
             return False
@@ -233,16 +231,16 @@ class Reward:
 
 
 def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
-    """Calls the plain rewards in turn, and then runs the `async` ones concurrently."""
+    """Calls the synchronous rewards in order, and then runs the `async` ones concurrently."""
     with ExitStack() as stack:
         results, waits, off_thread = [], {}, []
         for reward, batch in work:
-            with noting_failed_signals() as failures:
+            with record_signal_failures() as failures:
                 results.append(reward._guarded(partial(reward.scorer, batch), batch) if batch else [])
             off_thread.append(failures)
         for index, result in enumerate(results):
             if inspect.isawaitable(result):
-                with noting_failed_signals(off_thread[index]):
+                with record_signal_failures(off_thread[index]):
                     waits[index] = stack.enter_context(started(result, work[index][0].timeout))
         for index, wait in waits.items():
             results[index] = work[index][0]._guarded(wait, work[index][1])

@@ -1,4 +1,4 @@
-"""A time limit for users' code, which stays on the calling thread because it may use signals of its own."""
+"""A time limit for user code. The code stays on the calling thread, because it may use signals of its own."""
 
 import contextvars
 import ctypes
@@ -22,13 +22,13 @@ _WATCHDOG = Path(__file__).with_name("watchdog.py")
 
 
 class Overdue(BaseException):
-    """Not an `Exception`, so that a user's `except Exception` does not swallow it."""
+    """The time limit was exceeded. This is not an `Exception`, so a user's `except Exception` cannot swallow it."""
 
 
 class Abandonable:
-    """Makes calls on a thread of their own, which is left behind if one is overdue.
+    """Runs calls on a separate thread, and abandons that thread if a call times out.
 
-    Off the main thread no signal arrives, so nothing else could end the wait for a call that sleeps.
+    Signals only reach the main thread, so elsewhere nothing could interrupt a call that sleeps.
     """
 
     def __init__(self, prepare_thread: Callable[[], None]) -> None:
@@ -49,15 +49,15 @@ class Abandonable:
 
 
 @contextmanager
-def time_limit(seconds: float, last_words: str | None, extra_grace: float = 0) -> Iterator[None]:
-    """Raises `Overdue` in the block. If native code never lets it, prints any `last_words` and exits with status 1.
+def time_limit(seconds: float, hang_message: str | None, extra_grace: float = 0) -> Iterator[None]:
+    """Raises `Overdue` in the block. If native code blocks that, prints any `hang_message` and exits with status 1.
 
-    The block may hold the interpreter lock throughout, so nothing here relies on another Python thread getting to run.
+    The block may hold the GIL throughout, so nothing here relies on another Python thread getting to run.
     """
     thread, done, fired = threading.get_ident(), threading.Event(), threading.Event()
     # Only a signal reaches a thread that sleeps, waits on a socket or matches a regular expression.
     by_signal = threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGUSR2")
-    last_moment = min(seconds + _GRACE_SECONDS + extra_grace, threading.TIMEOUT_MAX / 2)
+    kill_after = min(seconds + _GRACE_SECONDS + extra_grace, threading.TIMEOUT_MAX / 2)
 
     def interrupt(*_: object) -> None:
         if not done.is_set():
@@ -70,36 +70,36 @@ def time_limit(seconds: float, last_words: str | None, extra_grace: float = 0) -
         if by_signal:
             stack.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, interrupt))
         else:
-            timer = threading.Timer(min(seconds, last_moment), interrupt)
+            timer = threading.Timer(min(seconds, kill_after), interrupt)
             timer.start()
             stack.callback(timer.join)
             stack.callback(timer.cancel)
-        if last_words:
-            # This timer is a C thread. It has no words of its own but a traceback, so the watchdog speaks first.
+        if hang_message:
+            # This timer is a C thread. It can print only a traceback, so the watchdog prints the message first.
             faulthandler.dump_traceback_later(
-                last_moment + 1, exit=True, file=stack.enter_context(open(os.devnull, "w"))
+                kill_after + 1, exit=True, file=stack.enter_context(open(os.devnull, "w"))
             )
             stack.callback(faulthandler.cancel_dump_traceback_later)
-        words = f"error: {redact(last_words)} It could not be interrupted.\n" if last_words else ""
-        stack.enter_context(_watchdog(signal.SIGUSR2 if by_signal else 0, seconds, words, last_moment))
+        message = f"error: {redact(hang_message)} It could not be interrupted.\n" if hang_message else ""
+        stack.enter_context(_watchdog(signal.SIGUSR2 if by_signal else 0, seconds, message, kill_after))
         try:
             yield
         finally:
             done.set()
-    if fired.is_set():  # a bare `except` swallowed it, and what the block made of that is not to be trusted
+    if fired.is_set():  # a bare `except` swallowed the timeout, so the block's result cannot be trusted
         raise Overdue
 
 
 @contextmanager
-def _watchdog(number: int, signal_after: float, words: str, speak_after: float) -> Iterator[None]:
-    arguments = map(str, (os.getpid(), int(number), signal_after, speak_after))
+def _watchdog(number: int, signal_after: float, message: str, print_after: float) -> Iterator[None]:
+    arguments = map(str, (os.getpid(), int(number), signal_after, print_after))
     # In a session of its own, it does not get the terminal's Ctrl-C.
     with subprocess.Popen(
         [sys.executable, "-IS", _WATCHDOG, *arguments], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
     ) as process:
         try:
             assert process.stdin
-            process.stdin.write(words.encode(errors="replace"))
+            process.stdin.write(message.encode(errors="replace"))
             process.stdin.close()
             yield
         finally:

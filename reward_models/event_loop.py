@@ -1,7 +1,7 @@
-"""Where `async` rewards, tools and environments run.
+"""The event loop on which `async` rewards, tools and environments run.
 
-It is one loop for the whole process, since clients and locks that a user keeps between calls are tied to their loop.
-It has a thread of its own, since a notebook already runs a loop on ours.
+There is one loop per process, since clients and locks that a user keeps between calls are tied to their loop. It has
+its own thread, since a notebook already runs a loop on the main one.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @contextmanager
 def started(result: object, seconds: float | None = None) -> Iterator[Callable[[], object]]:
-    """Starts `result` if it is awaitable, and gives a function that waits for its value. Leaving cancels it."""
+    """Starts `result` if it is awaitable, and yields a function that waits for its value. Cancels it on exit."""
     if not inspect.isawaitable(result):
         yield lambda: result
         return
@@ -36,7 +36,7 @@ def awaited(result: object) -> object:
 
 
 async def gathered(work: Sequence[Awaitable[T]]) -> list[T]:
-    """`asyncio.gather`, but the first failure cancels the rest."""
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         return await asyncio.gather(*tasks)
@@ -60,7 +60,7 @@ def user_loop() -> asyncio.AbstractEventLoop:
 
     def serve() -> None:
         while True:
-            with suppress(SystemExit):  # a reward called sys.exit, which its caller is still to be told
+            with suppress(SystemExit):  # a reward called sys.exit, and its caller still has to get that error
                 loop.run_forever()
 
     threading.Thread(target=serve, name="async rewards", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The forms in which reward functions are written: ours, TRL's and verl's. The names of the parameters tell which."""
+"""The supported signatures of reward functions: ours, TRL's and verl's. Parameter names identify which is used."""
 
 import copy
 import inspect
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from reward_models.contract import Sample, plain
+from reward_models.contract import Sample, TrainerState, plain
 from reward_models.event_loop import gathered
 from rlhf.data.readers.cells import is_empty, parsed
 from rlhf.types import Json, Message
@@ -16,21 +16,21 @@ from rlhf.types import Json, Message
 Form = Literal["ours", "trl", "verl", "verl batch"]
 Reader = Callable[[Sample], Json]
 
-_MARKS: dict[str, Form] = {
+_FORM_BY_PARAMETER: dict[str, Form] = {
     "solution_str": "verl",
     "solution_strs": "verl batch",
     "completions": "trl",
     "completion_ids": "trl",
 }
-_OUR_MARKS = {"samples", "outputs", "messages", "output_ids"}
+_OUR_PARAMETERS = {"samples", "outputs", "messages", "output_ids"}
 TRL_CALL_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
 
 
 def form_of(parameters: Sequence[inspect.Parameter], supplied: Collection[str]) -> Form:
-    """A name marks no form if it is `supplied` by the data or `args`, or is optional beside one of ours."""
-    has_ours = any(parameter.name in _OUR_MARKS for parameter in parameters)
+    """Ignores parameters that the data or `args` supplies, and optional ones if the function also has one of ours."""
+    has_ours = any(parameter.name in _OUR_PARAMETERS for parameter in parameters)
     names = {p.name for p in parameters if p.default is p.empty or not has_ours} - {name.lower() for name in supplied}
-    return next((form for mark, form in _MARKS.items() if mark in names), "ours")
+    return next((form for name, form in _FORM_BY_PARAMETER.items() if name in names), "ours")
 
 
 def cell(sample: Sample, name: str) -> Json:
@@ -46,7 +46,7 @@ def verl_answers(columns: Collection[str]) -> dict[str, Reader]:
 
 
 def _ground_truth(name: str, sample: Sample) -> Json:
-    """The record's own column of that name comes first."""
+    """A column called `name` takes precedence over `reward_model`."""
     if not is_empty(own := cell(sample, name)) or is_empty(found := parsed(cell(sample, "reward_model"))):
         return own
     if not isinstance(found, Mapping) or "ground_truth" not in found:
@@ -55,7 +55,7 @@ def _ground_truth(name: str, sample: Sample) -> Json:
 
 
 def readers(form: Form, columns: Collection[str]) -> dict[str, Reader]:
-    """What TRL or verl gives a function for each sample."""
+    """Returns a reader for each per-sample argument that TRL or verl passes to a function."""
     if form == "trl":
         return {"prompts": _trl_prompt, "completions": _trl_completion, "completion_ids": lambda s: list(s.output_ids)}
     if form == "verl batch":
@@ -74,7 +74,7 @@ def _verl_solution(sample: Sample) -> str:
 
 
 def _verl_extra_info(sample: Sample) -> Json:
-    """verl counts the prompt, each of the policy's turns, and each answer to one."""
+    """verl's `num_turns` counts the prompt, each policy turn, and each observation between them."""
     info = parsed(cell(sample, "extra_info")) or {}
     return info | {"num_turns": 2 * len(sample.turns.lengths)} if sample.turns and isinstance(info, dict) else info
 
@@ -108,14 +108,14 @@ def call_each(call: Callable[[Sample], Json], samples: Sequence[Sample]) -> Json
 
 @dataclass
 class TrlCall:
-    """What TRL gives a function once for a whole call. What it logs joins its scores, as in a dict result."""
+    """The per-call arguments that TRL passes to a function. Logged values are merged into its dict results."""
 
     samples: Sequence[Sample]
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Json]] = field(default_factory=dict)
 
     @property
-    def trainer_state(self) -> object:
+    def trainer_state(self) -> TrainerState:
         return self.samples[0].trainer_state
 
     def log_metric(self, name: str, value: float) -> None:

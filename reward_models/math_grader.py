@@ -1,7 +1,7 @@
-"""Compares two formulas with `math-verify`, in a process of its own.
+"""Compares two formulas with `math-verify`, in a subprocess.
 
-A model may write 9^9^9^9. Nothing stops such arithmetic off the main thread, or bounds its memory, but a process can be
-limited in both. Run as a program, this file is that process: it imports nothing of ours, and ends when its input does.
+A model may write 9^9^9^9. Such arithmetic cannot be interrupted off the main thread or capped in memory, but a process
+can be limited in both. Run as a script, this file is that process: it imports nothing of ours, and exits at EOF.
 """
 
 import atexit
@@ -17,7 +17,7 @@ from typing import Any
 
 log = logging.getLogger("rlhf.rewards")
 
-_CPU_SECONDS = 5.0  # not by the clock, so that a busy machine gives the same scores
+_CPU_SECONDS = 5.0  # CPU time rather than wall time, so that a busy machine gives the same scores
 _MEMORY_BYTES = 2**30
 _lock = threading.Lock()
 
@@ -32,12 +32,12 @@ def same_value(expected: str, given: str) -> bool:
             if not (reply := worker.stdout.readline()):
                 worker.wait()
         finally:
-            if not reply:  # also when the caller is interrupted, or the late reply would answer the next question
+            if not reply:  # also if the caller is interrupted, or the next request would read the late reply
                 _worker.cache_clear()
                 _stop(worker)
     if reply:
         return bool(json.loads(reply))
-    if worker.returncode >= 0:  # a limit ends it by a signal
+    if worker.returncode >= 0:  # exceeding a limit kills it by a signal, which gives a negative code
         raise RuntimeError(f"the process that runs math-verify ended with status {worker.returncode}")
     log.warning("Comparing %.60r with %.60r took too much time or memory, so it counts as wrong.", given, expected)
     return False
@@ -45,13 +45,13 @@ def same_value(expected: str, given: str) -> bool:
 
 @functools.cache
 def _worker(owner: int) -> subprocess.Popen[bytes]:
-    """One for each process id, since a fork must not share its parent's pipes."""
+    """Starts one worker per process id, since a fork must not share its parent's pipes."""
     worker = subprocess.Popen(
         [sys.executable, "-P", __file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
-        start_new_session=True,  # the terminal's Ctrl-C is for the run
+        start_new_session=True,  # keeps the terminal's Ctrl-C from reaching the worker
     )
     atexit.register(_stop, worker)
     return worker
@@ -62,7 +62,7 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
         worker.kill()
 
 
-def _small_and_apart(*formulas: Any) -> bool:
+def _small_and_different(*formulas: Any) -> bool:
     """math-verify rounds to six places, after which all small numbers are equal."""
     if not all(getattr(formula, "is_number", False) for formula in formulas):
         return False
@@ -88,7 +88,7 @@ def _serve() -> None:
             parse(rf"\boxed{{{formula}}}", [LatexExtractionConfig()], "first_match", "first_match", parsing_timeout=0)
             for formula in formulas
         )
-        equal = verify(expected, given, timeout_seconds=None) and not _small_and_apart(expected[0], given[0])
+        equal = verify(expected, given, timeout_seconds=None) and not _small_and_different(expected[0], given[0])
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(equal), flush=True)
 

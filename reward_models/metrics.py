@@ -1,4 +1,4 @@
-"""A caller's `metric_fn`, run on sampled text at each evaluation."""
+"""Runs the user's `metric_fn` on the sampled text at each evaluation."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

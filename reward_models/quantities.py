@@ -1,4 +1,4 @@
-"""Numbers as people write them: in scientific notation, with a word such as "million", and with a unit."""
+"""Parses numbers as people write them: in scientific notation, with a word such as "million", and with a unit."""
 
 import re
 from decimal import Decimal
@@ -20,8 +20,8 @@ _UNIT_NAMES = """mm millimeter millimetre, cm centimeter centimetre, m meter met
 _UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(",") for name in names.split()}
 _UNITS |= {name + "s": symbol for name, symbol in _UNITS.items() if name != symbol or name == "lb"}
 _UNITS |= {"mph": "mi/h", "kph": "km/h"}
-_SURE_UNIT = "|".join(re.escape(name) for name in _UNITS if len(name) > 1 and name != "in")
-_SIMPLE_UNIT = rf" (?:{_SURE_UNIT})\b(?![/^\u00b2\u00b3]| (?:per|an?|squared|cubed)\b)"
+_UNAMBIGUOUS_UNIT = "|".join(re.escape(name) for name in _UNITS if len(name) > 1 and name != "in")
+_SIMPLE_UNIT = rf" (?:{_UNAMBIGUOUS_UNIT})\b(?![/^\u00b2\u00b3]| (?:per|an?|squared|cubed)\b)"
 IN_PROSE = rf"{NUMBER}{_EXPONENT}?(?:%|(?: (?:{_SCALE})\b)?(?:{_SIMPLE_UNIT})?)"
 _QUANTITY = re.compile(
     rf"(?P<number>{NUMBER})(?P<exponent>{_EXPONENT})?(?P<gap> ?)(?:(?P<scale>{_SCALE})\b ?)?(?P<unit>.*)"
@@ -32,8 +32,8 @@ _NOT_A_UNIT = re.compile(
 
 
 class Quantity(NamedTuple):
-    value: str  # in full digits, or else the whole text
-    unscaled: str  # the same without its "million"
+    value: str  # the number written out in digits, or the entire text if it is not a number
+    unscaled: str  # the same, ignoring a scale word such as "million"
     unit: str = ""
 
     @classmethod
@@ -50,7 +50,7 @@ class Quantity(NamedTuple):
         return cls(f"{unscaled.scaleb(_SCALES.get(found['scale'], 0)):f}", f"{unscaled:f}", unit)
 
     def has_other_unit(self, other: "Quantity") -> bool:
-        """A unit may be left out, and what is counted may go by another noun."""
+        """Whether the units conflict. A missing unit does not, nor does another noun for the thing that is counted."""
         if all(symbols := [_symbols(self.unit), _symbols(other.unit)]):
             return symbols[0] != symbols[1]
         own, others = ({word.rstrip("s") for word in re.findall(r"\w+", each.unit.lower())} for each in (self, other))
@@ -63,15 +63,15 @@ def _plain(text: str) -> str:
     return re.sub(r" ?(?:\^\{?\\circ\}?|\u00b0) ?", " \u00b0", text).strip().rstrip(".")
 
 
-def _is_unit(text: str, stands_apart: bool) -> bool:
+def _is_unit(text: str, after_space: bool) -> bool:
     if _symbols(text):
-        return stands_apart or (len(text) > 1 and text != "mg")  # else they are variables
+        return after_space or (len(text) > 1 and text != "mg")  # else they are variables
     words = re.fullmatch(r"\(?[^\W\d_]{3,}(?: [^\W\d_]{2,})*\)?", text)
-    return text in ("", "\u00b0") or bool(words and stands_apart and not _NOT_A_UNIT.search(text))
+    return text in ("", "\u00b0") or bool(words and after_space and not _NOT_A_UNIT.search(text))
 
 
 def _symbols(unit: str) -> list[tuple[str, int]]:
-    """Each symbol with its power. The list is empty unless all of the unit is known."""
+    """Returns each symbol with its power, or an empty list if any part of the unit is unknown."""
     unit = re.sub(r"[{}()]", "", unit).replace("\u00b2", "^2").replace("\u00b3", "^3").replace(" per ", "/")
     unit = re.sub(r"cubic (\w+)", r"\1^3", re.sub(r"(?:square|sq\.?) (\w+)", r"\1^2", unit))
     found, sign = [], 1
@@ -83,5 +83,5 @@ def _symbols(unit: str) -> list[tuple[str, int]]:
             return []
         else:
             above, _, below = _UNITS[name].partition("/")
-            found += [(above, sign * int(power or 1))] + [(below, -sign)] * bool(below)
+            found += [(above, sign * int(power or 1))] + ([(below, -sign)] if below else [])
     return sorted(found)

@@ -1,4 +1,4 @@
-"""Ready rewards, used as `function: reward_models.rules:NAME` with their options under `args`."""
+"""Built-in rewards, used as `function: reward_models.rules:NAME` with their options under `args`."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def length(output_ids: list[list[int]], target: int | None = None) -> list[float]:
-    """The number of tokens. With a target: 0 there, and -1 for each `target` tokens away from it."""
+    """The number of tokens. With a target, it is 0 at that length and falls by 1 for each `target` tokens away."""
     return [len(ids) if target is None else -abs(len(ids) - target) / max(target, 1) for ids in output_ids]
 
 
@@ -41,13 +41,13 @@ def reasoning_format(
         reply = conversation[-1]["content"]
         prefill = reply.removesuffix(output).strip()
         opened = tokenizer.decode(ids).rstrip().removesuffix(prefill).rstrip().endswith(tags[0])
-        pieces = re.split(f"({'|'.join(map(re.escape, tags))})", tags[0] * opened + reply)
+        pieces = re.split(f"({'|'.join(map(re.escape, tags))})", tags[0] + reply if opened else reply)
         scores.append(float(pieces[1::2] == tags and [bool(text.strip()) for text in pieces[::2]] == filled))
     return scores
 
 
 def repetition(outputs: list[str], n: int = 3) -> list[float]:
-    """Minus the share of word n-grams that repeat an earlier one: 0 for none, towards -1 for a loop."""
+    """Minus the fraction of word n-grams that repeat an earlier one: 0 for none, and near -1 for a loop."""
     scores = []
     for words in (output.lower().split() for output in outputs):
         grams = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
@@ -56,7 +56,7 @@ def repetition(outputs: list[str], n: int = 3) -> list[float]:
 
 
 def regex(outputs: list[str], pattern: str, full_match: bool = False) -> list[float]:
-    """1 where the pattern is found, or with `full_match` where it is the whole output but for outer blanks."""
+    """1 if the pattern is found. With `full_match`, it must match the entire output, ignoring outer whitespace."""
     compiled = re.compile(pattern)
     return [float(bool(compiled.fullmatch(text.strip()) if full_match else compiled.search(text))) for text in outputs]
 
@@ -69,9 +69,9 @@ def final_answer(
 ) -> list[float | None]:
     """1 where the output's final answer equals that of the `answer` column, and None where that is empty.
 
-    Only an `<answer>` block, or else what follows `</think>`, is read. An output that a limit cut has no final answer.
-    A final answer stands in `\\boxed{}`, or follows `####` or "answer is"; else it is the last number or formula, or
-    the whole text. Maths is compared by value with `math-verify`, so `$1,200.00` equals `1200`, and words as text.
+    Only an `<answer>` block, or else what follows `</think>`, is read. A truncated output has no final answer.
+    A final answer is in `\\boxed{}`, or follows `####` or "answer is"; else it is the last number or formula, or
+    the entire text. Maths is compared by value with `math-verify`, so `$1,200.00` equals `1200`, and words as text.
     """
     return [
         float(any(is_right(text, each) for each in references)) if (references := references_in(given)) else None
@@ -93,6 +93,6 @@ def reasoning_gym(
 
 
 def _answers(outputs: list[str], finished: Sequence[bool] | None, in_reasoning: Sequence[bool] | None) -> list[str]:
-    """The part of each output that may hold its answer."""
+    """Returns the part of each output that may hold its answer."""
     rows = zip(outputs, finished or [True] * len(outputs), in_reasoning or [False] * len(outputs), strict=True)
-    return [after_reasoning("<think>" * is_open + text).strip() if ended else "" for text, ended, is_open in rows]
+    return [after_reasoning(f"<think>{s}" if is_open else s).strip() if ended else "" for s, ended, is_open in rows]

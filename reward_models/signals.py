@@ -1,7 +1,7 @@
-"""Notices a reward that sets a signal handler off the main thread.
+"""Detects a reward that sets a signal handler off the main thread.
 
-That raises, and graders often catch every exception and give 0. A trial call may not reach that line, so every call is
-watched.
+That raises, and graders often catch every exception and return 0. A trial call may not reach that line, so every call
+is checked.
 """
 
 import _signal
@@ -15,9 +15,9 @@ _failures: ContextVar[list[int] | None] = ContextVar("failed_signals", default=N
 
 
 @contextmanager
-def noting_failed_signals(failures: list[int] | None = None) -> Iterator[list[int]]:
-    """Gives a list, to which each signal whose handler could not be set is added."""
-    _watch()
+def record_signal_failures(failures: list[int] | None = None) -> Iterator[list[int]]:
+    """Yields a list that collects each signal whose handler could not be set."""
+    _patch_signal()
     token = _failures.set(failures := [] if failures is None else failures)
     try:
         yield failures
@@ -26,11 +26,11 @@ def noting_failed_signals(failures: list[int] | None = None) -> Iterator[list[in
 
 
 @functools.cache
-def _watch() -> None:
-    """`signal.signal` looks this function up at each call, so it is reached however the user imported that."""
+def _patch_signal() -> None:
+    """`signal.signal` looks up `_signal.signal` on each call, so the patch works however the user imported it."""
     set_handler = _signal.signal
 
-    def watched(number: int, handler: object) -> object:
+    def recording(number: int, handler: object) -> object:
         try:
             return set_handler(number, handler)
         except ValueError:
@@ -38,4 +38,4 @@ def _watch() -> None:
                 failures.append(number)
             raise
 
-    _signal.signal = watched
+    _signal.signal = recording

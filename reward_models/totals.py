@@ -1,4 +1,4 @@
-"""The weighted sum of a sample's rewards, some of which may not apply to it, and the means over many."""
+"""Sums a sample's weighted rewards, some of which may not apply to it, and averages scores over samples."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from rlhf.types import Metrics
 def summed(rewards: Sequence[Reward], outcomes: Sequence[Outcome], sample: Sample) -> Score:
     pairs = list(zip(rewards, outcomes, strict=True))
     trained = [(reward, outcome) for reward, outcome in pairs if not reward.watched]
-    # A sum without the term that had a fault would stand for a grade of 0.
-    has_fault = any(outcome.failed and outcome.per_token is None for _, outcome in trained)
+    # Summing without a failed reward would treat it as a grade of 0.
+    any_failed = any(outcome.failed and outcome.per_token is None for _, outcome in trained)
     terms = [reward.weight * outcome.per_token for reward, outcome in trained if outcome.per_token is not None]
-    scored = bool(terms) and not has_fault
+    scored = bool(terms) and not any_failed
     total = Score(sum(terms if scored else [], np.zeros(len(sample.output_ids))), {}, scored=scored)
     for reward, outcome in pairs:
         if outcome.per_token is not None and (scored or reward.watched):
@@ -29,7 +29,7 @@ def summed(rewards: Sequence[Reward], outcomes: Sequence[Outcome], sample: Sampl
 
 
 def score_means(scores: Sequence[Score]) -> Metrics:
-    """`mean` and `std` of those that are scored, if any is, and each part's mean over those that have it."""
+    """Returns `mean` and `std` over the scored samples, if any, and each part's mean over the samples that have it."""
     totals, parts = [score.total for score in scores if score.scored], defaultdict(list)
     for name, value in (part for score in scores for part in score.parts.items()):
         parts[f"parts/{name}"].append(value)

@@ -1,4 +1,4 @@
-"""Whether a reward model that `rlhf rm` trained is better than going by length alone."""
+"""Checks whether a reward model that `rlhf rm` trained beats a length-only baseline."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ KEY = "held_out_accuracy"  # in the model's config.json
 
 
 def summary(metrics: Metrics) -> Metrics:
-    """Of an evaluation. Where people prefer short replies, picking the shorter is the rule to beat."""
+    """Summarizes an evaluation. If people prefer short replies, the baseline picks the shorter one."""
     longer = metrics["eval/longer_accuracy"]
     ours = {key: metrics[f"eval/{key}"] for key in ("accuracy", "accuracy_low", "accuracy_high")}
     return ours | {"by_length": max(longer, 1 - longer)}

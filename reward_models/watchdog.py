@@ -1,12 +1,12 @@
-"""The program that keeps time for `deadline`, outside the process that may be stuck. It ends with that process."""
+"""The timer process for `deadline`. It runs outside the process that may be stuck, and exits when that one does."""
 
 import os
 import sys
 import time
 
 
-def watch(parent: int, signal_number: int, signal_after: float, speak_after: float) -> None:
-    start, words = time.monotonic(), sys.stdin.buffer.read()
+def watch(parent: int, signal_number: int, signal_after: float, print_after: float) -> None:
+    start, message = time.monotonic(), sys.stdin.buffer.read()
 
     def parent_lives_for(seconds: float) -> bool:
         while os.getppid() == parent and (left := start + seconds - time.monotonic()) > 0:
@@ -15,8 +15,8 @@ def watch(parent: int, signal_number: int, signal_after: float, speak_after: flo
 
     if signal_number and parent_lives_for(signal_after):
         os.kill(parent, signal_number)
-    if parent_lives_for(speak_after):
-        os.write(2, words)
+    if parent_lives_for(print_after):
+        os.write(2, message)
 
 
 if __name__ == "__main__":

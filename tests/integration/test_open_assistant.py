@@ -189,7 +189,7 @@ def test_sections_merge_shallowly_and_the_environment_names_triton(monkeypatch):
         ("debug,trees --loss_fn Poly", "`loss_fn` is `Poly`"),
         ("debug,trees --label_masking false", "`label_masking`"),
         ("debug,trees --learning_rte 1", "Did you mean `learning_rate`"),
-        ("debug,trees --max_length long", "`max_length` should be a whole number"),
+        ("debug,trees --max_length long", "`max_length` should be an integer"),
     ],
 )
 def test_refusals(arguments, message):

@@ -58,7 +58,7 @@ _DATASET_OPTIONS = {
 
 
 def recognises(values: dict[str, Json], among_its_kind: bool) -> bool:
-    """A section that only names data sets could be in either dialect, and then goes with its neighbours."""
+    """A section that only names data sets could be in either dialect, so it follows the other sections."""
     if set(values) & (set(Config.model_fields) - SHARED_KEYS):
         return False
     datasets = values.get("datasets")
@@ -100,8 +100,7 @@ def _rl(t: Translation, base_file: Path) -> None:
         key = next((key for key in t.foreign.values if key in KEYS), "datasets")
         raise InputError(
             f"{t.source(key)} is in Open-Assistant's dialect, whose RL trainer also needs {base_file}. Add that file, "
-            "or "
-            "use the native keys of docs/config.md, such as `optimizer.lr` and `train.batch_size`."
+            "or use the native keys of docs/config.md, such as `optimizer.lr` and `train.batch_size`."
         )
     base.add(Layer(read_yaml(base_file), str(base_file)))
     for key, section in {
@@ -113,7 +112,7 @@ def _rl(t: Translation, base_file: Path) -> None:
         if t.peek(key) is not None:
             base.set(f"{section}.{key}", t.count(key, 1), t.source(key))
     trlx.translate(base, t.native, "rl")
-    t.native.values["model"].pop("tokenizer", None)  # the policy's own is used, whatever the base file says
+    t.native.values["model"].pop("tokenizer", None)  # the policy's tokenizer is used, whatever the base file says
     if t.native.values["rl"].pop("kl_target", None):
         log.warning("The KL coefficient is fixed, as it is in effect in Open-Assistant. `rl.kl_target` would adapt it.")
 

@@ -1,4 +1,4 @@
-"""The bookkeeping of a translation: every foreign key is mapped, ignored or refused."""
+"""Tracks the translation of a foreign config, in which every key must be mapped, ignored or rejected."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -13,7 +13,7 @@ from rlhf.errors import InputError, Problems, suggest
 
 log = logging.getLogger(__name__)
 
-_KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
+_KINDS = {int: "an integer", float: "a number", str: "text", bool: "true or false", list: "a list"}
 
 
 class Translation:
@@ -24,7 +24,7 @@ class Translation:
         self._ignored: list[str] = []
 
     def get(self, key: str, kind: type | None = None, default: Json = None) -> Json:
-        """The value of a dotted key, or `default` if it is absent or null."""
+        """Returns the value of a dotted key, or `default` if it is absent or null."""
         self._read.add(key)
         value = self.peek(key)
         value = read_switch(value) if kind is bool else read_number(value) if kind in (int, float) else value
@@ -73,13 +73,13 @@ class Translation:
         self._read.update(keys)
 
     def refuse(self, *keys: str, harmless: Collection[Json] = (None, False, 0, {}, [])) -> None:
-        """For keys that would change the model or the objective."""
+        """Rejects unsupported keys that would change the model or the objective, unless their value is `harmless`."""
         for key in keys:
             if read_number(read_switch(self.get(key))) not in harmless:
                 self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
 
     def keep_defaults(self) -> None:
-        """What the dialect leaves unset has the values that its users expect, and is not derived."""
+        """Fills unset keys with the defaults that the dialect's users expect, instead of our derived ones."""
         defaults: dict[str, Json] = {"rl.lam": 0.95, "optimizer.head_lr": None, "train.max_tokens": 512}
         defaults |= {"train.truncation_side": "left", "train.export": "last"}
         known = flatten(self.native.values)

@@ -1,4 +1,4 @@
-"""trlx's `TRLConfig`. Its sizes are per rank, and its step counts are in batches."""
+"""Translates trlx's `TRLConfig`. Its sizes are per rank, and its step counts are in batches."""
 
 import logging
 import math
@@ -154,7 +154,7 @@ def _optimizer(t: Translation, accumulation: int) -> None:
         return
     name = t.choose("optimizer.name", {name: name for name in ("adamw", "adam", "sgd")}, "adamw")
     lr = t.get("optimizer.kwargs.lr", float, 1e-3)
-    torch_defaults = {"name": name, "lr": lr, "betas": [0.9, 0.999], "weight_decay": 0.01 * (name == "adamw")}
+    torch_defaults = {"name": name, "lr": lr, "betas": [0.9, 0.999], "weight_decay": 0.01 if name == "adamw" else 0.0}
     t.put("optimizer", torch_defaults, "optimizer")
     t.copy(
         {f"optimizer.kwargs.{key}": f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay", "momentum")}
@@ -201,7 +201,7 @@ def _sampling(t: Translation, length: int) -> None:
 
 
 def _ppo(t: Translation, batch: int, accumulation: int) -> tuple[int, int]:
-    """Returns the optimizer steps and trlx's batches in one rollout phase."""
+    """Returns the number of optimizer steps, and of trlx batches, per rollout phase."""
     rollouts, epochs, ranks = t.count("method.num_rollouts", 128), t.count("method.ppo_epochs", 4), launcher.ranks()
     per_update = min(batch * accumulation, rollouts)
     if per_update < batch * accumulation:
@@ -227,7 +227,7 @@ def _ppo(t: Translation, batch: int, accumulation: int) -> tuple[int, int]:
     )
     if t.get("method.cliprange_reward"):
         t.copy({"method.cliprange_reward": "rl.clip_reward"})
-    # trlx adapts once per PPO epoch by one rank's batch; we do once per iteration by all rollouts.
+    # trlx adapts the KL coefficient once per PPO epoch by one rank's batch, and we once per iteration by all rollouts.
     horizon = t.count("method.horizon", 10_000) * rollouts * ranks / (epochs * batch)
     t.put("rl.kl_horizon", max(rollouts * ranks, round(horizon)), "method.horizon")
     scales = {"running": "running", "ref": "fixed"} | dict.fromkeys(["false", "none", "ignored"], "none")
