@@ -1,8 +1,7 @@
-"""Opens text as people save it: compressed or not, in any usual encoding, with any line ending."""
+"""Opens text files, compressed or not, in any common encoding and with any line ending."""
 
 import gzip
 import io
-import itertools
 import logging
 import re
 import zlib
@@ -13,13 +12,15 @@ from typing import BinaryIO, TextIO, cast
 
 import chardet
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, excerpt
+from rlhf.redaction import redact
 
 log = logging.getLogger(__name__)
 
-# Unicode and Windows' main code pages. Given all that it knows, chardet takes a lone £ for a DOS or Mac letter.
+# Unicode and Windows' main code pages. With all encodings allowed, chardet reads a lone £ as a DOS or Mac letter.
 _ENCODINGS = """utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
     cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5hkscs""".split()  # noqa: SIM905
+_DETECTION_BYTES = 4 << 20
 _FIX = "Save the file as UTF-8 or, for a data set, set `encoding` (`--encoding` in `rlhf data`)."
 
 
@@ -29,10 +30,12 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     try:
         with open_bytes(path) as file, io.TextIOWrapper(file, encoding) as text:
             yield text
-    except UnicodeError:
-        raise InputError(
-            f"{path}, line {_bad_line(path, encoding)}: holds bytes that are not valid {encoding}. {_FIX}"
-        ) from None
+    except UnicodeDecodeError as error:
+        before = redact(error.object[: error.start].decode(encoding, "replace"))
+        context = before[-40:] + excerpt(error.object[error.start :].decode(encoding, "replace"), 40)
+        raise InputError(f"{path}: holds bytes that are not valid {encoding}, in {context!r}. {_FIX}") from None
+    except UnicodeError as error:  # such as UTF-16 with no byte-order mark
+        raise InputError(f"{path}: cannot be read as {encoding} ({error}). {_FIX}") from None
 
 
 @contextmanager
@@ -40,7 +43,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             if file.peek().startswith(b"\x28\xb5\x2f\xfd"):
-                import pyarrow  # unlike `zstandard`, it notices a file that is cut short
+                import pyarrow  # unlike `zstandard`, it notices a truncated file
 
                 yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
             else:
@@ -53,20 +56,12 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
-        # chardet looks at little. Plain ASCII tells it nothing, and the first accent may come gigabytes in.
-        telling = (line for line in iter(lambda: file.readline(1024), b"") if not line.isascii() or 0 in line)
-        sample = b"".join(itertools.islice(telling, 64))
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
+        # Leading ASCII lines are dropped, since chardet would base its guess on them.
+        start = re.sub(rb"\A[\x01-\x7f]*(\n(?!\0)|\Z)", b"", file.read(_DETECTION_BYTES))
+    guess = chardet.detect(start, max_bytes=_DETECTION_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = guess["encoding"] or "utf-8"
     if not encoding.startswith("utf-8"):
-        words = re.findall(r"\w{0,12}[^\0-\x7f]\w{0,12}", sample.decode(encoding, "replace"))[:5]
+        words = re.findall(r"\w{0,12}[^\0-\x7f]\w{0,12}", start[: 1 << 16].decode(encoding, "replace"))[:5]
         shown = f", which gives {' '.join(words)!r}" if words else ""
         log.warning("%s is not UTF-8, so it is read as %s%s. Is that wrong? %s", path, encoding, shown, _FIX)
     return encoding
-
-
-def _bad_line(path: Path, encoding: str) -> int:
-    line = 1
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors="replace") as text:
-        while (block := text.read(1 << 20)) and "\ufffd" not in block:
-            line += block.count("\n")
-    return line + block.partition("\ufffd")[0].count("\n")

@@ -102,7 +102,7 @@ def test_parquet_text_folders_and_saved_data_sets():
         ("a.jsonl", b'{"a": ' * 100_000, "deeper than the limit of 200"),
         ("a.jsonl", b'"' + b"x" * 17_000_000, "over the limit of 16,000,000"),
         ("a.txt", b"x" * 17_000_000, "over the limit of 16,000,000"),
-        ("a.txt", "é\nb\n".encode() + b"\xe9", "line 3: holds bytes that are not valid utf-8"),
+        ("a.txt", "é\nb\n".encode() + b"\xe9", "a.txt: holds bytes that are not valid utf-8, in '\ufffd'"),
         ("a.csv", b"prompt\nfine\none, two\n", "a.csv, line 3: 2 cells under a header of 1"),
         ("a.csv", b'prompt,answer\n"open,1\nnext,2\n', "line 2: broken quoting"),
         ("a.csv", b"prompt,Prompt\na,b\n", "`prompt` appears twice"),
@@ -118,7 +118,6 @@ def test_parquet_text_folders_and_saved_data_sets():
         ("a.json", b'{"data": [{"prompt": "x"}, {"promt": "y"}]}', "a.json, row 2: `prompt` is missing"),
         ("a.json", b'{"prompt": ["x", "y"], "answer": ["z"]}', "differ in length"),
         ("a.json", b'{"train": [{"prompt": "x"}], "test": [{"prompt": "y"}]}', "several lists of records"),
-        ("a.txt", "é\n".encode() * 9000 + b"caf\xe9 au lait\n", "line 9001: holds bytes that are not valid utf-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -184,6 +183,29 @@ def test_an_encoding_is_found_however_late_it_shows(encoding, text, caplog):
     Path("a.txt").write_bytes((("plain " * 999 + "\n") * 50 + text + "\n").encode(encoding))
     assert values("a.txt")[-1] == text
     assert (f"read as {encoding}" in caplog.text and "`encoding`" in caplog.text) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("word", ["plain ", "\x1b[0m ", "déjà "])
+def test_the_rest_of_a_file_that_starts_as_utf8_must_be_utf8(word, caplog):
+    start = (word * 999 + "\n").encode() * 1000
+    Path("a.txt").write_bytes(start + "café au lait\n".encode())
+    assert values("a.txt")[-1] == "café au lait" and not caplog.text
+    Path("a.txt").write_bytes(start + b"caf\xe9 au lait\n")
+    with pytest.raises(InputError, match=r"not valid utf-8, in '.*caf\ufffd au lait.*Save the file as UTF-8"):
+        values("a.txt")
+
+
+def test_a_damaged_byte_near_the_start_gets_a_warning(caplog):
+    Path("a.txt").write_bytes("é\n".encode() * 9000 + b"caf\xe9 au lait\n")
+    values("a.txt")
+    assert "is not UTF-8, so it is read as" in caplog.text
+
+
+def test_utf16_with_no_byte_order_mark():
+    Path("a.txt").write_bytes("\nWhere is Köln?\n".encode("utf-16-le"))
+    assert values("a.txt") == ["Where is Köln?"]
+    with pytest.raises(InputError, match=r"utf-16.*Save the file as UTF-8"):
+        values("a.txt", encoding="utf-16")
 
 
 def test_a_stated_encoding_is_used_in_silence(caplog):
