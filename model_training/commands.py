@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -16,10 +17,10 @@ from rlhf.config.show import annotated
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
-from rlhf.files import write_text
+from rlhf.files import read_start, write_text
 from rlhf.redaction import redact_values
+from rlhf.reporting.ledger import has_marker
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.reporting.signatures import is_signed
 
 if TYPE_CHECKING:
     from rlhf.jobs.job import Job
@@ -266,6 +267,10 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _writable(path: Path, kind: str) -> Path:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"--output {path}: give a file in a folder that exists.")
-    if path.is_file() and path.stat().st_size and not is_signed(path.resolve(), kind):
+    if kind == "comparison.json":  # it has no marker, and need not be in a run folder
+        is_ours = bool(re.match(r'\{\n "models": \[\n.*\n.*\n \],\n "prompts": ', read_start(path.resolve())))
+    else:
+        is_ours = has_marker(path.resolve(), kind)
+    if path.is_file() and path.stat().st_size and not is_ours:
         raise InputError(f"{path} is there already, and this command did not write it. Move it, or give --output.")
     return path.absolute()

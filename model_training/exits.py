@@ -10,8 +10,7 @@ from pathlib import Path
 
 from rlhf.errors import Interrupted, ToolkitError, explain_file_errors, printable
 from rlhf.files import write_text
-from rlhf.reporting.ledger import Ledger
-from rlhf.reporting.signatures import ERROR_HEADING
+from rlhf.reporting.ledger import MARKERS, Ledger
 from rlhf.training.signals import Terminated, sigterm_as_ctrl_c
 
 _SPEAKER_SECONDS = 5
@@ -57,4 +56,4 @@ class Exit:
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 if not Ledger(self.folder).foreign(path := self.folder / "error.txt"):
-                    write_text(path, f"{ERROR_HEADING}{message}\n")
+                    write_text(path, f"{MARKERS[path.name]}{message}\n")

@@ -1,10 +1,18 @@
 """Writes files so that each is complete or absent, and an old one stays until the new one is complete."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+CHECKPOINT_FILES = r"state\.json|tensors-\d{4,}\.safetensors"
+MODEL_FILES = (
+    r"README\.md|(adapter_|generation_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
+    r"|tokenizer\.json|chat_template\.jinja"
+    r"|(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|additional_chat_templates/.*\.jinja"
+)
 
 
 @contextmanager
@@ -39,6 +47,20 @@ def finish_folder(folder: Path) -> None:
             with suppress(OSError):
                 path.chmod(folder.stat().st_mode & 0o666)
         sync(path)
+
+
+def saved_files(folder: Path, names: str = rf"{CHECKPOINT_FILES}|{MODEL_FILES}|\.tmp\w{{6}}") -> list[Path]:
+    """The files in `folder` that are named like a model's or a checkpoint's. safetensors writes to .tmpXXXXXX first."""
+    found = [] if folder.is_symlink() else folder.rglob("*")
+    return [path for path in found if re.fullmatch(names, path.relative_to(folder).as_posix())]
+
+
+def read_start(path: Path, characters: int = 1 << 14) -> str:
+    """Returns "" for a link, or for anything else that is not a readable file."""
+    if path.is_file() and not path.is_symlink():
+        with suppress(PermissionError, FileNotFoundError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(characters)
+    return ""
 
 
 def sync(path: Path) -> None:

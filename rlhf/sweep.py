@@ -34,8 +34,8 @@ from rlhf.jobs.preflight.early_checks import Given, check_early
 from rlhf.json_lines import append_lines, read_lines
 from rlhf.reporting.console import console, print_table
 from rlhf.reporting.html import write_report
+from rlhf.reporting.ledger import has_marker
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.reporting.signatures import is_signed
 from rlhf.training.callbacks import Event
 from rlhf.training.signals import StopRequest
 from rlhf.types import Json
@@ -110,7 +110,7 @@ class Sweep:
         )
         if not journal.exists() and (old := sorted(self.folder.path.glob("trial_*"))):
             raise InputError(f"{old[0]} is left from another sweep. Move it, or choose another --output_dir.")
-        if self.folder.holds_a_run or not is_ours or (os.path.lexists(report) and not is_signed(report)):
+        if self.folder.holds_a_run or not is_ours or (os.path.lexists(report) and not has_marker(report)):
             raise InputError(
                 f"{self.folder.path} holds a run, or files that no sweep wrote. Choose another --output_dir."
             )

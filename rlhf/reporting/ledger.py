@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +15,31 @@ from pathlib import Path
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import RunError
-from rlhf.files import finish_folder, sync, write_text
-from rlhf.reporting import signatures
+from rlhf.files import finish_folder, read_start, saved_files, sync, write_text
+from rlhf.reporting import format_1
 
 NAME = "rlhf_files.json"
+_PARTIAL = "rlhf_files.partial"
+_LEDGER_MARKER = '{\n "written_by": "rlhf-toolkit",'
+
+# A file that starts with its marker is ours even if it is not listed. Most are written without the folder's lock.
+MARKERS = {
+    NAME: _LEDGER_MARKER,
+    _PARTIAL: _LEDGER_MARKER,
+    "report.html": "<!doctype html><!-- Written by rlhf-toolkit -->\n",
+    "error.txt": "rlhf-toolkit stopped with this message:\n",
+    ".trained_prompts": "Hashes of the prompts that this run of rlhf-toolkit trains on:\n",
+    ".unfinished": "This run of rlhf-toolkit has not finished. The digest of what it was asked to do:\n",
+}
+
+# These grow or get edited, so a checksum cannot show whether the user has put another file in a listed one's place.
+_STEP_LOG = r'\{"step": \d+, |\{"?[step": \d,]*$'  # a kill may truncate the first line
+_EXPECTED_STARTS = {
+    "config.yaml": r"(?s).*^output_dir: .*^optimizer:$.*^guards:$",
+    "metrics.jsonl": _STEP_LOG,
+    "samples.jsonl": _STEP_LOG,
+    "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
+}
 
 # By relative path: a checksum for the files of a model, which people edit. A path that ends in / is being filled.
 Entries = dict[str, int | None]
@@ -150,19 +172,22 @@ class Ledger:
 
     def _entries(self) -> Entries:
         entries: Entries | None = None
-        if signatures.is_signed(self.path):
+        if has_marker(self.path):
             with suppress(ValueError, KeyError):
                 entries = json.loads(self.path.read_bytes())["files"]
         if entries is None:
-            entries = dict.fromkeys(map(self._key, signatures.of_the_first_release(self.root)))
-        return dict.fromkeys(map(self._key, signatures.self_evident(self.root, entries))) | entries
+            entries = dict.fromkeys(map(self._key, format_1.run_files(self.root)))
+        marked = [name for name in MARKERS if name != NAME and has_marker(self.root / name)]
+        if (partial := self.root / _PARTIAL).is_file() and not partial.stat().st_size:  # left by a kill
+            marked.append(_PARTIAL)
+        return dict.fromkeys(marked) | entries
 
     def _listed(self) -> dict[Path, int | None]:
         listed: dict[Path, int | None] = {}
         for key, checksum in self._entries().items():
             path = self.root / key
             if ".." not in Path(key).parts and not Path(key).is_absolute():
-                listed |= dict.fromkeys(signatures.saved_in(path)) if key.endswith("/") else {path: checksum}
+                listed |= dict.fromkeys(saved_files(path)) if key.endswith("/") else {path: checksum}
         return listed
 
     def _save(self, coming: Entries, without: str = "") -> None:
@@ -173,6 +198,12 @@ class Ledger:
             self.root.mkdir(parents=True, exist_ok=True)
             text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
             write_text(self.path, text, free_name(self.path.with_suffix(".partial")))
+
+
+def has_marker(path: Path, name: str | None = None) -> bool:
+    """Whether the file starts with the marker for `name`, which defaults to its own name."""
+    name = name or path.name
+    return read_start(path).startswith(MARKERS[name]) or (name == "report.html" and format_1.is_report(path))
 
 
 def free_name(path: Path) -> Path:
@@ -193,8 +224,12 @@ def _remembered_checksum(path: Path, *version: int) -> int:
 def _is_intact(path: Path, checksum: int | None, root: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
-    if path.parent == root and path.name in signatures.OPENINGS:
-        return signatures.is_signed(path) or not path.stat().st_size
+    if path.parent == root and path.stat().st_size:
+        if path.name in MARKERS:
+            return has_marker(path)
+        if pattern := _EXPECTED_STARTS.get(path.name):
+            start = read_start(path, 1 << 20) if path.name == "config.yaml" else read_start(path)
+            return bool(re.match(pattern, start, re.MULTILINE))
     return checksum is None or checksum == _checksum(path)
 
 

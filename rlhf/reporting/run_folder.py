@@ -14,8 +14,7 @@ from rlhf.errors import InputError, excerpt
 from rlhf.json_lines import read_lines
 from rlhf.locks import locked
 from rlhf.models.io.checkpoint import UNFINISHED, checkpoints_in
-from rlhf.reporting.ledger import Ledger
-from rlhf.reporting.signatures import TRAINED_HEADING, UNFINISHED_HEADING
+from rlhf.reporting.ledger import MARKERS, Ledger
 
 _ID_COMMENT = "# The id of this run: "
 _SCRATCH = re.compile(r"((.*\.)?(partial|removing)|model\.previous)(-\d+)?")
@@ -111,13 +110,13 @@ class RunFolder:
         if previous.is_dir() and not (os.path.lexists(self.model) or self.ledger.foreign(previous)):
             self.ledger.move(previous, self.model)  # a run was killed as it replaced the model
         if self.model.is_dir():
-            self.ledger.write(self.unfinished, UNFINISHED_HEADING)
+            self.ledger.write(self.unfinished, MARKERS[UNFINISHED])
         targets, stay = self.targets, (self.config, self.model, self.unfinished)
         # The logs go last, so that no checkpoint outlives its lines.
         for place in sorted(self.contents, key=Path.is_file):
             if place == self.error or _SCRATCH.fullmatch(place.name) or (clear and place not in stay):
                 (self.ledger.discard if place in targets and place.is_dir() else self.ledger.remove)(place)
-        self.ledger.write(self.unfinished, f"{UNFINISHED_HEADING}{digest}\n")
+        self.ledger.write(self.unfinished, f"{MARKERS[UNFINISHED]}{digest}\n")
 
     def was_left_unfinished(self, digest: str) -> bool:
         return self.unfinished.is_file() and digest.encode() in self.unfinished.read_bytes().split()
@@ -133,7 +132,8 @@ class RunFolder:
 
     def write_trained_prompts(self, hashes: Iterable[int]) -> None:
         """So that a later evaluation can leave them out, wherever the data has gone."""
-        self.ledger.write(self.trained_prompts, TRAINED_HEADING + "".join(f"{each:016x}\n" for each in hashes))
+        lines = "".join(f"{each:016x}\n" for each in hashes)
+        self.ledger.write(self.trained_prompts, MARKERS[self.trained_prompts.name] + lines)
 
     def read_trained_prompts(self) -> set[int] | None:
         """None for a run of release 0.1, which did not write them."""

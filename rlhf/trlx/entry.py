@@ -15,11 +15,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 
 from rlhf import api
 from rlhf.errors import InputError
-from rlhf.files import replacing
+from rlhf.files import read_start, replacing, saved_files
 from rlhf.models.io.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.reporting.signatures import is_signed, saved_in
 from rlhf.trlx.data.configs import TRLConfig
 from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
 from rlhf.types import Json, Message, Record
@@ -54,14 +53,15 @@ class Trainer:
         source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
         if not is_main_process() or target.resolve() == source.resolve():
             return
-        if keeps_readme := (readme := target / "README.md").exists() and not is_signed(readme):
+        readme = target / "README.md"
+        if keeps_readme := readme.exists() and "\nTrained with rlhf-toolkit " not in read_start(readme):
             log.warning("%s is kept, since it is not a model card of ours. The card is in %s.", readme, source)
         with ExitStack() as stack:  # so no file is replaced until all are copied
             for path in (path for path in source.rglob("*") if path.is_file()):
                 if (copy := target / path.relative_to(source)) != readme or not keeps_readme:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, stack.enter_context(replacing(copy)))
-        if stale := [path.name for path in saved_in(target) if not (source / path.relative_to(target)).exists()]:
+        if stale := [path.name for path in saved_files(target) if not (source / path.relative_to(target)).exists()]:
             log.warning("%s also holds %s of another model, which may change what loads.", target, ", ".join(stale))
 
 

@@ -150,6 +150,26 @@ def test_renamed_checkpoints_are_offered_and_never_removed(run, train):
     assert state_of(before) == before
 
 
+def test_a_checkpoint_that_was_copied_in_is_the_users(run, train):
+    copy = Path(shutil.copytree("run/checkpoints/000001", "copy"))
+    train(**SMALL, overwrite=True)
+    before = state_of(copy.rename("run/checkpoints/000001").iterdir())
+    for options in ({"overwrite": True}, {"train__resume": True}):
+        with pytest.raises(InputError, match=r"no run wrote.*checkpoints/000001"):
+            train(**SMALL, **options)
+    train(output="other", **SMALL, train__resume="run/checkpoints/000001")
+    assert state_of(before) == before
+
+
+def test_a_report_from_before_the_marker_is_replaced(run, cli):
+    report = run / "report.html"
+    page = report.read_text()
+    report.write_text(page.replace("<!-- Written by rlhf-toolkit -->", ""))
+    assert report.read_text() != page and not RunFolder(run).obstacles
+    cli("report", "run")
+    assert "<!-- Written by rlhf-toolkit -->" in report.read_text()
+
+
 def test_a_file_dropped_during_the_run_keeps_its_checkpoint(run, caplog):
     lay(run / "checkpoints/000001/notes.txt")
     before = state_of(run.glob("checkpoints/*/*"))

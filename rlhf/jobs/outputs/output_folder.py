@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlhf.errors import FileError, InputError, RunError, add_to, explain_file_errors
-from rlhf.files import finish_folder
+from rlhf.files import finish_folder, saved_files
 from rlhf.locks import locked
-from rlhf.reporting.signatures import saved_in
 
 _SCRATCH = "rlhf-export.partial"
 
@@ -67,7 +66,7 @@ def _move_all(folder: Path, output: Path) -> None:
 
 def _leftovers(output: Path) -> set[Path]:
     """What an export that was killed has left."""
-    moved = saved_in(output) if (output / _SCRATCH / "model").is_dir() else []
+    moved = saved_files(output) if (output / _SCRATCH / "model").is_dir() else []
     return {output / _SCRATCH, *(output / path.relative_to(output).parts[0] for path in moved)}
 
 
