@@ -1,4 +1,4 @@
-"""Process-wide memory settings that spare training its page faults. Only the command makes them, never the library."""
+"""Process-wide allocator settings that reduce page faults in training. Only the CLI sets them, not the library."""
 
 import ctypes
 import os
@@ -9,10 +9,10 @@ _MALLOC_SETTINGS = ((-1, "MALLOC_TRIM_THRESHOLD_", 1 << 30), (-3, "MALLOC_MMAP_T
 
 
 def tune_allocator() -> None:
-    """Must come before PyTorch allocates anything."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # a fault for every 2 MiB, in place of every 4 KiB
+    """Call this before PyTorch allocates anything."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: one fault per 2 MiB instead of per 4 KiB
     if platform.libc_ver()[0] == "glibc":
-        # Else the activations go back to the system after each backward pass.
+        # Otherwise the activations' memory is returned to the OS after each backward pass.
         for number, variable, value in _MALLOC_SETTINGS:
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(number, value)

@@ -18,19 +18,19 @@ class ApiKey:
 
     @property
     def advice(self) -> str:
-        """For a server that refuses the request."""
+        """What to tell the user if the server rejects the request."""
         return self.withheld or f"Put a valid key in ${self.variable}"
 
 
 def named_key(variable: str, user: str) -> ApiKey:
-    """The user has said where it goes, so it goes there."""
+    """Reads a key from a variable that the user named for this server, so it is always sent."""
     if not (value := _read(variable)):
         raise InputError(f"{user} takes its key from ${variable}, which is not set. Export it.")
     return ApiKey(variable, value)
 
 
 def default_key(variable: str, address: str, is_only_host: bool, setting: str) -> ApiKey:
-    """Nobody said where it goes, so it goes only where no other host can be meant, and never in the clear."""
+    """Reads a key from a default variable. It is sent only if there is one host, and over HTTPS or loopback."""
     if not (value := _read(variable)):
         return ApiKey(variable)
     if is_only_host and (urlsplit(address).scheme == "https" or is_loopback(address)):

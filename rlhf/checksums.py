@@ -1,4 +1,4 @@
-"""Tells whether a file is still what was written."""
+"""CRC-32 checksums, which detect a changed or corrupt file."""
 
 import zlib
 from pathlib import Path

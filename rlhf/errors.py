@@ -1,4 +1,4 @@
-"""The ways a run ends badly, and helpers for wording them."""
+"""The toolkit's exceptions, and helpers for error messages."""
 
 import difflib
 import traceback
@@ -18,7 +18,7 @@ class ToolkitError(Exception):
 
     @classmethod
     def everywhere(cls, message: str) -> Self:
-        """For a failure that every rank finds at the same point, so that they can still save together."""
+        """Makes an error that every rank raises at the same point, so that they can still save together."""
         error = cls(message)
         error.on_all_ranks = True
         return error
@@ -39,7 +39,7 @@ class Interrupted(RunError):
 
 
 class Diverged(RunError):
-    """Training went wrong in a way that rolling back may cure."""
+    """Training went wrong in a way that rolling back may fix."""
 
 
 class BadSettings(RunError):
@@ -51,13 +51,13 @@ class FileError(RunError):
 
 
 def add_to(error: BaseException, sentence: str) -> None:
-    """For code that knows more of what was kept than the code that raised. It also serves a `KeyboardInterrupt`."""
+    """Appends a sentence, such as what was saved, to the message. It also works on a `KeyboardInterrupt`."""
     error.args = (f"{error} {sentence}".strip(),)
 
 
 @contextmanager
 def explain_file_errors(failure: str = "A file could not be read or written") -> Iterator[None]:
-    """Turns a system's error into a `FileError`, and also whatever error too many open files led to."""
+    """Turns an OS error, or any error caused by too many open files, into a `FileError`."""
     try:
         yield
     except RunError:
@@ -110,28 +110,28 @@ def suggest(name: object, valid: Iterable[str]) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """A library's exception on one line."""
+    """Formats an exception on one line."""
     return f"{type(error).__name__}: {excerpt(' '.join(str(error).split()), 400)}"
 
 
 def raised(error: BaseException) -> str:
-    """For a sentence about a user's function."""
+    """Returns "raised ERROR (FILE, line N)", for a message about a user's function."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {brief(error)} ({frame.filename}, line {frame.lineno})"
 
 
 def excerpt(text: str, limit: int = 120) -> str:
-    """Secrets are hidden first, since half of one could no longer be recognised."""
+    """Shortens text. It redacts first, since a truncated secret would not be recognised."""
     text = redact(text[: limit + 4096])
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def printable(text: str) -> str:
-    """Text from a model, a file or its name must not steer the terminal."""
+    """Redacts secrets and replaces control characters, so that untrusted text cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in redact(text))
 
 
 def require(setting: str, needs: dict[str, bool]) -> None:
-    """Refuses `setting` unless all that it needs is there, and names what is missing."""
+    """Raises an `InputError` that names each of `setting`'s requirements that is not met."""
     if unmet := [need for need, met in needs.items() if not met]:
         raise InputError(f"`{setting}` needs {' and '.join(unmet)}.")

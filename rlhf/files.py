@@ -1,4 +1,4 @@
-"""Writes files so that each is complete or absent, and an old one stays until the new one is complete."""
+"""File helpers. Writes are atomic: an old file stays until the new one is complete."""
 
 import os
 import re
@@ -17,7 +17,7 @@ MODEL_FILES = (
 
 @contextmanager
 def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
-    """Gives the place to write to, which takes the name `path` once the block has ended without an error."""
+    """Yields a temporary path, which is renamed to `path` if the block ends without an error."""
     if path.exists() and not path.is_file():  # such as /dev/stdout
         yield path
         return
@@ -34,13 +34,13 @@ def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, partial: Path | None = None) -> None:
-    with replacing(path, partial) as place:
+    with replacing(path, partial) as temporary:
         # A data set may hold half of a surrogate pair.
-        place.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+        temporary.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 
 
 def finish_folder(folder: Path) -> None:
-    """Readies what libraries wrote in a scratch folder for being renamed into place."""
+    """Fixes the permissions in a scratch folder and syncs it, before it is renamed into place."""
     for path in [*folder.rglob("*"), folder]:
         if path.is_file():
             # safetensors writes mode 0600, while the folder's mode follows the umask.

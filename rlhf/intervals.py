@@ -1,4 +1,4 @@
-"""How sure a measured rate or a difference is."""
+"""Confidence intervals and paired significance tests."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ _Z = 1.959964  # for 95%
 def rate_with_interval(wins: Floats, groups: Sequence[str]) -> dict[str, float]:
     """The mean of `wins`, which lie between 0 and 1, and a 95% Wilson interval.
 
-    Samples from one conversation tree are not independent, so their number is discounted by how alike they are.
+    Samples from one conversation tree are not independent, so the interval uses the effective sample size.
     """
     rate = float(wins.mean())
     excess: dict[str, float] = defaultdict(float)
@@ -29,7 +29,7 @@ def rate_with_interval(wins: Floats, groups: Sequence[str]) -> dict[str, float]:
 
 
 def beats_clearly(scores: Sequence[float | None], than: Sequence[float | None], errors: float = 2.0) -> bool:
-    """Like `is_higher`, with the wider margin that Student's t asks of few examples."""
+    """Like `is_higher`, but with Student's t correction for small samples."""
     count = sum(first is not None and second is not None for first, second in zip(scores, than, strict=False))
     return is_higher(scores, than, errors + (errors**3 + errors) / (4 * max(1, count - 1)))
 
@@ -37,10 +37,10 @@ def beats_clearly(scores: Sequence[float | None], than: Sequence[float | None], 
 def is_higher(
     scores: Sequence[float | None], than: Sequence[float | None], errors: float = 2.0, least: int = 2
 ) -> bool:
-    """Whether the mean is higher by over so many standard errors, on at `least` so many examples that both scored."""
+    """Whether the paired mean difference exceeds `errors` standard errors. Under `least` scored pairs, it is False."""
     if len(scores) != len(than):
         return False
-    changes = np.array(scores, float) - np.array(than, float)
-    if len(changes := changes[~np.isnan(changes)]) < least:
+    gaps = np.array(scores, float) - np.array(than, float)
+    if len(gaps := gaps[~np.isnan(gaps)]) < least:
         return False
-    return bool(changes.mean() > errors * changes.std(ddof=1) / np.sqrt(len(changes)) + 1e-9)
+    return bool(gaps.mean() > errors * gaps.std(ddof=1) / np.sqrt(len(gaps)) + 1e-9)

@@ -1,4 +1,4 @@
-"""Logs of one JSON object a line. They survive a full disk, half a line from a kill, and an editor's save."""
+"""JSONL logs that survive a full disk, a line truncated by a kill, and being saved by an editor."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def read_lines(path: Path) -> list[Row]:
 
 
 def rows_of(path: Path, strict: bool = True) -> Iterator[tuple[Row, int]]:
-    """Each row, and the byte at which it ends. A broken line is skipped if it is the last, or if not `strict`."""
+    """Yields each row and its end offset in bytes. A broken line is skipped if it is last, or if not `strict`."""
     if not path.is_file():
         return
     end = 0
@@ -46,11 +46,11 @@ def append_lines(path: Path, rows: Iterable[Row]) -> None:
             raise
 
 
-def cut_lines(path: Path, is_too_late: Callable[[Row], bool], strict: bool = True) -> None:
-    """Removes the first row that is too late, and all that follow it."""
+def truncate_lines(path: Path, should_drop: Callable[[Row], bool], strict: bool = True) -> None:
+    """Removes the first row for which `should_drop` is true, and all later rows."""
     kept = 0
     for row, end in rows_of(path, strict):
-        if is_too_late(row):
+        if should_drop(row):
             break
         kept = end
     if path.is_file():
@@ -65,7 +65,7 @@ def _parsed(line: bytes) -> Row | None:
 
 
 def _complete_end(file: BinaryIO) -> tuple[int, bytes]:
-    """Where the complete rows end, and what must come before the next one."""
+    """Returns the offset where the complete rows end, and the separator to write before the next row."""
     start = size = file.seek(0, os.SEEK_END)
     tail, step = b"", 1
     while start and b"\n" not in tail and b"\r" not in tail:

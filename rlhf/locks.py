@@ -10,12 +10,12 @@ from rlhf.errors import InputError
 
 
 @contextmanager
-def locked(path: Path, refusal: str) -> Iterator[None]:
-    """The lock ends with its process, so a kill leaves nothing in the way."""
+def locked(path: Path, message: str) -> Iterator[None]:
+    """Raises `message` if the lock is taken. It ends with its process, so a kill leaves no stale lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(path).acquire(blocking=False)
     except Timeout:
-        raise InputError(refusal) from None
+        raise InputError(message) from None
     with lock:
         yield

@@ -23,7 +23,7 @@ _imported: dict[tuple[Path, bytes], ModuleType] = {}  # by each file's path and 
 
 
 def import_callable(reference: str, kind: str, arguments: Sequence[str]) -> Callable[..., Any]:
-    """A function or class that can be called with `arguments`, by position."""
+    """Imports a function or class, and checks that it accepts `arguments` by position."""
     found = import_named(reference, kind)
     try:
         inspect.signature(found).bind(*arguments)
@@ -33,7 +33,7 @@ def import_callable(reference: str, kind: str, arguments: Sequence[str]) -> Call
 
 
 def import_named(reference: str, kind: str) -> Any:
-    """From `file.py:name` or `package.module:name`."""
+    """Imports `file.py:name` or `package.module:name`."""
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise InputError(f"The {kind} `{reference}` should be written `file.py:name` or `module:name`.")
@@ -55,8 +55,8 @@ def import_named(reference: str, kind: str) -> Any:
 
 
 def source_checksum(code: Callable[..., Any]) -> int | None:
-    """Of the file that a config named, or else of the function or class alone. None for what is part of the toolkit."""
-    code = getattr(code, "func", code)  # of a partial
+    """Checksums the file that a config named, or else just the function or class. Built-in code gives None."""
+    code = getattr(code, "func", code)  # unwraps a `functools.partial`
     code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
     if (module := getattr(code, "__module__", None) or "").startswith(("rlhf.", "reward_models.")):
         return None
@@ -73,10 +73,10 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under its own name where that is free, so that relative imports work and a spawned process can import it."""
+    """Uses the file's own module name if it is free, so that relative imports and spawned processes work."""
     path = path.resolve()
     source = path.read_bytes()
-    # Two names from one file share it, since it may load a model when imported.
+    # Each file is imported once, since importing it may load a model.
     if (path, source) not in _imported:
         root, has_relative_imports = path.parent, re.search(rb"(?m)^\s*from\s+\.", source)
         while (root / "__init__.py").is_file() or (has_relative_imports and root == path.parent != root.parent):
@@ -85,18 +85,18 @@ def _import_file(path: Path) -> ModuleType:
         _make_importable(root)
         root = root if has_relative_imports else path.parent  # a package's `__init__` may need what is not installed
         top, *inner = (part.replace(".", "_") for part in path.relative_to(root).with_suffix("").parts)
-        if not _leads_to(top, root / top if inner else path):
+        if not _resolves_to(top, root / top if inner else path):
             place = root / path.relative_to(root).parts[0]
             top = "rlhf_plugin_" + hashlib.sha256(bytes(place)).hexdigest()[:12]
             if inner:
                 package = ModuleSpec(top, None, is_package=True)
                 package.submodule_search_locations = [str(place)]
                 sys.modules.setdefault(top, importlib.util.module_from_spec(package))
-        _imported[path, source] = _executed(".".join([top, *inner]).removesuffix(".__init__"), path)
+        _imported[path, source] = _execute_module(".".join([top, *inner]).removesuffix(".__init__"), path)
     return _imported[path, source]
 
 
-def _leads_to(name: str, place: Path) -> bool:
+def _resolves_to(name: str, place: Path) -> bool:
     """Whether importing `name` would give that file or folder."""
     importlib.invalidate_caches()
     try:
@@ -107,7 +107,7 @@ def _leads_to(name: str, place: Path) -> bool:
     return {Path(each).resolve() for each in found} == {place}
 
 
-def _executed(name: str, path: Path) -> ModuleType:
+def _execute_module(name: str, path: Path) -> ModuleType:
     if name.rpartition(".")[0]:
         importlib.import_module(name.rpartition(".")[0])
     if name in sys.modules and not any(path == known for known, _ in _imported):

@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
     r"|(access|anthropic|api|app|auth|azure|bearer|client|gemini|github|google|grader|hf|hub|judge|license|openai"
     r"|private|refresh|secret|service|session|subscription|wandb)_?(token|key)s?)$"
 )
-# Around language models most tokens are a tokenizer's, and many keys name a column. There the value decides.
+# Here "token" often means a tokenizer's, and "key" a column's name, so for these names the value decides.
 _AMBIGUOUS_NAME = re.compile(r"(^|_)(token|pass|keys?)$")
 _NAME_OR_MARKER = re.compile(
     r"[A-Za-z][a-z]{0,13}\d?([_./-]?([A-Z][a-z]{2,13}|(?<=[_./-])[a-z]{1,14}\d?|(?<=_)\d))*|[<\[{#].*"
@@ -27,7 +27,7 @@ _remembered: set[str] = set()
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Judges an argument, a header or an environment variable. The path of a key file is no secret."""
+    """Whether an argument, header or environment variable is a secret. The path of a key file is not."""
     if not value or not (kind := _kind_of(name)) or ("/" in value and os.path.exists(os.path.expanduser(value))):
         return False
     return kind == "secret" or looks_like_a_key(value)
@@ -39,7 +39,7 @@ def looks_like_a_key(value: str) -> bool:
 
 
 def evident_secrets(text: str) -> list[str]:
-    """Whatever has the shape of a key, and the passwords and keys in URLs."""
+    """Finds strings in a known API key format, and the passwords and keys in URLs."""
     parameters = [found[2] for found in _URL_PARAMETER.finditer(text) if _is_secret_parameter(found)]
     return _KEY_OR_LOGIN.findall(text) + parameters
 
@@ -49,12 +49,12 @@ def names_a_secret(name: str) -> bool:
 
 
 def remember_secret(value: str) -> None:
-    """From now on it is hidden wherever it appears, such as in a reward's exception."""
+    """Registers a secret, so that it is redacted wherever it appears, such as in a reward's exception."""
     _remembered.add(value)
 
 
 def hide_known_secrets(text: str) -> str:
-    """Hides those of the config and the environment, and leaves the rest of the text as it is."""
+    """Redacts only the secrets from the config and the environment."""
     from_environment = (os.environ[name] for name in os.environ if _kind_of(name) and is_secret(name, os.environ[name]))
     for secret in sorted({*_remembered, *from_environment}, key=len, reverse=True):
         for spelling in _spellings(secret):
@@ -63,7 +63,7 @@ def hide_known_secrets(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Also hides the evident secrets."""
+    """Redacts the known secrets, and whatever `evident_secrets` would find."""
     text = _KEY_OR_LOGIN.sub(PLACEHOLDER, hide_known_secrets(text))
     return _URL_PARAMETER.sub(
         lambda found: f"{found[1]}={PLACEHOLDER}" if _is_secret_parameter(found) else found[0], text
@@ -92,7 +92,7 @@ def _kind_of(name: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _spellings(secret: str) -> tuple[str, ...]:
-    """A short word or number is left alone, since it would also be hidden in ordinary text."""
+    """The secret and its escaped forms. A short word or number gives none, since ordinary text would match."""
     secret = secret.strip()
     if len(secret) < (12 if secret.isalpha() or secret.isdecimal() else 6):
         return ()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 24
 
@@ -15,14 +15,14 @@ _spare: list[int] = []
 
 
 def os_error_of(error: BaseException) -> OSError | None:
-    """safetensors and tokenizers give the system's error only as text."""
+    """Returns the OS error, if any. safetensors and tokenizers report it only in their message."""
     if found := not isinstance(error, OSError) and re.search(r"\(os error (\d+)\)", str(error)):
         return OSError(int(found[1]), os.strerror(int(found[1])))
     return error if isinstance(error, OSError) else None
 
 
 def lack_of_descriptors(error: BaseException | None) -> OSError | None:
-    """The cause, if `error` came of too many open files. Libraries often report that as a missing file."""
+    """Returns the cause, if it was too many open files. Libraries often report that as a missing file."""
     seen = []
     while error and error not in seen:
         seen.append(error)
@@ -33,7 +33,7 @@ def lack_of_descriptors(error: BaseException | None) -> OSError | None:
 
 
 def advice_for(error: OSError) -> str:
-    if error.errno in NO_ROOM:
+    if error.errno in DISK_FULL:
         return "Free some disk space."
     if error.errno not in _NO_DESCRIPTORS:
         return "Check the disk and the permissions."
@@ -43,7 +43,7 @@ def advice_for(error: OSError) -> str:
 
 @contextmanager
 def tolerating(*kinds: type[BaseException]) -> Iterator[None]:
-    """Like `suppress`, for a file that may be absent. Too many open files must not pass for that."""
+    """Like `suppress`, for a file that may be absent. An error from too many open files is still raised."""
     try:
         yield
     except kinds as error:
@@ -53,7 +53,7 @@ def tolerating(*kinds: type[BaseException]) -> Iterator[None]:
 
 @contextmanager
 def holding_spare_descriptors() -> Iterator[None]:
-    """If the user's code leaks all the others, a run can release these and still save."""
+    """Reserves file descriptors, so that a run can release them and save if the user's code leaks the rest."""
     try:
         _spare.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(_SPARE_DESCRIPTORS))
         yield
@@ -67,7 +67,7 @@ def release_spare_descriptors() -> None:
 
 
 def _open_files() -> Counter[str]:
-    """Linux only. Listing the folder would itself need a descriptor."""
+    """Counts open files by name, on Linux. It probes each number, since listing /proc/self/fd needs a descriptor."""
     names = Counter[str]()
     for descriptor in set(range(1 << 16)).difference(_spare):
         with suppress(OSError):

@@ -42,12 +42,12 @@ from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
-_UNPRUNED_TRIALS = 3  # which give the first medians
+_UNPRUNED_TRIALS = 3  # the first trials are never pruned, since they set the medians
 _JOURNAL_START = '{"op_code":'
 
 
 class Sweep:
-    _void: Collection[int] = ()
+    _retried: Collection[int] = ()
     _earlier_defaults: Mapping[str, Json] = {}
 
     def __init__(
@@ -59,7 +59,7 @@ class Sweep:
         space: Path,
     ) -> None:
         self.trainer, self.configs, self.config_dir = trainer, configs, config_dir
-        self.overrides = {**overrides, "train.resume": False}  # a sweep always goes on from what its folder holds
+        self.overrides = {**overrides, "train.resume": False}  # a sweep always resumes from its folder
         self.paths, self.space = Paths(), read_space(space)
         self.config = self._config({})
         warn_of_unused_keys(self.config, stack(configs, self.overrides, config_dir, trainer), trainer)
@@ -76,7 +76,7 @@ class Sweep:
         self.data = corpus.fingerprint + corpus.detail_fingerprint
 
     def run(self, trials: int) -> None:
-        """Goes on from the trials that the folder holds."""
+        """Runs the trials, resuming from those that the folder already holds."""
         from rlhf.world import World
 
         self.world = world = World.join(self.config.train.timeout)
@@ -90,9 +90,9 @@ class Sweep:
                 world.on_main(self._write_report)
         except (RunError, KeyboardInterrupt) as error:
             error.args = (str(error).replace("; continue with --train.resume true", ""),)
-            add_to(error, "Run the same command again to go on with the sweep.")
+            add_to(error, "Run the same command again to resume the sweep.")
             raise
-        world.on_main(self._conclude)
+        world.on_main(self._print_summary)
 
     def _config(self, values: Mapping[str, Json]) -> Config:
         with chdir(self.paths.directory):
@@ -126,7 +126,7 @@ class Sweep:
         self._check_settings()
         if self.study.user_attrs.get("data", self.data) != self.data and self._trials("COMPLETE", "PRUNED", "RUNNING"):
             raise InputError(
-                f"The data has changed since the sweep in {self.folder.path} began, so scores would not compare. "
+                f"The data has changed since the sweep in {self.folder.path} began, so scores are not comparable. "
                 "Restore it, or choose another --output_dir."
             )
         self.study.set_user_attr("data", self.data)
@@ -134,13 +134,13 @@ class Sweep:
             if trial.user_attrs.get("stopped") and not self._run_of(trial).path.exists():
                 self.optuna.Trial(self.study, trial._trial_id).set_user_attr("outcome", "failed")
                 self.study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
-        if not self._trials("COMPLETE", "RUNNING"):  # the fault may have been in the set-up, so they are tried again
-            self._void = {
+        if not self._trials("COMPLETE", "RUNNING"):  # the set-up may have been at fault, so failed trials are retried
+            self._retried = {
                 t.number for t in self._finished() if not (self._run_of(t).holds_a_run or "stopped" in t.user_attrs)
             }
 
     def _check_settings(self) -> None:
-        """A sweep that another release began goes on with that release's defaults, so that its trials compare."""
+        """A sweep that another release began keeps that release's defaults, so that its trials are comparable."""
         space = repr({key: without_secrets(values, (*key.split("."),)) for key, values in self.space.items()})
         values = public_values(self.config) | {"output_dir": "", "overwrite": ""}
         if "settings" not in self.study.user_attrs:
@@ -165,16 +165,16 @@ class Sweep:
 
     def _finished(self) -> list[Json]:
         ended = (trial for trial in self.study.trials if "outcome" in trial.user_attrs and trial.state.is_finished())
-        return [trial for trial in ended if trial.number not in self._void]
+        return [trial for trial in ended if trial.number not in self._retried]
 
     def _run_of(self, trial: Json) -> RunFolder:
         return RunFolder(self.folder.path / trial.user_attrs["folder"])
 
     def _ask(self, trials: int) -> dict[str, Json] | None:
-        """The next trial's overrides. A trial that was interrupted goes on."""
+        """The next trial's overrides. An interrupted trial is resumed."""
         if (done := len(self._finished())) >= trials:
             return None
-        seed = (self.config.seed + done) % 2**32  # so that a restart proposes what an unbroken sweep would
+        seed = (self.config.seed + done) % 2**32  # so that a restart proposes what an uninterrupted sweep would
         self.study.sampler = self.optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, max(3, trials // 3)))
         running = self._trials("RUNNING")
         self.trial = trial = self.optuna.Trial(self.study, running[0]._trial_id) if running else self.study.ask()
@@ -195,7 +195,7 @@ class Sweep:
         return own | {"train.resume": RunFolder(self.folder.path / name).holds_a_run}
 
     def _values(self, trial: Json) -> dict[str, Json]:
-        """With a drawn number rounded, so that its flag is short and exact."""
+        """The trial's values. Sampled numbers are rounded, so that their flags are short and exact."""
         return {
             key: choices.rounded(value) if isinstance(choices := self.space[key], Range) else choices[value]
             for key, value in trial.params.items()
@@ -206,13 +206,13 @@ class Sweep:
         return shlex.join(word for key, text in texts.items() for word in (f"--{key}", text))
 
     def _train(self, values: dict[str, Json]) -> str | None:
-        """Returns why the trial failed, if that is the fault of its values. Any other failure stops the sweep."""
+        """Returns why the trial failed, if its values are the cause. Any other failure stops the sweep."""
         from rlhf.jobs.run import checked_job, run
 
         gc.collect()  # the last trial's models, and its environments, which may hold a server's sessions
         try:
             config = self.paths.absolute(self._config(values))
-            job = checked_job(self.trainer, config, Given(callbacks=[self._note], paths=self.paths))
+            job = checked_job(self.trainer, config, Given(callbacks=[self._on_event], paths=self.paths))
             self._stop = job.stop
             run(job)
         except (InputError, BadSettings) as error:
@@ -230,7 +230,7 @@ class Sweep:
         return None
 
     def _known_values_are_refused(self) -> bool:
-        """If those of a finished trial no longer pass either, something else has changed, such as a reward's server."""
+        """Whether a finished trial's values now fail too. If so, something else changed, such as a reward server."""
         from rlhf.jobs.run import checked_job
 
         if known := self.world.on_main(
@@ -243,8 +243,8 @@ class Sweep:
                 return True
         return False
 
-    def _note(self, event: Event) -> None:
-        if event.score is not None and event.step:  # at the start all are alike
+    def _on_event(self, event: Event) -> None:
+        if event.score is not None and event.step:  # at step 0 all trials score the same
             step = event.step if event.iteration is None else event.iteration
             if step not in self.study.trials[self.trial.number].intermediate_values:  # a resume repeats some
                 self.trial.report(event.score, step)
@@ -285,7 +285,7 @@ class Sweep:
         if runs := [run for run in runs if run.metrics.is_file()]:
             write_report(runs, self.folder.report, with_rollouts=False)
 
-    def _conclude(self) -> None:
+    def _print_summary(self) -> None:
         trials = self._finished()
         rows = [
             [t.user_attrs["folder"], self._flags(t), t.user_attrs["outcome"], "" if t.value is None else t.value]
@@ -293,7 +293,7 @@ class Sweep:
         ]
         print_table("Trials", ["", "values", "outcome", "score"], rows)
         if not self._trials("COMPLETE"):
-            raise RunError("No trial finished. The warnings above say why; mend that, or narrow the space.")
+            raise RunError("No trial finished. The warnings above say why; fix that, or narrow the space.")
         best = self.study.best_trial
         place = self.folder.path / best.user_attrs["folder"]
         console.print(
@@ -303,7 +303,7 @@ class Sweep:
 
 
 class _Journal:
-    """Optuna's log of a study. Its own file cannot be read after half a line, and its lock would outlive a kill."""
+    """A journal backend for Optuna, whose own fails on a truncated line and leaves a stale lock after a kill."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.rows = path, read_lines(path)
@@ -316,6 +316,6 @@ class _Journal:
         self.rows += json.loads(json.dumps(rows))
 
     def commit(self) -> None:
-        """Writes all that is new or nothing, so that no trial is left half begun or half ended."""
+        """Appends all new rows or none, so that a trial's start or end is never partly recorded."""
         append_lines(self.path, self.rows[self._written :])
         self._written = len(self.rows)

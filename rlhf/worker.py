@@ -1,4 +1,4 @@
-"""A thread that does one thing after another."""
+"""A background thread that runs tasks in order."""
 
 import queue
 import threading
@@ -21,7 +21,7 @@ class Worker:
         return future
 
     def close(self) -> None:
-        """It ends after what it was given."""
+        """Stops the thread once the submitted tasks are done."""
         self._queue.put(None)
 
     def _serve(self) -> None:
@@ -29,7 +29,7 @@ class Worker:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work())
-                except (SystemExit, StopIteration) as error:  # neither may cross into an event loop
+                except (SystemExit, StopIteration) as error:  # either would break an asyncio event loop
                     future.set_exception(RuntimeError(f"it raised {error!r}"))
                 except BaseException as error:
                     future.set_exception(error)
@@ -37,7 +37,7 @@ class Worker:
 
 
 def result_of(future: futures.Future[T], poll: Callable[[], None]) -> T:
-    """Waits, and lets `poll` raise meanwhile."""
+    """Waits for the result. Meanwhile it calls `poll`, which may raise to end the wait."""
     while not futures.wait([future], 0.1).done:
         poll()
     return future.result()

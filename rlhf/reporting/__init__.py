@@ -1,1 +1,1 @@
-"""What a run shows and leaves behind: console, run folder, trackers, report, model card and the Hub."""
+"""A run's outputs: console, run folder, trackers, report, model card and the Hub."""

@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rlhf.reporting.evaluations import true_label
+from rlhf.reporting.evaluations import eval_label
 from rlhf.types import Json, Metrics
 
 Runs = dict[str, list[Metrics]]
-Curves = list[tuple[str, str, str]]
+Curves = list[tuple[str, str, str]]  # legend label, x metric, y metric
 
-# Title, then for each curve its label, x and y. The first curve is solid; the others are dashed and marked.
+# A chart's first curve is solid, and the others are dashed with markers.
 _REWARD = [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")]
 _CHARTS = {
     "KL (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
@@ -61,18 +61,18 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
         for title, curves in ({"Reward": _REWARD} | _reward_parts(runs) | _CHARTS).items():
             if any(x in row and y in row for _, x, y in curves for rows in runs.values() for row in rows):
                 rows = [row for own in runs.values() for row in own]
-                axes = _lines(runs, [(true_label(label, rows), x, y) for label, x, y in curves])
+                axes = _lines(runs, [(eval_label(label, rows), x, y) for label, x, y in curves])
                 if title.startswith("Share"):
                     top = max(axes.dataLim.ymax, 0.01)
                     axes.set_ylim(-0.03 * top, 1.05 * top)
-                yield true_label(title, rows), _svg(axes)
+                yield eval_label(title, rows), _svg(axes)
         prefix = "over_optimised/"
         for key in dict.fromkeys(
             key for rows in runs.values() for row in rows for key in row if key.startswith(prefix)
         ):
             yield (
                 f"Trained reward and {key.removeprefix(prefix)}, against KL",
-                _svg(_watched(runs, key.removeprefix(prefix))),
+                _svg(_over_optimisation(runs, key.removeprefix(prefix))),
             )
         yield "Where the time went (seconds)", _svg(_time(runs))
 
@@ -104,25 +104,25 @@ def _axes() -> Axes:
 def _lines(runs: Runs, curves: Curves) -> Axes:
     axes = _axes()
     drawn = (row for rows in runs.values() for row in rows if any(y in row for _, _, y in curves))
-    clock = "iteration" if all("iteration" in row for row in drawn) else "step"
+    x_unit = "iteration" if all("iteration" in row for row in drawn) else "step"
     for number, (name, rows) in enumerate(runs.items()):
         for index, (label, x, y) in enumerate(curves):
-            across = clock if x == "step" else x
-            if points := [(row[across], row[y]) for row in rows if across in row and y in row]:
+            x_key = x_unit if x == "step" else x
+            if points := [(row[x_key], row[y]) for row in rows if x_key in row and y in row]:
                 legend = label if len(runs) == 1 else "" if index else f" {name}"
                 colour = f"C{index if len(runs) == 1 else number}"
                 style = "o--" if index or len(points) == 1 else "-" if x == "step" else "."
                 axes.plot(*zip(*points, strict=True), style, label=legend, color=colour, linewidth=1.3, markersize=3.5)
     by_step = curves[0][1] == "step"
-    axes.set_xlabel(clock.replace("step", "optimizer step") if by_step else "KL (nats a response)")
+    axes.set_xlabel(x_unit.replace("step", "optimizer step") if by_step else "KL (nats a response)")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=by_step))
     if axes.get_legend_handles_labels()[0]:
         axes.legend()
     return axes
 
 
-def _watched(runs: Runs, name: str) -> Axes:
-    """Each has a scale of its own. A red cross marks an evaluation that raised the alarm."""
+def _over_optimisation(runs: Runs, name: str) -> Axes:
+    """Plots the trained and the watched reward on separate y axes. A red cross marks over-optimisation."""
     left, key = _axes(), f"reward/parts/{name}"
     left.set_position((0.14, 0.16, 0.72, 0.8))
     right = left.twinx()
@@ -143,8 +143,8 @@ def _time(runs: Runs) -> Axes:
     axes = _axes()
     phases = {label: key for label, key in _PHASES.items() if any(key in row for rows in runs.values() for row in rows)}
     for number, rows in enumerate(runs.values()):
-        places = [place + (number + 0.5) * 0.8 / len(runs) - 0.4 for place in range(len(phases))]
-        axes.barh(places, [sum(row.get(key, 0) for row in rows) for key in phases.values()], 0.8 / len(runs))
+        positions = [index + (number + 0.5) * 0.8 / len(runs) - 0.4 for index in range(len(phases))]
+        axes.barh(positions, [sum(row.get(key, 0) for row in rows) for key in phases.values()], 0.8 / len(runs))
     axes.set_yticks(range(len(phases)), list(phases))
     axes.set_position((0.2, 0.16, 0.77, 0.8))
     axes.invert_yaxis()

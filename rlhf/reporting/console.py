@@ -1,4 +1,4 @@
-"""What rank 0 prints."""
+"""Console output and logging. Only rank 0 prints."""
 
 import logging
 import os
@@ -12,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.errors import excerpt, printable
-from rlhf.reporting.evaluations import true_label
-from rlhf.resources import NO_ROOM
+from rlhf.reporting.evaluations import eval_label
+from rlhf.resources import DISK_FULL
 from rlhf.types import Metrics
 
 IN_NOTEBOOK = Console().is_jupyter
-# In a notebook rich would make a display of each line, and the kernel claims to be a terminal but moves no cursor.
+# In a notebook rich would make each line a display, and the kernel claims to be a terminal but has no cursor control.
 console = Console(
     highlight=False, markup=False, emoji=False, force_jupyter=False, force_terminal=False if IN_NOTEBOOK else None
 )
@@ -49,11 +49,11 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def unless_disk_is_full() -> Iterator[None]:
-    """The console is often a file, and a line that cannot be shown must not keep a run from saving."""
+    """Output is often redirected to a file, and a failed print must not keep a run from saving."""
     try:
         yield
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in DISK_FULL:
             raise
 
 
@@ -63,7 +63,7 @@ def set_up_logging() -> None:
     if any(isinstance(handler, _Handler) for handler in logger.handlers):
         return
     logger.addHandler(_Handler(logging.INFO if is_main_process() else logging.CRITICAL))
-    logger.setLevel(logging.INFO)  # on every rank, since the one that fills the cache keeps its warnings there
+    logger.setLevel(logging.INFO)  # on every rank, since the one that fills the cache stores its warnings in it
     logger.propagate = False
     if os.environ.get("RLHF_DEBUG"):
         return
@@ -75,7 +75,7 @@ def set_up_logging() -> None:
 
 
 def hide_library_bars() -> None:
-    """Downloads keep theirs on a terminal, since a large model takes minutes."""
+    """Hides progress bars, except for downloads on a terminal, since a large model takes minutes."""
     import huggingface_hub.utils
     import transformers
 
@@ -90,7 +90,7 @@ def is_main_process() -> bool:
 
 def headline(metrics: Metrics) -> str:
     line = "  ".join(f"{label} {metrics[key]:.3f}" for key, label in _HEADLINES.items() if key in metrics)
-    return true_label(line, [metrics])
+    return eval_label(line, [metrics])
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str | float]]) -> None:

@@ -1,4 +1,4 @@
-"""What may be said of a run's evaluations."""
+"""Selects and labels a run's evaluations for reporting."""
 
 import re
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ def comparable(rows: list[Metrics]) -> list[Metrics]:
     return rows[max((index for index, row in enumerate(rows) if row.get(SCORES_RESET)), default=0) :]
 
 
-def true_label(label: str, rows: Iterable[Metrics]) -> str:
-    """What was trained on is not called held out."""
+def eval_label(label: str, rows: Iterable[Metrics]) -> str:
+    """Replaces "held out" in `label` if the run was evaluated on its training data."""
     if not any(row.get(ON_TRAINING_DATA) for row in rows):
         return label
     return re.sub(r"([Hh])eld[- ]out", lambda found: "Evaluation" if found[1] == "H" else "evaluation", label)

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rlhf.errors import InputError, brief
 from rlhf.json_lines import rows_of
@@ -13,7 +14,11 @@ from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
-Passage = tuple[str, str, str]  # its style, its label and its text
+
+class Passage(NamedTuple):
+    css_class: str
+    label: str
+    text: str
 
 
 @dataclass
@@ -27,7 +32,7 @@ class Response:
 
 @dataclass
 class Group:
-    prompt: list[Passage]  # what all its responses share
+    prompt: list[Passage]  # the messages that all responses share
     responses: list[Response]
 
     @property
@@ -43,7 +48,7 @@ class Rollouts:
 
 
 def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
-    """Of a larger file, evenly spread iterations and the last, so that the page still opens."""
+    """Above `max_bytes`, keeps evenly spaced iterations and the last one, so that the page still opens."""
     if not path.is_file():
         return Rollouts()
     stride = max(1, math.ceil(path.stat().st_size / max_bytes))
@@ -66,7 +71,7 @@ def _groups(rows: list[dict[str, Json]]) -> list[Group]:
     groups = defaultdict(list)
     for row in rows:
         groups[row["group"]].append(row)
-    # With one response to each prompt, as in PPO, the whole iteration stands side by side.
+    # With one response to each prompt, as in PPO, the entire iteration is shown as one group.
     return [_group(rows)] if len(groups) == len(rows) else [_group(members) for members in groups.values()]
 
 
@@ -94,16 +99,17 @@ def _passages(messages: list[dict[str, Json]]) -> list[Passage]:
     for message in messages:
         role, text = message["role"], message.get("content") or ""
         if role != "assistant":
-            passages.append(("given", f"{role} {message.get('name') or ''}".strip(), text))
+            passages.append(Passage("given", f"{role} {message.get('name') or ''}".strip(), text))
             continue
-        # The tags stay in view, since rewards for the format go by them.
+        # The tags are shown, since format rewards depend on them.
         thought, tag, answer = text.rpartition("</think>")
         if not tag and text.lstrip().startswith("<think>"):
             thought, answer = text, ""
-        found = [("thought", "reasoning", part) for part in (message.get("reasoning_content"), thought + tag) if part]
-        found += [("said", "", answer)] if answer else []
+        reasoning = (message.get("reasoning_content"), thought + tag)
+        found = [Passage("thought", "reasoning", part) for part in reasoning if part]
+        found += [Passage("said", "", answer)] if answer else []
         for call in message.get("tool_calls") or ():
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            found.append(("call", "tool call", f"{name}({json.dumps(arguments, ensure_ascii=False)})"))
-        passages += found or [("said", "empty", "")]
+            found.append(Passage("call", "tool call", f"{name}({json.dumps(arguments, ensure_ascii=False)})"))
+        passages += found or [Passage("said", "empty", "")]
     return passages

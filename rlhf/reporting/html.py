@@ -10,13 +10,13 @@ import jinja2
 from rlhf.files import write_text
 from rlhf.json_lines import read_lines
 from rlhf.redaction import redact
-from rlhf.reporting.evaluations import comparable, true_label
+from rlhf.reporting.evaluations import comparable, eval_label
 from rlhf.reporting.groups import Rollouts, read_rollouts
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json, Metrics
 
-_PROMPTS, _MOMENTS = 12, 4
-_ROLLOUT_BYTES = 32 << 20  # of logs, for the whole page
+_PROMPTS, _EVALUATIONS = 12, 4
+_ROLLOUT_BYTES = 32 << 20  # of rollout logs, summed over all runs on the page
 HEADLINES = {
     "reward/mean": "Held-out reward",
     "eval/kl": "KL (nats)",
@@ -43,7 +43,7 @@ def _template(name: str) -> jinja2.Template:
 def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
     metrics = comparable(metrics)
     series = {label: [row[key] for row in metrics if key in row] for key, label in HEADLINES.items()}
-    return [(true_label(label, metrics), values[0], values[-1]) for label, values in series.items() if values]
+    return [(eval_label(label, metrics), values[0], values[-1]) for label, values in series.items() if values]
 
 
 def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool = True) -> None:
@@ -57,7 +57,7 @@ def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool =
             "name": name,
             "headlines": first_and_last(metrics[name]),
             "alarms": _first_alarms(metrics[name]),
-            "samples": _samples_by_moment(folder),
+            "samples": _samples_by_evaluation(folder),
             "rollouts": read_rollouts(folder.rollouts, _ROLLOUT_BYTES // len(folders)) if with_rollouts else Rollouts(),
             "config": folder.config.read_text("utf-8-sig", "replace") if folder.config.is_file() else "",
         }
@@ -73,14 +73,14 @@ def _first_alarms(metrics: list[Metrics]) -> dict[str, float]:
     return {key.removeprefix("over_optimised/"): row["iteration"] for key, row in raised}
 
 
-def _samples_by_moment(folder: RunFolder) -> dict[str, list[dict[str, Json]]]:
-    """The same first few prompts, at a few evenly spread evaluations."""
+def _samples_by_evaluation(folder: RunFolder) -> dict[str, list[dict[str, Json]]]:
+    """The same first few prompts, at a few evenly spaced evaluations."""
     by_step = defaultdict(list)
     for sample in read_lines(folder.samples):
         by_step[f"Iteration {sample['iteration']}" if "iteration" in sample else f"Step {sample['step']}"].append(
             sample
         )
     steps = list(by_step)
-    chosen = [steps[round(i * (len(steps) - 1) / (_MOMENTS - 1))] for i in range(_MOMENTS)] if steps else []
+    chosen = [steps[round(i * (len(steps) - 1) / (_EVALUATIONS - 1))] for i in range(_EVALUATIONS)] if steps else []
     shown = min([_PROMPTS, *(len(by_step[step]) for step in chosen)])
     return {step: by_step[step][:shown] for step in chosen}

@@ -17,7 +17,7 @@ from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
-# What transformers and peft pick up from a repository. Left from an earlier model, these would mix with the new one.
+# The files that transformers and peft load from a repository. Stale ones would be mixed with the new model's.
 _READ_ON_LOADING = re.compile(
     r"""(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?
     | ((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor)_)?config\.json
@@ -26,12 +26,12 @@ _READ_ON_LOADING = re.compile(
     | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
     re.VERBOSE,
 )
-_PAPERS = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?")
+_CARD_AND_LICENSES = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?")
 _LOG_IN = "Run `hf auth login` with one that can write"
 
 
 def check_login(repo: str | None = None, private: bool = False) -> None:
-    """Given `repo`, also checks that the token may write to it, and that a `private` model would stay so there."""
+    """Given `repo`, also checks that the token may write to it, and that a `private` model would stay private."""
     if not get_token():
         raise InputError("`hub.repo` is set, but there is no Hub login. Run `hf auth login`, or set HF_TOKEN.")
     try:
@@ -69,7 +69,7 @@ def _check_access(api: HfApi, repo: str | None, private: bool) -> None:
             raise
         raise InputError(f"Your Hub token cannot write to {repo}. {_LOG_IN} there, or name another one.") from None
     if private and existing.private is False:
-        raise InputError(_is_public(repo))
+        raise InputError(_public_repo_message(repo))
 
 
 def _write_scopes(token: dict[str, Json]) -> set[str] | None:
@@ -86,15 +86,15 @@ def _write_scopes(token: dict[str, Json]) -> set[str] | None:
 def _namespaces(account: dict[str, Json], token: dict[str, Json]) -> set[str]:
     """Where the token may create a repository."""
     roles = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", [])}
-    reached = _write_scopes(token) or {account["name"].lower(), *roles}
-    return {name for name in reached if roles.get(name) not in ("read", "no_access")}
+    writable = _write_scopes(token) or {account["name"].lower(), *roles}
+    return {name for name in writable if roles.get(name) not in ("read", "no_access")}
 
 
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _is_public(repo: str) -> str:
+def _public_repo_message(repo: str) -> str:
     return (
         f"{repo} is public, but `hub.private` is true. Make it private on the Hub or name another repository. To "
         "publish the model, set `hub.private: false`, or give `rlhf push` --public."
@@ -102,7 +102,7 @@ def _is_public(repo: str) -> str:
 
 
 def check_base_survives(repo: str, base: str) -> None:
-    """An adapter takes the place of the model that its repository holds."""
+    """Refuses to push an adapter to its base model's repository, since it would replace that model."""
     owner, _, name = base.lower().rpartition("/")
     if repo.lower() == base.lower() or (repo.lower() == name and not Path(base).exists() and owner == _user_name()):
         raise InputError(
@@ -126,7 +126,9 @@ def push(model: Path, repo: str, private: bool) -> str:
         url = api.create_repo(repo, private=private, exist_ok=True)  # one that exists keeps its visibility
         is_private = api.model_info(url.repo_id).private
         if private and is_private is False:
-            raise InputError(f"{_is_public(url.repo_id)} Nothing was pushed, and the model is safe in {model}.")
+            raise InputError(
+                f"{_public_repo_message(url.repo_id)} Nothing was pushed, and the model is safe in {model}."
+            )
         if adapter := files.get("adapter_config.json"):
             check_base_survives(url.repo_id, json.loads(adapter.read_bytes()).get("base_model_name_or_path") or "")
         present = api.list_repo_files(url.repo_id)
@@ -150,10 +152,14 @@ def push(model: Path, repo: str, private: bool) -> str:
 
 
 def _model_files(model: Path) -> dict[str, Path]:
-    """The files that may go up, by their names in the repository."""
+    """The files to upload, by their names in the repository."""
     found = [*model.glob("*"), *model.glob("additional_chat_templates/*")]
     named = {path.relative_to(model).as_posix(): path for path in sorted(found) if path.is_file()}
-    files = {name: path for name, path in named.items() if _READ_ON_LOADING.fullmatch(name) or _PAPERS.fullmatch(name)}
+    files = {
+        name: path
+        for name, path in named.items()
+        if _READ_ON_LOADING.fullmatch(name) or _CARD_AND_LICENSES.fullmatch(name)
+    }
     if not (weights := [path for path in files.values() if path.suffix == ".safetensors"]):
         raise InputError(f"{model} holds no model. Give a finished run's folder, or its `model` folder.")
     for path in weights:
@@ -163,7 +169,7 @@ def _model_files(model: Path) -> dict[str, Path]:
     if others := [
         path.name for path in found if path not in files.values() and path.name != "additional_chat_templates"
     ]:
-        log.warning("These are no part of a model, and are not pushed: %s.", excerpt(", ".join(sorted(others)), 600))
+        log.warning("These are not model files, and are not pushed: %s.", excerpt(", ".join(sorted(others)), 600))
     return files
 
 

@@ -1,6 +1,6 @@
-"""The list of the files that runs wrote in a folder. Nothing else there is ever moved, replaced or removed.
+"""The ledger lists the files that runs wrote in a folder. No other file is ever moved, replaced or removed.
 
-A name is listed before its file is written, so a run that is killed leaves nothing that is in its own way.
+A name is listed before its file is written, so a killed run never takes its own files for the user's.
 """
 
 import functools
@@ -41,10 +41,10 @@ _EXPECTED_STARTS = {
     "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
 }
 
-# By relative path: a checksum for the files of a model, which people edit. A path that ends in / is being filled.
+# Keys are relative paths. Model files have a checksum, since people edit them. A key ending in / is a scratch folder.
 Entries = dict[str, int | None]
 
-# A checkpoint is completed on another thread, and an entry is dropped if it is saved before its file exists.
+# Checkpoints are written on another thread. A save between listing a file and creating it would drop its entry.
 _lock = threading.RLock()
 
 
@@ -53,11 +53,11 @@ class Ledger:
         self.root, self.path = root, root / NAME
 
     def files(self) -> set[Path]:
-        """Those that are listed, and are still what was listed."""
+        """The listed files that the user has not changed or replaced."""
         return {path for path, checksum in self._listed().items() if _is_intact(path, checksum, self.root)}
 
     def foreign(self, *places: Path) -> list[Path]:
-        """Whatever is at or under `places` and cannot be shown to be a run's."""
+        """The paths at or under `places` that no run is known to have written."""
         listed = self._listed() | {self.path: None}
         return [
             path
@@ -82,7 +82,7 @@ class Ledger:
             self.claim(file).touch()
 
     def add(self, file: Path) -> None:
-        """For a file that a library has just made under a name of its own choice."""
+        """Lists a file that a library has just created under a name that it chose."""
         self._save({self._key(file): None})
 
     def write(self, file: Path, text: str) -> None:
@@ -90,11 +90,11 @@ class Ledger:
         partial = free_name(file.with_suffix(".partial"))
         self._save({self._key(file): None, self._key(partial): None})
         write_text(file, text, partial)
-        self._tidy()
+        self._prune()
 
     @contextmanager
     def scratch(self, wanted: Path) -> Iterator[Path]:
-        """An empty folder. What is left in it at the end is removed."""
+        """Yields an empty folder, and removes what is left in it afterwards."""
         if f"{self._key(wanted)}/" in self._entries():
             self.remove(wanted)
         folder = free_name(wanted)
@@ -108,14 +108,14 @@ class Ledger:
                 self.remove(folder)
 
     def publish(self, scratch: Path, final: Path, checksums: bool) -> None:
-        """Puts a finished scratch folder in place. What was there stays until then, and half of either never does."""
+        """Replaces `final` with a finished scratch folder. A kill never leaves an incomplete folder at `final`."""
         finish_folder(scratch)
         written = {self._key(path): _checksum(path) if checksums else None for path in _leaves(scratch)}
         self._save(written, without=f"{self._key(scratch)}/")
         self.require(final)
         with _lock:
             previous, new = free_name(final.with_name(f"{final.name}.previous")), self._moved(scratch, final)
-            # Nothing is written between the two renames, so the list must hold before, between and after them.
+            # Nothing is written between the two renames, so the ledger must be valid before, between and after.
             self._save(new | dict.fromkeys(self._moved(final, final)) | self._moved(final, previous))
             try:
                 if os.path.lexists(final):
@@ -124,7 +124,7 @@ class Ledger:
             finally:
                 if os.path.lexists(previous) and not os.path.lexists(final):
                     previous.rename(final)
-            self._tidy(new)
+            self._prune(new)
         with suppress(OSError):  # some network disks cannot sync a folder
             sync(final.parent)
         with suppress(OSError):  # the next run removes it
@@ -137,11 +137,11 @@ class Ledger:
         with _lock:
             self._save(self._moved(folder, target))
             folder.rename(target)
-        self._tidy()
+        self._prune()
         return target
 
     def discard(self, folder: Path) -> None:
-        """Removes a folder so that half of it is never left under its name."""
+        """Renames a folder and then removes it, so that a kill leaves no incomplete one under its name."""
         if os.path.lexists(folder):
             self.remove(self.move(folder, folder.with_name(f"{folder.name}.removing")))
 
@@ -155,15 +155,15 @@ class Ledger:
             with suppress(OSError):  # it is not an empty folder
                 folder.rmdir()
         if ours or was_folder:
-            self._tidy()
+            self._prune()
 
     def _moved(self, folder: Path, target: Path) -> Entries:
         """The entries of a folder's files, as they would be under `target`."""
         listed = self._listed()
         return {self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)}
 
-    def _tidy(self, entries: Entries | None = None) -> None:
-        """Drops the entries of files that are gone. The list is safe without this, so a full disk may prevent it."""
+    def _prune(self, entries: Entries | None = None) -> None:
+        """Drops the entries of files that are gone. Stale entries are harmless, so a full disk is ignored."""
         with suppress(OSError):
             self._save(entries or {})
 
@@ -190,13 +190,13 @@ class Ledger:
                 listed |= dict.fromkeys(saved_files(path)) if key.endswith("/") else {path: checksum}
         return listed
 
-    def _save(self, coming: Entries, without: str = "") -> None:
+    def _save(self, added: Entries, without: str = "") -> None:
         with _lock:
             self.require(self.path)
             present = {key: value for key, value in self._entries().items() if (self.root / key).exists()}
             present.pop(without, None)
             self.root.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
+            text = json.dumps({"written_by": "rlhf-toolkit", "files": present | added}, indent=1)
             write_text(self.path, text, free_name(self.path.with_suffix(".partial")))
 
 
@@ -213,11 +213,11 @@ def free_name(path: Path) -> Path:
 
 def _checksum(path: Path) -> int:
     status = path.stat()
-    return _remembered_checksum(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+    return _cached_checksum(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=1024)
-def _remembered_checksum(path: Path, *version: int) -> int:
+def _cached_checksum(path: Path, *version: int) -> int:
     return file_checksum(path)
 
 
@@ -234,10 +234,11 @@ def _is_intact(path: Path, checksum: int | None, root: Path) -> bool:
 
 
 def _leaves(place: Path, nested: bool = False) -> Iterator[Path]:
-    """Files, links, and the empty folders inside."""
+    """Yields the files, links and empty subfolders at or under `place`."""
     if place.is_dir() and not place.is_symlink():
         children = sorted(place.iterdir())
-        yield from [place] * (nested and not children)
+        if nested and not children:
+            yield place
         for child in children:
             yield from _leaves(child, nested=True)
     elif os.path.lexists(place):

@@ -1,4 +1,4 @@
-"""Shows how far a run is: lines and a bar on a terminal, and in a notebook one display that is redrawn."""
+"""Shows a run's progress: lines and a bar on a terminal, and in a notebook one display that is redrawn."""
 
 import math
 import time
@@ -39,7 +39,7 @@ class TerminalProgress:
 
 
 class NotebookProgress:
-    """Plain HTML, which needs no widgets and stays in the saved notebook."""
+    """It uses plain HTML, which needs no widgets and stays in the saved notebook."""
 
     def __init__(self, round_name: str, rounds: int, done: int) -> None:
         from IPython.display import DisplayHandle

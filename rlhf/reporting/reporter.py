@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from rlhf.config.schema import Config
 from rlhf.errors import FileError, brief, explain_file_errors, printable
-from rlhf.json_lines import append_lines, cut_lines, read_lines
+from rlhf.json_lines import append_lines, read_lines, truncate_lines
 from rlhf.redaction import redact
 from rlhf.reporting.console import IN_NOTEBOOK, console, print_table, unless_disk_is_full
 from rlhf.reporting.evaluations import comparable
@@ -30,7 +30,7 @@ class Reporter:
         self.run_id = new_run_id()
         self._trackers: list[Tracker] = []
         self._rollouts = RolloutLog(self.folder)
-        self._unwritten: deque[Callable[[], None]] = deque()
+        self._pending_writes: deque[Callable[[], None]] = deque()
 
     @contextmanager
     def running(self, round_name: str, rounds: int, done: int) -> Iterator[None]:
@@ -48,14 +48,14 @@ class Reporter:
                 yield
             failed = False
         finally:
-            self._tell_trackers(lambda tracker: tracker.close(failed))
+            self._call_trackers(lambda tracker: tracker.close(failed))
             # After a failure the run's own error, often the same full disk, is the one to show.
             with suppress(Exception) if failed else nullcontext():
                 self._write_report()
 
     def _write_report(self) -> None:
         if self.folder.ledger.foreign(self.folder.report):
-            log.warning("No run wrote %s, so it is kept. Draw the report with `rlhf report`.", self.folder.report)
+            log.warning("No run wrote %s, so it is kept. Write the report with `rlhf report`.", self.folder.report)
         else:
             write_report([self.folder], self.folder.ledger.claim(self.folder.report), not self._rollouts.is_foreign)
 
@@ -66,7 +66,7 @@ class Reporter:
         samples = [{key: redact(v) if isinstance(v, str) else v for key, v in row.items()} for row in samples]
         self._write(lambda: append_lines(self.folder.metrics, [position | metrics]))
         self._write(lambda: append_lines(self.folder.samples, [position | sample for sample in samples]))
-        self._tell_trackers(lambda tracker: tracker.record(position["step"], position | metrics, samples))
+        self._call_trackers(lambda tracker: tracker.record(position["step"], position | metrics, samples))
         with unless_disk_is_full():
             self._progress.update(position[self._progress.round_name], metrics, samples)
 
@@ -77,25 +77,25 @@ class Reporter:
     def flush(self) -> None:
         """Writes the lines that could not be written before. The loop calls this where all ranks can stop together."""
         with explain_file_errors(f"The logs in {self.folder.path} could not be written"):
-            while self._unwritten:
-                self._unwritten[0]()
-                self._unwritten.popleft()
+            while self._pending_writes:
+                self._pending_writes[0]()
+                self._pending_writes.popleft()
 
     def _write(self, append: Callable[[], None]) -> None:
-        self._unwritten.append(append)
+        self._pending_writes.append(append)
         with suppress(FileError):
             self.flush()
 
-    def _tell_trackers(self, tell: Callable[[Tracker], None]) -> None:
+    def _call_trackers(self, call: Callable[[Tracker], None]) -> None:
         for tracker in list(self._trackers):
             try:
-                tell(tracker)
-            except Exception as error:  # each library has errors of its own, and none is worth a run
-                log.warning("%s failed (%s), so it gets no more of this run.", type(tracker).__name__, brief(error))
+                call(tracker)
+            except Exception as error:  # each library has its own error types, and none should end a run
+                log.warning("%s failed (%s), so the run no longer logs to it.", type(tracker).__name__, brief(error))
                 self._trackers.remove(tracker)
 
     def print_outcome(self, last_step: float = math.inf) -> None:
-        """Of the model that was exported after `last_step`."""
+        """Prints the samples and metrics before and after training, up to the exported model's `last_step`."""
         if not self.active:
             return
         logged = comparable([row for row in read_lines(self.folder.metrics) if row["step"] <= last_step])
@@ -121,10 +121,10 @@ class Reporter:
         self.run_id = state.get("run_id", self.run_id)
 
     def forget_after(self, step: int, iteration: int) -> None:
-        """Cuts the metrics and samples back to `step` and the rollouts to `iteration`, to be written again."""
-        self._unwritten.clear()
+        """Truncates the metrics and samples after `step`, and the rollouts after `iteration`."""
+        self._pending_writes.clear()
         if self.active:
             self.folder.check_logs()
             self._rollouts.forget_after(iteration)
             for path in (self.folder.metrics, self.folder.samples):
-                cut_lines(path, lambda row: row["step"] > step)
+                truncate_lines(path, lambda row: row["step"] > step)

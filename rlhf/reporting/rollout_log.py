@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from rlhf.json_lines import append_lines, cut_lines
+from rlhf.json_lines import append_lines, truncate_lines
 from rlhf.redaction import redact
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.types import Json
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class RolloutLog:
-    """A user's own file of that name does not stop a run: it is kept, and the run logs no rollouts."""
+    """If the user has a file of this name, it is kept and the run continues without logging rollouts."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.path, self.ledger = folder.rollouts, folder.ledger
@@ -40,13 +40,15 @@ class RolloutLog:
         if self.is_foreign or not self.path.exists():
             return
         # No run reads this log, so a row that is broken need not stop one.
-        cut_lines(self.path, lambda row: isinstance(at := row.get("iteration"), int) and at > iteration, strict=False)
+        truncate_lines(
+            self.path, lambda row: isinstance(at := row.get("iteration"), int) and at > iteration, strict=False
+        )
         if not self.path.stat().st_size:
             self.ledger.remove(self.path)
 
 
 def _storable(value: Json) -> Json:
-    """Secrets are hidden before JSON escapes them. A tool call's arguments may hold anything."""
+    """Redacts secrets before JSON escapes them, and turns non-JSON values, as in tool arguments, into strings."""
     if isinstance(value, dict):
         return {redact(str(key)): _storable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

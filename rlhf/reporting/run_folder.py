@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""The layout of a run folder, and the checks made before writing to it."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class RunFolder:
 
     @property
     def targets(self) -> list[Path]:
-        """The places where a run must write under that very name."""
+        """The paths that a run must write to, with no choice of another name."""
         numbered = sorted(checkpoints_in(self.checkpoints))
         return [
             self.config,
@@ -58,7 +58,7 @@ class RunFolder:
         """What runs have written here: single files, and the folders of models and checkpoints."""
         parts = (file.relative_to(self.path).parts for file in self.ledger.files())
         shared = (self.checkpoints.name, self.tensorboard.name)
-        return sorted({self.path.joinpath(*names[: 1 + (names[0] in shared)]) for names in parts})
+        return sorted({self.path.joinpath(*names[: 2 if names[0] in shared else 1]) for names in parts})
 
     @property
     def holds_a_run(self) -> bool:
@@ -75,12 +75,13 @@ class RunFolder:
 
     @property
     def obstacles(self) -> list[Path]:
-        """What a run would have to replace, and no run wrote."""
+        """The user's files that a run would have to replace."""
         found = self.ledger.foreign(*self.targets)
         found += [path for path in (self.checkpoints, self.tensorboard) if os.path.lexists(path) and not path.is_dir()]
         found += [path for path in (self.config, self.metrics, self.samples, self.report) if path.is_dir()]
-        lock = self.lock
-        return found + [lock] * (os.path.lexists(lock) and (lock.is_symlink() or bool(lock.stat().st_size)))
+        if self.lock.is_symlink() or (self.lock.exists() and self.lock.stat().st_size):
+            found.append(self.lock)
+        return found
 
     def check_unobstructed(self) -> None:
         if obstacles := self.obstacles:
@@ -112,7 +113,7 @@ class RunFolder:
         if self.model.is_dir():
             self.ledger.write(self.unfinished, MARKERS[UNFINISHED])
         targets, stay = self.targets, (self.config, self.model, self.unfinished)
-        # The logs go last, so that no checkpoint outlives its lines.
+        # The logs go last, so that a kill leaves no checkpoint without its log lines.
         for place in sorted(self.contents, key=Path.is_file):
             if place == self.error or _SCRATCH.fullmatch(place.name) or (clear and place not in stay):
                 (self.ledger.discard if place in targets and place.is_dir() else self.ledger.remove)(place)
@@ -127,16 +128,16 @@ class RunFolder:
         self.ledger.write(self.config, f"{dump_yaml(values)}{_ID_COMMENT}{run_id}\n")
 
     def read_run_id(self) -> str:
-        """Empty for a run of release 0.1."""
+        """Returns "" for a run of release 0.1."""
         return self.config.read_text("utf-8", "replace").partition(_ID_COMMENT)[2].strip()
 
     def write_trained_prompts(self, hashes: Iterable[int]) -> None:
-        """So that a later evaluation can leave them out, wherever the data has gone."""
+        """Stores the prompts' hashes, so that a later evaluation can skip them without the training data."""
         lines = "".join(f"{each:016x}\n" for each in hashes)
         self.ledger.write(self.trained_prompts, MARKERS[self.trained_prompts.name] + lines)
 
     def read_trained_prompts(self) -> set[int] | None:
-        """None for a run of release 0.1, which did not write them."""
+        """Returns None for a run of release 0.1, which did not write them."""
         if not self.trained_prompts.is_file():
             return None
         try:

@@ -1,4 +1,4 @@
-"""The settings that may leave the machine, in a model card or a tracker. Whatever is not listed here stays."""
+"""The allowlist of settings that may be sent to a model card or a tracker."""
 
 import re
 import typing
@@ -10,12 +10,12 @@ from rlhf.config.show import public_values
 from rlhf.config.validation import types_at
 from rlhf.types import Json
 
-# Numbers, switches and choices among fixed words may all leave. Of the keys that take free text, only these may.
+# Numbers, booleans and enums are always allowed. Of the keys that take free text, only these are.
 _TEXTS = re.compile(
     r"(sampling|evaluation)\.stop|model\.(revision|added_tokens|lora\.target_modules)|train\.best_by|hub\.repo"
     r"|rewards\.(name|label|revision|judge_model|reference)|(rl\.ptx\.)?datasets\.(subset|split|revision|lang)"
 )
-_NAMES = re.compile(  # of which a local path is cut down to its last part
+_NAMES = re.compile(  # also allowed, but a local path is shortened to its last component
     r"output_dir|model\.(name|tokenizer)|(rl\.ptx\.)?datasets\.path|rewards\.(function|model)|tools|environment"
     r"|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
 )
@@ -35,16 +35,16 @@ def short_name(name: str) -> str:
 
 def _allowed(value: Json, path: KeyPath) -> Json:
     if isinstance(value, dict):
-        return {key: _allowed(item, (*path, key)) for key, item in value.items() if _may_leave((*path, key))}
+        return {key: _allowed(item, (*path, key)) for key, item in value.items() if _is_allowed((*path, key))}
     if isinstance(value, list):
         return [_allowed(item, (*path, 0)) for item in value]
     return short_name(value) if isinstance(value, str) and _NAMES.fullmatch(_key(path)) else value
 
 
-def _may_leave(path: KeyPath) -> bool:
+def _is_allowed(path: KeyPath) -> bool:
     kinds = [*types_at(path), *types_at((*path, 0))]
-    is_free = str in kinds or any(typing.get_origin(kind) is dict for kind in kinds)
-    return not is_free or bool(_TEXTS.fullmatch(_key(path)) or _NAMES.fullmatch(_key(path)))
+    is_free_text = str in kinds or any(typing.get_origin(kind) is dict for kind in kinds)
+    return not is_free_text or bool(_TEXTS.fullmatch(_key(path)) or _NAMES.fullmatch(_key(path)))
 
 
 def _key(path: KeyPath) -> str:

@@ -1,4 +1,4 @@
-"""wandb and TensorBoard."""
+"""Logs metrics to wandb and TensorBoard."""
 
 import logging
 import os
@@ -48,7 +48,7 @@ def _wandb() -> ModuleType:
 
 
 def _lacks_wandb_login() -> bool:
-    """Whether wandb would go online and has nothing to do it with. Asking contacts no server."""
+    """Whether wandb is in online mode but has no credentials. This contacts no server."""
     wandb = _wandb()
     try:
         settings = wandb.setup().settings
@@ -65,9 +65,9 @@ class Wandb:
         self._table = wandb.Table
         options = config.tracking.model_dump(exclude={"wandb", "tensorboard"})
         options |= {"id": run_id, "dir": folder.path, "config": shared_settings(config), "resume": "allow"}
-        # wandb puts its shortcuts over whatever has their names.
-        shortcuts = [folder.path / "wandb" / name for name in ("latest-run", "debug.log", "debug-internal.log")]
-        free = all(path.is_symlink() or not path.exists() for path in shortcuts)
+        # wandb's symlinks would overwrite any file with one of these names.
+        symlinks = [folder.path / "wandb" / name for name in ("latest-run", "debug.log", "debug-internal.log")]
+        free = all(path.is_symlink() or not path.exists() for path in symlinks)
         # wandb would also send the command line, the console, the git remote and the code, which may all hold keys.
         private = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
         options["settings"] = wandb.Settings(init_timeout=30, **private, **{} if free else {"symlink": False})

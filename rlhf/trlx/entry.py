@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """What is left after training. `model` is a plain `transformers` model."""
+    """The result of `train`. `model` is a plain `transformers` model."""
 
     def __init__(self, result: api.Result, config: TRLConfig) -> None:
         self.result, self.config = result, config
@@ -49,7 +49,7 @@ class Trainer:
         return self.model.generate(input_ids=input_ids.to(self.model.device), attention_mask=mask, **options)
 
     def save_pretrained(self, directory: str | Path | None = None) -> None:
-        """Like transformers', it replaces a model that is there. A README that is no card of ours stays."""
+        """Like transformers', it replaces a model that is there. A README that we did not write is kept."""
         source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
         if not is_main_process() or target.resolve() == source.resolve():
             return
@@ -80,7 +80,7 @@ def train(
     """PPO if there is a `reward_fn`, and SFT on `samples` if there is none."""
     set_up_logging()
     if rewards is not None or dataset is not None:
-        raise InputError("`rewards` and `dataset` ask for ILQL, which is not offered. Pass a `reward_fn` for PPO.")
+        raise InputError("`rewards` and `dataset` ask for ILQL, which is not supported. Pass a `reward_fn` for PPO.")
     if not reward_fn and samples is None:
         raise InputError("Pass `reward_fn` for PPO, or `samples` for SFT.")
     config = config or (default_ppo_config() if reward_fn else default_sft_config())
@@ -102,7 +102,7 @@ def train(
             model["model_path"], native["model.random_init"] = scratch, True
         model["model_path"] = str(model["model_path"])
         description = describe(model["model_path"], values["tokenizer"]["tokenizer_path"])
-        # To trlx `seq_length` is only a ceiling, and scripts leave it above a small model's context.
+        # To trlx `seq_length` is only an upper limit, and scripts leave it above a small model's context.
         if description.context and description.context < settings["seq_length"]:
             log.warning("`seq_length` is lowered to the model's %d positions.", description.context)
             settings["seq_length"] = description.context
@@ -148,7 +148,7 @@ def _peft_values(config: Json) -> Json:
 
 
 def _free_folder(name: str, resume: str | None) -> str:
-    """trlx scripts reuse one folder for every run, and no earlier run may be lost."""
+    """Picks an unused name, since trlx scripts reuse one folder and an earlier run must not be lost."""
     if resume and Path(resume).resolve().is_relative_to(Path(name).resolve()):
         return name
     candidates = itertools.chain([name], (f"{name.rstrip('/')}-{number}" for number in itertools.count(2)))

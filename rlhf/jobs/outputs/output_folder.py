@@ -19,12 +19,14 @@ def check_is_free(output: Path) -> None:
     if not (nearest := next(path for path in (output, *output.parents) if path.exists())).is_dir() or not os.access(
         nearest, os.W_OK
     ):
-        raise InputError(f"--output {output} cannot be written, since {nearest} is no writable folder. Choose another.")
+        raise InputError(
+            f"--output {output} cannot be written, since {nearest} is not a writable folder. Choose another."
+        )
 
 
 @contextmanager
 def filling(output: Path) -> Iterator[Path]:
-    """Gives a scratch folder, whose files move to `output` once all are written."""
+    """Yields a scratch folder, whose files move to `output` once all are written."""
     is_new, scratch = not output.exists(), output / _SCRATCH
     try:
         with explain_file_errors(f"{output} could not be written"), _locked(scratch):
@@ -65,7 +67,7 @@ def _move_all(folder: Path, output: Path) -> None:
 
 
 def _leftovers(output: Path) -> set[Path]:
-    """What an export that was killed has left."""
+    """The paths that a killed export left behind."""
     moved = saved_files(output) if (output / _SCRATCH / "model").is_dir() else []
     return {output / _SCRATCH, *(output / path.relative_to(output).parts[0] for path in moved)}
 

@@ -1,4 +1,4 @@
-"""A JSONL file that is written in batches. Until it is complete, a journal beside it lets the same command go on."""
+"""A JSONL file that is written in batches. Until it is complete, a journal beside it lets the same command resume."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlhf.errors import InputError, RunError, add_to, explain_file_errors
 from rlhf.files import sync, write_text
-from rlhf.json_lines import Row, append_lines, cut_lines, read_lines, rows_of
+from rlhf.json_lines import Row, append_lines, read_lines, rows_of, truncate_lines
 from rlhf.locks import locked
 from rlhf.redaction import hide_known_secrets, redact_values
 
@@ -22,7 +22,7 @@ def journal_of(output: Path) -> Path:
 
 class ResumableOutput:
     def __init__(self, path: Path, digest: str) -> None:
-        """Goes back to the end of the last batch that the file holds in full."""
+        """Truncates an existing file after its last complete batch."""
         self.path, self.journal = path, journal_of(path)
         if not path.exists():
             write_text(self.journal, f'{{"request": "{digest}"}}\n')
@@ -38,7 +38,7 @@ class ResumableOutput:
         _keep_first(self.journal, 1 + len(self.batches))
         _keep_first(path, self.lines)
         if self.batches:
-            log.info("Going on with %s after its first %d lines.", path, self.lines)
+            log.info("Resuming %s after its first %d lines.", path, self.lines)
 
     def append(self, rows: list[Row]) -> None:
         # This is training data, so text that only looks like a secret stays.
@@ -89,4 +89,4 @@ def _has_lines(path: Path) -> bool:
 
 def _keep_first(path: Path, count: int) -> None:
     numbers = itertools.count()
-    cut_lines(path, lambda _: next(numbers) >= count)
+    truncate_lines(path, lambda _: next(numbers) >= count)

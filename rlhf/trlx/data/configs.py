@@ -1,4 +1,4 @@
-"""`TRLConfig` and its parts: plain holders of values, which are checked when they are translated."""
+"""`TRLConfig` and its sections. The values are validated later, when they are converted to our config."""
 
 import copy
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from rlhf.types import Json
 
 
 @dataclass
-class _Part:
+class _Section:
     @classmethod
     def from_dict(cls, values: Mapping[str, Json]) -> Self:
         known = [item.name for item in fields(cls)]
@@ -23,7 +23,7 @@ class _Part:
 
 
 @dataclass
-class TrainConfig(_Part):
+class TrainConfig(_Section):
     total_steps: int = 10_000
     seq_length: int = 1024
     epochs: int = 100
@@ -50,7 +50,7 @@ class TrainConfig(_Part):
 
 
 @dataclass
-class ModelConfig(_Part):
+class ModelConfig(_Section):
     model_path: Json = None  # a name, or a `PretrainedConfig` for random weights
     model_arch_type: str = "causal"
     num_layers_unfrozen: int = -1
@@ -59,7 +59,7 @@ class ModelConfig(_Part):
 
 
 @dataclass
-class TokenizerConfig(_Part):
+class TokenizerConfig(_Section):
     tokenizer_path: str | None = None
     padding_side: str = "left"
     truncation_side: str = "right"
@@ -67,19 +67,19 @@ class TokenizerConfig(_Part):
 
 
 @dataclass
-class OptimizerConfig(_Part):
+class OptimizerConfig(_Section):
     name: str = "adamw"
     kwargs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
-class SchedulerConfig(_Part):
+class SchedulerConfig(_Section):
     name: str = "cosine_annealing"
     kwargs: dict[str, Json] = field(default_factory=dict)
 
 
 @dataclass
-class PPOConfig(_Part):
+class PPOConfig(_Section):
     name: str = "PPOConfig"
     ppo_epochs: int = 4
     num_rollouts: int = 128
@@ -102,7 +102,7 @@ class PPOConfig(_Part):
 
 
 @dataclass
-class SFTConfig(_Part):
+class SFTConfig(_Section):
     name: str = "SFTConfig"
     gen_kwargs: dict[str, Json] = field(default_factory=dict)
 
@@ -125,7 +125,7 @@ class TRLConfig:
         name = str(config.get("method", {}).get("name", "PPOConfig"))
         method = {"ppo": PPOConfig, "sft": SFTConfig}.get(name.lower().removesuffix("config"))
         if not method:
-            raise InputError(f"The method `{name}` is not offered. Use PPOConfig or SFTConfig.")
+            raise InputError(f"The method `{name}` is not supported. Use PPOConfig or SFTConfig.")
         parts: dict[str, Json] = {
             "method": method,
             "model": ModelConfig,
@@ -139,7 +139,7 @@ class TRLConfig:
         return cls(**{key: part.from_dict(config.get(key) or {}) for key, part in parts.items()})
 
     def to_dict(self) -> dict[str, Json]:
-        # Whatever a script assigned is kept, so that a mistyped attribute is refused and not lost.
+        # Whatever a script assigned is kept, so that a mistyped attribute is an error and is not ignored.
         return {item.name: copy.deepcopy(vars(getattr(self, item.name))) for item in fields(self)}
 
     def evolve(self, **changes: Json) -> Self:
@@ -151,10 +151,10 @@ class TRLConfig:
         values = baseconfig.to_dict() if isinstance(baseconfig, TRLConfig) else copy.deepcopy(dict(baseconfig))
         for key, value in flatten(dict(config)).items():
             *outer, last = key.split(".")
-            holder = values
+            parent = values
             for name in outer:
-                holder[name] = holder.get(name) or {}
-                holder = holder[name]
-            if value != {} or last not in holder:
-                holder[last] = value
+                parent[name] = parent.get(name) or {}
+                parent = parent[name]
+            if value != {} or last not in parent:
+                parent[last] = value
         return cls.from_dict(values)

@@ -48,5 +48,5 @@ def _default(method: PPOConfig | SFTConfig, model: ModelConfig, train: TrainConf
 
 def __getattr__(name: str) -> NoReturn:
     if name.startswith("default_nemo"):
-        raise InputError("NeMo is not offered. Use a Hugging Face model with DeepSpeed.")
+        raise InputError("NeMo is not supported. Use a Hugging Face model with DeepSpeed.")
     raise AttributeError(name)

@@ -1,4 +1,4 @@
-"""Where trlx scripts look for `ILQLConfig`, so that they get a clear refusal."""
+"""Where trlx scripts look for `ILQLConfig`, so that they get a clear error."""
 
 from typing import NoReturn
 
@@ -6,4 +6,4 @@ from rlhf.errors import InputError
 
 
 def ILQLConfig(*_: object, **__: object) -> NoReturn:
-    raise InputError("ILQL is not offered. Use PPO, or SFT on the best samples.")
+    raise InputError("ILQL is not supported. Use PPO, or SFT on the best samples.")
