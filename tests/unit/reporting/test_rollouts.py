@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.reporting import charts as drawing
 from rlhf.reporting.groups import read_rollouts
-from rlhf.reporting.html import _samples_by_moment, write_report
+from rlhf.reporting.html import _samples_by_evaluation, write_report
 from rlhf.reporting.rollout_log import RolloutLog
 from rlhf.reporting.run_folder import RunFolder
 
@@ -108,4 +108,4 @@ def test_each_reward_has_a_curve_over_iterations_and_no_kl_is_assumed(charts, mo
 def test_held_out_samples_are_shown_in_the_order_of_their_iterations(tmp_path):
     rows = [{"step": i, "iteration": i, "prompt": "p", "output": "o", "reward": 0} for i in (0, 4, 8, 12)]
     kit.write_lines(tmp_path / "samples.jsonl", rows)
-    assert list(_samples_by_moment(RunFolder(tmp_path))) == [f"Iteration {i}" for i in (0, 4, 8, 12)]
+    assert list(_samples_by_evaluation(RunFolder(tmp_path))) == [f"Iteration {i}" for i in (0, 4, 8, 12)]
