@@ -1,12 +1,13 @@
-"""The list of the files that runs wrote in a folder. Nothing else there is ever moved, replaced or removed.
+"""The ledger lists the files that runs wrote in a folder. No other file is ever moved, replaced or removed.
 
-A name is listed before its file is written, so a run that is killed leaves nothing that is in its own way.
+A name is listed before its file is written, so a killed run never takes its own files for the user's.
 """
 
 import functools
 import itertools
 import json
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,15 +15,36 @@ from pathlib import Path
 
 from rlhf.checksums import file_checksum
 from rlhf.errors import RunError
-from rlhf.files import finish_folder, sync, write_text
-from rlhf.reporting import signatures
+from rlhf.files import finish_folder, read_start, saved_files, sync, write_text
+from rlhf.reporting import format_1
 
 NAME = "rlhf_files.json"
+_PARTIAL = "rlhf_files.partial"
+_LEDGER_MARKER = '{\n "written_by": "rlhf-toolkit",'
 
-# By relative path: a checksum for the files of a model, which people edit. A path that ends in / is being filled.
+# A file that starts with its marker is ours even if it is not listed. Most are written without the folder's lock.
+MARKERS = {
+    NAME: _LEDGER_MARKER,
+    _PARTIAL: _LEDGER_MARKER,
+    "report.html": "<!doctype html><!-- Written by rlhf-toolkit -->\n",
+    "error.txt": "rlhf-toolkit stopped with this message:\n",
+    ".trained_prompts": "Hashes of the prompts that this run of rlhf-toolkit trains on:\n",
+    ".unfinished": "This run of rlhf-toolkit has not finished. The digest of what it was asked to do:\n",
+}
+
+# These grow or get edited, so a checksum cannot show whether the user has put another file in a listed one's place.
+_STEP_LOG = r'\{"step": \d+, |\{"?[step": \d,]*$'  # a kill may truncate the first line
+_EXPECTED_STARTS = {
+    "config.yaml": r"(?s).*^output_dir: .*^optimizer:$.*^guards:$",
+    "metrics.jsonl": _STEP_LOG,
+    "samples.jsonl": _STEP_LOG,
+    "rollouts.jsonl": r'\{"iteration": \d+, "group": |\{["a-z: \d,]{0,28}\Z',
+}
+
+# Keys are relative paths. Model files have a checksum, since people edit them. A key ending in / is a scratch folder.
 Entries = dict[str, int | None]
 
-# A checkpoint is completed on another thread, and an entry is dropped if it is saved before its file exists.
+# Checkpoints are written on another thread. A save between listing a file and creating it would drop its entry.
 _lock = threading.RLock()
 
 
@@ -31,11 +53,11 @@ class Ledger:
         self.root, self.path = root, root / NAME
 
     def files(self) -> set[Path]:
-        """Those that are listed, and are still what was listed."""
+        """The listed files that the user has not changed or replaced."""
         return {path for path, checksum in self._listed().items() if _is_intact(path, checksum, self.root)}
 
     def foreign(self, *places: Path) -> list[Path]:
-        """Whatever is at or under `places` and cannot be shown to be a run's."""
+        """The paths at or under `places` that no run is known to have written."""
         listed = self._listed() | {self.path: None}
         return [
             path
@@ -60,7 +82,7 @@ class Ledger:
             self.claim(file).touch()
 
     def add(self, file: Path) -> None:
-        """For a file that a library has just made under a name of its own choice."""
+        """Lists a file that a library has just created under a name that it chose."""
         self._save({self._key(file): None})
 
     def write(self, file: Path, text: str) -> None:
@@ -68,11 +90,11 @@ class Ledger:
         partial = free_name(file.with_suffix(".partial"))
         self._save({self._key(file): None, self._key(partial): None})
         write_text(file, text, partial)
-        self._tidy()
+        self._prune()
 
     @contextmanager
     def scratch(self, wanted: Path) -> Iterator[Path]:
-        """An empty folder. What is left in it at the end is removed."""
+        """Yields an empty folder, and removes what is left in it afterwards."""
         if f"{self._key(wanted)}/" in self._entries():
             self.remove(wanted)
         folder = free_name(wanted)
@@ -86,14 +108,14 @@ class Ledger:
                 self.remove(folder)
 
     def publish(self, scratch: Path, final: Path, checksums: bool) -> None:
-        """Puts a finished scratch folder in place. What was there stays until then, and half of either never does."""
+        """Replaces `final` with a finished scratch folder. A kill never leaves an incomplete folder at `final`."""
         finish_folder(scratch)
         written = {self._key(path): _checksum(path) if checksums else None for path in _leaves(scratch)}
         self._save(written, without=f"{self._key(scratch)}/")
         self.require(final)
         with _lock:
             previous, new = free_name(final.with_name(f"{final.name}.previous")), self._moved(scratch, final)
-            # Nothing is written between the two renames, so the list must hold before, between and after them.
+            # Nothing is written between the two renames, so the ledger must be valid before, between and after.
             self._save(new | dict.fromkeys(self._moved(final, final)) | self._moved(final, previous))
             try:
                 if os.path.lexists(final):
@@ -102,7 +124,7 @@ class Ledger:
             finally:
                 if os.path.lexists(previous) and not os.path.lexists(final):
                     previous.rename(final)
-            self._tidy(new)
+            self._prune(new)
         with suppress(OSError):  # some network disks cannot sync a folder
             sync(final.parent)
         with suppress(OSError):  # the next run removes it
@@ -115,11 +137,11 @@ class Ledger:
         with _lock:
             self._save(self._moved(folder, target))
             folder.rename(target)
-        self._tidy()
+        self._prune()
         return target
 
     def discard(self, folder: Path) -> None:
-        """Removes a folder so that half of it is never left under its name."""
+        """Renames a folder and then removes it, so that a kill leaves no incomplete one under its name."""
         if os.path.lexists(folder):
             self.remove(self.move(folder, folder.with_name(f"{folder.name}.removing")))
 
@@ -133,15 +155,15 @@ class Ledger:
             with suppress(OSError):  # it is not an empty folder
                 folder.rmdir()
         if ours or was_folder:
-            self._tidy()
+            self._prune()
 
     def _moved(self, folder: Path, target: Path) -> Entries:
         """The entries of a folder's files, as they would be under `target`."""
         listed = self._listed()
         return {self._key(target / path.relative_to(folder)): listed[path] for path in _leaves(folder)}
 
-    def _tidy(self, entries: Entries | None = None) -> None:
-        """Drops the entries of files that are gone. The list is safe without this, so a full disk may prevent it."""
+    def _prune(self, entries: Entries | None = None) -> None:
+        """Drops the entries of files that are gone. Stale entries are harmless, so a full disk is ignored."""
         with suppress(OSError):
             self._save(entries or {})
 
@@ -150,29 +172,38 @@ class Ledger:
 
     def _entries(self) -> Entries:
         entries: Entries | None = None
-        if signatures.is_signed(self.path):
+        if has_marker(self.path):
             with suppress(ValueError, KeyError):
                 entries = json.loads(self.path.read_bytes())["files"]
         if entries is None:
-            entries = dict.fromkeys(map(self._key, signatures.of_the_first_release(self.root)))
-        return dict.fromkeys(map(self._key, signatures.self_evident(self.root, entries))) | entries
+            entries = dict.fromkeys(map(self._key, format_1.run_files(self.root)))
+        marked = [name for name in MARKERS if name != NAME and has_marker(self.root / name)]
+        if (partial := self.root / _PARTIAL).is_file() and not partial.stat().st_size:  # left by a kill
+            marked.append(_PARTIAL)
+        return dict.fromkeys(marked) | entries
 
     def _listed(self) -> dict[Path, int | None]:
         listed: dict[Path, int | None] = {}
         for key, checksum in self._entries().items():
             path = self.root / key
             if ".." not in Path(key).parts and not Path(key).is_absolute():
-                listed |= dict.fromkeys(signatures.saved_in(path)) if key.endswith("/") else {path: checksum}
+                listed |= dict.fromkeys(saved_files(path)) if key.endswith("/") else {path: checksum}
         return listed
 
-    def _save(self, coming: Entries, without: str = "") -> None:
+    def _save(self, added: Entries, without: str = "") -> None:
         with _lock:
             self.require(self.path)
             present = {key: value for key, value in self._entries().items() if (self.root / key).exists()}
             present.pop(without, None)
             self.root.mkdir(parents=True, exist_ok=True)
-            text = json.dumps({"written_by": "rlhf-toolkit", "files": present | coming}, indent=1)
+            text = json.dumps({"written_by": "rlhf-toolkit", "files": present | added}, indent=1)
             write_text(self.path, text, free_name(self.path.with_suffix(".partial")))
+
+
+def has_marker(path: Path, name: str | None = None) -> bool:
+    """Whether the file starts with the marker for `name`, which defaults to its own name."""
+    name = name or path.name
+    return read_start(path).startswith(MARKERS[name]) or (name == "report.html" and format_1.is_report(path))
 
 
 def free_name(path: Path) -> Path:
@@ -182,27 +213,32 @@ def free_name(path: Path) -> Path:
 
 def _checksum(path: Path) -> int:
     status = path.stat()
-    return _remembered_checksum(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
+    return _cached_checksum(path.absolute(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=1024)
-def _remembered_checksum(path: Path, *version: int) -> int:
+def _cached_checksum(path: Path, *version: int) -> int:
     return file_checksum(path)
 
 
 def _is_intact(path: Path, checksum: int | None, root: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
-    if path.parent == root and path.name in signatures.OPENINGS:
-        return signatures.is_signed(path) or not path.stat().st_size
+    if path.parent == root and path.stat().st_size:
+        if path.name in MARKERS:
+            return has_marker(path)
+        if pattern := _EXPECTED_STARTS.get(path.name):
+            start = read_start(path, 1 << 20) if path.name == "config.yaml" else read_start(path)
+            return bool(re.match(pattern, start, re.MULTILINE))
     return checksum is None or checksum == _checksum(path)
 
 
 def _leaves(place: Path, nested: bool = False) -> Iterator[Path]:
-    """Files, links, and the empty folders inside."""
+    """Yields the files, links and empty subfolders at or under `place`."""
     if place.is_dir() and not place.is_symlink():
         children = sorted(place.iterdir())
-        yield from [place] * (nested and not children)
+        if nested and not children:
+            yield place
         for child in children:
             yield from _leaves(child, nested=True)
     elif os.path.lexists(place):

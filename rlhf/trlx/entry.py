@@ -15,11 +15,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerF
 
 from rlhf import api
 from rlhf.errors import InputError
-from rlhf.files import replacing
+from rlhf.files import read_start, replacing, saved_files
 from rlhf.models.io.descriptions import describe
 from rlhf.reporting.console import is_main_process, set_up_logging
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.reporting.signatures import is_signed, saved_in
 from rlhf.trlx.data.configs import TRLConfig
 from rlhf.trlx.data.default_configs import default_ppo_config, default_sft_config
 from rlhf.types import Json, Message, Record
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """What is left after training. `model` is a plain `transformers` model."""
+    """The result of `train`. `model` is a plain `transformers` model."""
 
     def __init__(self, result: api.Result, config: TRLConfig) -> None:
         self.result, self.config = result, config
@@ -50,18 +49,19 @@ class Trainer:
         return self.model.generate(input_ids=input_ids.to(self.model.device), attention_mask=mask, **options)
 
     def save_pretrained(self, directory: str | Path | None = None) -> None:
-        """Like transformers', it replaces a model that is there. A README that is no card of ours stays."""
+        """Like transformers', it replaces a model that is there. A README that we did not write is kept."""
         source, target = RunFolder(self.result.run_dir).model, Path(directory or self.result.run_dir / "hf_model")
         if not is_main_process() or target.resolve() == source.resolve():
             return
-        if keeps_readme := (readme := target / "README.md").exists() and not is_signed(readme):
+        readme = target / "README.md"
+        if keeps_readme := readme.exists() and "\nTrained with rlhf-toolkit " not in read_start(readme):
             log.warning("%s is kept, since it is not a model card of ours. The card is in %s.", readme, source)
         with ExitStack() as stack:  # so no file is replaced until all are copied
             for path in (path for path in source.rglob("*") if path.is_file()):
                 if (copy := target / path.relative_to(source)) != readme or not keeps_readme:
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, stack.enter_context(replacing(copy)))
-        if stale := [path.name for path in saved_in(target) if not (source / path.relative_to(target)).exists()]:
+        if stale := [path.name for path in saved_files(target) if not (source / path.relative_to(target)).exists()]:
             log.warning("%s also holds %s of another model, which may change what loads.", target, ", ".join(stale))
 
 
@@ -80,7 +80,7 @@ def train(
     """PPO if there is a `reward_fn`, and SFT on `samples` if there is none."""
     set_up_logging()
     if rewards is not None or dataset is not None:
-        raise InputError("`rewards` and `dataset` ask for ILQL, which is not offered. Pass a `reward_fn` for PPO.")
+        raise InputError("`rewards` and `dataset` ask for ILQL, which is not supported. Pass a `reward_fn` for PPO.")
     if not reward_fn and samples is None:
         raise InputError("Pass `reward_fn` for PPO, or `samples` for SFT.")
     config = config or (default_ppo_config() if reward_fn else default_sft_config())
@@ -102,7 +102,7 @@ def train(
             model["model_path"], native["model.random_init"] = scratch, True
         model["model_path"] = str(model["model_path"])
         description = describe(model["model_path"], values["tokenizer"]["tokenizer_path"])
-        # To trlx `seq_length` is only a ceiling, and scripts leave it above a small model's context.
+        # To trlx `seq_length` is only an upper limit, and scripts leave it above a small model's context.
         if description.context and description.context < settings["seq_length"]:
             log.warning("`seq_length` is lowered to the model's %d positions.", description.context)
             settings["seq_length"] = description.context
@@ -148,7 +148,7 @@ def _peft_values(config: Json) -> Json:
 
 
 def _free_folder(name: str, resume: str | None) -> str:
-    """trlx scripts reuse one folder for every run, and no earlier run may be lost."""
+    """Picks an unused name, since trlx scripts reuse one folder and an earlier run must not be lost."""
     if resume and Path(resume).resolve().is_relative_to(Path(name).resolve()):
         return name
     candidates = itertools.chain([name], (f"{name.rstrip('/')}-{number}" for number in itertools.count(2)))
