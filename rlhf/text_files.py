@@ -56,9 +56,9 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
-        # Leading ASCII lines are dropped, since chardet would base its guess on them.
-        start = re.sub(rb"\A[\x01-\x7f]*(\n(?!\0)|\Z)", b"", file.read(_DETECTION_BYTES))
-    guess = chardet.detect(start, max_bytes=_DETECTION_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+        # chardet weighs every byte, so long runs of ASCII would make it take Russian or Chinese for a Western language.
+        start = re.sub(rb"(?<![\x80-\xff])[\x01-\x7f]{200,}(?=[\x01-\x7f]{40}|\Z)", b"", file.read(_DETECTION_BYTES))
+    guess = chardet.detect(start, max_bytes=4096, include_encodings=_ENCODINGS, compat_names=False)
     encoding = guess["encoding"] or "utf-8"
     if not encoding.startswith("utf-8"):
         words = re.findall(r"\w{0,12}[^\0-\x7f]\w{0,12}", start[: 1 << 16].decode(encoding, "replace"))[:5]

@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlhf.checksums import file_checksum
-from rlhf.errors import RunError
+from rlhf.errors import InputError, RunError
 from rlhf.files import finish_folder, read_start, saved_files, sync, write_text
+from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged, checkpoints_in
 from rlhf.reporting import format_1
 
 NAME = "rlhf_files.json"
@@ -180,6 +181,11 @@ class Ledger:
         marked = [name for name in MARKERS if name != NAME and has_marker(self.root / name)]
         if (partial := self.root / _PARTIAL).is_file() and not partial.stat().st_size:  # left by a kill
             marked.append(_PARTIAL)
+        for folder in checkpoints_in(self.root / "checkpoints"):
+            if self._key(folder / STATE) not in entries:  # it was restored from a backup, and lists its own files
+                with suppress(Damaged, InputError, LookupError):
+                    if (checkpoint := Checkpoint.open(folder)).round == int(folder.name):
+                        marked += [self._key(folder / name) for name in (STATE, *checkpoint.state["files"])]
         return dict.fromkeys(marked) | entries
 
     def _listed(self) -> dict[Path, int | None]:

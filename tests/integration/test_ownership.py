@@ -150,15 +150,11 @@ def test_renamed_checkpoints_are_offered_and_never_removed(run, train):
     assert state_of(before) == before
 
 
-def test_a_checkpoint_that_was_copied_in_is_the_users(run, train):
-    copy = Path(shutil.copytree("run/checkpoints/000001", "copy"))
-    train(**SMALL, overwrite=True)
-    before = state_of(copy.rename("run/checkpoints/000001").iterdir())
-    for options in ({"overwrite": True}, {"train__resume": True}):
-        with pytest.raises(InputError, match=r"no run wrote.*checkpoints/000001"):
-            train(**SMALL, **options)
-    train(output="other", **SMALL, train__resume="run/checkpoints/000001")
-    assert state_of(before) == before
+def test_a_run_resumes_from_a_backup_of_its_checkpoints_alone(train, caplog):
+    train(rl__iterations=1)
+    shutil.copytree("run/checkpoints", "restored/checkpoints")
+    assert train(output="restored", train__resume=True).metrics[-1]["iteration"] == 2
+    assert "Resumed from" in caplog.text
 
 
 def test_a_report_from_before_the_marker_is_replaced(run, cli):

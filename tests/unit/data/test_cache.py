@@ -101,7 +101,7 @@ def test_other_settings_tokenizers_and_templates_get_their_own_tokens(monkeypatc
 
 
 def test_a_change_to_the_toolkit_or_a_library_is_another_key(monkeypatch):
-    Path("copy/rlhf/data").mkdir(parents=True)
+    Path("copy/rlhf/data/templates").mkdir(parents=True)
     monkeypatch.setattr(cache, "__file__", "copy/rlhf/data/cache.py")
     monkeypatch.setattr(cache, "_code", cache._code.__wrapped__)
     keys = set()

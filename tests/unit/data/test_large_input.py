@@ -85,7 +85,7 @@ def test_a_long_text_gets_the_same_tokens_from_windows_that_are_far_shorter(name
         return windows(text, lambda window: sizes.append(len(window)) or encode(window))
 
     for target, value in {"chat.WINDOW": 4000, "long_texts.WINDOW": 4000, "long_texts._OVERLAP": 256}.items():
-        monkeypatch.setattr(f"rlhf.data.{target}", value)
+        monkeypatch.setattr(f"rlhf.data.templates.{target}", value)
     monkeypatch.setattr("rlhf.data.templates.chat.encode_in_windows", noted)
     (ours,) = chat.encode([draft])
     assert ours.ids == right.ids and max(sizes) < len(draft.text) / 2

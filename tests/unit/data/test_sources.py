@@ -162,7 +162,7 @@ def test_a_lone_record_is_not_taken_for_a_table():
 def test_the_limit_is_on_each_record_of_a_table(monkeypatch):
     monkeypatch.setattr(json_rows, "_BLOCK", 7)
     for module in ("rows", "json_rows"):
-        monkeypatch.setattr(f"rlhf.data.{module}.MAX_RECORD_CHARACTERS", 100)
+        monkeypatch.setattr(f"rlhf.data.readers.{module}.MAX_RECORD_CHARACTERS", 100)
     assert values(kit.write_lines(Path("a.json"), [{"data": ROWS * 9}])) == ROWS * 9
     with pytest.raises(InputError, match="row 2: the record is over the limit"):
         values(kit.write_lines(Path("a.json"), [{"prompt": ["q", "q" * 60], "answer": ["a", "a" * 60]}]))
@@ -195,10 +195,16 @@ def test_the_rest_of_a_file_that_starts_as_utf8_must_be_utf8(word, caplog):
         values("a.txt")
 
 
-def test_a_damaged_byte_near_the_start_gets_a_warning(caplog):
+def test_a_damaged_byte_does_not_turn_a_utf8_file_into_another_encoding():
     Path("a.txt").write_bytes("é\n".encode() * 9000 + b"caf\xe9 au lait\n")
-    values("a.txt")
-    assert "is not UTF-8, so it is read as" in caplog.text
+    with pytest.raises(InputError, match=r"not valid utf-8, in '.*caf\ufffd au lait"):
+        values("a.txt")
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Где находится вокзал?"), ("cp932", "駅はどこですか。表")])
+def test_an_encoding_is_found_from_a_few_lines_among_english_ones(encoding, text):
+    Path("a.txt").write_bytes((("Where is the nearest railway station?\n" * 20 + text + "\n") * 30).encode(encoding))
+    assert values("a.txt")[-1] == text
 
 
 def test_utf16_with_no_byte_order_mark():
