@@ -1,4 +1,4 @@
-"""How an operation runs. A module here that is named after a type of device holds its `BACKEND`, a `Backend` class."""
+"""Device backends. Each module named after a device type defines `BACKEND`, a subclass of `Backend`."""
 
 import functools
 import importlib
@@ -14,13 +14,13 @@ from rlhf.errors import InputError
 
 @functools.cache
 def backend_for(device: torch.device | None = None) -> Backend:
-    """Plain PyTorch for a device with no module. With no device, for the one that this process computes on."""
+    """Returns the backend for a device, by default this process's. A device with no module gets plain PyTorch."""
     device = device or default_device()
     return (_backend_class(device) or Backend)(device)
 
 
 def default_device() -> torch.device:
-    """The accelerator, if it has a backend."""
+    """Returns the accelerator if it has a backend, and otherwise the CPU."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return found if found and _backend_class(found) else torch.device("cpu")
 

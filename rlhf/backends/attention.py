@@ -1,7 +1,7 @@
-"""Plain causal attention, over sequences that lie end to end or in a cache. Tensors are [tokens, heads, head size].
+"""Reference causal attention, over packed sequences or a KV cache. Tensors are [tokens, heads, head size].
 
-`rows` gives, for each sequence, where its tokens lie. Sequences that begin alike share rows.
-With a `window`, a token sees only that many, itself included.
+`rows` gives the row indices of each sequence's tokens. Sequences with a common prefix share its rows.
+With a sliding `window`, a token attends to only that many tokens, itself included.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -21,7 +21,7 @@ class Attend(Protocol):
 
 
 class PaddedAttention:
-    """Runs on groups of similar length, padded on the right, which needs no mask. It makes few calls."""
+    """Right-pads groups of sequences of similar length, so it needs no padding mask and few kernel launches."""
 
     def __init__(self, rows: Sequence[Ints], device: torch.device) -> None:
         places = np.empty(max(own[-1] for own in rows) + 1, np.int64)
@@ -42,7 +42,7 @@ class PaddedAttention:
         outputs = []
         for shape, *parts in zip(self._shapes, *padded, strict=True):
             query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
-            output = self._causal(query, for_each_head(key, query), for_each_head(value, query), scale, window)
+            output = self._causal(query, repeat_kv(key, query), repeat_kv(value, query), scale, window)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
 
@@ -53,26 +53,26 @@ class PaddedAttention:
 
 
 class KVCache:
-    """Live sequences fill the first slots, so a finished one costs nothing and its slot is used again."""
+    """Live sequences fill the first slots, so a finished one costs nothing and its slot is reused."""
 
-    positions: Tensor  # of the tokens of the present step
-    overruns = False  # whether a row may take steps past `max_tokens`, whose results mean nothing
+    positions: Tensor  # of the current step's tokens
+    overruns = False  # whether a row may step past `max_tokens`, with meaningless results
 
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         self.backend, self.slots, self.max_tokens = backends.backend_for(device), slots, max_tokens
-        self.width = max_tokens  # the tokens that each slot has room for now
+        self.width = max_tokens  # each slot's current capacity, in tokens
         self.lengths: list[int] = []  # on the host, so that no step waits for the device
         self.layers: dict[int, Tensor] = {}  # [key or value, slot, head, position, head size]
 
     def take_over(self, earlier: "KVCache") -> None:
-        """Goes on with the memory and the graphs of a finished cache, whose model's tensors have not moved since."""
+        """Reuses the memory and CUDA graphs of a finished cache. The model's tensors must not have moved since."""
 
     def is_worth_keeping(self) -> bool:
-        """For `take_over`."""
+        """Whether to keep this cache for the next one's `take_over`."""
         return False
 
     def make_room(self, tokens: int) -> None:
-        """For sequences this long. Until it is asked, a cache has room for `max_tokens`, which episodes seldom need."""
+        """Makes room for sequences this long. If never called, slots hold `max_tokens`, which episodes seldom need."""
         if self.layers and tokens <= self.width:
             return
         self.width = min(self.max_tokens, max(tokens, self.width * 3 // 2)) if self.layers else tokens
@@ -80,7 +80,7 @@ class KVCache:
             self.layers[layer] = F.pad(cache, (0, 0, 0, self.width - cache.shape[3]))
 
     def read(self, slot: int, length: int) -> dict[int, Tensor]:
-        """A copy of a slot's first tokens: for each layer, [key or value, token, head, head size]."""
+        """Returns a copy of a slot's first tokens: for each layer, [key or value, token, head, head size]."""
         return {layer: cache[:, slot, :, :length].transpose(1, 2).clone() for layer, cache in self.layers.items()}
 
     def cache_for(self, layer: int, value: Tensor) -> Tensor:
@@ -95,17 +95,17 @@ class KVCache:
         return cache
 
     def copy(self, moves: list[tuple[int, int]]) -> None:
-        """From the first slot of each pair to the second."""
+        """Copies the first slot of each pair to the second."""
         if moves:
             width = max(self.lengths[source] for source, _ in moves)
             sources, slots = self.backend.upload(moves).unbind(1)
             for cache in self.layers.values():
                 cache[:, slots, :, :width] = cache[:, sources, :, :width]
 
-    def fork(self, twins: list[tuple[int, int]]) -> None:
-        """The second slot of each pair, which is empty, gets the tokens of the first."""
-        self.copy(twins)
-        for source, slot in twins:
+    def fork(self, pairs: list[tuple[int, int]]) -> None:
+        """Gives the second slot of each pair, which must be empty, the tokens of the first."""
+        self.copy(pairs)
+        for source, slot in pairs:
             self.lengths[slot] = self.lengths[source]
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -115,7 +115,7 @@ class KVCache:
     def step(
         self, forward: Callable[..., tuple[Tensor, ...]], *inputs: Tensor, kind: Hashable = None
     ) -> tuple[Tensor, ...]:
-        """`forward` is the whole model, and the same at every step of a `kind`.
+        """Runs one decoding step. `forward` runs the entire model, and must be the same for all steps of a `kind`.
 
         It reads `positions` and calls `attend`. Its inputs and outputs have a row for each live slot.
         """
@@ -127,31 +127,31 @@ class KVCache:
         return result
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """One token for each live slot, which joins the cache."""
+        """Appends one token to each live slot, and returns its attention output."""
         cache = self.write(layer, self._live, self.positions, key, value)
         if window not in self._masks:
             self._masks[window] = visible(self.positions, max(self.lengths) + 1, window)[:, None, None]
-        # Query heads that share a key head stand in for query positions, so the cache is never repeated.
+        # Query heads that share a KV head are treated as query positions, so the cache is never repeated.
         grouped = query.unflatten(1, (key.shape[1], -1)).to(cache.dtype)
         outputs = []
-        for slots in self._runs():
+        for slots in self._slot_groups():
             width = max(self.lengths[slots]) + 1
             (keys, values), mask = cache[:, slots, :, :width], self._masks[window][slots, ..., :width]
             outputs.append(F.scaled_dot_product_attention(grouped[slots], keys, values, mask, scale=scale))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
-    def _runs(self) -> list[slice]:
+    def _slot_groups(self) -> list[slice]:
         return [slice(len(self.lengths))]
 
 
 def visible(positions: Tensor, width: int, window: int | None) -> Tensor:
-    """Which of the first `width` keys the query at each position sees."""
+    """Returns the causal mask: which of the first `width` keys the query at each position attends to."""
     distances = positions[:, None] - torch.arange(width, device=positions.device)
     return (distances >= 0) & (distances < (window or width))
 
 
-def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    """Repeats keys or values that several query heads share. Heads are the second dimension."""
+def repeat_kv(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeats keys or values for grouped-query attention. Heads are the second dimension."""
     sharing = query.shape[1] // shared.shape[1]
     return shared.repeat_interleave(sharing, 1) if sharing > 1 else shared
 

@@ -1,4 +1,4 @@
-"""The interface, in plain PyTorch. A faster backend overrides some of it, and must give the same results."""
+"""The backend interface, with a reference implementation in plain PyTorch. Overrides must give the same results."""
 
 import functools
 import platform
@@ -30,20 +30,20 @@ class _Switches:
     asked: set[str] | None = None
 
 
-switches: dict[str, _Switches] = defaultdict(_Switches)  # by type of device, since `cuda` and `cuda:0` must agree
+switches: dict[str, _Switches] = defaultdict(_Switches)  # keyed by device type, so `cuda` and `cuda:0` agree
 
 
 def fast_path(name: str) -> Callable[[Method], Method]:
-    """Marks an override, which gives way to `Backend`'s own method while that path is off."""
+    """Marks an override as a fast path. While that path is off, `Backend`'s reference implementation runs instead."""
 
     def mark(fast: Method) -> Method:
-        twin = getattr(Backend, fast.__name__)
+        reference = getattr(Backend, fast.__name__)
 
         @functools.wraps(fast)
-        def either(self: Backend, *arguments: object, **options: object) -> object:
-            return (fast if self.uses(name) else twin)(self, *arguments, **options)
+        def dispatch(self: Backend, *arguments: object, **options: object) -> object:
+            return (fast if self.uses(name) else reference)(self, *arguments, **options)
 
-        return cast(Method, either)
+        return cast(Method, dispatch)
 
     return mark
 
@@ -55,7 +55,7 @@ class Backend:
     """
 
     is_gpu = False  # sets the defaults of the traits below
-    sync_interval = 1  # decoding steps between two readings of the sampled tokens
+    sync_interval = 1  # decoding steps between reading the sampled tokens back to the host
     paths: tuple[str, ...] = ()  # the names of all its fast paths
 
     def __init__(self, device: torch.device) -> None:
@@ -74,7 +74,7 @@ class Backend:
 
     @property
     def is_launch_bound(self) -> bool:
-        """Whether starting an operation costs so much that fewer, larger ones win."""
+        """Whether kernel launches cost so much that fewer, larger operations are faster."""
         return self.is_gpu
 
     @property
@@ -82,7 +82,7 @@ class Backend:
         return torch.distributed.Backend.default_device_backend_map.get(self.name) == "nccl"
 
     def fast_paths(self) -> list[str]:
-        """Those that are on."""
+        """Returns the names of the fast paths that are on."""
         return [name for name in self.paths if self.uses(name)]
 
     def uses(self, name: str) -> bool:
@@ -92,12 +92,12 @@ class Backend:
         return name not in state.off if state.only is None else name in state.only
 
     def switch_off(self, name: str) -> None:
-        """For the rest of the process. An optimizer or a decoder that exists already keeps its path."""
+        """Turns a path off for the rest of the process. An existing optimizer or decoder keeps using it."""
         switches[self.name].off.update(self._known(name))
 
     @contextmanager
     def only(self, *names: str) -> Iterator[None]:
-        """Just these paths are on meanwhile, even if they were switched off."""
+        """Turns on only these paths inside the block, even if they were switched off."""
         state = switches[self.name]
         before, state.only = state.only, self._known(*names)
         try:
@@ -106,12 +106,12 @@ class Backend:
             state.only = before
 
     def switch_state(self) -> Hashable:
-        """Changes whenever a path is switched."""
+        """Returns a value that changes whenever a path is switched on or off."""
         return frozenset(switches[self.name].off), switches[self.name].only
 
     @contextmanager
     def noting(self, asked: set[str]) -> Iterator[None]:
-        """Adds to `asked` each path that the code comes to meanwhile."""
+        """Records in `asked` each path that the code inside the block reaches."""
         switches[self.name].asked = asked
         try:
             yield
@@ -124,12 +124,12 @@ class Backend:
         return names
 
     def adopt_thread(self) -> None:
-        """A new thread starts on a host's first GPU, whichever is this rank's."""
+        """Selects this rank's GPU in the calling thread, since a new thread starts on the host's first GPU."""
         if self.is_gpu and self.device.index is not None:
             torch.accelerator.set_device_index(self.device.index)
 
     def now(self) -> Any:
-        """The moment at which the device has done all that it was given so far."""
+        """Returns a timestamp for `seconds_between`: the moment when the device finishes the work queued so far."""
         return time.perf_counter()
 
     def seconds_between(self, start: Any, end: Any) -> float:
@@ -139,39 +139,39 @@ class Backend:
         return psutil.virtual_memory().total
 
     def spare_memory(self) -> int:
-        """The bytes that an offloaded model may take on its visit, with room left to compute."""
+        """Returns how many bytes an offloaded model may load onto the device, leaving room for activations."""
         return 0
 
     def parked(self, tensor: Tensor) -> Tensor:
-        """On the host, in the memory from which it reaches the device fastest."""
+        """Moves a tensor to host memory, pinned if that makes copies to the device faster."""
         return tensor.cpu()
 
     def matmul_name(self) -> str:
         return f"{platform.machine()}, {torch.get_num_threads()} threads"
 
     def fast_precisions(self) -> list[str]:
-        """Those whose matmuls are faster than fp32's, the best first."""
+        """Returns the precisions whose matmuls are faster than fp32, best first."""
         return []
 
     def has_int16(self) -> bool:
-        """Whether the matmuls heed `int16`, which lets fp32 factors be rounded to 16-bit integers."""
+        """Whether the matmuls support `int16`, which lets them round fp32 operands to 16-bit integers."""
         return False
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(np.asarray(values)).to(self.device, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """For a large tensor that is made again and again."""
+        """Like `torch.empty`, for a large tensor that is allocated repeatedly. A backend may recycle the memory."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def converted(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor if tensor.dtype == dtype else self.empty(tensor.shape, dtype).copy_(tensor)
 
     def release_buffers(self) -> None:
-        """Gives back what `empty` keeps."""
+        """Frees the memory that `empty` keeps for reuse."""
 
     def cache_blocks(self, matrix: Tensor) -> Iterator[slice]:
-        """Runs of rows over which several passes cost little more than one."""
+        """Yields blocks of rows that fit in the CPU cache, so that several passes cost little more than one."""
         yield slice(0, len(matrix))
 
     def install(self, model: nn.Module) -> None:
@@ -185,35 +185,35 @@ class Backend:
         return torch.mm(left, right, out=result) if left.dtype == result.dtype else result.copy_(left @ right)
 
     def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
-        """`total + left @ right` in fp32, in place."""
+        """Computes `total + left @ right` in fp32, in place."""
         if total is None:
             return self.matmul(left, right, int16).float()
         return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
     def wide_matmul(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
-        """`matmul` for a result as large as logits."""
+        """Like `matmul`, for a result as large as the logits."""
         return self.set_matmul(self.empty((len(left), right.shape[1]), left.dtype), left, right, int16)
 
     def affine(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int16: bool = False
     ) -> Tensor:
-        """`rows @ weight.T + bias`, with the sum in `dtype`."""
+        """Returns `rows @ weight.T + bias`, with the addition done in `dtype`."""
         result = self.matmul(rows, weight.t(), int16).to(dtype)
         return result if bias is None else result.add_(bias)
 
     def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:
-        """A weight [out, in] laid out for many thin matmuls, where that helps."""
+        """Packs a weight [out, in] for repeated matmuls with few rows. Returns None if that would not help."""
         return None
 
     def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
-        """It need not be right in rows that come before `first_read[i]` in every sequence i."""
+        """Plans attention for packed sequences. Outputs before position `first_read[i]` of sequence i may be wrong."""
         return PaddedAttention(rows, self.device)
 
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return KVCache(self.device, slots, max_tokens)
 
     def decode_rows(self, bytes_per_row: int | None) -> int:
-        """What `memory.decode_rows: auto` stands for."""
+        """Returns the value to use for `memory.decode_rows: auto`."""
         return 64
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -224,13 +224,13 @@ class Backend:
         return rotated(heads, cos, sin, dtype)
 
     def repeats_in(self, ids: Ints) -> Repeats | None:
-        """Where it pays to compute once what depends on a token alone."""
+        """Finds the repeated tokens, if it pays to run token-wise modules once for each distinct token."""
         return None
 
     def copy_rotated(
         self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
     ) -> None:
-        """Of queries, keys and values. Only the start of each query and key turns."""
+        """Copies queries, keys and values, applying RoPE to the leading dimensions of each query and key head."""
         for part, copy in zip(parts, copies, strict=True):
             copy.copy_(part)
         for pair in zip(parts[:2], copies[:2], strict=True):
@@ -241,7 +241,10 @@ class Backend:
     def score_(
         self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
     ) -> tuple[Tensor, Tensor | float]:
-        """Log-probs of `targets` [n, 1]. Can leave a multiple of (probabilities - one-hot), and says which."""
+        """Returns the log-probs of `targets` [n, 1], and a scale.
+
+        With `leave_gradient`, `logits` is overwritten with scale * (probabilities - one-hot).
+        """
         picked = []
         for block in self.cache_blocks(logits):
             logprobs = plain.logprobs_(logits[block], temperature)
@@ -251,13 +254,13 @@ class Backend:
         return torch.cat(picked)[:, 0], 1.0
 
     def live_rows_(self, gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
-        """May drop rows whose factor is 0. Returns the rest, and which they were."""
+        """May drop rows whose factor is 0. Returns the remaining rows and their indices."""
         return gradient, slice(None)
 
     def divergences_(
         self, logits: Sequence[Tensor], vocabulary: int, targets: Tensor, floors: Tensor, temperature: float
     ) -> Tensor:
-        """Of two sides, [n, 3]: the target's log-ratio, the KL, and the mean log-ratio of tokens over the floor."""
+        """Returns [n, 3]: the target's log-ratio, the KL, and the mean log-ratio of the tokens above the floor."""
         own, other = (plain.logprobs_(side, temperature)[:, :vocabulary] for side in logits)
         ratios = torch.sub(own, other, out=other).nan_to_num_(0, 0, 0)  # a banned token is -inf in both
         sampled, probabilities = ratios.gather(1, targets[:, None])[:, 0], plain.probabilities_(own)
@@ -266,7 +269,7 @@ class Backend:
         return torch.stack([sampled, exact, ratios.mul_(kept).sum(-1) / probabilities.mul_(kept).sum(-1)], 1)
 
     def keep_nucleus_(self, probabilities: Tensor, top_p: float) -> Tensor:
-        """Zeroes the tokens outside top-p. Returns the least probability [n] that stays; ties stay too."""
+        """Zeroes the tokens outside top-p, keeping ties. Returns each row's smallest kept probability, [n]."""
         return self.keep_from_(probabilities, plain.nucleus_by_histograms(probabilities, top_p))
 
     def keep_from_(self, probabilities: Tensor, cutoffs: Tensor) -> Tensor:
@@ -275,11 +278,11 @@ class Backend:
         return cutoffs[:, 0]
 
     def with_same_norm(self, gradient: Tensor) -> Tensor:
-        """A tensor whose norm PyTorch adds up accurately."""
+        """Returns a tensor with the same norm as `gradient`, for which PyTorch computes the norm accurately."""
         return gradient
 
     def adamw(self, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, fused=True, **options)
 
     def allow_sparse_gradients(self, model: nn.Module, optimizer: torch.optim.Optimizer, allowed: bool) -> None:
-        """Lets an embedding's gradient be only its used rows, if the optimizer takes that."""
+        """Lets embeddings have sparse gradients, if the optimizer supports them."""

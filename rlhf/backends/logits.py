@@ -1,4 +1,4 @@
-"""Plain arithmetic on rows as wide as the vocabulary, for every backend."""
+"""Plain PyTorch operations on rows of logits, shared by all backends."""
 
 import math
 
@@ -15,19 +15,19 @@ def logprobs_(logits: Tensor, temperature: float) -> Tensor:
 
 
 def probabilities_(logprobs: Tensor) -> Tensor:
-    """For gradients and expectations, where 1e-22 is as good as 0."""
+    """Exponentiates in place, with a floor of about 1e-22, which is as good as 0 for gradients and expectations."""
     return logprobs.clamp_(min=_NEGLIGIBLE).mul_(1 / math.log(2)).exp2_()  # MKL's `exp` is three times slower on AMD
 
 
 def at_least(probabilities: Tensor, cutoffs: Tensor) -> Tensor:
-    """Ones and zeros, as floats: a CPU makes and applies a mask of booleans several times more slowly."""
+    """Returns a mask of float ones and zeros, since a CPU is several times slower with a boolean mask."""
     return torch.ge(probabilities, cutoffs, out=torch.empty_like(probabilities))
 
 
 def nucleus_by_histograms(probabilities: Tensor, top_p: float) -> Tensor:
-    """For each row, the largest value whose tokens, with all likelier ones, hold `top_p` of the mass.
+    """Returns each row's top-p cutoff: the largest probability such that tokens at or above it hold `top_p` of it.
 
-    The shapes are fixed, for a GPU. Positive floats order as their bits do, so three histograms are exact.
+    Shapes are static, which suits a GPU. Positive floats sort like their bit patterns, so three histograms are exact.
     """
     bits = probabilities.view(torch.int32)
     base = 1 << _DIGIT_BITS

@@ -1,4 +1,4 @@
-"""What a faster module is built from."""
+"""Building blocks for the faster modules that replace a model's own."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -6,16 +6,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-Repeats = tuple[Tensor, Tensor]  # one row of each distinct token, and for every row which of those it equals
+Repeats = tuple[Tensor, Tensor]  # the first row of each distinct token, and each row's index among those
 
 
 class PackedWeight(Protocol):
     def apply(self, rows: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-        """`rows @ weight.T + bias` in `dtype`, with no autograd."""
+        """Returns `rows @ weight.T + bias` in `dtype`, without autograd."""
 
 
 class FunctionCtx(Protocol):
-    """An autograd function's notes. PyTorch's class of this name declares none of what they hold."""
+    """Types an autograd function's `ctx`. PyTorch's class of this name does not declare the attributes kept on it."""
 
     def __getattr__(self, name: str) -> Any: ...
 
@@ -23,7 +23,7 @@ class FunctionCtx(Protocol):
 
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-    """The rotary embedding of [tokens, heads, head size], by [tokens, 1, pairs]. Only the start of each head turns."""
+    """Applies RoPE to the first 2 * pairs dimensions of [tokens, heads, head size]. Tables are [tokens, 1, pairs]."""
     pairs = cos.shape[2]
     first, second = heads[..., :pairs].float(), heads[..., pairs : 2 * pairs].float()
     parts = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
@@ -31,7 +31,7 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tens
 
 
 def replace_module(model: nn.Module, name: str, kind: Callable[..., nn.Module], *arguments: object) -> nn.Module:
-    """Puts `kind(*arguments)` at `name`. It takes over the parameters and children, so their names and ties stay."""
+    """Replaces the module at `name` by `kind(*arguments)`, keeping its parameters and children, and so any ties."""
     old = model.get_submodule(name)
     with torch.device("meta"):
         new = kind(*arguments).train(old.training)

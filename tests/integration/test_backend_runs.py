@@ -54,10 +54,10 @@ def test_a_run_ends_with_the_same_weights_and_gives_its_memory_back(train, monke
     options = {"model__precision": precision, "memory__micro_batch_tokens": 40}  # so gradients accumulate
     monkeypatch.setattr(buffers, "_LARGE_BYTES", 1 << 60)
     train(output="fresh", **options)
-    borrow = buffers._borrow
+    allocate = buffers._allocate
     monkeypatch.setattr(buffers, "_LARGE_BYTES", 1)
     # NaN, wherever it is read before it is written.
-    monkeypatch.setattr(buffers, "_borrow", lambda size: np.bitwise_or(loan := borrow(size), 255, out=loan))
+    monkeypatch.setattr(buffers, "_allocate", lambda size: np.bitwise_or(block := allocate(size), 255, out=block))
     train(output="recycled", **options)
     fresh, again = (load_file(f"{name}/model/model.safetensors") for name in ("fresh", "recycled"))
     torch.testing.assert_close(again, fresh, atol=0, rtol=0)

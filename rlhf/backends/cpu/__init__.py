@@ -1,4 +1,4 @@
-"""A CPU: our C++ kernels where they can be built, and else PyTorch's operations, arranged for its caches."""
+"""The CPU backend: our C++ kernels where they can be built, and otherwise cache-friendly PyTorch operations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ class CpuBackend(CpuMatmuls):
 
     @fast_path("repeated_tokens")
     def repeats_in(self, ids: Ints) -> Repeats | None:
-        """A GPU would add up the gradients of a token's copies in no fixed order."""
+        """This is for CPUs only, since a GPU would sum the gradients of a repeated token in no fixed order."""
         _, rows, which = np.unique(ids, return_index=True, return_inverse=True)
         return (torch.from_numpy(rows), torch.from_numpy(which)) if len(rows) < _WORTH_SKIPPING * len(ids) else None
 
@@ -74,7 +74,7 @@ class CpuBackend(CpuMatmuls):
 
     @fast_path("softmax")
     def live_rows_(self, gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
-        """Moves the last rows into the place of any that PPO clips. That would stall a GPU."""
+        """Fills the rows that PPO clipped with the last live rows. On a GPU this would force a host sync."""
         if factors.all():
             return gradient, slice(None)
         live = factors.nonzero()[:, 0]
@@ -103,7 +103,7 @@ class CpuBackend(CpuMatmuls):
         return cutoffs
 
     def with_same_norm(self, gradient: Tensor) -> Tensor:
-        """Row by row. Over a whole embedding an fp32 sum drops the small terms, and comes out too low."""
+        """Returns the row norms. One fp32 sum over an entire embedding drops the small terms, and comes out too low."""
         if gradient.ndim < 2:
             return gradient
         by_kernel = self.uses("adamw") and library.takes(gradient)
@@ -121,7 +121,7 @@ class CpuBackend(CpuMatmuls):
 
 
 def _nucleus_by_shortlist(probabilities: Tensor, top_p: float) -> Tensor:
-    """Tokens under (1 - top_p) / vocabulary hold less than the rest of the mass, so only those above are sorted."""
+    """Tokens under (1 - top_p) / vocabulary cannot be in the nucleus, so only the others are sorted."""
     cutoffs = []
     for row, mass in zip(probabilities.numpy(), probabilities.sum(-1).tolist(), strict=True):
         likely = np.sort(row.compress(row > (1 - top_p) * mass / len(row)))[::-1]

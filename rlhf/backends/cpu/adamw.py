@@ -1,4 +1,4 @@
-"""AdamW by our own CPU kernel. It takes an embedding's gradient as the rows that were used, with the same result."""
+"""AdamW with our own CPU kernel. It accepts an embedding's sparse gradient, with the same result as a dense one."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _NO_GRADIENT, _AT_REST = -1, -2  # see adamw.cpp
 
 
 class CpuAdamW(torch.optim.AdamW):
-    """Keeps the state that PyTorch's fused AdamW keeps, and like it divides gradients by `grad_scale` as it reads."""
+    """Has the same state as PyTorch's fused AdamW, and likewise divides gradients by `grad_scale` as it reads them."""
 
     grad_scale: Tensor | float = 1.0
 
@@ -22,11 +22,11 @@ class CpuAdamW(torch.optim.AdamW):
         super().__init__(parameters, **options)
         if any(group["amsgrad"] or group["maximize"] for group in self.param_groups):
             raise ValueError("CpuAdamW has neither `amsgrad` nor `maximize`. Use torch.optim.AdamW.")
-        self._moving: dict[Tensor, Tensor] = {}  # for an embedding, the rows that have moments
+        self._active_rows: dict[Tensor, Tensor] = {}  # for each embedding, the rows with nonzero moments
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.forget_moving_rows()
+        self.forget_active_rows()
 
     @staticmethod
     def takes(parameters: Iterable[Tensor]) -> bool:
@@ -48,22 +48,22 @@ class CpuAdamW(torch.optim.AdamW):
             gradient = gradient.coalesce()
             places, gradient = self._places(weight, gradient.indices()[0]), gradient.values()
         else:
-            self._moving.pop(weight, None)
+            self._active_rows.pop(weight, None)
         moments = _as_matrix(state["exp_avg"]), _as_matrix(state["exp_avg_sq"])
         factors = 1 / float(self.grad_scale), 1 - lr * group["weight_decay"], 1 - first, 1 - second
         sizes = math.sqrt(1 - second**step), lr / (1 - first**step), group["eps"]
         tensors = _as_matrix(weight), _as_matrix(gradient.contiguous()), places, *moments
         library.call("adamw", *tensors, *map(float, (*factors, *sizes)))
 
-    def forget_moving_rows(self) -> None:
-        """For when the moments have been changed from outside."""
-        self._moving.clear()
+    def forget_active_rows(self) -> None:
+        """Call this after changing the moments from outside the optimizer."""
+        self._active_rows.clear()
 
     def _places(self, weight: Tensor, used: Tensor) -> Tensor:
-        """A row that has never had a gradient has no moments, so there is no need to read it."""
-        if weight not in self._moving:
-            self._moving[weight] = self.state[weight]["exp_avg"].any(1) | self.state[weight]["exp_avg_sq"].any(1)
-        places = torch.where(self._moving[weight].index_fill_(0, used, True), _NO_GRADIENT, _AT_REST)
+        """Maps each row to its gradient's row. One that never had a gradient has zero moments, which are not read."""
+        if weight not in self._active_rows:
+            self._active_rows[weight] = self.state[weight]["exp_avg"].any(1) | self.state[weight]["exp_avg_sq"].any(1)
+        places = torch.where(self._active_rows[weight].index_fill_(0, used, True), _NO_GRADIENT, _AT_REST)
         return places.index_copy_(0, used, torch.arange(len(used)))
 
 

@@ -1,4 +1,4 @@
-"""Causal attention on a CPU: by our kernel, or without it in tiles or in padded groups."""
+"""Causal attention on a CPU: our C++ kernel, or tiled or padded attention where that is unavailable."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.backends.attention import KVCache, PaddedAttention, for_each_head, visible
+from rlhf.backends.attention import KVCache, PaddedAttention, repeat_kv, visible
 from rlhf.backends.cpu.native import library
 from rlhf.backends.modules import FunctionCtx
 from rlhf.types import Ints
 
 TILE = 64
-_SLOTS_PER_RUN = 8
+_SLOTS_PER_GROUP = 8
 _NO_WINDOW = 1 << 60
 
 
 class FusedAttention:
-    """Our kernel, which reads rows where they lie and keeps no attention weights."""
+    """Calls our kernel, which reads rows in place and stores no attention weights."""
 
     def __init__(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> None:
         spans, start = [], 0
         for own, positions in zip(rows, _positions_to_compute(rows, first_read), strict=True):
-            # What an earlier sequence has done is a beginning of this one, so the rest is one run.
+            # The positions that earlier sequences computed are a prefix of this one, so the rest is contiguous.
             if len(positions):
                 spans.append((start, int(positions[0]), len(own)))
             start += len(own)
@@ -56,17 +56,17 @@ class CpuCache(KVCache):
             return attend_to_cache(query, key, value, self.cache_for(layer, value), self.positions, scale, window)
         return super().attend(layer, query, key, value, scale, window)
 
-    def _runs(self) -> list[slice]:
-        """Reading the cache is what costs time, so a run of short rows reads no more than its longest needs."""
+    def _slot_groups(self) -> list[slice]:
+        """Reading the cache dominates the time, so slots are grouped and each group reads only to its longest row."""
         count = len(self.lengths)
-        size = _SLOTS_PER_RUN if max(self.lengths) - min(self.lengths) >= TILE else count
+        size = _SLOTS_PER_GROUP if max(self.lengths) - min(self.lengths) >= TILE else count
         return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def attend_to_cache(
     query: Tensor, key: Tensor, value: Tensor, cache: Tensor, positions: Tensor, scale: float, window: int | None = None
 ) -> Tensor:
-    """One token for each of the first slots of an fp32 cache [2, slot, head, position, head size], which it joins."""
+    """Attends with one new token per live slot, and appends it to the fp32 cache [2, slot, head, position, size]."""
     inputs = [_readable(heads) for heads in (query, key, value)]
     output = cache.new_empty(query.shape)
     library.call("attend_to_cache", *inputs, *cache.unbind(), positions, float(scale), window or _NO_WINDOW, output)
@@ -74,7 +74,7 @@ def attend_to_cache(
 
 
 class UnfusedAttention(PaddedAttention):
-    """PyTorch's fused backward pass is wrong by tens of percent where scores are as large as pythia-14m's."""
+    """Avoids PyTorch's fused backward pass, which is off by tens of percent on scores as large as pythia-14m's."""
 
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if not (query.requires_grad or key.requires_grad or value.requires_grad):
@@ -93,7 +93,7 @@ _Sequences = list[tuple[Tensor | slice, list[_Tile]]]
 
 
 class TiledAttention:
-    """For long sequences. It takes a few queries at a time, and only the keys that come no later."""
+    """Attends over long sequences one tile of queries at a time, skipping the keys that come after the tile."""
 
     def __init__(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> None:
         self._sequences: _Sequences = []
@@ -101,16 +101,16 @@ class TiledAttention:
             runs = np.split(positions, np.flatnonzero(np.diff(own[positions]) > 1) + 1)
             parts = [part for run in runs if len(run) for part in np.array_split(run, max(1, round(len(run) / TILE)))]
             if tiles := [_Tile(slice(own[part[0]], own[part[-1]] + 1), slice(part[-1] + 1)) for part in parts]:
-                unbroken = own[-1] - own[0] == len(own) - 1
-                self._sequences.append((slice(own[0], own[-1] + 1) if unbroken else torch.from_numpy(own), tiles))
+                contiguous = own[-1] - own[0] == len(own) - 1
+                self._sequences.append((slice(own[0], own[-1] + 1) if contiguous else torch.from_numpy(own), tiles))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
-        keys, values = for_each_head(key, query).float(), for_each_head(value, query).float()
+        keys, values = repeat_kv(key, query).float(), repeat_kv(value, query).float()
         return _Tiled.apply(query.float(), keys, values, scale, window, self._sequences).to(value.dtype)
 
 
 class _Tiled(torch.autograd.Function):
-    """By hand, because autograd would fill a whole tensor of zeros for every slice."""
+    """The backward pass is written by hand, because autograd would allocate a full tensor of zeros for every slice."""
 
     @staticmethod
     def forward(
@@ -143,27 +143,27 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *saved = ctx.saved_tensors
-        for_query, for_key, for_value = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
-        queries, for_queries, for_outputs = (tensor.transpose(0, 1) for tensor in (query, for_query, gradient))
+        grad_query, grad_key, grad_value = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
+        queries, grad_queries, grad_outputs = (tensor.transpose(0, 1) for tensor in (query, grad_query, gradient))
         all_weights = iter(saved)
         for rows, tiles in ctx.sequences:
             keys, values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (key, value))
-            for_keys, for_values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (for_key, for_value))
+            grad_keys, grad_values = (rows_of(tensor, rows).transpose(0, 1) for tensor in (grad_key, grad_value))
             for tile in tiles:
-                weights, for_output = next(all_weights), for_outputs[:, tile.queries]
-                for_values[:, tile.keys].add_(torch.bmm(weights.mT, for_output))
-                for_weights = torch.bmm(for_output, values[:, tile.keys].mT)
-                for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, -1, weights.dtype)
-                torch.mul(torch.bmm(for_scores, keys[:, tile.keys]), ctx.scale, out=for_queries[:, tile.queries])
-                for_keys[:, tile.keys].add_(torch.bmm(for_scores.mT, queries[:, tile.queries]), alpha=ctx.scale)
-            if not isinstance(rows, slice):  # then those were copies
-                for_key.index_copy_(0, rows, for_keys.transpose(0, 1))
-                for_value.index_copy_(0, rows, for_values.transpose(0, 1))
-        return for_query, for_key, for_value, None, None, None
+                weights, grad_output = next(all_weights), grad_outputs[:, tile.queries]
+                grad_values[:, tile.keys].add_(torch.bmm(weights.mT, grad_output))
+                grad_weights = torch.bmm(grad_output, values[:, tile.keys].mT)
+                grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+                torch.mul(torch.bmm(grad_scores, keys[:, tile.keys]), ctx.scale, out=grad_queries[:, tile.queries])
+                grad_keys[:, tile.keys].add_(torch.bmm(grad_scores.mT, queries[:, tile.queries]), alpha=ctx.scale)
+            if not isinstance(rows, slice):  # then `rows_of` returned copies
+                grad_key.index_copy_(0, rows, grad_keys.transpose(0, 1))
+                grad_value.index_copy_(0, rows, grad_values.transpose(0, 1))
+        return grad_query, grad_key, grad_value, None, None, None
 
 
 def _positions_to_compute(rows: Sequence[Ints], first_read: Sequence[int] | None) -> Iterator[Ints]:
-    """For each sequence, those that some sequence reads and that no earlier one has done."""
+    """Yields each sequence's positions whose output is needed and was not computed for an earlier sequence."""
     needed = np.zeros(max(own[-1] for own in rows) + 1, bool)
     for own, first in zip(rows, first_read or [0] * len(rows), strict=True):
         needed[own[first:]] = True
@@ -173,12 +173,12 @@ def _positions_to_compute(rows: Sequence[Ints], first_read: Sequence[int] | None
 
 
 def _mask(queries: int, keys: int, window: int | None) -> Tensor:
-    """To add to the scores of the last queries."""
+    """Returns the additive causal mask for the last `queries` of `keys` positions."""
     return torch.where(visible(torch.arange(keys - queries, keys), keys, window), 0.0, -torch.inf)
 
 
 def rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
-    """A view for a slice, or else a copy, which `index_select` makes faster than indexing does."""
+    """Returns a view for a slice and otherwise a copy, for which `index_select` is faster than indexing."""
     return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
 
 

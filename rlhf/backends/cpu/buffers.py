@@ -1,4 +1,4 @@
-"""Large buffers that are used again."""
+"""A memory pool for large CPU tensors."""
 
 import math
 import threading
@@ -14,24 +14,24 @@ _ALIGNMENT = 4096
 
 
 class _Arena:
-    """Lends the lowest stretch that is free, so that sampling and updates come to use the same pages."""
+    """A first-fit allocator, so that sampling and updates end up reusing the same pages."""
 
     def __init__(self, size: int) -> None:
         self.memory = torch.empty(size, dtype=torch.uint8).numpy()
-        self.loans: dict[int, int] = {}  # from start to end
+        self.allocations: dict[int, int] = {}  # start offset -> end offset
 
-    def lend(self, size: int) -> np.ndarray | None:
+    def allocate(self, size: int) -> np.ndarray | None:
         start = 0
-        for taken, end in sorted(self.loans.copy().items()):
+        for taken, end in sorted(self.allocations.copy().items()):
             if start + size <= taken:
                 break
             start = end + -end % _ALIGNMENT
         if start + size > len(self.memory):
             return None
-        self.loans[start] = start + size
-        loan = self.memory[start : start + size]  # an array lives exactly as long as the storage that is made from it
-        weakref.finalize(loan, self.loans.pop, start)
-        return loan
+        self.allocations[start] = start + size
+        block = self.memory[start : start + size]  # lives exactly as long as the tensor storage made from it
+        weakref.finalize(block, self.allocations.pop, start)
+        return block
 
 
 _arenas: list[_Arena] = []
@@ -39,26 +39,26 @@ _lock = threading.Lock()
 
 
 def recycled(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like `torch.empty`. The memory is lent until the tensor and all its views are gone.
+    """Like `torch.empty`, but the memory returns to the pool once the tensor and all its views are gone.
 
-    `malloc` would take it fresh from the system, at a fault for every page. PyTorch already recycles a GPU's memory.
+    `malloc` would get fresh memory from the OS, with a page fault for every page. PyTorch already pools GPU memory.
     """
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.from_numpy(_borrow(size)).view(dtype).view(shape).detach()
+    return torch.from_numpy(_allocate(size)).view(dtype).view(shape).detach()
 
 
 def release_buffers() -> None:
-    """Gives each arena back to the system, as soon as no tensor lies in it."""
+    """Returns each arena to the OS, as soon as no tensor uses it."""
     _arenas.clear()
 
 
-def _borrow(size: int) -> np.ndarray:
+def _allocate(size: int) -> np.ndarray:
     with _lock:
         while True:
             for arena in _arenas:
-                if (loan := arena.lend(size)) is not None:
-                    return loan
-            # Any empty arena was too small, and those would pile up as sizes grow.
-            _arenas[:] = [*(arena for arena in _arenas if arena.loans), _Arena(max(size, _ARENA_BYTES))]
+                if (block := arena.allocate(size)) is not None:
+                    return block
+            # Drop the empty arenas: they were too small, and would pile up as sizes grow.
+            _arenas[:] = [*(arena for arena in _arenas if arena.allocations), _Arena(max(size, _ARENA_BYTES))]

@@ -1,4 +1,4 @@
-"""The modules that a CPU runs in place of the model's own."""
+"""Faster CPU replacements for a model's GELU and embedding modules."""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from rlhf.backends.modules import FunctionCtx, replace_module
 
 
 class FastGELU(GELUActivation):
-    """Our kernel shares one exponential between the curve and its slope."""
+    """Our kernel shares one exponential between GELU and its derivative."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         fast = library.takes(inputs, bf16_too=True) and backends.backend_for(inputs.device).uses("gelu")
@@ -59,7 +59,7 @@ class _Lookup(torch.autograd.Function):
 
 
 class KernelEmbedding(nn.Embedding):
-    """Its gradient is mostly zeros. It is kept as the used rows, or else goes into recycled memory."""
+    """An embedding's gradient is mostly zeros, so it is kept sparse, or else written into pooled memory."""
 
     used_rows_only = False  # not `sparse`, which peft would apply to its own adapter
 

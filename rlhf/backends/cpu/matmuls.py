@@ -25,7 +25,9 @@ class CpuMatmuls(Backend):
     def fast_precisions(self) -> list[str]:
         # Before VNNI and AMD's Zen 3, CPUs multiply integers no faster than floats.
         int16 = self.has_int16() and (_cpu().get("avx512_vnni") or library.call("is_zen3_or_later"))
-        fast = ["int16"] * bool(int16) + ["bf16"] * _has_bf16()  # int16 keeps more bits, and needs no copies
+        fast = ["int16"] if int16 else []  # int16 keeps more bits than bf16, and needs no copies
+        if _has_bf16():
+            fast.append("bf16")
         return fast[::-1] if has_matrix_unit() else fast
 
     def has_int16(self) -> bool:
@@ -89,7 +91,7 @@ def _has_bf16() -> bool:
 
 
 def has_matrix_unit() -> bool:
-    """Intel's AMX. Without it, a CPU multiplies bf16 at most a little faster than 16-bit integers."""
+    """Whether the CPU has Intel's AMX. Without it, bf16 matmuls are at most a little faster than int16 ones."""
     return bool(_cpu().get("amx_bf16"))
 
 
@@ -98,12 +100,12 @@ def _on_amd(left: Tensor) -> bool:
 
 
 def _prefers_own(left: Tensor, int16: bool = False) -> bool:
-    """On AMD, our kernel is faster than MKL and oneDNN both."""
+    """On AMD, our kernel is faster than both MKL and oneDNN."""
     return (int16 or _on_amd(left)) and library.takes(left)
 
 
 def _prefers_onednn(left: Tensor) -> bool:
-    """For AMD without our kernel. There MKL leaves AVX-512 unused, and is slow on the thin matmuls of decoding."""
+    """True on AMD without our kernel, where MKL leaves AVX-512 unused and is slow on decoding's small matmuls."""
     if not _on_amd(left) or _prefers_own(left):
         return False
     return torch.backends.mkldnn.is_available() and (_cpu()["avx512_f"] or len(left) <= _FEW_ROWS)
@@ -119,10 +121,10 @@ def own_matmul(
     int16: bool = False,
     prepacked: Tensor | None = None,
 ) -> Tensor:
-    """`result[:] = left @ right + bias`, or `+=` with `add`, by our kernel."""
+    """Computes `result[:] = left @ right + bias`, or `+=` with `add`, with our kernel."""
     fits = left.shape[1] == len(right) and result.shape == (len(left), right.shape[1]) and result.stride(1) == 1
     if not (fits and left.numel() and right.numel() and all(map(library.takes, (result, left, right)))):
-        result = result.addmm_(left, right, beta=int(add))  # which also explains what does not fit
+        result = result.addmm_(left, right, beta=int(add))  # PyTorch also reports any shape mismatch
         return result if bias is None else result.add_(bias)
     bias = None if bias is None else bias.to(left).expand(right.shape[1]).contiguous()
     library.call("matmul", result, _readable(left), _readable(right), prepacked, bias, add, int16)
@@ -130,7 +132,7 @@ def own_matmul(
 
 
 class OwnPrepacked:
-    """A weight [out, in] as the kernel reads it, which spares each matmul its copying and rounding."""
+    """A weight [out, in] in our kernel's layout, so that each matmul need not pack and round it again."""
 
     def __init__(self, weight: Tensor, int16: bool) -> None:
         self.right, self.int16 = _readable(weight.t()), int16
@@ -143,7 +145,7 @@ class OwnPrepacked:
 
 
 class Prepacked:
-    """A weight [out, in] in oneDNN's own layout. With few rows, arranging it so takes a quarter of each matmul."""
+    """A weight [out, in] in oneDNN's layout. With few rows, repacking would take a quarter of each matmul's time."""
 
     def __init__(self, weight: Tensor) -> None:
         self.dtype, self.width, self.step = weight.dtype, len(weight), max(1, _PREPACKED_NUMBERS // weight.shape[1])

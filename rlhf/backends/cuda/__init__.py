@@ -18,12 +18,12 @@ from rlhf.backends.cuda.paged_cache import PagedCache
 from rlhf.backends.modules import rotated
 from rlhf.types import Ints
 
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 
 
 class CudaBackend(Backend):
     is_gpu = True
-    sync_interval = 16  # looking at the tokens stalls a GPU, so a finished row may run on for a few
+    sync_interval = 16  # reading tokens back stalls the GPU, so a finished row may run a few extra steps
 
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -72,12 +72,12 @@ class CudaBackend(Backend):
         return torch.as_tensor(np.asarray(values)).to(dtype).pin_memory().to(self.device, non_blocking=True)
 
     def decode_rows(self, bytes_per_row: int | None) -> int:
-        """A power of two, which takes at most half the free memory even if every row grows to its full length."""
+        """Returns a power of two that takes at most half the free memory, even if every row reaches full length."""
         if not bytes_per_row or torch.are_deterministic_algorithms_enabled():  # the count changes the rounding
             return super().decode_rows(bytes_per_row)
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         fitting = (torch.cuda.mem_get_info(self.device)[0] + unused) // (2 * bytes_per_row)
-        return min(_MOST_ROWS, 1 << max(0, fitting.bit_length() - 1))
+        return min(_MAX_ROWS, 1 << max(0, fitting.bit_length() - 1))
 
     def set_matmul(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if self._sums_in_fp32(left, result.dtype):
@@ -98,7 +98,7 @@ class CudaBackend(Backend):
         return result if bias is None else result.add_(bias)
 
     def _sums_in_fp32(self, factor: Tensor, result: torch.dtype) -> bool:
-        """cuBLAS can write its fp32 sums as they are, which spares rounding them and casting them back."""
+        """cuBLAS can output its fp32 accumulators directly, which avoids rounding to 16 bits and casting back."""
         return factor.dtype in HALF and result == torch.float32 and self.uses("fp32_sums")
 
     def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
@@ -121,8 +121,8 @@ class CudaBackend(Backend):
         self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
     ) -> None:
         sin = sin if direction > 0 else -sin
-        turned = (self.rotated(heads, cos, sin, heads.dtype) for heads in parts[:2])
-        for copy, part in zip(copies, (*turned, parts[2]), strict=True):
+        rotated_parts = (self.rotated(heads, cos, sin, heads.dtype) for heads in parts[:2])
+        for copy, part in zip(copies, (*rotated_parts, parts[2]), strict=True):
             copy.copy_(part)
 
     @fast_path("softmax")

@@ -16,14 +16,14 @@ HALF = (torch.bfloat16, torch.float16)
 
 
 class FlashAttention:
-    """A shared beginning is queried once. Later sequences bring only the rest, and read its keys too.
+    """Queries a shared prefix only once. Later sequences add just their remaining queries, but read the prefix's keys.
 
-    Where there are fewer queries than keys, the kernel takes them to be the last ones.
+    If there are fewer queries than keys, the kernel aligns the queries with the last keys.
     """
 
     def __init__(self, rows: Sequence[Ints], backend: Backend) -> None:
         self._rows, self._backend = rows, backend
-        # Each distinct sequence ends a run of rows that no earlier one has.
+        # Each distinct sequence ends in a contiguous range of rows that no earlier one has.
         distinct = [own for _, own in sorted({own[-1]: own for own in rows}.items())]
         ends = np.array([[0, *(own[-1] + 1 for own in distinct)], np.cumsum([0, *map(len, distinct)])])
         self._bounds, self._longest = backend.upload(ends, torch.int32).unbind(), np.diff(ends).max(1).tolist()
@@ -35,18 +35,18 @@ class FlashAttention:
             return self._padded(query, key, value, scale, window)
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        (query_ends, key_ends), (most_queries, most_keys) = self._bounds, self._longest
+        (query_ends, key_ends), (max_queries, max_keys) = self._bounds, self._longest
         arguments = (
             query.contiguous(),
             key.contiguous(),
             value.contiguous(),
             query_ends,
             key_ends,
-            most_queries,
-            most_keys,
+            max_queries,
+            max_keys,
         )
-        seen = (window - 1 if window else -1, 0)
-        output = varlen_attn(*arguments, scale=scale, window_size=seen, enable_gqa=True)
+        window_size = (window - 1 if window else -1, 0)
+        output = varlen_attn(*arguments, scale=scale, window_size=window_size, enable_gqa=True)
         assert isinstance(output, Tensor)
         return output
 

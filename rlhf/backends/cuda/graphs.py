@@ -1,4 +1,4 @@
-"""Replays a function of tensors as a CUDA graph, so that the host launches one thing and not hundreds."""
+"""Replays a function of tensors as a CUDA graph, so that the host makes one launch instead of hundreds."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Replay:
-    """Pads the inputs to `rows`. All else that the function reads must stay at its address, and may change there."""
+    """Pads the inputs to `rows`. Any other tensor that the function reads may change in place, but must not move."""
 
     def __init__(self, examples: Sequence[Tensor], rows: int) -> None:
         self.inputs = [example.new_zeros(rows, *example.shape[1:]) for example in examples]
@@ -21,14 +21,14 @@ class Replay:
         others: Iterable["Replay"],
         captures: bool,
     ) -> tuple[Tensor, ...]:
-        """The graph shares its working memory with those of `others`, so the outputs are copied out at once."""
+        """The graph shares its memory pool with the graphs of `others`, so the outputs are copied out immediately."""
         count = len(inputs[0])
         for fixed, given in zip(self.inputs, inputs, strict=True):
             fixed[:count] = given
         if self.graph:
             self.graph.replay()
             return tuple(output[:count].clone() for output in self.outputs)
-        outputs = function(*self.inputs)  # this also compiles and allocates, which a capture may not
+        outputs = function(*self.inputs)  # this warm-up compiles and allocates, which a capture must not do
         if captures:
             graph, pool = torch.cuda.CUDAGraph(), next((other.graph.pool() for other in others if other.graph), None)
             # Capturing runs nothing. Other threads, such as NCCL's watchdog, may use the GPU meanwhile.

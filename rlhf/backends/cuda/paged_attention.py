@@ -1,6 +1,6 @@
 """A decoding step's attention over a paged cache, in Triton.
 
-PyTorch's flash kernel takes only 16-bit pages of 256 tokens, of which most prompts would fill, and so share, none.
+PyTorch's flash kernel supports only 16-bit pages of 256 tokens. Most prompts fill no such page, so would share none.
 One program reads all of a row's keys in order, so the result does not depend on the other rows.
 """
 
@@ -13,7 +13,7 @@ _TILE_BYTES = 1 << 14
 
 def constants(query_heads: int, heads: int, size: int, number_bytes: int, page: int) -> dict[str, int]:
     group = query_heads // heads
-    rows, columns = (max(16, triton.next_power_of_2(count)) for count in (group, size))  # the least that `dot` takes
+    rows, columns = (max(16, triton.next_power_of_2(count)) for count in (group, size))  # `dot` needs at least 16
     block = min(128, max(16, _TILE_BYTES // (columns * number_bytes)))
     return {
         "HEADS": heads,
@@ -47,7 +47,7 @@ def attend(  # type: ignore[no-untyped-def]
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """For one row and one key head: the `GROUP` query heads that share it are the rows of the matmuls."""
+    """Handles one row and one KV head. The `GROUP` query heads that share it are the rows of the matmuls."""
     row, head = tl.program_id(0), tl.program_id(1)
     position, pages = tl.load(positions + row).to(tl.int32), table + row * width
     members, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
@@ -63,7 +63,7 @@ def attend(  # type: ignore[no-untyped-def]
     tl.store(keys + (place * HEADS + head) * SIZE + columns, new_key, mask=in_head)
     tl.store(values + (place * HEADS + head) * SIZE + columns, new_value, mask=in_head)
 
-    # The running softmax starts from the new token, which so need not be read back.
+    # The online softmax starts from the new token, so that it need not be read back from the cache.
     peak = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
     total = tl.full([ROWS], 1.0, tl.float32)
     mixed = tl.zeros([ROWS, COLUMNS], tl.float32) + new_value.to(tl.float32)[None, :]
@@ -79,8 +79,8 @@ def attend(  # type: ignore[no-untyped-def]
         scores = tl.dot(queries, tl.trans(block), input_precision="ieee") * scale
         scores = tl.where(exists[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         block = tl.load(values + of_block, mask=in_block, other=0.0)
-        mixed = mixed * fading[:, None] + tl.dot(weights.to(block.dtype), block, input_precision="ieee")
-        peak, total = higher, total * fading + tl.sum(weights, 1)
+        mixed = mixed * rescale[:, None] + tl.dot(weights.to(block.dtype), block, input_precision="ieee")
+        peak, total = higher, total * rescale + tl.sum(weights, 1)
     tl.store(output + of_queries, (mixed / total[:, None]).to(queries.dtype), mask=in_group)

@@ -13,11 +13,11 @@ from rlhf.backends.cuda.graphs import Replay
 PAGE = 16  # tokens
 _WIDTH_STEP = 16  # pages, so that prompts of similar length share their graphs
 _GROWTH = 1.5
-_KEPT_SHARE = 1 / 16  # of the GPU's memory. A larger cache makes room for the update, and its graphs go with it.
+_KEPT_SHARE = 1 / 16  # of GPU memory. A larger cache is freed, with its graphs, to make room for the update.
 
 
 class _Batch:
-    """What a step of one shape reads, at fixed addresses. Spare rows stay at the start of page 0, which nobody owns."""
+    """The static inputs of a step of one shape. Padding rows point at the start of page 0, which no slot owns."""
 
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
         self.table = torch.zeros(rows, width, dtype=torch.int32, device=device)
@@ -38,20 +38,20 @@ class PagedCache(KVCache):
         self.table = np.zeros((slots, -(-max_tokens // (PAGE * _WIDTH_STEP)) * _WIDTH_STEP), np.int64)
         self.capacity = 1
         self._batches: dict[tuple[int, int], _Batch] = {}
-        self._covered: list[int] = []  # the lengths that `write` has pages for, by `_uploaded`
+        self._covered: list[int] = []  # the lengths for which `_uploaded` has pages
         self._steps_left = 0  # until the device needs a new table
 
     def take_over(self, earlier: KVCache) -> None:
         assert isinstance(earlier, PagedCache)
         self.layers, self.capacity, self._batches = earlier.layers, earlier.capacity, earlier._batches
         for pool in self.layers.values():
-            pool.zero_()  # a NaN of weights that were rolled back would pass through a mask
+            pool.zero_()  # a NaN left by rolled-back weights would survive masking
 
     def is_worth_keeping(self) -> bool:
         return sum(pool.nbytes for pool in self.layers.values()) <= _KEPT_SHARE * self.backend.total_memory()
 
     def make_room(self, tokens: int) -> None:
-        """Pages are taken as tokens come."""
+        """Does nothing, since pages are allocated as tokens arrive."""
 
     def read(self, slot: int, length: int) -> dict[int, Tensor]:
         places = self.backend.upload((self.table[slot, :, None] * PAGE + np.arange(PAGE)).ravel()[:length])
@@ -70,13 +70,13 @@ class PagedCache(KVCache):
         pool[0, places], pool[1, places] = key.to(value.dtype), value
         return pool
 
-    def fork(self, twins: list[tuple[int, int]]) -> None:
-        """Whole pages are shared. Each twin gets its own copy of the last one, which it goes on writing."""
-        for source, slot in twins:
-            whole = self.lengths[source] // PAGE
-            self.table[slot, :whole], self.lengths[slot] = self.table[source, :whole], self.lengths[source]
+    def fork(self, pairs: list[tuple[int, int]]) -> None:
+        """Shares the full pages. Each fork gets its own copy of the last, partial page, which it goes on writing."""
+        for source, slot in pairs:
+            full = self.lengths[source] // PAGE
+            self.table[slot, :full], self.lengths[slot] = self.table[source, :full], self.lengths[source]
         self._reserve(0)
-        ends = [self.table[list(pair), self.lengths[pair[0]] // PAGE] for pair in twins if self.lengths[pair[0]] % PAGE]
+        ends = [self.table[list(pair), self.lengths[pair[0]] // PAGE] for pair in pairs if self.lengths[pair[0]] % PAGE]
         if ends:
             sources, copies = self.backend.upload(ends).unbind(1)
             for pages in (pool.unflatten(1, (-1, PAGE)) for pool in self.layers.values()):
@@ -114,7 +114,7 @@ class PagedCache(KVCache):
         )
 
     def _prepare(self) -> None:
-        """Gives the device all that it needs for the next `PAGE` steps."""
+        """Uploads everything that the device needs for the next `PAGE` steps."""
         self._reserve(PAGE)
         count, width = len(self.lengths), self.table.shape[1]
         rows = max(8, 1 << (count - 1).bit_length()) if count <= 64 else -(-count // 64) * 64
@@ -122,7 +122,7 @@ class PagedCache(KVCache):
             self._batches[rows, width] = _Batch(rows, width, self.backend.device)
         self._batch = batch = self._batches[rows, width]
         own, state = self.table[:count], np.zeros((rows, width + 2), np.int64)
-        state[:count, 2:] = np.where(own, own, own[:, :1])  # so that no row reads what the spare ones write
+        state[:count, 2:] = np.where(own, own, own[:, :1])  # so that no row reads what the padding rows write
         state[:count, 0], state[:count, 1] = np.minimum(self.lengths, self.max_tokens - 1), self.max_tokens - 1
         uploaded = self.backend.upload(state)
         batch.positions[:], batch.last[:], batch.table[:] = uploaded[:, 0], uploaded[:, 1], uploaded[:, 2:]
@@ -132,11 +132,11 @@ class PagedCache(KVCache):
         """Gives each slot pages for its tokens and for `ahead` more."""
         ends = np.minimum(np.array(self.lengths) + ahead, self.max_tokens)
         table = self.table[: len(ends)]
-        lacking = (table == 0) & (np.arange(table.shape[1]) * PAGE < ends[:, None])
+        missing = (table == 0) & (np.arange(table.shape[1]) * PAGE < ends[:, None])
         used = np.union1d(table, [0])
-        if (needed := len(used) + int(lacking.sum())) > self.capacity:
+        if (needed := len(used) + int(missing.sum())) > self.capacity:
             self._grow(min(int(needed * _GROWTH), self.slots * -(-self.max_tokens // PAGE) + 1))
-        table[lacking] = np.setdiff1d(np.arange(self.capacity), used)[: lacking.sum()]
+        table[missing] = np.setdiff1d(np.arange(self.capacity), used)[: missing.sum()]
         self._steps_left = 0
 
     def _grow(self, capacity: int) -> None:
@@ -156,7 +156,7 @@ def attend_by_gathering(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """One token for each row of `table`, which joins `pool` at its position. The kernel's plain twin."""
+    """The kernel's reference implementation. It writes one token for each row of `table` to `pool`, and attends."""
     places = (table[:, :, None].long() * PAGE + torch.arange(PAGE, device=table.device)).flatten(1)
     new = places.gather(1, positions[:, None])[:, 0]
     pool[0, new], pool[1, new] = key, value

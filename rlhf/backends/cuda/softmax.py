@@ -1,11 +1,11 @@
-"""The softmax of the head, written for `torch.compile`."""
+"""The output head's softmax, written for `torch.compile`."""
 
 import torch
 from torch import Tensor
 
 
 def score_(logits: Tensor, targets: Tensor, scale: Tensor, leave_gradient: bool) -> Tensor:
-    """`Backend.score_`. Compiled, it makes no fp32 copy of the logits."""
+    """Implements `Backend.score_`. Once compiled, it makes no fp32 copy of the logits."""
     shifted = (logits.float() - logits.amax(-1, keepdim=True)) * scale
     logprobs = shifted - shifted.exp().sum(-1, keepdim=True).log()
     picked = logprobs.gather(1, targets)

@@ -1,1 +1,1 @@
-"""A few C++ kernels for x86-64 CPUs. Each has a plain twin in `Backend`."""
+"""A few C++ kernels for x86-64 CPUs. Each has a reference implementation in `Backend`."""

@@ -32,8 +32,8 @@ extern "C" void row_norms(const Array& matrix, const Array& norms) {
     }
 }
 
-// `places`, if given, says for each row which row of `gradient` is its own. Under zero it has none, and `AT_REST` means
-// that its moments are zero too. `rates` are 1 - beta, and `correction` is the root of the second moment's.
+// `places`, if given, maps each row to its row of `gradient`. A negative entry means no gradient, and `AT_REST` means
+// that its moments are zero too. `rates` are 1 - beta, and `correction` is the root of 1 - beta2^step.
 extern "C" void adamw(const Array& weights, const Array& gradient, const Array* places, const Array& means,
                       const Array& squares, float gradient_factor, float decay_factor, float mean_rate,
                       float square_rate, float correction, float step_size, float epsilon) {

@@ -5,8 +5,8 @@
 
 constexpr Size QUERIES = 4 * TILE_ROWS;
 
-// Padded to whole tiles. Number [i, j] lies at data[i * step + j * across].
-// A right operand lies so in panels of `LANES`.
+// Padded to full tiles. Element [i, j] is at data[i * step + j * across].
+// A right operand has this layout within each panel of `LANES`.
 struct Operand {
     const float* data;
     Size step, across;
@@ -137,7 +137,7 @@ extern "C" void attend_backward(const Array& query, const Array& key, const Arra
                     own.weigh(weights, queries, keys, start, count, scale, window);
                     own.gather(for_outputs, for_output, head, start, QUERIES);
                     multiply_padded(slopes, step, {for_outputs, width, 1}, values, count, seen, own.size);
-                    // From slopes by the weights to slopes by the scores.
+                    // The softmax's backward pass: from the weights' gradient to the scores'.
                     for (Size i = 0; i < count * step; i += step) {
                         Floats terms{};
                         for (Size j = 0; j < seen; j += LANES)

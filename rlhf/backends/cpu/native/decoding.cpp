@@ -5,7 +5,7 @@
 constexpr Size POSITIONS_AHEAD = 8;
 
 // `query`, `key`, `value` and `output` are [slots, heads, head size].
-// The caches are [slots, heads, positions, head size]. The key and value join the cache at their slot's position.
+// The caches are [slots, heads, positions, head size]. The key and value are written at their slot's position.
 extern "C" void attend_to_cache(const Array& query, const Array& key, const Array& value, const Array& keys,
                                 const Array& values, const Array& positions, float scale, Size window,
                                 const Array& output) {

@@ -20,10 +20,10 @@ struct Fp32 {
     }
 };
 
-// Each column is scaled and rounded to integers, which lie two deep in a word.
+// Each column is scaled and rounded to integers, which are packed two to a word.
 struct Int16 {
     static constexpr bool PAIRS = true;
-    // No sum can pass the matmul of two lengths, so with lengths under 2^15.5 none overflows 32 bits.
+    // A dot product is at most the product of the two norms, so with norms under 2^15.5 none overflows 32 bits.
     static constexpr float LONGEST = 46000, LARGEST = 32000;
 
     static Size lines(Size depth) { return parts(depth, 2); }
@@ -44,9 +44,9 @@ struct Int16 {
         return 1 / factors;
     }
 
-    // One for each lane, or `TOGETHER` the same in all.
+    // Returns a scale factor for each lane or, with `TOGETHER`, the same one in all lanes.
     template <bool TOGETHER> INLINE Floats factors_for(const float* numbers, Size count) {
-        Floats peaks[4] = {}, squares[4] = {};  // in fours, so that no step waits
+        Floats peaks[4] = {}, squares[4] = {};  // four accumulators hide the latency
         const auto each = [&](auto use) INLINED {
             Size i = 0;
             for (; i + 4 * LANES <= count; i += 4 * LANES)

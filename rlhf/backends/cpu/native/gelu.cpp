@@ -1,4 +1,4 @@
-// GELU: x times the normal distribution's share below x.
+// GELU: x times the standard normal CDF of x.
 #include "arrays.h"
 
 // The tail is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
@@ -15,7 +15,7 @@ template <class Number> static void gelu(const Number* inputs, const Number* ups
     }
 }
 
-// The values or, given the gradient by them, the gradient by the inputs. All three are flat and of one type.
+// Computes GELU or, given the upstream gradient, the inputs' gradient. All three arrays are flat and of one dtype.
 extern "C" void gelu(const Array& inputs, const Array* upstream, const Array& results) {
     if (inputs.is_bf16)
         gelu(inputs.at<Bf16>(), upstream ? upstream->at<Bf16>() : nullptr, results.at<Bf16>(), inputs.size[0]);

@@ -49,7 +49,7 @@ def takes_rows(*tensors: Tensor, bf16_too: bool = False) -> bool:
 
 
 def call(kernel: str, *arguments: Tensor | float | None) -> int:
-    """The kernels check nothing: shapes, types and strides are the caller's to get right."""
+    """The kernels check nothing, so the caller must get shapes, dtypes and strides right."""
     function = getattr(_library(), kernel)
     function.restype = ctypes.c_int64
     return function(*map(_converted, arguments))
@@ -83,17 +83,17 @@ def _library() -> ctypes.CDLL | None:
 
 
 def _load(avx512: bool) -> ctypes.CDLL:
-    flags = _FLAGS + _AVX512_FLAGS * avx512
+    flags = _FLAGS + _AVX512_FLAGS if avx512 else _FLAGS
     sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
     version = _digest(repr([flags, platform.libc_ver(), *map(Path.read_bytes, sources)]).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlhf")
 
-    def place_of(build: Path) -> Path:
+    def cache_path(build: Path) -> Path:
         return folder / f"kernels-{version}-{_digest(build.read_bytes())}.so"
 
     with contextlib.suppress(OSError):
         for kept in folder.glob(f"kernels-{version}-*.so"):
-            if kept == place_of(kept):  # loading a damaged one would crash the process
+            if kept == cache_path(kept):  # loading a damaged one would crash the process
                 return ctypes.CDLL(str(kept))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def _load(avx512: bool) -> ctypes.CDLL:
         subprocess.run([*command, "-I", str(_SOURCES)], input=program, capture_output=True, text=True, check=True)
         library = ctypes.CDLL(str(built))
         if built.parent.parent == folder:
-            built.replace(place_of(built))  # at once and whole, so that ranks can race to it
+            built.replace(cache_path(built))  # atomic, so ranks can safely race to build it
         return library
 
 

@@ -36,7 +36,7 @@ extern "C" void keep_nucleus(const Array& probabilities, const Array& cutoffs, f
         const float too_rare = (1 - top_p) * mass / count;
         Size listed = 0;
         for (Size i = 0; i < count; i++) likely[listed] = row[i], listed += row[i] > too_rare;
-        Bits cutoff{};  // positive floats order as their bits do, so it can be found a bit at a time
+        Bits cutoff{};  // positive floats sort like their bit patterns, so it is found bit by bit
         for (uint32_t bit = 1 << 29; bit; bit >>= 1) {
             const Floats held =
                 sums(listed, [&](Size i) { return at_least(load(likely + i, listed - i), cutoff | bit); });

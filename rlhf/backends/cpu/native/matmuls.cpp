@@ -7,7 +7,7 @@
 #include "formats.h"
 #include "strips.h"
 
-constexpr Size BLOCK_DEPTH = 640;  // two strips this deep stay in the second cache
+constexpr Size BLOCK_DEPTH = 640;  // two strips this deep stay in the L2 cache
 constexpr Size KEPT_FLOATS = 1 << 19;  // as many blocks as fit are packed at once
 
 INLINE Size block_depth(Size depth) { return round_up(parts(depth, parts(depth, BLOCK_DEPTH)), 2 * LANES); }
@@ -31,7 +31,7 @@ template <class Format, class Side> struct Cut {
     }
 };
 
-// Meanwhile it fetches the tile's own place in the result, and the next passing strip.
+// Meanwhile it prefetches the tile's part of the result, and the next passing strip.
 template <bool PAIRS, class Next>
 INLINE void sum_tile(Tile<>& tile, const float* left, const float* right, Size lines, const Matrix target, Next& next) {
     for (Size round = 0; round < lines / LANES; round++, left += LANES * TILE_ROWS, right += LANES * TILE_COLUMNS) {

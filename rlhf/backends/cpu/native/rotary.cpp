@@ -1,4 +1,4 @@
-// Rotary positions. Tensors are [tokens, heads, head size], and the tables [tokens, 1, pairs].
+// Rotary position embeddings (RoPE). Tensors are [tokens, heads, head size], and the tables [tokens, 1, pairs].
 #include "arrays.h"
 
 INLINE void copy_turned(const float* from, float* to, Size size, const float* cos, const float* sin, Size pairs,
@@ -12,7 +12,7 @@ INLINE void copy_turned(const float* from, float* to, Size size, const float* co
     for (Size i = 2 * pairs; i < size; i += LANES) store(to + i, load(from + i, size - i), size - i);
 }
 
-// Copies all three, and turns the start of each query and key.
+// Copies all three, and rotates the leading dimensions of each query and key head.
 extern "C" void rotate(const Array& query, const Array& key, const Array& value, const Array& new_query,
                        const Array& new_key, const Array& new_value, const Array& cos, const Array& sin,
                        float direction) {

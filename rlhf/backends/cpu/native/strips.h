@@ -38,8 +38,8 @@ using RightStrip = Strip<false>;
 
 constexpr Size FETCH_EVERY = 8;  // steps of a tile. Memory brings no more than a cache line in each.
 
-// A strip on its way from memory. A matmul fetches the next one a little at a time, so that it never waits for it.
-// One that lies by rows is copied to `stage` as it arrives: its short runs would evict each other from the cache.
+// A strip on its way from memory. A matmul prefetches the next one a little at a time, so that it never waits for it.
+// A row-major strip is copied to `stage` as it arrives: its short runs would evict each other from the cache.
 template <class Format, class Side> class Incoming {
     Matrix from, runs;
     float* stage;

@@ -1,4 +1,4 @@
-// Vectors of floats, as wide as the build allows, with loads and stores that widen and round bf16.
+// Vectors of floats, as wide as the build allows, with loads and stores that convert from and to bf16.
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
