@@ -20,16 +20,16 @@ class Decoder(Protocol):
 
     @property
     def room(self) -> int:
-        """How many prompts `add` would take now."""
+        """How many prompts `add` can accept now."""
 
     def add(self, prompts: Sequence[Sequence[int]]) -> None:
         """Appends rows. The next `step` must be given the last token of each of these prompts."""
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Feeds each row a token. Returns the hidden states and the fp32 logits for the next."""
+        """Feeds each row a token. Returns the hidden states and the fp32 logits for the next token."""
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Drops the other rows. Row i becomes what `rows[i]` was; rows that stay in place cost nothing."""
+        """Drops the other rows. Row i becomes the old row `rows[i]`; rows that stay in place cost nothing."""
 
 
 class LanguageModel(nn.Module, ABC):
@@ -45,22 +45,22 @@ class LanguageModel(nn.Module, ABC):
 
     @property
     def vocabulary(self) -> int:
-        """The number of real tokens. The embeddings may have spare rows beyond it."""
+        """The number of real tokens. The embeddings may have padding rows beyond it."""
         return getattr(self.model, "token_count", self.head.width)
 
     @abstractmethod
     def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-        """The hidden states and the head's features at the position before each target."""
+        """Returns the hidden states and the head's features at the position before each target."""
 
     @abstractmethod
     def decoder(self, rows: int, max_tokens: int) -> Decoder: ...
 
     def bytes_per_row(self, max_tokens: int) -> int | None:
-        """The most memory that decoding one sequence takes, if that is known."""
+        """Returns the peak memory for decoding one sequence, if that is known."""
         return None
 
     def forward(self, batch: Sequence[Tokens], hidden: Tensor | None = None) -> Prediction:
-        """`hidden` spares the pass through the body, if the sampler kept it and the head needs nothing more."""
+        """Pass the sampler's `hidden` states to skip the body. They are ignored unless the head is fused."""
         if hidden is None or not isinstance(self.head, FusedHead):
             hidden, features = self.read(batch)
         else:
@@ -75,5 +75,5 @@ def prediction_of(batch: Sequence[Tokens], hidden: Tensor, features: Tensor, hea
 
 
 def inputs_of(tokens: Tokens) -> Ints:
-    """The last target is predicted but never read."""
+    """Returns the input ids. The last target is predicted, but never fed to the model."""
     return tokens.ids[: tokens.targets[-1]]

@@ -30,7 +30,7 @@ class Policy(nn.Module):
         self.language_model, self.critic = language_model, critic
 
     def values(self, batch: Sequence[Tokens], hidden: Tensor) -> Tensor:
-        """`hidden` is the language model's, for the same batch."""
+        """`hidden` holds the language model's hidden states for the same batch."""
         if self.critic is None:
             return hidden.new_zeros(len(hidden)).float()
         return self.critic(hidden) if isinstance(self.critic, ValueHead) else self.critic.values(batch)

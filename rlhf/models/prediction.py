@@ -1,4 +1,4 @@
-"""What a language model says about the target tokens of a batch, and the distribution that it is scored under."""
+"""A language model's prediction for a batch's target tokens, and the distribution that scores it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rlhf.backends import backend_for
 from rlhf.backends.logits import logprobs_
 from rlhf.models.layers.head import FusedHead, OwnLogits, chunks
 
-# Takes the log-probs of some target tokens, and which tokens they are. Returns their summed loss.
+# Takes the log-probs of some target tokens, and their slice of all targets. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
 
 
@@ -24,11 +24,11 @@ class Distribution:
     min_new_tokens: int = 0
 
     def logprobs_(self, logits: Tensor, steps: Tensor) -> Tensor:
-        """Overwrites logits [n, rows of the head] with log-probs. `steps` [n] counts each response's earlier tokens."""
+        """Overwrites logits [n, head width] with log-probs. `steps` [n] is each token's index in its response."""
         return logprobs_(self.ban_(logits, steps), self.temperature)
 
     def probabilities_(self, logits: Tensor, steps: Tensor) -> Tensor:
-        """Like `logprobs_`. A banned token gets exactly 0."""
+        """Like `logprobs_`, but gives probabilities. A banned token gets exactly 0."""
         scaled = logits if self.temperature == 1 else logits.div_(self.temperature)
         return torch.softmax(self.ban_(scaled, steps), -1, out=logits)
 
@@ -59,14 +59,14 @@ class Prediction:
 
     @torch.no_grad()
     def logprobs(self, distribution: Distribution) -> Tensor:
-        """Of the targets, with no gradient."""
+        """Returns the targets' log-probs, with no gradient."""
         return self.head(self.features, read=lambda logits, rows: self._score_(distribution, logits, rows)[0])
 
     def pick(self, all_logprobs: Tensor, rows: slice) -> Tensor:
         return all_logprobs.gather(1, self.targets[rows, None])[:, 0]
 
     def loss(self, distribution: Distribution, token_loss: TokenLoss) -> tuple[Tensor, Tensor]:
-        """The differentiable sum of `token_loss`, and the targets' log-probs."""
+        """Returns the differentiable sum of `token_loss`, and the targets' log-probs."""
         seen = []
 
         def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +81,7 @@ class Prediction:
         return self.head(self.features, objective), torch.cat(seen)
 
     def loss_of_logits(self, chunk_loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Like `loss`, for one that needs every logit. Slower, but the logits still exist only a chunk at a time."""
+        """Like `loss`, for a loss that needs every logit. It is slower, but still holds only one chunk of logits."""
 
         def objective(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             logits = logits.float().requires_grad_()

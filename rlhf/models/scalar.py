@@ -28,7 +28,7 @@ class ScalarModel(nn.Module):
             enable_packing(model, attention_dtype)
 
     def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
-        """The logits, [sequences, labels], in fp32."""
+        """Returns the logits, [sequences, labels], in fp32."""
         config = self.model.config
         if not self.packs:
             logits = self._padded(sequences, type_ids)
@@ -41,7 +41,7 @@ class ScalarModel(nn.Module):
         return logits + getattr(config, "score_offset", 0.0)
 
     def values(self, batch: Sequence[Tokens]) -> Tensor:
-        """The score of the position before each target, which is what a critic predicts."""
+        """Returns the score at the position before each target, which is what a critic predicts."""
         return self._score(self.states(batch))[:, 0] + getattr(self.model.config, "score_offset", 0.0)
 
     def states(self, batch: Sequence[Tokens]) -> Tensor:
@@ -53,7 +53,7 @@ class ScalarModel(nn.Module):
         return select(output.last_hidden_state, positions)
 
     def _padded(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None) -> Tensor:
-        """transformers finds a sequence's end by the pad id. A model with none borrows an id that ends no sequence."""
+        """transformers finds a sequence's end by the pad id. A model with none uses an id that ends no sequence."""
         config, device = text_config(self.model.config), self.model.device
         own = fill = getattr(config, "pad_token_id", None)
         if fill is None or fill < 0:
@@ -70,7 +70,7 @@ class ScalarModel(nn.Module):
         return self.model.score(hidden).float()
 
     def _last(self, ids: Ints) -> Ints:
-        """Where the model was trained to be read: transformers skips trailing pad tokens, Open-Assistant does not."""
+        """Returns the position to score, as in training: transformers skips trailing pads, Open-Assistant does not."""
         config = self.model.config
         real = np.flatnonzero(ids != text_config(config).pad_token_id)
         return real[-1:] if len(real) and not hasattr(config, "pooling") else np.array([len(ids) - 1])

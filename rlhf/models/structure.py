@@ -9,12 +9,12 @@ from rlhf.models.families import family_of
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Where the language model's sizes and token ids are: a model that also reads images nests them."""
+    """Returns the config with the language model's sizes and token ids, which a multimodal model nests."""
     return config.get_text_config(decoder=True) if config.sub_configs else config
 
 
 def buildable(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy to build a model from. It lacks the pad id if the embeddings have no row for that yet."""
+    """Returns a copy to build a model from. The pad id is dropped if the embeddings have no row for it yet."""
     config = copy.deepcopy(config)
     text = text_config(config)
     if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
@@ -23,17 +23,17 @@ def buildable(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def output_width(config: PreTrainedConfig) -> int:
-    """The size of the last hidden state."""
+    """Returns the size of the last hidden state."""
     return family_of(config).head_width(text_config(config))
 
 
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
-    """What lies under the head, without any parts that read images or sound."""
+    """Returns the transformer under the head, without any vision or audio parts."""
     return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
-    """The lists of transformer blocks: one, or an encoder's and a decoder's."""
+    """Returns the lists of transformer blocks: one list, or an encoder's and a decoder's."""
     stacks: dict[str, nn.ModuleList] = {}
     for name, module in model.named_modules():
         outermost = not any(name.startswith(f"{outer}.") for outer in stacks)

@@ -18,7 +18,7 @@ class _OffsetNorm(FusedNorm):
 
 def _streamline(model: PreTrainedModel) -> None:
     fuse_layers(model, norm=_OffsetNorm)
-    # It was made in the type that the weights were loaded in, which may have been widened since.
+    # The scale was created in the dtype that the weights loaded in, and they may have been upcast since.
     embedding = model.get_input_embeddings()
     for module in (module for module in embedding.modules() if hasattr(module, "scalar_embed_scale")):
         module.embed_scale = torch.tensor(module.scalar_embed_scale, device=module.embed_scale.device)

@@ -8,11 +8,11 @@ from rlhf.models.families import Family
 
 
 def _streamline(model: PreTrainedModel) -> None:
-    # It would look for padding, of which there is none, and so wait for a GPU at every step.
+    # This check looks for padding, of which there is none, and would force a GPU sync at every step.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
 
-def _share_heads(attention: Any, ranks: int) -> None:
+def _shard_heads(attention: Any, ranks: int) -> None:
     attention.split_size //= ranks
 
 
@@ -25,7 +25,7 @@ FAMILY = Family(
     token_wise=lambda config: (),  # positions are added to the embeddings
     mlp_output="mlp.c_proj",
     fused_projections=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
-    share_heads=_share_heads,
+    share_heads=_shard_heads,
     transposed_weights=True,
     streamline=_streamline,
 )

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with joined projections."""
+"""Phi-3 and Phi-4: Llama with fused projections."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ from rlhf.models.families import Family
 from rlhf.models.layers.fused_layers import FusedAttention, fuse_layers
 
 
-class _JoinedAttention(FusedAttention):
+class _FusedQKVAttention(FusedAttention):
     config: PreTrainedConfig
 
     def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -24,7 +24,7 @@ def _fused_projections(config: PreTrainedConfig) -> dict[str, list[int]]:
     return {"self_attn.qkv_proj": [count * size for count in heads], "mlp.gate_up_proj": [config.intermediate_size] * 2}
 
 
-def _share_heads(attention: Any, ranks: int) -> None:
+def _shard_heads(attention: Any, ranks: int) -> None:
     attention.config = config = copy.copy(attention.config)
     config.num_attention_heads //= ranks
     attention.num_key_value_heads = config.num_key_value_heads = config.num_key_value_heads // ranks
@@ -32,8 +32,8 @@ def _share_heads(attention: Any, ranks: int) -> None:
 
 FAMILY = Family(
     fused_projections=_fused_projections,
-    share_heads=_share_heads,
+    share_heads=_shard_heads,
     mlp_inputs=("mlp.gate_up_proj",),
     token_wise=lambda config: ("self_attn.qkv_proj",),
-    streamline=lambda model: fuse_layers(model, lambda _: model.config.sliding_window, _JoinedAttention),
+    streamline=lambda model: fuse_layers(model, lambda _: model.config.sliding_window, _FusedQKVAttention),
 )

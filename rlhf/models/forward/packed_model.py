@@ -24,11 +24,11 @@ from rlhf.models.structure import text_body, text_config
 from rlhf.types import Ints, Tokens
 
 PREFILL_TOKENS = 2048
-_BYTES_PER_LOGIT = 32  # that a draw under top-p needs at once
+_BYTES_PER_LOGIT = 32  # the peak memory of top-p sampling
 
-Past = dict[int, Tensor]  # what `KVCache.read` gave
+Past = dict[int, Tensor]  # the result of `KVCache.read`
 
-# A model's last cache, with where the model's tensors lay. It is kept apart, so that a copy of the model has none.
+# Each model's last cache and its tensors' addresses. It is stored here so that copying a model does not copy it.
 _finished: WeakKeyDictionary[nn.Module, tuple[KVCache, list[Hashable]]] = WeakKeyDictionary()
 
 
@@ -39,7 +39,7 @@ class PackedModel(LanguageModel):
         self.attention_dtype = attention_dtype
         head = model.get_output_embeddings()
         self.logit_cap = family_of(model.config).logit_cap(text_config(model.config))
-        fuses = isinstance(head, nn.Linear) and not self.logit_cap  # not with an adapter either
+        fuses = isinstance(head, nn.Linear) and not self.logit_cap  # a head with an adapter is no `nn.Linear`
         self.head = FusedHead(head, dtype) if fuses else OwnLogits(head.out_features)
 
     def features(self, hidden: Tensor) -> Tensor:
@@ -67,13 +67,13 @@ class PackedModel(LanguageModel):
 
 
 def packed_states(model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints]) -> Tensor:
-    """The last hidden states at the given positions of each sequence."""
+    """Returns the last hidden states at the given positions of each sequence."""
     layout = Packed(sequences, model.device, positions, text_config(model.config).num_hidden_layers - 1)
     return run_body(model, layout.ids, layout).index_select(0, to_device(layout.rows_at(positions), model.device))
 
 
 class CachedDecoder:
-    """Reads prompts into the backend's cache, each distinct one once, and then goes on a token at a time."""
+    """Prefills the backend's KV cache, once for each distinct prompt, and then decodes a token at a time."""
 
     def __init__(self, language_model: PackedModel, slots: int, max_tokens: int) -> None:
         self.model, self.head, self.features = language_model.model, language_model.head, language_model.features
@@ -89,22 +89,22 @@ class CachedDecoder:
 
     def add(self, prompts: Sequence[Sequence[int]]) -> None:
         first_slot: dict[tuple[int, ...], int] = {}
-        twins = []
+        forks = []
         for prompt in prompts:
             slot = len(self.cache.lengths)
             source = first_slot.setdefault(tuple(prompt[:-1]), slot) if len(prompt) > 1 else slot
             self.cache.lengths.append(len(prompt) - 1 if source == slot else 0)
             if source != slot:
-                twins.append((source, slot))
+                forks.append((source, slot))
         distinct = list(first_slot)
         for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
             prefixes = [distinct[index] for index in group]
             prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
             run_body(self.model, prefill.ids, prefill)
-        self.cache.fork(twins)
+        self.cache.fork(forks)
 
     def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past]) -> None:
-        """Like `add`, for contexts whose first tokens were read before. Only the rest passes through the model."""
+        """Like `add`, for contexts whose prefix is cached in `pasts`. Only the rest passes through the model."""
         first = len(self.cache.lengths)
         self.cache.lengths += [len(context) - 1 for context in contexts]
         unread = [context[past[0].shape[1] : -1] for context, past in zip(contexts, pasts, strict=True)]
@@ -120,7 +120,7 @@ class CachedDecoder:
     def step_and_choose(
         self, choose: Callable[..., tuple[Tensor, ...]], tokens: Tensor, *extras: Tensor
     ) -> tuple[Tensor, ...]:
-        """The hidden states and `choose(logits, *extras)`, as one graph. Equal `choose`s must compute the same."""
+        """Like `step`, with `choose(logits, *extras)` in the same graph. Equal `choose`s must give equal results."""
 
         def forward(tokens: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
             hidden, logits = self._forward(tokens)
@@ -133,19 +133,19 @@ class CachedDecoder:
         self.cache.keep(rows)
 
     def finish(self) -> None:
-        """Leaves the cache and its graphs to the model's next decoder."""
+        """Keeps the cache and its CUDA graphs for the model's next decoder."""
         if self.cache.is_worth_keeping():
             _finished[self._owner] = self.cache, self._addresses()
 
     def _addresses(self) -> list[Hashable]:
-        """All that a graph takes for granted."""
+        """Returns what must be unchanged for a captured CUDA graph to stay valid."""
         tensors = (*self._owner.parameters(), *self._owner.buffers(), *compute_copies(self._owner))
         places = ((StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr()) for tensor in tensors)
         return [self.cache.backend.switch_state(), *places]
 
     def _check(self, tokens: Tensor, may_overrun: bool) -> None:
         cache, lengths = self.cache, self.cache.lengths
-        # A kernel would notice neither.
+        # The kernels would catch neither error.
         if len(tokens) != len(lengths) or min(lengths) < 0:
             raise ValueError(f"A step takes one token for each of the {len(lengths)} prompts, none of them empty.")
         if len(lengths) > cache.slots or (max(lengths) >= cache.width and not may_overrun):
@@ -158,7 +158,7 @@ class CachedDecoder:
 
 class _Prefill(Packed):
     def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
-        reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is wanted, but a layer needs some rows
+        reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is needed, but the last layer needs a row
         device, last_layer = decoder.model.device, text_config(decoder.model.config).num_hidden_layers - 1
         super().__init__([np.array(prefix) for prefix in prefixes], device, reads, last_layer)
         self.cache = decoder.cache
@@ -173,7 +173,7 @@ class _Prefill(Packed):
 
 
 class _Resumption:
-    """New tokens, which attend to the keys of earlier turns too. Both go into the cache."""
+    """The layout for new tokens that also attend to earlier turns. Both old and new keys are written to the cache."""
 
     def __init__(self, cache: KVCache, by_slot: dict[int, tuple[Past, Sequence[int]]]) -> None:
         self.cache, self.pasts, upload = cache, [past for past, _ in by_slot.values()], cache.backend.upload
@@ -187,15 +187,15 @@ class _Resumption:
         self._attend = cache.backend.attention(np.split(np.arange(len(positions)), lengths.cumsum()[:-1]), known)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        news = torch.stack([key.to(value.dtype), value]).split(self.counts, 1)
-        keys, values = torch.cat([t for past, new in zip(self.pasts, news, strict=True) for t in (past[layer], new)], 1)
+        added = torch.stack([key.to(value.dtype), value]).split(self.counts, 1)
+        keys, values = torch.cat([t for past, kv in zip(self.pasts, added, strict=True) for t in (past[layer], kv)], 1)
         self.cache.write(layer, *self.places, keys, values)
         queries = values.new_zeros(len(values), *query.shape[1:]).index_copy_(0, self.new_rows, query.to(value.dtype))
         return self._attend(queries, keys, values, scale, window)[self.new_rows]
 
 
 class _LongRopeDecoder(PlainDecoder):
-    """Past a length, LongRoPE turns a whole batch by other angles. So rows cannot join and leave one cache."""
+    """Past a certain length, LongRoPE changes the frequencies of the entire batch, so rows cannot join or leave it."""
 
     def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
         text_body(self.model).set_attn_implementation("sdpa")

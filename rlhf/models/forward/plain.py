@@ -21,7 +21,7 @@ from rlhf.types import Ints, Tokens
 def pad(
     sequences: Sequence[Ints | Sequence[int]], device: torch.device, left: bool = False, fill: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Ids and their mask, both [sequences, longest]. The mask comes from lengths, never from ids."""
+    """Returns ids and their mask, both [sequences, longest]. The mask comes from the lengths, never from the ids."""
     width = max(map(len, sequences))
     ids, mask = np.full((len(sequences), width), fill), np.zeros((len(sequences), width), np.int64)
     for row, sequence in enumerate(sequences):
@@ -31,7 +31,7 @@ def pad(
 
 
 def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
-    """From [sequences, length, size], the given positions of each sequence."""
+    """Selects the given positions of each sequence from [sequences, length, size]."""
     flat = np.concatenate([row * states.shape[1] + within for row, within in enumerate(positions)])
     return states.flatten(0, 1).index_select(0, to_device(flat, states.device))
 
@@ -56,7 +56,7 @@ class PlainModel(LanguageModel):
 
 
 class PlainDecoder:
-    """Finished rows run on until their whole batch ends, which suits every kind of cache."""
+    """Uses static batching, which suits every kind of cache: finished rows keep running until all have finished."""
 
     def __init__(self, model: PreTrainedModel, slots: int) -> None:
         self.model, self.slots = model, slots
@@ -88,7 +88,7 @@ class PlainDecoder:
         options |= {name: value for name, value in optional.items() if name in self.arguments}
         if getattr(text_config(self.model.config), "output_router_logits", False):
             options["output_router_logits"] = False  # the balancing loss fails on a cache
-        # Only the model knows which of these it needs at which step. Mamba misreads a mask after the first.
+        # Only the model knows which inputs it needs at each step. Mamba misreads a mask after the first step.
         inputs = self.model.prepare_inputs_for_generation(
             self.ids, attention_mask=self.mask, is_first_iteration=self.cache is None, **options
         )
@@ -101,7 +101,7 @@ class PlainDecoder:
 
 
 class UncachedDecoder:
-    """Reads each sequence again for every token, which is slow, and right for any model."""
+    """Reruns each full sequence for every token. This is slow, but correct for any model."""
 
     def __init__(self, model: PlainModel, slots: int) -> None:
         self.model, self.slots = model, slots

@@ -1,4 +1,4 @@
-"""Encoder-decoder models, such as T5 and BART. The encoder reads what stands before the first target."""
+"""Encoder-decoder models, such as T5 and BART. The encoder reads the tokens before the first target."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -43,7 +43,7 @@ _SCORING_HEAD = re.compile(r"(score|classifier|(classifier|classification_head)\
 
 
 class LoadedWeights(Protocol):
-    """Weights that are in memory, and in no folder."""
+    """Weights that are already in memory rather than in a folder."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -59,15 +59,15 @@ class Description:
     base: str  # where the weights are: `name`, or the model under it if `name` is an adapter
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    known_tokens: int  # how many the weights were trained with; the run may add more to `tokenizer`
+    known_tokens: int  # how many tokens the weights were trained with; the run may add more to `tokenizer`
     turn_end_ids: tuple[int, ...] = ()  # what ends the assistant's turn in the format that `chat_format` chose
     revision: str | None = None  # of `name`
     base_revision: str | None = None
-    adapter_head: tuple[str, ...] = ()  # the whole weights that an adapter with a scoring head holds
-    resumed_tensors: tuple[str, ...] = ()  # the names in the checkpoint that a run continues from
+    adapter_head: tuple[str, ...] = ()  # the non-LoRA weights of an adapter that has a scoring head
+    resumed_tensors: tuple[str, ...] = ()  # the tensor names in the checkpoint that a run resumes from
     in_memory: LoadedWeights | None = None
     trained: "Trained[Description] | None" = None  # if `name` is a checkpoint
-    adapter_rows: int | None = None  # of the embeddings that an adapter holds or adapts
+    adapter_rows: int | None = None  # the row count of the embeddings that an adapter holds or adapts
 
     @property
     def has_new_tokens(self) -> bool:
@@ -83,7 +83,7 @@ class Description:
         positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
         if not positions or positions < 0:
             return None
-        # RoBERTa and its kin count their positions from 2.
+        # RoBERTa-style models count their positions from 2.
         return positions - 2 if self.tokenizer.model_max_length == positions - 2 else positions
 
     @property
@@ -94,12 +94,12 @@ class Description:
         return bool(self.adapter_head) or any("Classification" in kind or "Reward" in kind for kind in kinds)
 
     def loader(self, scores: bool) -> str:
-        """The class of transformers that loads the trained model."""
-        writer = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
-        return "AutoModelForSequenceClassification" if scores else writer
+        """Returns the name of the transformers Auto class that loads the trained model."""
+        generator = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
+        return "AutoModelForSequenceClassification" if scores else generator
 
     def processor_files(self) -> list[Path]:
-        """What a model that also reads images or sound has beside its tokenizer."""
+        """Returns the processor files that a multimodal model has beside its tokenizer."""
         if self.trained:
             return self.trained.start.processor_files()
         for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
@@ -122,7 +122,7 @@ class Description:
         added_tokens: Sequence[str] = (),
         template_options: Mapping[str, Any] | None = None,
     ) -> ChatFormat:
-        """May add tokens to `tokenizer`, so it must come before the weights load."""
+        """This may add tokens to `tokenizer`, so call it before loading the weights."""
         if self.config.is_encoder_decoder:
             return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain", added_tokens=added_tokens)
         chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options, self.end_ids)
@@ -131,7 +131,7 @@ class Description:
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        """An adapter's own, or the base's. Without the file, config.json stands in for it."""
+        """An adapter's own generation config, or else the base's. If neither has the file, config.json is used."""
         if self.trained:
             generation = copy.deepcopy(self.trained.start.generation_config)
             generation.eos_token_id = list(self.trained.start.end_ids) or None
@@ -144,7 +144,7 @@ class Description:
             values, _ = PreTrainedConfig.get_config_dict(self.base, revision=self.base_revision)
             return GenerationConfig.from_model_config(values)
         except ValueError as error:
-            raise InputError(f"Mend the generation_config.json of `{self.name}`. ({brief(error)})") from None
+            raise InputError(f"Fix the generation_config.json of `{self.name}`. ({brief(error)})") from None
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -157,7 +157,7 @@ class Description:
 def describe(name: str, tokenizer_name: str | None = None, revision: str | None = None) -> Description:
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     if (Path(name) / "model" / "tokenizer.json").is_file():
-        name = str(Path(name) / "model")  # a run folder stands for its result
+        name = str(Path(name) / "model")  # a run folder means its exported model
     elif (Path(name) / "checkpoints").is_dir() and not any(Path(name).glob("*config.json")):
         raise InputError(
             f"The run {name} has exported no model. Name one of the folders in {Path(name, 'checkpoints')}."
@@ -178,8 +178,9 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
         shapes = _adapter_shapes(name, revision) if adapter else {}
         head = _adapter_head(shapes, config)
     except Exception as error:  # transformers and the Hub client share no error type
+        at_revision = f" at revision `{revision}`" if revision else ""
         raise InputError(
-            f"The model `{name}` was not found{f' at revision `{revision}`' * bool(revision)}, or is not one that "
+            f"The model `{name}` was not found{at_revision}, or is not one that "
             "transformers loads without remote code. Give a folder with a config.json, or a Hub id that your login "
             f"(`hf auth login`) can read. ({brief(error)})"
         ) from None
@@ -192,7 +193,7 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
 
 
 def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
-    """Describes the model that the checkpoint's run started from, with the tokens and the format that it gave it."""
+    """Describes the model that the checkpoint's run started from, with that run's added tokens and chat format."""
     settings = config.model
     try:
         start = describe(config.model_name, settings.tokenizer, settings.revision)
@@ -251,7 +252,7 @@ def optional_file(name: str, file: str, revision: str | None = None) -> str | No
 
 
 def _adapter_config(name: str, revision: str | None) -> dict[str, Any]:
-    """Empty for a whole model."""
+    """Returns the adapter's config, or {} if `name` is a full model."""
     if optional_file(name, "config.json", revision):
         return {}
     adapter = optional_file(name, "adapter_config.json", revision)
@@ -270,7 +271,7 @@ def _adapter_shapes(name: str, revision: str | None) -> dict[str, tuple[int, ...
 
 
 def _adapter_head(shapes: dict[str, tuple[int, ...]], config: PreTrainedConfig) -> tuple[str, ...]:
-    """Also gives `config` the head's number of labels, which only the adapter's weights tell."""
+    """Returns the non-LoRA weights if there is a scoring head, and sets `config.num_labels` from that head's shape."""
     weights = [key for key in shapes if "lora_" not in key]
     if not (head := next(filter(_SCORING_HEAD.fullmatch, weights), None)):
         return ()

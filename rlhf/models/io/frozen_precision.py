@@ -1,4 +1,4 @@
-"""The precision of a model that is only read: a reward model, or one in `chat` or `compare`."""
+"""The precision of an inference-only model: a reward model, or one in `chat` or `compare`."""
 
 import torch
 
@@ -10,7 +10,7 @@ from rlhf.models.weights.precision import FP32, Precision
 
 
 def frozen_options(name: str, device: torch.device) -> list[Precision]:
-    """For a GPU, fastest first."""
+    """Returns the precisions to try on a GPU, fastest first."""
     if name != "auto":
         return [Precision(name, half_weights=True) if name in ("bf16", "fp16") else FP32]
     fast = backend_for(device).fast_precisions()
@@ -18,11 +18,11 @@ def frozen_options(name: str, device: torch.device) -> list[Precision]:
 
 
 def stored_dtype(description: Description, options: list[Precision]) -> torch.dtype | str:
-    """What to load in. A model that may end in 16 bits loads as it is stored, unless an adapter is to be merged."""
+    """Returns the dtype to load in: the stored one if the model may run in 16 bits and has no adapter to merge."""
     return "auto" if options[0].half_weights and not description.is_adapter else torch.float32
 
 
 def probe_texts(chat: ChatFormat) -> list[list[int]]:
-    """Always the same, so that every rank and every resume comes to the same choice."""
+    """Returns fixed texts, so that every rank and every resumed run chooses the same precision."""
     openers = review_openers()
     return [chat.document(". ".join(openers[start::401])) for start in range(0, 400, 25)]

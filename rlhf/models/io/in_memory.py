@@ -38,7 +38,7 @@ class InMemory:
 
     @property
     def overrides(self) -> dict[str, Json]:
-        """An object cannot stand in a config, and its name alone would claim that nothing was changed since."""
+        """A config cannot hold an object, so it gets a marked name. The bare name would imply an unchanged model."""
         values: dict[str, Json] = {}
         if self.model is not None:
             values |= {"model.name": GIVEN + self._base.name_or_path, "model.revision": None}
@@ -80,9 +80,9 @@ class InMemory:
     def load(
         self, kind: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype | str, **options: bool
     ) -> tuple[PreTrainedModel, dict[str, set[str]]]:
-        """A fresh model of the class or Auto class `kind`, and transformers' report on its weights."""
+        """Returns a fresh model of the class or Auto class `kind`, and transformers' loading report."""
         assert self.model is not None
-        # Copied straight to the host, so that a GPU never holds two.
+        # Copy straight to the host, so that a GPU never holds two models.
         cast = dtype if isinstance(dtype, torch.dtype) else None
         copies = {
             id(weight): nn.Parameter(weight.detach().to("cpu", cast, copy=True)) for weight in self.model.parameters()
@@ -99,12 +99,12 @@ class InMemory:
             kind = family[type(config)]
             config = text_config(config) if kind.config_class is config.sub_configs.get("text_config") else config
         model, report = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **options)
-        model._weight_conversions = None  # so that the export has the names that this family's files have
+        model._weight_conversions = None  # so that the export uses the same weight names as this family's files
         return model, report
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of every byte, since a resumed run must notice even a small edit."""
+        """A checksum of every byte, since a resumed run must notice even a small edit."""
         assert self.model is not None
         checksum = 0
         for tensor in self.model.state_dict().values():
@@ -121,7 +121,7 @@ class InMemory:
                 raise InputError("The given `model` was not loaded from anywhere, so pass its `tokenizer` too.")
             return load_tokenizer(name)
         tokenizer = copy.deepcopy(self.tokenizer)
-        # The caller's last call leaves these behind.
+        # The caller's last call may have left padding or truncation on.
         tokenizer.backend_tokenizer.no_padding()
         tokenizer.backend_tokenizer.no_truncation()
         return tokenizer

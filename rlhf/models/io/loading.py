@@ -1,4 +1,4 @@
-"""Loads weights, once, and makes them fit the tokenizer."""
+"""Loads a model's weights once, and resizes its embeddings to fit the tokenizer."""
 
 import copy
 import functools
@@ -33,7 +33,7 @@ from rlhf.models.weights.tuning import add_lora, freeze, merge_adapters
 
 log = logging.getLogger(__name__)
 
-AS_STORED = "stored"  # the type in the files, where "auto" would round them to the one that the config names
+AS_STORED = "stored"  # the files' dtype; "auto" would round the weights to the dtype that the config names
 
 
 def check_family(description: Description, scores: bool) -> None:
@@ -46,24 +46,23 @@ def check_family(description: Description, scores: bool) -> None:
     else:
         families, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "causal language model"
     if type(config) not in families:
+        ending = "; a reward model need not share the policy's." if scores else "."
         raise InputError(
             f"`{description.name}` is of the family {config.model_type}, for which transformers "
-            f"{transformers.__version__} has no {kind}. Name a model of another family"
-            + "; a reward model need not share the policy's." * scores
-            + "." * (not scores)
+            f"{transformers.__version__} has no {kind}. Name a model of another family{ending}"
         )
 
 
 def adapted_skeleton(description: Description, settings: Model, scores: bool) -> tuple[Any, list[str]]:
-    """The model with its adapters and no weights, and the names of its modules and weights without them."""
+    """Returns the model with adapters on the meta device, and its module and weight names from before adding them."""
     assert settings.lora
-    writer = (
+    generator = (
         transformers.AutoModelForSeq2SeqLM
         if description.config.is_encoder_decoder
         else transformers.AutoModelForCausalLM
     )
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model = (transformers.AutoModelForSequenceClassification if scores else writer).from_config(
+        model = (transformers.AutoModelForSequenceClassification if scores else generator).from_config(
             buildable(description.config)
         )
         names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
@@ -71,7 +70,7 @@ def adapted_skeleton(description: Description, settings: Model, scores: bool) ->
 
 
 def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
-    """So that a name that matches nothing is refused at once."""
+    """Refuses a LoRA target that matches no module, before any weights load."""
     if not settings.lora or isinstance(settings.lora.target_modules, str):
         return
     skeleton, names = adapted_skeleton(description, settings, scores)
@@ -100,7 +99,7 @@ def load_classifier(
     new_head: bool = False,
     random_init: bool = False,
 ) -> PreTrainedModel:
-    """With `new_head`, a model that has no scoring head gets a fresh one. Without, it is refused."""
+    """A model with no scoring head gets a fresh one if `new_head` is set, and is refused otherwise."""
     config = copy.deepcopy(description.config)
     if new_head:
         config.num_labels = 1
@@ -174,7 +173,7 @@ def _load(
         model.fingerprint = source.fingerprint if source else _fingerprint(model, absent)
     if description.is_adapter:
         model = _with_adapter(model, description)
-    _fit_vocabulary(model, description, widen=dtype == "auto")  # so that 16 bits do not round the new rows
+    _fit_vocabulary(model, description, upcast=dtype == "auto")  # so that 16 bits do not round the new rows
     if pad_id is not None and pad_id < text_config(model.config).vocab_size:
         text_config(model.config).pad_token_id = pad_id
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
@@ -209,7 +208,7 @@ def _loader_of(
     config.dtype = dtype
     with torch.device("meta"):
         empty = kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
-    # Under the names that they have in a file, since a model is saved under those that it was loaded by.
+    # Use the on-disk weight names, since a model is saved under the names that it was loaded with.
     weights = revert_weight_conversion(source, source.state_dict())
     return functools.partial(type(empty).from_pretrained, None, config=empty.config, state_dict=weights)
 
@@ -239,14 +238,14 @@ def _with_adapter(model: PreTrainedModel, description: Description) -> PreTraine
 
 
 def _file_fingerprint(adapter: str, revision: str | None) -> str:
-    """Of an adapter's file, since its merged weights would differ between machines in the last bit."""
+    """Hashes an adapter's file, since its merged weights would differ between machines in the last bit."""
     files = (optional_file(adapter, f"adapter_model.{suffix}", revision) for suffix in ("safetensors", "bin"))
     with open(next(filter(None, files)), "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _fingerprint(model: nn.Module, fresh: set[str]) -> str:
-    """Tells a resumed run whether it starts from the same weights, from a sample of each."""
+    """Hashes a sample of each weight, so that a resumed run can check that it starts from the same model."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         if name not in fresh:
@@ -261,7 +260,7 @@ def _grow_embeddings(model: PreTrainedModel, rows: int) -> None:
 
 
 @torch.no_grad()
-def _fit_vocabulary(model: PreTrainedModel, description: Description, widen: bool) -> None:
+def _fit_vocabulary(model: PreTrainedModel, description: Description, upcast: bool) -> None:
     """New tokens start at the mean of the older ones, which leaves the model's predictions almost as they were."""
     first, end = description.known_tokens, len(description.tokenizer)
     model.token_count = end
@@ -270,12 +269,12 @@ def _fit_vocabulary(model: PreTrainedModel, description: Description, widen: boo
         return
     log.info("%d tokens are new to %s.", end - first, description.base)
     inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings()
-    if widen:
+    if upcast:
         for weight in (inputs, *([] if outputs is None else outputs.parameters())):
             weight.data = weight.data.float()
     for weight in [] if outputs is None else outputs.parameters():
         weight[first:end] = weight[:first].float().mean(0)
-    # A little noise tells the new tokens apart as inputs.
+    # A little noise makes the new tokens' input embeddings distinct.
     noise = torch.randn(end - first, inputs.shape[1], generator=torch.Generator().manual_seed(first))
     inputs[first:end] = inputs[:first].float().mean(0) + noise * 0.1 * inputs[:first].float().std(0)
 

@@ -1,4 +1,4 @@
-"""A model's weights under the names that its files have, one tensor at a time."""
+"""Streams a model's weights one tensor at a time, under their on-disk names."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -12,35 +12,34 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 Named = tuple[str, Tensor]
-Whole = Callable[[Tensor], Tensor]  # gathers a parameter that the ranks share out; they all call it in step
+Whole = Callable[[Tensor], Tensor]  # gathers a sharded parameter; every rank must call it in the same order
 
 _FILE_BYTES = 1 << 30
 
 
-def merged_weights(model: PreTrainedModel, whole: Whole = Tensor.detach, untied: bool = False) -> Iterator[Named]:
-    """With LoRA's additions. A tied weight comes once, or if `untied` under each of its names."""
+def merged_weights(model: PreTrainedModel, gather: Whole = Tensor.detach, untied: bool = False) -> Iterator[Named]:
+    """Yields the weights with LoRA merged in. A tied weight comes once, or under each of its names if `untied`."""
     adapted, kept = adapted_layers(model), set(map(_unwrapped, model.state_dict(keep_vars=True)))
     for name, tensor in (*model.named_parameters(remove_duplicate=not untied), *model.named_buffers()):
         if "lora_" in name or (name := _unwrapped(name)) not in kept:
             continue
-        weight = whole(tensor) if isinstance(tensor, nn.Parameter) else tensor
+        weight = gather(tensor) if isinstance(tensor, nn.Parameter) else tensor
         if layer := adapted.get(name):
-            weight = weight.float() + layer.scaling["default"] * _addition(layer, whole)
+            weight = weight.float() + layer.scaling["default"] * _lora_delta(layer, gather)
         yield from revert_weight_conversion(model, {name: weight}).items()
 
 
-def adapter_weights(model: PreTrainedModel, whole: Whole = Tensor.detach) -> Iterator[Named]:
-    """In peft's layout, with each module named as in the model's files, which are what a server has loaded."""
+def adapter_weights(model: PreTrainedModel, gather: Whole = Tensor.detach) -> Iterator[Named]:
+    """Yields the LoRA weights in peft's layout. Modules have their on-disk names, which a server has loaded."""
     for name, parameter in model.named_parameters():
         if "lora_" in name:
-            for stored, weight in revert_weight_conversion(
-                model, {name.replace(".default", ""): whole(parameter)}
-            ).items():
+            named = {name.replace(".default", ""): gather(parameter)}
+            for stored, weight in revert_weight_conversion(model, named).items():
                 yield f"base_model.model.{stored}", weight
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    """peft's layers, by the name of the weight that each adds to."""
+    """Returns peft's layers, keyed by the name of the weight that each adapts."""
     return {
         _unwrapped(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): layer
         for name, layer in model.named_modules()
@@ -57,10 +56,11 @@ def _unwrapped(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def _addition(layer: Any, whole: Whole) -> Tensor:
+def _lora_delta(layer: Any, gather: Whole) -> Tensor:
     if "default" not in layer.lora_A:
-        return (whole(layer.lora_embedding_B["default"]).float() @ whole(layer.lora_embedding_A["default"]).float()).t()
-    a, b = (whole(factor["default"].weight).float() for factor in (layer.lora_A, layer.lora_B))
+        b, a = (gather(factor["default"]).float() for factor in (layer.lora_embedding_B, layer.lora_embedding_A))
+        return (b @ a).t()
+    a, b = (gather(factor["default"].weight).float() for factor in (layer.lora_A, layer.lora_B))
     if not is_stacked(layer):
         return (b @ a).t() if getattr(layer, "fan_in_fan_out", False) else b @ a
     added = b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1) @ a.unflatten(0, (layer.num_experts, -1))
@@ -68,7 +68,7 @@ def _addition(layer: Any, whole: Whole) -> Tensor:
 
 
 def write_weights(weights: Iterable[Named], folder: Path, dtype: torch.dtype) -> None:
-    """As transformers reads them. At most a file's worth is in memory."""
+    """Writes safetensors shards that transformers can load. At most one shard is in memory at a time."""
     files: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = 0

@@ -1,4 +1,4 @@
-"""The loss that spreads tokens evenly over the experts of a mixture (Fedus et al. 2021, equations 4 to 6)."""
+"""The load-balancing loss for a mixture of experts (Fedus et al. 2021, equations 4 to 6)."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from rlhf.models.structure import text_body, text_config
 
 
 def balancing_coef(config: PreTrainedConfig) -> float:
-    """0 unless the checkpoint asks for the loss."""
+    """Returns the loss's coefficient, which is 0 unless the model's config turns the loss on."""
     config = text_config(config)
     if not getattr(config, "output_router_logits", False) or not hasattr(config, "num_experts_per_tok"):
         return 0.0
@@ -19,7 +19,7 @@ def balancing_coef(config: PreTrainedConfig) -> float:
 
 
 def balancing_loss(router_logits: Sequence[Tensor], mask: Tensor, chosen: int) -> Tensor:
-    """Takes each layer's logits [positions, experts], and which positions are real. Even routing gives `chosen`."""
+    """Takes each layer's router logits [positions, experts] and a padding mask. Even routing gives `chosen`."""
     probabilities = torch.stack([layer.flatten(0, -2) for layer in router_logits]).float().softmax(-1)
     picks = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(chosen).indices, 1.0)
     weights = mask.reshape(-1, 1) / (mask.sum() * len(router_logits))
@@ -28,7 +28,7 @@ def balancing_loss(router_logits: Sequence[Tensor], mask: Tensor, chosen: int) -
 
 @contextmanager
 def recording_balance(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Lists the balancing loss of each pass through `model`. transformers' own leaves classifiers out."""
+    """Records the balancing loss of each forward pass of `model`. transformers does not compute it for classifiers."""
     chosen = text_config(model.config).num_experts_per_tok
     masks: list[Tensor] = []
     losses: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""The attention and the norms of Llama and its kin, in few enough operations for a GPU."""
+"""Fused attention and norms for Llama-style models, which need fewer kernel launches on a GPU."""
 
 import functools
 from collections.abc import Callable
@@ -64,7 +64,7 @@ def fuse_layers(
     attention: type[FusedAttention] = FusedAttention,
     norm: type[FusedNorm] = FusedNorm,
 ) -> None:
-    """`window` takes a layer's attention module."""
+    """`window` takes a layer's attention module, and returns its sliding window."""
     body = text_body(model)
     if not backend_for().is_launch_bound:
         return

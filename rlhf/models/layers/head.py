@@ -12,11 +12,11 @@ from rlhf.world import is_sharded
 
 CHUNK_LOGITS = 1 << 25
 
-# Takes logits [n, vocabulary] of any precision, which it may overwrite, and which tokens they are for. Returns the
-# summed loss and its gradient by the logits as `matrix * factors[:, None]`: scaling rows is cheaper after the matmuls.
+# Takes logits [n, vocabulary] of any dtype, which it may overwrite, and their slice of the tokens. Returns the summed
+# loss, and its gradient with respect to the logits as `matrix * factors[:, None]`: scaling is cheaper after the matmul.
 Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
 
-# Takes the same, and returns a row for each token.
+# Takes the same arguments, and returns a row for each token.
 Reader = Callable[[Tensor, slice], Tensor]
 
 
@@ -37,14 +37,14 @@ class FusedHead(nn.Module):
         self.compute_copy = ComputeCopy(dtype)
 
     def matrix(self) -> Tensor:
-        # Taking the mean row from all rows leaves the softmax as it was. Without it Pythia's logits lie near 1,000,
-        # where bf16 steps by 4.
+        # Subtracting the mean row from every row does not change the softmax. Without it, Pythia's logits are near
+        # 1,000, where bf16 values are 4 apart.
         return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
 
     def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
-        """An objective's differentiable loss, or what `read` finds, or else logits that the caller may overwrite.
+        """Returns `objective`'s differentiable loss, or `read`'s results, or else logits that the caller may overwrite.
 
-        ZeRO-3 gathers the weight at each call, and ranks differ in their chunks. So all chunks are in one call.
+        One call handles all chunks, since ZeRO-3 gathers the weight at each call and ranks differ in their chunk count.
         """
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
@@ -64,7 +64,7 @@ class FusedHead(nn.Module):
 
 
 class _FusedLoss(torch.autograd.Function):
-    """The last chunk's gradients wait for the backward pass, where they can be scaled before their matmuls."""
+    """The last chunk's gradients are deferred to the backward pass, where they can be scaled before their matmuls."""
 
     @staticmethod
     def forward(
@@ -72,59 +72,59 @@ class _FusedLoss(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         ctx.gradients = _Gradients(head, hidden.detach(), *ctx.needs_input_grad[1:3])
-        ctx.waiting = list[tuple[slice, Tensor, Tensor]]()
+        ctx.deferred = list[tuple[slice, Tensor, Tensor]]()
         for rows in chunks(len(hidden), head.width):
-            if ctx.waiting:
-                ctx.gradients.add(*ctx.waiting.pop())
+            if ctx.deferred:
+                ctx.gradients.add(*ctx.deferred.pop())
             loss, gradient, factors = objective(head.logits(hidden[rows], ctx.gradients.matrix), rows)
             total += loss
-            ctx.waiting.append((rows, gradient, factors))
+            ctx.deferred.append((rows, gradient, factors))
             del gradient
-        if ctx.waiting and not ctx.gradients.can_wait:
-            ctx.gradients.add(*ctx.waiting.pop())
+        if ctx.deferred and not ctx.gradients.can_defer:
+            ctx.gradients.add(*ctx.deferred.pop())
         return total
 
     @staticmethod
     def backward(ctx: FunctionCtx, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # the only reference, so that autograd need not copy them
         gradients.scale(upstream)
-        if ctx.waiting:
-            rows, gradient, factors = ctx.waiting.pop()
+        if ctx.deferred:
+            rows, gradient, factors = ctx.deferred.pop()
             gradients.add(rows, gradient, factors * upstream)
-        return gradients.for_hidden, gradients.for_weight, gradients.for_bias, None, None
+        return gradients.grad_hidden, gradients.grad_weight, gradients.grad_bias, None, None
 
 
 class _Gradients:
-    """Adds up a head's gradients, a chunk of tokens at a time."""
+    """Accumulates a head's gradients, a chunk of tokens at a time."""
 
     def __init__(self, head: FusedHead, hidden: Tensor, of_weight: bool, of_bias: bool) -> None:
         self.hidden, self.matrix, self.int16, self.of_weight = hidden, head.matrix(), head.compute_copy.int16, of_weight
-        self.for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        self.for_weight: Tensor | None = None
-        self.for_bias = self.for_hidden.new_zeros(head.width) if of_bias else None
+        self.grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        self.grad_weight: Tensor | None = None
+        self.grad_bias = self.grad_hidden.new_zeros(head.width) if of_bias else None
         self.headroom = 256 if self.matrix.dtype == torch.float16 else 1  # a sum over tokens could overflow fp16
-        self.can_wait = self.headroom == 1 and not is_sharded(head.weight)  # ZeRO-3 takes the weight back
+        self.can_defer = self.headroom == 1 and not is_sharded(head.weight)  # ZeRO-3 reshards the weight
 
     def add(self, rows: slice, gradient: Tensor, factors: Tensor) -> None:
         """Takes what an `Objective` returns, and overwrites `gradient`."""
         backend = backend_for(gradient.device)
-        if self.for_bias is not None:
-            backend.add_matmul(self.for_bias[None], factors[None], gradient.float())
+        if self.grad_bias is not None:
+            backend.add_matmul(self.grad_bias[None], factors[None], gradient.float())
         gradient, live = backend.live_rows_(gradient, factors)
         scaled = (self.hidden[rows] * (factors / self.headroom)[:, None])[live].to(self.matrix.dtype)
         unscaled = torch.zeros_like(scaled, dtype=torch.float32)
-        write = backend.set_matmul if self.for_weight is None else backend.add_matmul
-        if self.of_weight and self.for_weight is None:
-            self.for_weight = backend.empty(self.matrix.shape, torch.float32)
-        for block in [slice(None)] if self.int16 else backend.cache_blocks(self.matrix):  # int16 makes its own
+        write = backend.set_matmul if self.grad_weight is None else backend.add_matmul
+        if self.of_weight and self.grad_weight is None:
+            self.grad_weight = backend.empty(self.matrix.shape, torch.float32)
+        for block in [slice(None)] if self.int16 else backend.cache_blocks(self.matrix):  # int16 needs no blocks
             part = gradient[:, block].to(self.matrix.dtype)
             backend.add_matmul(unscaled, part, self.matrix[block], self.int16)
-            if self.for_weight is not None:
-                write(self.for_weight[block], part.t(), scaled, self.int16)
-        self.for_hidden[rows][live] = factors[live, None] * unscaled
+            if self.grad_weight is not None:
+                write(self.grad_weight[block], part.t(), scaled, self.int16)
+        self.grad_hidden[rows][live] = factors[live, None] * unscaled
 
     def scale(self, factor: Tensor) -> None:
-        for part, headroom in ((self.for_hidden, 1), (self.for_weight, self.headroom), (self.for_bias, 1)):
+        for part, headroom in ((self.grad_hidden, 1), (self.grad_weight, self.headroom), (self.grad_bias, 1)):
             if part is not None:
                 part.mul_(factor * headroom)
 

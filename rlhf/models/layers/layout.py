@@ -1,4 +1,4 @@
-"""Runs a Hugging Face body on sequences laid end to end: no padding, and a shared beginning only once.
+"""Runs a Hugging Face body on packed sequences, with no padding, and computes a shared prefix only once.
 
 The model sees one long row. Its attention layers call back into a `Layout`, which knows where the sequences are.
 """
@@ -34,13 +34,13 @@ def can_pack(config: PreTrainedConfig) -> bool:
 
 
 def rotary_settings(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
-    """Those of one kind. Each type of layer may have its own."""
+    """Returns the RoPE settings whose `rope_type` is `kind`. Each layer type may have its own."""
     settings = getattr(text_config(config), "rope_parameters", None) or {}
     return [each for each in (settings, *settings.values()) if isinstance(each, dict) and each.get("rope_type") == kind]
 
 
 def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None = None) -> None:
-    """Attention and its cache are in `attention_dtype`, or else in that of the activations."""
+    """Attention and its cache use `attention_dtype`, or else the activations' dtype."""
     text_body(model).set_attn_implementation(ATTENTION)
     (family := family_of(model.config)).streamline(model)
     for layer in text_body(model).get_submodule(family.layers):
@@ -50,13 +50,13 @@ def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None =
 
 
 def run_body(model: PreTrainedModel, ids: Tensor, layout: Layout) -> Tensor:
-    """The last hidden states, [tokens, hidden size]."""
+    """Returns the last hidden states, [tokens, hidden size]."""
     output = text_body(model)(input_ids=ids[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
     return output.last_hidden_state.squeeze(0)
 
 
 def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
-    """Gives each token a row. Sequences that begin alike get the same rows that far, since their states are equal."""
+    """Gives each token a row. Sequences with a common prefix share its rows, since its hidden states are equal."""
     rows: dict[int, Ints] = {}
     before: Ints = np.empty(0, np.int64)
     before_rows = before
@@ -71,7 +71,7 @@ def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
 
 
 class Packed:
-    """Whole sequences. `reads` may say which positions of each will be read in the output of `last_layer`."""
+    """The layout of complete sequences. `reads` may list each one's positions whose `last_layer` output is needed."""
 
     def __init__(
         self, sequences: Sequence[Ints], device: torch.device, reads: Sequence[Ints] = (), last_layer: int = -1
@@ -82,7 +82,7 @@ class Packed:
             ids[rows], positions[rows] = sequence, np.arange(len(sequence))
         backend = backend_for(device)
         self.ids, self.positions, self.repeats = backend.upload(ids), backend.upload(positions), backend.repeats_in(ids)
-        self.read_rows: Tensor | None = None  # if given, the output is right only in these rows
+        self.read_rows: Tensor | None = None  # if set, the output is valid only in these rows
         self._attend = self._attend_last = backend.attention(self.rows)
         if reads:
             read = np.unique(self.rows_at(reads))
@@ -101,7 +101,7 @@ class Packed:
 def attend(
     module: nn.Module, layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
 ) -> Tensor:
-    """What a layer's attention `module` calls."""
+    """Runs attention for a layer's attention `module`, in that module's `attention_dtype`."""
     layer, dtype = cast(int, module.layer_idx), cast("torch.dtype | None", module.attention_dtype)
     if dtype is None:
         return layout.attend(layer, query, key, value, scale, window)

@@ -1,7 +1,7 @@
 """Layers that keep fp32 weights and multiply in the chosen precision.
 
 In mixed precision only the matmuls and the inside of an MLP are 16-bit. The residual stream stays in fp32, and so can
-attention, which Pythia needs: under autocast its log-probs move by whole nats.
+attention, which Pythia needs: under autocast its log-probs move by a nat or more.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,20 +20,20 @@ from rlhf.models.families import family_of
 from rlhf.models.structure import text_config
 from rlhf.world import is_sharded
 
-MOST_PREPACKED_BYTES = 1 << 28  # they are a second copy, for which a large model may have no room
-_CENTRE_SAMPLE = 2048  # rows whose mean is as good a centre as that of all
-_FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these work in fp32 inside, whatever they are given
+MOST_PREPACKED_BYTES = 1 << 28  # packed weights are a second copy, for which a large model may have no room
+_CENTRE_SAMPLE = 2048  # the mean of this many rows centres as well as the mean of all
+_FUSED_ACTIVATIONS = ("gelu", "silu", "relu")  # these compute in fp32 internally, whatever the input dtype
 
 
 class ComputeCopy:
-    """A weight in the form that its matmuls use, kept until the weight changes or moves."""
+    """Caches a weight in the dtype that its matmuls use, until the weight changes or moves."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.int16 = dtype == torch.int16  # which needs no copy, since the kernel rounds as it reads
+        self.int16 = dtype == torch.int16  # needs no copy, since the kernel rounds as it reads
         self.dtype = torch.float32 if self.int16 else dtype
         self.tensor: Tensor | None = None
-        self.keeps = True  # not of a weight that is whole only for a moment
-        self.stale = False  # the weight has changed, and the tensor is to be written over
+        self.keeps = True  # False for a sharded weight, which is gathered only briefly
+        self.stale = False  # the weight has changed, so the tensor must be overwritten
         self.prepacked: PackedWeight | None = None  # only while sampling
 
     def of(self, weight: Tensor, centred: bool = False) -> Tensor:
@@ -47,7 +47,7 @@ class ComputeCopy:
                 torch.sub(source[rows], mean_row, out=copy[rows])
         else:
             copy = backend.converted(source, self.dtype) if self.tensor is None else self.tensor.copy_(source)
-        # A weight that needs no copy must not be pinned, and neither must one that ZeRO-3 lends for a moment.
+        # Keep no reference to a weight that needs no copy, nor a copy of one that ZeRO-3 gathers only briefly.
         if copy is not source and self.keeps and not is_sharded(weight):
             self.tensor = copy
         return copy
@@ -68,7 +68,7 @@ def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
 
 
 def refresh_compute_copies(model: nn.Module) -> None:
-    """After an update. They stay at their addresses, which a CUDA graph holds."""
+    """Recomputes the copies after an update. This is done in place, since a CUDA graph holds their addresses."""
     for layer in copy_holders(model):
         if layer.weight.requires_grad and layer.compute_copy.tensor is not None:
             layer.compute_copy.stale = True
@@ -77,7 +77,7 @@ def refresh_compute_copies(model: nn.Module) -> None:
 
 @contextmanager
 def prepacking(model: nn.Module) -> Iterator[None]:
-    """Speeds up many thin matmuls with fixed weights. Gradients are off meanwhile."""
+    """Prepacks the weights to speed up decoding's small matmuls. Gradients are off inside the block."""
     layers: list[Any] = [module for module in model.modules() if getattr(module, "uses_compute_copy", False)]
     room = MOST_PREPACKED_BYTES
     try:
@@ -109,9 +109,9 @@ class _Matmul(torch.autograd.Function):
     def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), backend = ctx.saved_tensors, backend_for(gradient.device)
         cast, int16 = gradient.to(ctx.layer.compute_copy.dtype), ctx.layer.compute_copy.int16
-        layer, for_inputs, for_weight = ctx.layer, None, None
+        layer, grad_inputs, grad_weight = ctx.layer, None, None
         if ctx.needs_input_grad[0]:
-            for_inputs = backend.matmul(cast, ctx.layer.matrix(), int16)
+            grad_inputs = backend.matmul(cast, ctx.layer.matrix(), int16)
         left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
 
         def weight_gradient() -> Tensor:
@@ -120,8 +120,8 @@ class _Matmul(torch.autograd.Function):
         if ctx.needs_input_grad[1] and layer.postpone:
             layer.postpone(layer.weight, weight_gradient)
         elif ctx.needs_input_grad[1]:
-            for_weight = weight_gradient()
-        return for_inputs, for_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
+            grad_weight = weight_gradient()
+        return grad_inputs, grad_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
 class _MixedLayer:
@@ -130,10 +130,10 @@ class _MixedLayer:
     compute_copy: ComputeCopy
     uses_compute_copy = True
     output_dtype: torch.dtype | None = None  # by default, that of the input
-    postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # takes over making a weight's gradient
+    postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # defers computing the weight's gradient
 
     def matrix(self) -> Tensor:
-        """[out, in]"""
+        """Returns the weight as [out, in], in the compute dtype."""
         weight = self.compute_copy.of(self.weight)
         return weight.t() if isinstance(self, Conv1D) else weight
 
@@ -157,13 +157,13 @@ class MixedConv1D(_MixedLayer, Conv1D):
 
 
 def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
-    """Makes the linear layers of a Hugging Face model's body multiply in `dtype`, and puts in the backend's modules."""
+    """Makes the linear layers of a Hugging Face model's body multiply in `dtype`, and installs backend modules."""
     backend, family, config = backend_for(), family_of(model.config), text_config(model.config)
     backend.install(model)
     body, head = model.base_model, model.get_output_embeddings()
-    # The inside of an MLP is the widest part of a layer, and its next matmul would round it anyway.
+    # An MLP's inner activations are the largest in a layer, and its next matmul would round them anyway.
     mixes_floats = dtype.is_floating_point and dtype != weight_dtype
-    narrow_mlp = mixes_floats and family.mlp_inputs and getattr(config, "hidden_act", None) in _FUSED_ACTIVATIONS
+    half_mlp = mixes_floats and family.mlp_inputs and getattr(config, "hidden_act", None) in _FUSED_ACTIVATIONS
     for name, layer in list(body.named_modules()):
         if layer is head or "lora_" in name:
             continue
@@ -175,10 +175,10 @@ def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.
             layer = replace_module(body, name, MixedConv1D, layer.nf, layer.nx)
         if not isinstance(layer, _MixedLayer):
             continue
-        # One fused call is faster wherever there is neither a cast to make nor a kernel to choose.
+        # PyTorch's single fused call is faster when there is no cast to make and no kernel to choose.
         layer.uses_compute_copy = weight_dtype != dtype or (dtype == torch.float32 and not backend.is_launch_bound)
         exact = dtype == torch.int16 and name.removesuffix(".base_layer").endswith(family.exact_matmuls(config))
         layer.compute_copy, layer.output_dtype = ComputeCopy(torch.float32 if exact else dtype), None
-        if narrow_mlp:
-            # Not under LoRA, whose `base_layer` has another name: in 16 bits its small additions would round away.
+        if half_mlp:
+            # Under LoRA the name ends in `base_layer` and does not match, as 16 bits would round small updates away.
             layer.output_dtype = dtype if name.endswith(family.mlp_inputs) else weight_dtype

@@ -22,7 +22,7 @@ def can_quantize() -> bool:
 
 @functools.cache
 def bitsandbytes() -> ModuleType:
-    """On some CPUs its import would fetch a kernel from the Hub and run it, for a layout that is not used here."""
+    """Imports bitsandbytes safely: on some CPUs it would fetch and run a Hub kernel, for a layout we do not use."""
     kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
     sys.modules["kernels"], log.disabled = cast(ModuleType, None), True
     try:
@@ -34,16 +34,16 @@ def bitsandbytes() -> ModuleType:
 
 
 def import_peft() -> ModuleType:
-    """peft imports bitsandbytes wherever that is installed."""
+    """peft imports bitsandbytes if it is installed, so our guarded import must come first."""
     if can_quantize():
         bitsandbytes()
     return importlib.import_module("peft")
 
 
 class QuantizedLinear(nn.Linear):
-    """Not bitsandbytes' own layer, which on a CPU repacks itself in evaluation mode and then gives wrong gradients."""
+    """Replaces bitsandbytes' layer, which on a CPU repacks itself in evaluation mode and then gives wrong gradients."""
 
-    scales: nn.Parameter  # not a buffer, so that the reference shares it as it does the weight
+    scales: nn.Parameter  # not a buffer, so that the reference model shares it along with the weight
     compute_dtype: torch.dtype
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class QuantizedLinear(nn.Linear):
 
 
 def quantize(blocks: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> None:
-    """Each linear layer goes to `device` alone and shrinks there, so the model is never on it at full size."""
+    """Moves and quantizes one linear layer at a time, so the full-size model is never on `device`."""
     for name, layer in list(blocks.named_modules()):
         if isinstance(layer, nn.Linear):
             packed, state = bitsandbytes().functional.quantize_4bit(
@@ -71,7 +71,7 @@ def quantize(blocks: nn.Module, device: torch.device, compute_dtype: torch.dtype
 
 
 def dequantize(model: nn.Module) -> None:
-    """Puts back ordinary layers, on the host, with the values that the 4-bit ones stood for."""
+    """Restores ordinary linear layers, on the host, with the dequantized weights."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             weight = layer.dequantized().cpu()

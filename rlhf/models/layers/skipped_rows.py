@@ -1,6 +1,6 @@
-"""Rows that parts of the first and the last layer need not compute.
+"""Skips the rows that parts of the first and the last layer need not compute.
 
-Hooks choose them, since those stay in force when gradient checkpointing runs a layer again.
+Hooks select the rows, since hooks still apply when gradient checkpointing reruns a layer.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from rlhf.models.structure import text_body, text_config
 class _ReadRows:
     rows: Tensor | None = None
 
-    def note(self, _: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+    def record(self, _: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
         self.rows = getattr(options.get("layout"), "read_rows", None)
         self.tokens = (inputs[0] if inputs else options["hidden_states"]).shape[1]
 
@@ -33,23 +33,23 @@ class _ReadRows:
 class _DistinctTokens(_ReadRows):
     which: Tensor | None = None
 
-    def note(self, _: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
-        adds_up_well = (inputs[0] if inputs else options["hidden_states"]).dtype == torch.float32
-        self.rows, self.which = (adds_up_well and getattr(options.get("layout"), "repeats", None)) or (None, None)
+    def record(self, _: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        sums_accurately = (inputs[0] if inputs else options["hidden_states"]).dtype == torch.float32
+        self.rows, self.which = (sums_accurately and getattr(options.get("layout"), "repeats", None)) or (None, None)
 
     def restore(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
         return output if self.which is None else output.squeeze(0).index_select(0, self.which)[None]
 
 
 def skip_repeated_tokens(model: PreTrainedModel) -> None:
-    """What the first layer computes from a token alone runs once for each distinct one."""
+    """Runs the first layer's token-wise modules once for each distinct token."""
     config = text_config(model.config)
     if config.num_hidden_layers > 1:  # the last layer chooses its own rows
         _attach(_DistinctTokens(), model, 0, family_of(model.config).token_wise(config))
 
 
 def skip_unread_rows(model: PreTrainedModel) -> None:
-    """In the last layer, a token whose output nobody reads needs only its key and value. So prompts skip the rest."""
+    """In the last layer, a token whose output is unused needs only its key and value, so prompts skip the rest."""
     family = family_of(model.config)
     _attach(_ReadRows(), model, -1, (family.mlp, family.attention_output))
 
@@ -59,7 +59,7 @@ def _attach(hooks: _ReadRows, model: PreTrainedModel, index: int, names: Sequenc
     layer = text_body(model).get_submodule(family.layers)[index]
     if not hasattr(layer, "row_hooks"):
         layer.row_hooks = hooks
-        layer.get_submodule(family.attention).register_forward_pre_hook(hooks.note, with_kwargs=True)
+        layer.get_submodule(family.attention).register_forward_pre_hook(hooks.record, with_kwargs=True)
         for module in map(layer.get_submodule, names):
             module.register_forward_pre_hook(hooks.take)
             module.register_forward_hook(hooks.restore)

@@ -1,4 +1,4 @@
-"""A model whose weights the ranks share out, and gather only while they are used."""
+"""Models whose weights are sharded over the ranks, and gathered only while they are used."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from rlhf.world import World, all_gather, full_weight
 
 
 class GatheredCopy:
-    """For use without gradients. `fetch` gives a whole weight by its name, and all ranks call it in step."""
+    """A copy for inference. `fetch` returns a full weight by name, and every rank must call it in the same order."""
 
     def __init__(
         self, model: nn.Module, fetch: Callable[[str], Tensor], dtype: torch.dtype, device: torch.device
@@ -28,7 +28,7 @@ class GatheredCopy:
 
     @contextmanager
     def filled(self, layerwise: bool) -> Iterator[nn.Module]:
-        """If `layerwise`, a block is there only while it runs, so all ranks must make as many passes."""
+        """If `layerwise`, each block is gathered only while it runs, so all ranks must make equally many passes."""
         blocks = [block for stack in layer_stacks(self.model) for block in stack] if layerwise else []
         hooks = [block.register_forward_pre_hook(lambda block, _: _fill(block.parameters())) for block in blocks]
         hooks += [block.register_forward_hook(lambda block, *_: _empty(block)) for block in blocks]
@@ -43,7 +43,7 @@ class GatheredCopy:
 
 
 class ShardedModel:
-    """A frozen model of which each rank keeps a slice of every weight, in the type that it is stored in."""
+    """A frozen model of which each rank keeps a shard of every weight, in its stored dtype."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, world: World, offload: bool) -> None:
         self._device, self._slices = world.device, {}

@@ -1,4 +1,4 @@
-"""Lets a frozen model wait in host memory, and visit the device when it is needed."""
+"""Offloads a frozen model to host memory, and loads it onto the device when it is needed."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,22 +13,22 @@ from rlhf.models.structure import layer_stacks
 
 @contextmanager
 def converted_per_module(modules: Iterable[nn.Module], convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """While each module runs, its own parameters are converted. So a large model is never converted whole."""
+    """Converts each module's own parameters only while it runs, so a large model is never converted all at once."""
     originals: dict[nn.Module, list[Tensor]] = {}
 
-    def lend(module: nn.Module, *_: object) -> None:
+    def swap_in(module: nn.Module, *_: object) -> None:
         originals[module] = [parameter.data for parameter in module.parameters(recurse=False)]
         for parameter in module.parameters(recurse=False):
             parameter.data = convert(parameter.data)
 
-    def take_back(module: nn.Module, *_: object) -> None:
+    def restore(module: nn.Module, *_: object) -> None:
         for parameter, original in zip(module.parameters(recurse=False), originals.pop(module), strict=True):
             parameter.data = original
         drop_compute_copies(module)
 
     owners = [module for module in modules if next(module.parameters(recurse=False), None) is not None]
-    hooks = [module.register_forward_pre_hook(lend) for module in owners]
-    hooks += [module.register_forward_hook(take_back, always_call=True) for module in owners]
+    hooks = [module.register_forward_pre_hook(swap_in) for module in owners]
+    hooks += [module.register_forward_hook(restore, always_call=True) for module in owners]
     try:
         yield
     finally:
@@ -44,23 +44,23 @@ def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def visiting(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """For a model that still lies in its files. Its blocks go back there: in the end, or after each use if need be."""
+    """Runs a memory-mapped model on `device`. Blocks that fit stay there until the end, and the rest are streamed."""
     move_all_but_blocks(model, device)
-    backend, at_home = backend_for(device), {}
+    backend, on_host = backend_for(device), {}
     room = backend.spare_memory() if backend.has_own_memory else 0
     for weight in (weight for stack in layer_stacks(model) for weight in stack.parameters()):
         if (room := room - weight.numel() * dtype.itemsize) >= 0:
-            at_home[weight], weight.data = weight.data, weight.data.to(device, dtype)
+            on_host[weight], weight.data = weight.data, weight.data.to(device, dtype)
     try:
         with converted_per_module(model.modules(), lambda weight: weight.to(device, dtype)):
             yield
     finally:
-        for weight, original in at_home.items():
+        for weight, original in on_host.items():
             weight.data = original
 
 
 class FrozenModel:
-    """A frozen model, and where it stays between uses."""
+    """A frozen model that stays on the device, or is offloaded to the host between uses."""
 
     def __init__(self, model: nn.Module, device: torch.device, offload: bool) -> None:
         self.model, self.device, self.backend = model, device, backend_for(device)
@@ -79,30 +79,30 @@ class FrozenModel:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """The weights cross once, and stay for the whole use. Blocks for which there is no room cross for each pass."""
-        at_home: dict[nn.Parameter, Tensor] = {}
+        """Loads the weights onto the device once. Blocks that do not fit are streamed in for each pass."""
+        on_host: dict[nn.Parameter, Tensor] = {}
 
-        def bring(parameters: Iterable[nn.Parameter]) -> None:
+        def load(parameters: Iterable[nn.Parameter]) -> None:
             for parameter in parameters:
-                at_home.setdefault(parameter, parameter.data)
+                on_host.setdefault(parameter, parameter.data)
                 parameter.data = self._fetch(parameter.data)
 
         try:
-            bring(self._rest)
+            load(self._rest)
             room = self.backend.spare_memory() if self._blocks else 0
             streamed: list[nn.Module] = []
             for block in self._blocks:
                 room -= sum(parameter.nbytes for parameter in block.parameters()) + _compute_copy_bytes(block)
                 if room >= 0:
-                    bring(block.parameters())
+                    load(block.parameters())
                 else:
                     streamed += block.modules()
             with torch.no_grad(), converted_per_module(streamed, self._fetch):
                 yield
         finally:
-            for parameter, original in at_home.items():
+            for parameter, original in on_host.items():
                 parameter.data = original
-            if at_home:
+            if on_host:
                 drop_compute_copies(self.model)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
@@ -110,5 +110,5 @@ class FrozenModel:
 
 
 def _compute_copy_bytes(block: nn.Module) -> int:
-    """At most: fp32 weights may each get a 16-bit copy."""
+    """Returns an upper bound: each fp32 weight may get a 16-bit copy."""
     return sum(2 * parameter.numel() for parameter in block.parameters() if parameter.dtype == torch.float32)

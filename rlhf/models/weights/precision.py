@@ -18,14 +18,14 @@ from rlhf.models.weights.offload import converted_per_module
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int16": torch.int16}
-TOLERANCE = 0.05  # nats a token
+TOLERANCE = 0.05  # nats per token
 
 
 @dataclass(frozen=True)
 class Precision:
-    name: str  # of the matmuls
-    half_weights: bool = False  # the weights and activations too, with fp32 master weights in the engine
-    half_attention: bool = False  # beside fp32 weights: attention and its cache too, as a GPU's flash kernel needs
+    name: str  # the matmuls' dtype
+    half_weights: bool = False  # 16-bit weights and activations too, with fp32 master weights in the engine
+    half_attention: bool = False  # 16-bit attention and KV cache with fp32 weights, as a GPU's flash kernel needs
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,7 +51,7 @@ Wrap = Callable[[PreTrainedModel, Precision], Wrapped]
 
 
 def candidates(settings: Model, device: torch.device, has_masters: bool) -> list[Precision]:
-    """What the settings allow on this machine, fastest first. `has_masters`: the engine keeps fp32 weights."""
+    """Returns the allowed precisions, fastest first. `has_masters` means that the engine keeps fp32 master weights."""
     name, weights, backend = settings.precision, settings.weights, backend_for(device)
     if weights == "half" and (not has_masters or name in ("fp32", "int16")):
         raise InputError(
@@ -94,7 +94,7 @@ def _mixed(names: Sequence[str], half_attention: bool) -> list[Precision]:
 def error_of(
     precision: Precision, model: PreTrainedModel, wrap: Wrap[Wrapped], read: Callable[[Wrapped], Tensor]
 ) -> float:
-    """The mean absolute gap to fp32 of what `read` computes from the wrapped model.
+    """Returns the mean absolute difference from fp32 of what `read` computes from the wrapped model.
 
     Each layer is cast, and brought to the embeddings' device, only while it runs. So this costs two forward passes and
     no second copy of the model.
@@ -115,7 +115,7 @@ def error_of(
 
 
 def choose(options: Sequence[Precision], error: Callable[[Precision], float], unit: str) -> Precision:
-    """The first option that is accurate, or else the last, with a warning."""
+    """Returns the first option that is accurate enough, or else the last one, with a warning."""
     for option in options:
         if option == FP32:
             return option

@@ -1,4 +1,4 @@
-"""Keeps frozen weights in 16 bits where that changes no number that the model computes."""
+"""Stores frozen weights in 16 bits where that does not change the model's results."""
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from rlhf.models.weights.precision import Precision
 
 
 def narrows(config: PreTrainedConfig, settings: Model, precision: Precision) -> bool:
-    """Whether a GPU may narrow them. Families off the fast path may read a weight, or its type, outside its layer."""
+    """Whether a GPU may store them in 16 bits. Off the fast path, code outside a layer may read its weight or dtype."""
     mixed = precision.name in ("bf16", "fp16") and not precision.half_weights
     return mixed and settings.weights != "fp32" and can_pack(config)
 
 
 def narrows_tables(config: PreTrainedConfig, settings: Model) -> bool:
-    """Whether the head stays fused. One that a family caps, or that LoRA may adapt, multiplies as it is stored."""
+    """Whether the embeddings and head may be 16-bit too. A capped or adapted head runs unfused, in its stored dtype."""
     targets = settings.lora.target_modules if settings.lora else []
     adapted = "lm_head" in targets or "embed_out" in targets
     is_pattern = isinstance(targets, str) and targets not in ("all-linear", "peft_default")
@@ -27,24 +27,24 @@ def narrows_tables(config: PreTrainedConfig, settings: Model) -> bool:
 
 
 def narrow_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[torch.Tensor]:
-    """The blocks' matmuls round their weights to `dtype` anyway. The embeddings and the head must lose nothing."""
+    """Casts frozen block weights to `dtype`, as their matmuls would anyway, and embeddings and head if lossless."""
     layers = [module for stack in layer_stacks(text_body(model)) for module in stack.modules()]
     weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if tables and type(table) is nn.Embedding:  # a subclass may scale its rows in the weight's type
-        weights += [part.weight for part in (table, head) if part is not None and _fits(part.weight, dtype)]
-    narrowed = {weight for weight in weights if not weight.requires_grad and weight.is_floating_point()}
-    for weight in narrowed:
+    if tables and type(table) is nn.Embedding:  # a subclass may scale its rows in the weight's dtype
+        weights += [part.weight for part in (table, head) if part is not None and _is_lossless(part.weight, dtype)]
+    downcast = {weight for weight in weights if not weight.requires_grad and weight.is_floating_point()}
+    for weight in downcast:
         weight.data = weight.data.to(dtype)
-    if table.weight in narrowed and _widen not in table._forward_hooks.values():
-        table.register_forward_hook(_widen)
-    return narrowed
+    if table.weight in downcast and _upcast not in table._forward_hooks.values():
+        table.register_forward_hook(_upcast)
+    return downcast
 
 
-def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
+def _is_lossless(weight: Tensor, dtype: torch.dtype) -> bool:
     parts = weight.detach().split(4096)
     return weight.dtype == dtype or all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
 
 
-def _widen(_: nn.Module, __: object, rows: Tensor) -> Tensor:
+def _upcast(_: nn.Module, __: object, rows: Tensor) -> Tensor:
     return rows.float()

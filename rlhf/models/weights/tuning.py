@@ -26,7 +26,7 @@ LayerOutput = Tensor | tuple[Tensor, ...]
 
 
 def _non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
-    """The parts that text never reaches."""
+    """Returns the parts that text never reaches, such as a vision tower."""
     body = text_body(model)
     return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
 
@@ -51,7 +51,7 @@ def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> Non
 
 
 def frozen_copy(model: Module, share: bool, device: torch.device | None = None) -> Module:
-    """The model as it is now. With `share` only what trains is copied, so under LoRA the copy costs nothing."""
+    """Returns a frozen copy. With `share`, only trainable weights are copied, so under LoRA it costs almost nothing."""
     memo: dict[int, nn.Parameter] = {
         id(parameter): parameter
         if share and not parameter.requires_grad
@@ -64,7 +64,7 @@ def frozen_copy(model: Module, share: bool, device: torch.device | None = None) 
 def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Collection[str] = ()) -> "PeftModel":
     """Puts adapters into `model` in place, and returns peft's wrapper, which exports them.
 
-    `resumed` names a checkpoint's tensors. An encoder-decoder's may have adapters in other layers, and they stay there.
+    `resumed` names a checkpoint's tensors. A resumed encoder-decoder keeps its adapters in the layers that had them.
     """
     peft = import_peft()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -98,7 +98,7 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
 
 
 def _expert_targets(model: PreTrainedModel, lora: Lora, resumed: Collection[str]) -> list[str]:
-    """Stacked experts are parameters and no modules, and peft finds them by itself only in some families."""
+    """Stacked experts are parameters rather than modules, and peft finds them by itself only in some families."""
     wanted = lora.target_modules
     stacked = [name for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
     if not stacked or wanted == "peft_default" or (resumed and not any(".experts." in key for key in resumed)):
@@ -111,7 +111,7 @@ def _expert_targets(model: PreTrainedModel, lora: Lora, resumed: Collection[str]
 
 
 def merge_adapters(wrapper: "PeftModel") -> PreTrainedModel:
-    """The plain model that computes what peft's `wrapper` does. An adapter on a tied weight ends the tie."""
+    """Returns the plain model with the adapters merged in. An adapter on a tied weight unties it."""
     model = wrapper.get_base_model()
     holders: dict[Tensor, list[nn.Module]] = {}
     for module in model.modules():
@@ -144,9 +144,9 @@ def _with_saved_end(output: LayerOutput) -> LayerOutput:
 
 
 class _SavedEnd(torch.autograd.Function):
-    """Makes a layer's backward pass begin by running the whole layer again.
+    """Makes a layer's backward pass begin by recomputing the entire layer.
 
-    Else where that starts and stops would depend on the batch, and ZeRO-3's ranks would gather different weights.
+    Otherwise the recomputed span would depend on the batch, and ZeRO-3's ranks would gather different weights.
     """
 
     @staticmethod
