@@ -1,4 +1,4 @@
-"""The ranks of a run and what they say to each other. One process is a world of size 1."""
+"""The ranks of a run, and the collective operations between them. One process is a world of size 1."""
 
 import os
 from collections import deque
@@ -38,7 +38,7 @@ class World:
         return cls(device, dist.new_group(backend="gloo", timeout=limit))
 
     def twin(self, timeout: float) -> Self:
-        """The same ranks, for another thread. All of them must call it together."""
+        """Returns the same ranks with a new process group, for use in another thread. Every rank must call this."""
         return type(self)(
             self.device, self._group and dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         )
@@ -82,7 +82,7 @@ class World:
         return results[0]
 
     def on_main_while(self, work: Callable[[], T], stream: Iterator[object]) -> T:
-        """Like `on_main`, for work that reads a `stream` which takes every rank to make, even after a failure."""
+        """Like `on_main`, for work that reads a collective `stream`. Every rank drains it, even after a failure."""
 
         def both() -> T | None:
             try:
@@ -93,11 +93,11 @@ class World:
         return cast(T, self.each(both)[0])
 
     def share(self, items: Sequence[T]) -> list[T]:
-        """This rank's part of a list that every rank has."""
+        """Returns this rank's shard of a list that every rank has."""
         return list(items[self.rank :: self.size])
 
     def collect(self, share: Sequence[T]) -> list[T]:
-        """Undoes `share`: the whole list, in its order, on every rank."""
+        """Undoes `share`: returns the full list, in its original order, on every rank."""
         shares = self.gather(share)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
@@ -106,7 +106,7 @@ class World:
         return max(self.gather(count)) - count
 
     def subgroup(self, partition: Sequence[Sequence[int]], timeout: float) -> dist.ProcessGroup:
-        """Of the ranks that are listed with this one, for tensors on the device. All ranks must call it together."""
+        """Returns this rank's group in `partition`, for tensors on the device. Every rank must call this."""
         groups = [dist.new_group(list(ranks), timedelta(seconds=timeout)) for ranks in partition]
         return next((group for group, ranks in zip(groups, partition, strict=True) if self.rank in ranks), groups[0])
 
@@ -123,14 +123,14 @@ class World:
         return received[0]
 
     def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Fills a host tensor with rank 0's."""
+        """Overwrites a host tensor with rank 0's values."""
         if self.size > 1:
             dist.broadcast(tensor, src=0, group=self._group)
         return tensor
 
 
 def is_sharded(weight: torch.Tensor) -> bool:
-    """Whether the ranks hold only parts of it, as under ZeRO-3, and it is whole only while its module runs."""
+    """Whether ZeRO-3 shards the weight, so that it is gathered only while its module runs."""
     return hasattr(weight, "ds_id")
 
 
@@ -153,12 +153,12 @@ def full_weight(weight: torch.Tensor) -> torch.Tensor:
 
 
 def gathers_weights(model: torch.nn.Module) -> bool:
-    """Whether each pass gathers weights, so that all ranks must make as many."""
+    """Whether each forward pass gathers weights, so that all ranks must make equally many passes."""
     return any(hasattr(weight, "fetch") and not weight.numel() for weight in model.parameters())
 
 
 def all_gather(part: torch.Tensor, group: dist.ProcessGroup | None = None) -> list[torch.Tensor]:
-    """Every rank's `part`, all of one shape."""
+    """Returns every rank's `part`. All must have the same shape."""
     parts = [part.new_empty(part.shape) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, part.contiguous(), group=group)
     return parts

@@ -1,4 +1,4 @@
-"""The checks. Each returns a few words on what it saw, or raises."""
+"""The checks. Each returns a short description of its result, or raises."""
 
 import functools
 import json
@@ -73,7 +73,7 @@ class Checks:
     def _verdicts(self) -> dict[str, dict[str, str | None]]:
         found = {}
         for family in FAMILIES:
-            # fp32 shows the smallest faults, and a GPU has paths for 16 bits alone.
+            # fp32 shows the smallest faults, and some GPU paths run only in 16 bits.
             for name in ["fp32", *self.backend.fast_precisions()[:1]]:
                 config = load_config([{"model": {"name": self._model(family)}, "sampling": {"top_p": 0.9}}])
                 description, precision = describe(config.model_name), Precision(name)

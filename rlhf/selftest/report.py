@@ -51,7 +51,7 @@ def print_selftest(as_json: bool) -> None:
 
 
 def outcomes(backend: Backend, figures: Metrics) -> Iterator[Outcome]:
-    """The benchmark comes last, and fills `figures`."""
+    """Runs each check. The benchmark comes last, and fills `figures`."""
 
     def benchmark() -> str:
         figures.update(speed.measure(backend, speed.workload_for(backend)))
@@ -70,7 +70,7 @@ def outcomes(backend: Backend, figures: Metrics) -> Iterator[Outcome]:
 
 
 def _outcome(name: str, check: Check) -> Outcome:
-    """A run's own messages are left out, but for the one that says that it lost a fast path."""
+    """Hides a run's own output, except for a warning that a fast path was switched off."""
     start, printed = time.perf_counter(), io.StringIO()
     try:
         with redirect_stdout(printed), redirect_stderr(printed):

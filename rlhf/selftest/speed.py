@@ -1,4 +1,4 @@
-"""Times decoding and training against plain `transformers`, and against what the machine itself can do."""
+"""Times decoding and training against plain transformers, and against the machine's peak bandwidth and FLOP/s."""
 
 import copy
 import time
@@ -23,7 +23,7 @@ from rlhf.types import Metrics, Tokens
 
 @dataclass(frozen=True)
 class Workload:
-    """A Llama, the responses that it decodes at once, and the length of each and of its prompt."""
+    """A Llama's size, how many responses it decodes at once, and the length of each prompt and response."""
 
     width: int
     layers: int

@@ -1,4 +1,4 @@
-"""What a run needs and achieves, worked out from the model's config alone: memory, disk and FLOP/s."""
+"""Estimates a run's memory, disk use and FLOP/s from the model's config alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,15 +40,15 @@ class Size:
     heads: int
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
-    packs: bool  # and fuses its head
-    head: int = 0  # if not `vocabulary * width`
-    active: int = 0  # if a token uses only so many of `blocks`: a mixture picks a few of its experts
+    packs: bool  # whether it runs on the packed path, with a fused head
+    head: int = 0  # the head's parameters; `vocabulary * width` by default
+    active: int = 0  # the parameters of `blocks` that one token uses; fewer than all in a mixture of experts
     pinned: int = 0  # `total` with each tensor rounded up to a power of two, as pinned host memory is
     mlp_width: int = 0
-    gated: bool = False  # its MLP multiplies two such vectors
-    stored: torch.dtype = torch.float32  # in the checkpoint
-    shrinks: bool = False  # a GPU may keep its frozen blocks in 16 bits
-    tables_shrink: bool = False  # and its embeddings and head, if they are stored so
+    gated: bool = False  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
+    stored: torch.dtype = torch.float32  # the dtype in the model's files
+    shrinks: bool = False  # whether a GPU may keep its frozen blocks in 16 bits
+    tables_shrink: bool = False  # the same for its embeddings and head, if they are stored in 16 bits
 
     def __post_init__(self) -> None:
         vars(self).update(head=self.head or self.vocabulary * self.width, active=self.active or self.blocks)
@@ -56,18 +56,18 @@ class Size:
     @classmethod
     def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
         with torch.device("meta"):
-            whole = transformers.AutoModel.from_config(buildable(config))
-        body, text = text_body(whole), text_config(config)
+            model = transformers.AutoModel.from_config(buildable(config))
+        body, text = text_body(model), text_config(config)
         stacks = layer_stacks(body)
         weights = [named for stack in stacks for named in stack.named_parameters()]
         layers, blocks = sum(map(len, stacks)), sum(p.numel() for _, p in weights)
         experts = [p for name, p in weights if ".experts." in name and p.dim() == 3]  # stacked along the first axis
         idle = sum(p[getattr(text, "num_experts_per_tok", len(p)) :].numel() for p in experts)
         width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
-        vocabulary = text.vocab_size * has_head
+        vocabulary = text.vocab_size if has_head else 0
         head = vocabulary * output_width(config)
         untied = 0 if getattr(config, "tie_word_embeddings", False) else head
-        total, trainable = (sum(p.numel() for p in part.parameters()) + untied for part in (whole, body))
+        total, trainable = (sum(p.numel() for p in part.parameters()) + untied for part in (model, body))
         top = settings.top_layers(layers)
         matrices = [p for _, p in weights if p.dim() > 1]
         if settings.lora:
@@ -82,7 +82,7 @@ class Size:
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
         return cls(
             *(total, trainable, blocks, layers, width, heads, kv_width, vocabulary, packs, head, blocks - idle),
-            pinned=sum(map(_power_of_two, [untied, *(p.numel() for p in whole.parameters())])),
+            pinned=sum(map(_power_of_two, [untied, *(p.numel() for p in model.parameters())])),
             mlp_width=inner if isinstance(inner, int) else 4 * width,
             gated=any("gate" in name for name, _ in weights),
             stored=config.dtype or torch.float32,
@@ -93,7 +93,7 @@ class Size:
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
         """FLOPs are those of the weights' matmuls: forward, backward, and `extra_passes` more forward passes.
 
-        They are the model's, as is usual, so work that the fast path skips counts as done.
+        These are model FLOPs, as is usual, so work that the fast path skips counts as done.
         """
         tokens = sum(len(example) for term in terms for example in term.examples)
         targets = sum(term.count if term.targets is None else term.targets for term in terms)
@@ -112,17 +112,17 @@ class Setup:
     precision: Precision
     sharding: Sharding = Sharding.NOTHING
     offloads_optimizer: bool = False
-    has_fp32_shards: bool = False  # with no 16-bit weights beside them
+    has_fp32_shards: bool = False  # as under FSDP2, which keeps no 16-bit weights beside them
 
 
 @dataclass
 class Estimate:
-    """Bytes for one rank. Without a GPU the device is the host too."""
+    """The bytes that one rank needs. Without a GPU, the device is the host."""
 
     resident: dict[str, float]  # on the device throughout
     phases: dict[str, float]  # on the device, one at a time
     host: dict[str, float]
-    snapshot: float = 0  # on the host too, but only if that has the room
+    snapshot: float = 0  # on the host too, but only if there is room
 
     @property
     def device_peak(self) -> float:
@@ -151,22 +151,24 @@ def estimate_memory(
     frozen: Sequence[float] = (),
     critic: int = 0,
 ) -> Estimate:
-    """`tokens` is the longest sequence, `frozen` the bytes of each reward model, `critic` a separate one's size."""
+    """`tokens` is the longest sequence, `frozen` each reward model's bytes, `critic` a separate critic's size."""
     memory, ranks, sharding = config.memory, setup.ranks, setup.sharding
     sharded = sharding == Sharding.WEIGHTS
-    number, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
+    itemsize, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
     trainable, head = size.trainable + critic, size.head
     trained = _trained(config, size)
-    weights = _weight_bytes(config, size, setup, *trained) + number * (
+    weights = _weight_bytes(config, size, setup, *trained) + itemsize * (
         critic + size.trainable * bool(config.model.lora)
     )
     # 16-bit matmuls read a centred copy of the head, and a cast copy of each block that is kept in fp32.
-    wide_blocks = trained[0] if _narrows(config, size, setup) or config.model.quantize else size.blocks * (not sharded)
-    copies = 2 * (head + (wide_blocks + critic) * (number == 4)) * (matmul == 2)
+    fp32_blocks = (
+        trained[0] if _half_frozen(config, size, setup) or config.model.quantize else size.blocks * (not sharded)
+    )
+    copies = 2 * (head + (fp32_blocks + critic) * (itemsize == 4)) * (matmul == 2)
     width, stages = config.parallel.tensor, config.pipeline.stages
     outside, block = size.total - size.blocks, size.blocks / size.layers
-    if setup.has_fp32_shards:  # tensor parallelism leaves whole what is outside the blocks
-        weights += (4 - number) * trainable + 4 * outside * (width - 1)
+    if setup.has_fp32_shards:  # tensor parallelism replicates what is outside the blocks
+        weights += (4 - itemsize) * trainable + 4 * outside * (width - 1)
         trainable += outside * (width - 1) * (not config.model.lora)
     resident = {"weights": weights / (ranks if sharded else 1) + copies}
     host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
@@ -174,25 +176,25 @@ def estimate_memory(
         resident["CUDA"] = _CUDA_BYTES
 
     if setup.offloads_optimizer:
-        # Two moments; master weights and gradients; and on a GPU, where these are pinned, two buffers for the way.
+        # Two moments, master weights and gradients. With a GPU the last two are pinned, plus two transfer buffers.
         share = trainable // ranks
         host["optimizer"] = (
-            8 * share + (8 + 2 * number) * _power_of_two(share) if setup.on_gpu else (16 + number) * share
+            8 * share + (8 + 2 * itemsize) * _power_of_two(share) if setup.on_gpu else (16 + itemsize) * share
         )
         gradients = (
-            number * (head + size.blocks / size.layers + 2**26)
+            itemsize * (head + size.blocks / size.layers + 2**26)
             if sharding >= Sharding.GRADIENTS
-            else number * trainable
+            else itemsize * trainable
         )
     elif setup.has_fp32_shards:
         resident["optimizer"], gradients = 8 * trainable / ranks, 4 * trainable / ranks
     else:
         resident["optimizer"] = 12 * trainable / ranks if sharding else 8 * trainable
-        gradients = (number * trainable / (ranks if sharding >= Sharding.GRADIENTS else 1)) + (
+        gradients = (itemsize * trainable / (ranks if sharding >= Sharding.GRADIENTS else 1)) + (
             4 * trainable / ranks if sharding else 0
         )
-    if sharded:  # what is gathered for the moment, with its gradients
-        gradients += number * (outside + 2 * block / width) * (1 if config.model.lora else 2)
+    if sharded:  # the weights that are currently gathered, with their gradients
+        gradients += itemsize * (outside + 2 * block / width) * (1 if config.model.lora else 2)
     if stages > 1:
         part = (size.blocks / stages + max(head, outside / 2)) / size.total
         versions = 2 if config.pipeline.schedule == "2bw" else 1
@@ -201,13 +203,13 @@ def estimate_memory(
 
     rows = -(-config.train.batch_size // max(1, ranks // width // stages))
     batch = max(tokens, min(memory.micro_batch_tokens, rows * tokens))
-    if stages > 1:  # the first stage has as many micro-batches under way as there are stages, or twice that
+    if stages > 1:  # the first stage has one micro-batch in flight for each stage, or two under 2BW
         batch = -(-rows // config.pipeline.micro_batches) * tokens * versions
     layer = batch * _layer_bytes(config, size, setup, tokens) * (1 + 3 / width) / 4
     targets = min(batch, rows * config.sampling.max_new_tokens) if samples else batch
     depth = (config.model.top_layers(size.layers) if setup.on_gpu else None) or size.layers
     if memory.gradient_checkpointing:
-        kept = depth * batch * number * size.width + layer
+        kept = depth * batch * itemsize * size.width + layer
     else:
         # In the last layer a prompt's tokens skip the MLP, which is about half of it.
         kept = (depth - (1 - targets / batch) / 2 if setup.on_gpu else depth + 1) * layer
@@ -215,80 +217,78 @@ def estimate_memory(
     accumulates = bool(rows * tokens > batch or sharding)
     if setup.on_gpu:
         logits += logits * (matmul == 2) // 2  # the matmul's own result
-        # The logits are gone before the backward pass reaches a block, whose gradients take its activations' room.
+        # The logits are freed before the backward pass reaches a block, whose gradients replace its activations.
         of_head = 4 * head * (not config.model.lora)
-        passing = kept + max(logits, layer / 2) + of_head
-        phases = {"update": gradients + passing if accumulates else max(gradients + layer, passing)}
+        transient = kept + max(logits, layer / 2) + of_head
+        phases = {"update": gradients + transient if accumulates else max(gradients + layer, transient)}
     else:
-        phases = {"update": gradients + kept + logits + 4 * head * accumulates}  # else its gradient is the only one
+        phases = {"update": gradients + kept + logits + 4 * head * accumulates}  # if not, its gradient is the only one
 
     if samples:
         (host if memory.offload_rewards else resident)["reward models"] = sum(frozen) * (
             size.pinned / size.total if memory.offload_rewards and setup.on_gpu else 1
         )
-        a_layer, is_served = number * (outside + block) * sharded, bool(config.sampling.server)
-        whole = a_layer if is_served else number * size.total * sharded
+        a_layer, is_served = itemsize * (outside + block) * sharded, bool(config.sampling.server)
+        gathered = a_layer if is_served else itemsize * size.total * sharded
         prepacked = (
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
-        states = number * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
+        states = itemsize * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
         decoding = layer
         if setup.on_gpu:
             slots, prompt = decode_slots(config, ranks), tokens - config.sampling.max_new_tokens
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
             # With no backward pass, attention's tensors and the norms' inputs are gone by the time of the MLP.
             a_token = (
-                _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * number) * size.width
+                _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * itemsize) * size.width
             )
             decoding = max(a_token * prefill * (1 + 3 / width) / 4, 16 * slots * size.vocabulary)
-        phases["sampling"] = whole + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
+        phases["sampling"] = gathered + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
         if is_served:
-            states, phases["sampling"] = 0, whole + layer + logits
+            states, phases["sampling"] = 0, gathered + layer + logits
         if config.uses_reference and not config.rl.reference_triton:
-            apart = sharded or memory.offload_reference
+            separate = sharded or memory.offload_reference
             reference = frozen_bytes(config, size, setup, pinned=memory.offload_reference)
-            if not apart:  # it shares what is frozen
-                reference -= _weight_bytes(config, size, setup, *trained) - number * sum(trained)
-            if sharded and size.shrinks:  # the ranks share it out, as it is stored
-                reference = reference / number * size.stored.itemsize / ranks
-                whole += a_layer * (not memory.offload_reference)
+            if not separate:  # it shares the policy's frozen weights
+                reference -= _weight_bytes(config, size, setup, *trained) - itemsize * sum(trained)
+            if sharded and size.shrinks:  # it is sharded, in its stored dtype
+                reference = reference / itemsize * size.stored.itemsize / ranks
+                gathered += a_layer * (not memory.offload_reference)
             (host if memory.offload_reference else resident)["reference"] = reference
-            visiting = _weight_bytes(config, size, setup, 0, 0) - _block_bytes(config, size, setup) * size.blocks
-            visiting += number * size.blocks / size.layers
-            own_copies = 2 * head * (matmul == 2) if _narrows(config, size, setup) else copies
-            passing = (
+            streamed = _weight_bytes(config, size, setup, 0, 0) - _block_bytes(config, size, setup) * size.blocks
+            streamed += itemsize * size.blocks / size.layers
+            own_copies = 2 * head * (matmul == 2) if _half_frozen(config, size, setup) else copies
+            transient = (
                 states + own_copies + layer + logits * (1 if setup.on_gpu and not config.sampling.truncates else 2)
             )
-            phases["reference pass"] = whole + visiting * memory.offload_reference + passing
+            phases["reference pass"] = gathered + streamed * memory.offload_reference + transient
     if setup.on_gpu:
-        # A model loads on the host, and is exported from it. The two never coincide with each other.
+        # A model is loaded on the host and exported from it, but never both at once.
         merges = not (config.model.lora and config.model.lora.export == "adapter")
-        small = config.model.lora or number == 2
-        passing = size.total * max(
-            size.stored.itemsize if small else 4, (4 if config.model.lora else number) * merges / ranks
+        small = config.model.lora or itemsize == 2
+        transient = size.total * max(
+            size.stored.itemsize if small else 4, (4 if config.model.lora else itemsize) * merges / ranks
         )
-        if (sharded or stages > 1) and size.shrinks:  # it stays in its files, which are the system's to cache
-            passing = 4 * outside + 2 * GIB
-        host["loading or export"] = max(0.0, passing - host.get("optimizer", 0))
+        if (sharded or stages > 1) and size.shrinks:  # it stays memory-mapped, in the OS's page cache
+            transient = 4 * outside + 2 * GIB
+        host["loading or export"] = max(0.0, transient - host.get("optimizer", 0))
     return Estimate(resident, phases, host)
 
 
 def snapshot_bytes(config: Config, size: Size, ranks: int, rounds: int) -> float:
-    """Of the copy of its weights and moments from which a rank writes a checkpoint while training goes on."""
+    """Returns the size of the snapshot of weights and moments that a rank saves while training goes on."""
     intervals = (config.train.checkpoint_every, config.train.eval_every * config.train.keep_best)
     tensors = 1 + len(moment_names(config.optimizer))
     return 4 * tensors * size.trainable / ranks if any(0 < every < rounds for every in intervals) else 0
 
 
 def frozen_bytes(config: Config, size: Size, setup: Setup, pinned: bool = False) -> float:
-    """Of a whole reference."""
+    """Returns the size of an unsharded reference model."""
     return _weight_bytes(config, size, setup, 0, 0) * (size.pinned / size.total if pinned and setup.on_gpu else 1)
 
 
 def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
-    if (
-        setup.sharding == Sharding.WEIGHTS and size.shrinks
-    ):  # the ranks share it out as it is stored, and gather a block at a time
+    if setup.sharding == Sharding.WEIGHTS and size.shrinks:  # sharded in its stored dtype, and gathered block by block
         gathered = size.total - size.blocks + size.blocks / size.layers
         return size.stored.itemsize * size.total / setup.ranks + setup.precision.weight_dtype.itemsize * gathered
     unquantized = config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
@@ -296,13 +296,13 @@ def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
 
 
 def decode_slots(config: Config, ranks: int) -> int:
-    """How many responses a rank decodes at once, at most."""
+    """Returns the most responses that a rank decodes at once."""
     rows, rollouts = config.memory.decode_rows, -(-config.rl.rollouts // ranks)
     return min(rows, rollouts) if isinstance(rows, int) else rollouts
 
 
 def _trained(config: Config, size: Size) -> tuple[int, int]:
-    """How many of the model's own weights train: in its blocks, and outside them."""
+    """Returns how many of the model's own weights train, inside its blocks and outside them."""
     top = config.model.top_layers(size.layers)
     blocks = size.blocks * (size.layers if top is None else top) // size.layers
     return (0, 0) if config.model.lora else (blocks, size.trainable - blocks)
@@ -312,36 +312,36 @@ def _matmul_bytes(setup: Setup) -> int:
     return 2 if setup.precision.name in ("bf16", "fp16") else 4
 
 
-def _narrows(config: Config, size: Size, setup: Setup) -> bool:
+def _half_frozen(config: Config, size: Size, setup: Setup) -> bool:
+    """Whether frozen weights are stored in 16 bits."""
     allowed = setup.on_gpu and not setup.sharding and config.model.weights != "fp32"
     return allowed and size.shrinks and _matmul_bytes(setup) == 2
 
 
 def _block_bytes(config: Config, size: Size, setup: Setup) -> float:
-    """Of a frozen weight in a block."""
-    unquantized = 2 if _narrows(config, size, setup) else setup.precision.weight_dtype.itemsize
+    """Returns the bytes for each frozen parameter in a block."""
+    unquantized = 2 if _half_frozen(config, size, setup) else setup.precision.weight_dtype.itemsize
     return BYTES_PER_WEIGHT if config.model.quantize else unquantized
 
 
 def _weight_bytes(config: Config, size: Size, setup: Setup, trained_blocks: int, trained_rest: int) -> float:
-    number = setup.precision.weight_dtype.itemsize
-    table = (
-        2 if _narrows(config, size, setup) and size.tables_shrink and size.stored == setup.precision.dtype else number
-    )
+    itemsize = setup.precision.weight_dtype.itemsize
+    half_tables = _half_frozen(config, size, setup) and size.tables_shrink and size.stored == setup.precision.dtype
+    table = 2 if half_tables else itemsize
     frozen = _block_bytes(config, size, setup) * (size.blocks - trained_blocks)
-    return number * (trained_blocks + trained_rest) + frozen + table * (size.total - size.blocks - trained_rest)
+    return itemsize * (trained_blocks + trained_rest) + frozen + table * (size.total - size.blocks - trained_rest)
 
 
 def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
-    """What a layer keeps of one token for the backward pass."""
-    number, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
+    """Returns the activation bytes that a layer saves for each token, for the backward pass."""
+    itemsize, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
     if not setup.on_gpu:
-        return number * _ACTIVATIONS * size.width + 4 * size.heads * tokens
+        return itemsize * _ACTIVATIONS * size.width + 4 * size.heads * tokens
     attention, inside = _attention_bytes(setup) * 4 * size.width, 3 if size.gated else 1
     if config.model.lora:  # the norms' inputs, and the adapters'
-        return attention + number * (5 * size.width + (inside + 1) * size.mlp_width)
-    norms = number * size.width * (4 if size.gated else 2)
-    inputs = matmul * size.width * (6 if size.gated and matmul < number else 3)  # each matmul casts its own
+        return attention + itemsize * (5 * size.width + (inside + 1) * size.mlp_width)
+    norms = itemsize * size.width * (4 if size.gated else 2)
+    inputs = matmul * size.width * (6 if size.gated and matmul < itemsize else 3)  # each matmul casts its own
     return attention + norms + inputs + matmul * (inside + 1) * size.mlp_width
 
 
@@ -365,9 +365,9 @@ def _power_of_two(count: int) -> int:
 
 
 def disk_bytes(config: Config, size: Size, saves: int) -> float:
-    """The most that the checkpoints and the model take at once, for a run that saves `saves` times."""
+    """Returns the peak disk use of the checkpoints and the model, for a run that saves `saves` times."""
     held = min(saves, config.train.keep_checkpoints + config.train.keep_best + 1)
-    return (12 + 4 * (config.pipeline.schedule == "2bw")) * size.trainable * held + 4 * size.total
+    return (16 if config.pipeline.schedule == "2bw" else 12) * size.trainable * held + 4 * size.total
 
 
 def _listed(parts: dict[str, float]) -> str:

@@ -14,7 +14,7 @@ _HEADS = ("score", "out_proj", "classifier")
 
 
 def parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, Any]]:
-    """Biases and norms do not decay. A scalar head, which starts from nothing, may have its own learning rate."""
+    """Biases and norms get no weight decay. A scalar head, which starts untrained, may have its own learning rate."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -46,12 +46,14 @@ def total_norm(gradients: list[Tensor]) -> Tensor:
 
 
 def moment_names(settings: Optimizer) -> list[str]:
-    """The per-parameter tensors that the optimizer keeps."""
-    return ["exp_avg", "exp_avg_sq"] if settings.name != "sgd" else ["momentum_buffer"] * (settings.momentum > 0)
+    """Returns the names of the optimizer's per-parameter state tensors."""
+    if settings.name == "sgd":
+        return ["momentum_buffer"] if settings.momentum > 0 else []
+    return ["exp_avg", "exp_avg_sq"]
 
 
 def lr_factor(step: int, total_steps: int, settings: Optimizer) -> float:
-    """A function of the step alone, unlike transformers' schedulers, so that there is no state to restore."""
+    """Depends on the step alone, unlike transformers' schedulers, so there is no state to restore."""
     if step < settings.warmup_steps:
         return (step + 1) / settings.warmup_steps
     span = max(1, (settings.schedule_steps or total_steps) - settings.warmup_steps)

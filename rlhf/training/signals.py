@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the loop honours where its state is whole."""
+"""Turns SIGTERM and Ctrl-C into a stop request, which the loop honours at a point where its state is consistent."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class StopRequest:
             raise Interrupted(f"Stopped by {self.signal}.")
 
     def run_interruptibly(self, work: Callable[[], object]) -> object:
-        """For a reward, which may run for longer than a launcher waits, and whose work can simply be dropped."""
+        """Lets a signal stop `work` at once. A reward may outlast a launcher's patience, and is safe to abandon."""
         self._at_once = True
         try:
             self.poll()
@@ -35,9 +35,9 @@ class StopRequest:
             self._at_once = False
 
     def listening(self) -> AbstractContextManager[None]:
-        return _handling(_STOP_SIGNALS, self._note)
+        return _handling(_STOP_SIGNALS, self._on_signal)
 
-    def _note(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if not self.signal:
             self.signal, self._since = signal.Signals(number).name, time.monotonic()
             if self._at_once:
@@ -47,11 +47,11 @@ class StopRequest:
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, outside the training loop."""
+    """Raised for SIGTERM outside the training loop."""
 
 
 def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
-    """Not for several ranks: their launcher sends SIGTERM when one has failed, and that one has the message."""
+    """Applies only to a single rank. With several, SIGTERM means that another has failed and will report the error."""
 
     def interrupt(_: int) -> None:
         raise Terminated
@@ -61,7 +61,7 @@ def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
 
 @dataclass
 class _Handler:
-    """Its type tells our handlers from the user's."""
+    """Wraps our handlers, so that they can be distinguished from the user's by type."""
 
     handle: Callable[[int], None]
 
@@ -81,7 +81,7 @@ def _handling(numbers: Sequence[int], handler: Callable[[int], None]) -> Iterato
 
 
 def _before_fork() -> None:
-    """Holds our signals back, since Python drops one that reaches a child which is still starting."""
+    """Blocks our signals, since Python drops one that reaches a child which is still starting."""
     _forking.ours = {number for number in _STOP_SIGNALS if isinstance(signal.getsignal(number), _Handler)}
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _forking.ours)
 
@@ -91,7 +91,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    """A worker that a reward forks must die as usual. With a Python handler it would not, while it runs C code."""
+    """Restores the default handlers. With a Python handler, a reward's forked worker would not die while in C code."""
     for number in _forking.ours:
         signal.signal(number, signal.SIG_DFL)
     _after_fork()

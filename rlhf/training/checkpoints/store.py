@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -26,32 +26,40 @@ log = logging.getLogger(__name__)
 _SHARD_BYTES = 1 << 28
 
 
+class StoredPiece(NamedTuple):
+    name: str
+    shape: list[int]
+    start: int
+    size: int
+    file: str
+
+
 @dataclass
 class Listing:
     """What one rank has written."""
 
-    files: dict[str, int] = field(default_factory=dict)  # their checksums
-    pieces: list[tuple[str, list[int], int, int, str]] = field(default_factory=list)  # name, shape, start, size, file
+    files: dict[str, int] = field(default_factory=dict)  # each file's checksum
+    pieces: list[StoredPiece] = field(default_factory=list)
 
     def add(self, name: str, pieces: Sequence[Piece], checksum: int) -> None:
         self.files[name] = checksum
-        self.pieces += [(piece.name, list(piece.shape), piece.start, piece.values.numel(), name) for piece in pieces]
+        self.pieces += [StoredPiece(p.name, list(p.shape), p.start, p.values.numel(), name) for p in pieces]
 
 
 class Checkpoints:
-    """A run's `checkpoints` folder. Only rank 0 reads and tidies it, so hosts need not share a disk."""
+    """A run's `checkpoints` folder. Only rank 0 reads and prunes it, so hosts need not share a disk."""
 
     def __init__(self, folder: Path, spared: Path | None = None, evaluation: dict[str, Any] | None = None) -> None:
-        """`spared` is the checkpoint that the run starts from, and `evaluation` the settings of its scores."""
+        """`spared` is the run's starting checkpoint, which is never pruned. `evaluation` holds the scoring settings."""
         self.folder, self.ledger = folder, Ledger(folder.parent)
         self._spared, self._evaluation = spared and spared.resolve(), evaluation
 
     def paths(self) -> list[Path]:
-        """Newest first."""
+        """Returns the checkpoint folders, newest first."""
         return checkpoints_in(self.folder)
 
     def newest(self, before: float = float("inf")) -> Checkpoint | None:
-        """The latest whole checkpoint of a round below `before`."""
+        """Returns the latest intact checkpoint from before round `before`."""
         for path in (path for path in self.paths() if int(path.name) < before):
             try:
                 checkpoint = Checkpoint.open(path)
@@ -63,7 +71,7 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        """Of those that were evaluated as the run is now, or if that is not known, as the latest was."""
+        """Returns the best checkpoint under the current evaluation settings or, if those are unknown, the latest."""
         return next((best for best in self.bests() if best.scored_under(self._evaluation)), None)
 
     def beats(self, scores: Sequence[float | None]) -> bool:
@@ -73,11 +81,11 @@ class Checkpoints:
         return best is not None and beats_clearly(best.eval_scores, scores, errors=2.5)
 
     def to_export(self, last: Checkpoint, setting: str) -> Checkpoint | None:
-        """The one that `train.export` picks, of a run that ends at `last`."""
+        """Returns the checkpoint that `train.export` picks, for a run that ends at `last`."""
         return self.best() if setting == "best" or (setting == "auto" and self.beats(last.eval_scores)) else last
 
     def bests(self) -> list[Checkpoint]:
-        """One for each way that the run has been evaluated in, the latest first."""
+        """Returns the best checkpoint under each evaluation setting that the run has used, latest first."""
         rated, bests = [checkpoint for checkpoint in self._readable() if checkpoint.eval_score is not None], []
         while rated:
             settings = rated[0].evaluation
@@ -86,7 +94,7 @@ class Checkpoints:
         return bests
 
     def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:
-        """From whole tensors, in one process."""
+        """Writes a checkpoint from unsharded tensors, in one process."""
         listing, pieces = Listing(), (Piece(name, tensor.shape, 0, tensor) for name, tensor in tensors)
         with self.explaining(state), self.ledger.scratch(self.folder / "partial") as partial:
             for number, file in enumerate(in_files(checked(pieces))):
@@ -94,7 +102,7 @@ class Checkpoints:
             return self.complete(state, partial, [listing])
 
     def complete(self, state: dict[str, Any], partial: Path, listings: Sequence[Listing]) -> Path:
-        """Lists what the ranks have written in `partial`, and makes it a checkpoint."""
+        """Indexes the files that the ranks wrote in `partial`, and publishes that folder as a checkpoint."""
         files = {name: checksum for listing in listings for name, checksum in listing.files.items()}
         tensors: dict[str, Any] = {}
         for name, shape, _, size, file in sorted(piece for listing in listings for piece in listing.pieces):
@@ -106,7 +114,7 @@ class Checkpoints:
         with self.explaining(state):
             text = json.dumps(state | {"checksum": state_checksum(state)}, indent=1)
             (partial / STATE).write_text(text, encoding="utf-8")
-            self.ledger.publish(partial, self._place(state), checksums=False)  # a damaged one is still a run's
+            self.ledger.publish(partial, self._place(state), checksums=False)  # the run owns it even if damaged
         return self._place(state)
 
     @staticmethod
@@ -128,7 +136,7 @@ class Checkpoints:
                 self.ledger.discard(path)
 
     def set_aside_after(self, round_index: int) -> None:
-        """Later checkpoints are damaged, diverged or passed over. They stay on disk, but no run resumes from them."""
+        """Later checkpoints are damaged, diverged or skipped. They stay on disk, but no run resumes from them."""
         for path in self.paths():
             if int(path.name) > round_index:
                 aside, spared = path.with_suffix(".abandoned"), path.resolve() == self._spared
@@ -165,12 +173,12 @@ def in_files(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def tensors_of(file: Sequence[Piece]) -> dict[str, Tensor]:
-    """A whole tensor has its shape, and a part is flat."""
+    """A full tensor keeps its shape, and a shard is stored flat."""
     return {name: values.view(shape if values.numel() == shape.numel() else -1) for name, shape, _, values in file}
 
 
 def write_file(path: Path, file: Sequence[Piece]) -> int:
-    """Returns its checksum."""
+    """Writes and syncs one file, and returns its checksum."""
     save_file(tensors_of(file), path)
     sync(path)
     return file_checksum(path)

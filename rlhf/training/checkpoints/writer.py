@@ -1,6 +1,6 @@
-"""Writes a checkpoint: each rank its own share, from a snapshot, while training goes on.
+"""Writes a checkpoint in the background: each rank saves its own shard from a snapshot while training goes on.
 
-`torch.distributed.checkpoint` would put a pickle in it.
+It is not `torch.distributed.checkpoint`, because our hosts need not share a disk and ZeRO's shards are flat slices.
 """
 
 import logging
@@ -27,51 +27,51 @@ from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
-WORTH_A_THREAD = 1 << 26  # bytes in all
+WORTH_A_THREAD = 1 << 26  # total bytes; a smaller checkpoint is written synchronously
 
 
 class Writer:
     def __init__(self, checkpoints: Checkpoints, settings: Train, world: World) -> None:
         self.checkpoints, self.settings, self.world = checkpoints, settings, world
-        self._beside = world.twin(settings.timeout)
-        self._under_way: futures.Future[None] | None = None
-        self._room: futures.Future[Tensor] | None = None
+        self._background_world = world.twin(settings.timeout)
+        self._pending: futures.Future[None] | None = None
+        self._buffer: futures.Future[Tensor] | None = None
 
     def reserve(self, engine: Engine) -> None:
-        """Gets the memory of the snapshots ready beside training: its first use takes far longer than a copy."""
-        if not self._room and self._has_room(engine):
+        """Allocates the snapshot buffer in the background, since first touching it takes far longer than a copy."""
+        if not self._buffer and self._snapshot_fits(engine):
             worker, count = Worker("snapshot"), engine.saved_values // self.world.size
-            self._room = worker.submit(lambda: torch.from_numpy(np.full(count, 0, np.float32)))
+            self._buffer = worker.submit(lambda: torch.from_numpy(np.full(count, 0, np.float32)))
             worker.close()
 
     def write(self, state: dict[str, Json], engine: Engine, wait: bool) -> None:
         world, pieces = self.world, engine.pieces()
         if not wait:
             self.reserve(engine)
-        if wait or not (room := self._room):
+        if wait or not (buffer := self._buffer):
             if not wait and 4 * engine.saved_values >= WORTH_A_THREAD:
                 log.info("The host has no room for a snapshot, so training waits for the checkpoint.")
             self._write(state, pieces, world)
             return
-        snapshot = deque(world.locally(lambda: _snapshot(pieces, room)))
-        state = self.checkpoints.storable(state)  # which is a copy too
+        snapshot = deque(world.locally(lambda: _snapshot(pieces, buffer)))
+        state = self.checkpoints.storable(state)  # this also copies it
         worker = Worker("checkpoint")
-        self._under_way = worker.submit(lambda: self._write(state, _emptying(snapshot), self._beside))
+        self._pending = worker.submit(lambda: self._write(state, _draining(snapshot), self._background_world))
         worker.close()
 
     def wait(self) -> None:
-        under_way, self._under_way = self._under_way, None
-        if under_way:
-            under_way.result()
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def has_finished(self) -> bool:
         """Whether a save in the background has ended on every rank, so that `wait` would return or raise at once."""
-        return bool(self._under_way and all(self.world.gather(self._under_way.done())))
+        return bool(self._pending and all(self.world.gather(self._pending.done())))
 
     def outlast(self, seconds: float) -> None:
-        futures.wait([self._under_way] if self._under_way else [], seconds)
+        futures.wait([self._pending] if self._pending else [], seconds)
 
-    def _has_room(self, engine: Engine) -> bool:
+    def _snapshot_fits(self, engine: Engine) -> bool:
         size, world = 4 * engine.saved_values, self.world
         return size >= WORTH_A_THREAD and all(
             world.gather(2 * size * world.local_size / world.size < free_host_memory())
@@ -81,41 +81,43 @@ class Writer:
         checkpoints = self.checkpoints
         with ExitStack() as stack:
             folder, mark = world.on_main(lambda: self._begin(state, stack))
-            sees_it = world.gather(_holds(folder / STATE, mark))
+            same_disk = world.gather(_holds(folder / STATE, mark))
 
-            def write_share() -> Listing:
+            def write_shard() -> Listing:
                 with checkpoints.explaining(state):
-                    return self._write_share(folder, pieces, world, sees_it)
+                    return self._write_shard(folder, pieces, world, same_disk)
 
-            listings = world.each(write_share)
+            listings = world.each(write_shard)
             world.on_main(lambda: checkpoints.complete(state, folder, listings))
         world.on_main(lambda: checkpoints.prune(self.settings.keep_checkpoints, self.settings.keep_best))
 
     def _begin(self, state: dict[str, Json], stack: ExitStack) -> tuple[Path, str]:
-        """A rank that finds the mark there shares rank 0's disk."""
+        """Creates the partial folder with a random marker. A rank that can read the marker shares rank 0's disk."""
         with self.checkpoints.explaining(state):
             folder = stack.enter_context(self.checkpoints.ledger.scratch(self.checkpoints.folder / "partial"))
             (folder / STATE).write_text(mark := secrets.token_hex(8), encoding="utf-8")
         return folder, mark
 
-    def _write_share(self, folder: Path, pieces: Iterator[Piece], world: World, sees_it: list[bool]) -> Listing:
-        """Making the pieces may take every rank, so each runs through all its own, whatever fails, and sends last."""
+    def _write_shard(self, folder: Path, pieces: Iterator[Piece], world: World, same_disk: list[bool]) -> Listing:
+        """Making pieces may be collective, so each rank consumes all of its own, even after a failure, then sends."""
         listing, place = Listing(), folder
         with ExitStack() as stack:
             try:
-                if not sees_it[world.rank]:
+                if not same_disk[world.rank]:
                     place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf-share-")))
                 for number, file in enumerate(in_files(checked(pieces))):
                     name = f"tensors-{number * world.size + world.rank:04d}.safetensors"
                     listing.add(name, file, write_file(place / name, file))
             finally:
                 deque(pieces, maxlen=0)
-                self._forward(folder, [place / name for name in listing.files if place != folder], world, sees_it)
+                self._send_to_main(
+                    folder, [place / name for name in listing.files if place != folder], world, same_disk
+                )
         return listing
 
-    def _forward(self, folder: Path, files: list[Path], world: World, sees_it: list[bool]) -> None:
-        """The files of hosts with a disk of their own go through rank 0."""
-        if all(sees_it):
+    def _send_to_main(self, folder: Path, files: list[Path], world: World, same_disk: list[bool]) -> None:
+        """Sends the files of ranks that do not share rank 0's disk to rank 0, which writes them."""
+        if all(same_disk):
             return
         names, failure = world.gather([path.name for path in files]), None
         for path in files:
@@ -130,11 +132,11 @@ class Writer:
             raise failure
 
 
-def _snapshot(pieces: Iterator[Piece], room: futures.Future[Tensor]) -> list[Piece]:
-    """A rank whose share is above the average gets new memory for the rest."""
+def _snapshot(pieces: Iterator[Piece], buffer: futures.Future[Tensor]) -> list[Piece]:
+    """Copies the pieces into the reserved buffer. A rank with a larger shard than average allocates the rest."""
     copies = []
     try:
-        free = room.result()
+        free = buffer.result()
         for piece in checked(pieces):
             fits, count = len(free) >= piece.values.numel(), piece.values.numel()
             place, free = (free[:count], free[count:]) if fits else (torch.empty(count), free)
@@ -144,7 +146,7 @@ def _snapshot(pieces: Iterator[Piece], room: futures.Future[Tensor]) -> list[Pie
         deque(pieces, maxlen=0)
 
 
-def _emptying(snapshot: deque[Piece]) -> Iterator[Piece]:
+def _draining(snapshot: deque[Piece]) -> Iterator[Piece]:
     while snapshot:
         yield snapshot.popleft()
 

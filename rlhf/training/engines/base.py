@@ -22,8 +22,9 @@ from rlhf.world import World
 
 WEIGHT = "weight"
 
-# Takes the kind of tensor (the weight or a moment), the parameter's name and its shape. Every rank calls it in step.
+# Takes the kind of tensor (the weight or a moment), the parameter's name and its shape. Every rank must call it.
 TensorReader = Callable[[str, str, torch.Size], Tensor]
+LossArguments = tuple[Loss, list[Any], float, dict[str, Tensor]]  # the arguments of `LossModule.forward`
 
 
 @dataclass
@@ -36,7 +37,7 @@ class StepResult:
 
 
 class Piece(NamedTuple):
-    """Of a weight or a moment: a run of its flattened values, or all of them."""
+    """A contiguous slice of a flattened weight or moment, or the full tensor."""
 
     name: str
     shape: torch.Size
@@ -45,7 +46,7 @@ class Piece(NamedTuple):
 
 
 class LossModule(nn.Module):
-    """DDP and DeepSpeed hook into one forward call, so the whole loss is computed inside one."""
+    """DDP and DeepSpeed hook into one forward call, so the entire loss is computed inside one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -54,14 +55,14 @@ class LossModule(nn.Module):
     def forward(self, loss: Loss, micro_batch: list[Any], weight: float, statistics: dict[str, Tensor]) -> Tensor:
         total, found = loss(micro_batch)
         statistics.update({name: value.detach() for name, value in found.items()})
-        # Zero times a loss that is not finite is NaN. It spoils the gradient, and so every rank skips the step.
+        # Zero times a non-finite loss is NaN. That reaches the gradient, so every rank skips the step.
         return total * (weight + 0 * total.detach())
 
 
 class Engine(ABC):
     optimizer: Any
-    lag = 0  # how many steps it takes for the fault in some weights to show
-    _copy: GatheredCopy | None = None  # of a model whose weights the ranks share out
+    lag = 0  # how many steps it takes for bad weights to show in a step's result
+    _copy: GatheredCopy | None = None  # set if the model's weights are sharded
 
     def __init__(self, model: nn.Module, config: Config, world: World) -> None:
         self.model, self.world, self.settings = model, world, config.optimizer
@@ -72,19 +73,59 @@ class Engine(ABC):
         self.replica, self.replicas = world.rank, world.size  # the ranks of a replica work on the same examples
 
     def step(self, terms: list[Term], lr_factor: float) -> StepResult:
-        return self._conclude(self._accumulate(terms), lr_factor)
+        sums = self._accumulate(terms)
+        return self._apply_gradients(sums, lr_factor)
+
+    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
+        """Runs each micro-batch forward and backward. Returns this rank's part of each statistic, on the device."""
+        work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
+        sums: dict[str, Any] = defaultdict(float)
+        for index, (term, micro_batch, is_real) in enumerate(work):
+            statistics: dict[str, Tensor] = {}
+            # Gradients are averaged over the replicas, but the loss must be a mean over the global batch.
+            weight = is_real * self.replicas / term.count  # 0 for a dummy
+            self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
+            for name, value in statistics.items():
+                sums[name] += value.float() * (is_real / term.count / (self.world.size // self.replicas))
+        return sums
+
+    def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
+        """Returns this rank's micro-batches, and which are real. Dummy ones give all ranks the same number."""
+        plans = micro_batches([len(example) for example in term.examples], self.replicas, self.token_budget)
+        mine = [([term.examples[index] for index in group], True) for group in plans[self.replica]]
+        return mine + [([min(term.examples, key=len)], False)] * (max(map(len, plans)) - len(mine))
+
+    @abstractmethod
+    def _backward(self, arguments: LossArguments, last: bool) -> None:
+        """Calls `LossModule.forward` with `arguments`, which computes the loss, and runs the backward pass."""
+
+    def _apply_gradients(self, sums: dict[str, Tensor], lr_factor: float) -> StepResult:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_factor
+        metrics = dict(zip(sums, self._read(self.world.sum_(torch.stack(list(sums.values())))), strict=True))
+        scale = self.loss_scale
+        norm = self._update()
+        self._renew_compute_copies()
+        self.updates += norm is not None
+        finite = all(map(math.isfinite, metrics.values()))
+        fell = scale is not None and (self.loss_scale or 0) < scale
+        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
+
+    @abstractmethod
+    def _update(self) -> float | None:
+        """Clips and steps. Returns the gradient's norm, or None if it was not finite and the step was skipped."""
 
     def settle(self) -> None:  # noqa: B027
-        """Finishes any step that is still under way. It comes before the weights are read, on all ranks."""
+        """Finishes any step that is still in flight. Every rank must call this before the weights are read."""
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Unsharded fp32 weights and moments, one at a time. Every rank must run through all of them."""
+        """Yields the unsharded fp32 weights and moments, one at a time. Every rank must consume all of them."""
         for kind in self._kinds():
             for name, parameter in self.parameters.items():
                 yield f"{kind}/{name}", self._get(parameter, kind)
 
     def pieces(self) -> Iterator[Piece]:
-        """This rank's share of those. Every rank must run through its own."""
+        """Yields this rank's shard of `tensors`. Every rank must consume all its pieces."""
         loads = [0] * self.world.size
         for name, tensor in self.tensors():
             loads[owner := loads.index(min(loads))] += tensor.numel()
@@ -93,17 +134,16 @@ class Engine(ABC):
 
     @property
     def saved_values(self) -> int:
-        """How many numbers the pieces of all ranks hold, once there has been an update."""
-        return len({*self._kinds(), *moment_names(self.settings)}) * sum(
-            shape.numel() for shape in self.shapes.values()
-        )
+        """The number of values in all ranks' pieces, once there has been an update."""
+        kinds = {*self._kinds(), *moment_names(self.settings)}
+        return len(kinds) * sum(shape.numel() for shape in self.shapes.values())
 
     def weight(self, name: str) -> Tensor:
-        """A trained one, whole and in fp32. It takes every rank."""
+        """Returns a trained weight, unsharded and in fp32. Every rank must call this."""
         return self._get(self.parameters[name], WEIGHT)
 
     def load(self, read: TensorReader, state: dict[str, Any]) -> None:
-        """`state` is what `state_dict` gave; an empty one starts the optimizer afresh."""
+        """`state` comes from `state_dict`. An empty one resets the optimizer."""
         self.updates = state.get("updates", 0)
         self._reset_moments()
         for kind in self._kinds(state):
@@ -116,11 +156,11 @@ class Engine(ABC):
         return {"updates": self.updates, "scaler": self._scaler_state()}
 
     def unsharded(self) -> AbstractContextManager[Any]:
-        """The model with its parameters whole on this rank, for use without gradients."""
+        """Provides the model with its full parameters on this rank, for use without gradients."""
         return self._copy.filled(layerwise=False) if self._copy else nullcontext(self.model)
 
     def layerwise(self) -> AbstractContextManager[Any]:
-        """Like `unsharded`, for passes that all ranks make in step. No rank then holds more than a layer."""
+        """Like `unsharded`, but gathers one layer at a time, so all ranks must make their passes in lockstep."""
         return self._copy.filled(layerwise=True) if self._copy else self.unsharded()
 
     @property
@@ -129,7 +169,7 @@ class Engine(ABC):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Makes the trained model's own parameters whole, for export."""
+        """Unshards the trained model's own parameters, for export."""
         yield
 
     @property
@@ -138,20 +178,8 @@ class Engine(ABC):
         return state["scale"] if state else None
 
     def _kinds(self, state: dict[str, Any] | None = None) -> list[str]:
-        """Of the tensors that are saved, or that are loaded with `state`."""
+        """Returns the kinds of tensor to save, or to load with `state`."""
         return [WEIGHT, *(moment_names(self.settings) if self.updates else [])]
-
-    def _conclude(self, sums: dict[str, Tensor], lr_factor: float) -> StepResult:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor
-        metrics = dict(zip(sums, self._read(self.world.sum_(torch.stack(list(sums.values())))), strict=True))
-        scale = self.loss_scale
-        norm = self._update()
-        self._renew_compute_copies()
-        self.updates += norm is not None
-        finite = all(map(math.isfinite, metrics.values()))
-        fell = scale is not None and (self.loss_scale or 0) < scale
-        return StepResult(metrics | {"grad_norm": norm or 0.0}, norm is None, finite, self.loss_scale, fell)
 
     def _renew_compute_copies(self) -> None:
         if self.world.backend.is_launch_bound and not self.shards_weights:
@@ -159,39 +187,12 @@ class Engine(ABC):
         else:
             drop_compute_copies(self.model, frozen_too=False)
 
-    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
-        """Runs the backward passes. Returns this rank's part of each statistic, still on the device."""
-        work = [(term, *micro) for term in terms for micro in self._micro_batches(term)]
-        sums: dict[str, Any] = defaultdict(float)
-        for index, (term, micro_batch, real) in enumerate(work):
-            statistics: dict[str, Tensor] = {}
-            # Gradients are averaged over the ranks, and the loss is wanted per token of the whole batch.
-            weight = real * self.replicas / term.count
-            self._backward((term.loss, micro_batch, weight, statistics), last=index == len(work) - 1)
-            for name, value in statistics.items():
-                sums[name] += value.float() * (real / term.count / (self.world.size // self.replicas))
-        return sums
-
     def _read(self, statistics: Tensor) -> list[float]:
-        """Waits for the backward passes. An engine may fetch what its `_update` needs in the same wait."""
+        """Copies the statistics to the host, which syncs. An engine may read what `_update` needs in the same sync."""
         return statistics.tolist()
-
-    def _micro_batches(self, term: Term) -> list[tuple[list[Any], bool]]:
-        """This rank's micro-batches. All ranks must run as many, so some run a stand-in that counts for nothing."""
-        plans = micro_batches([len(example) for example in term.examples], self.replicas, self.token_budget)
-        mine = [([term.examples[index] for index in group], True) for group in plans[self.replica]]
-        return mine + [([min(term.examples, key=len)], False)] * (max(map(len, plans)) - len(mine))
 
     @abstractmethod
     def describe(self) -> str: ...
-
-    @abstractmethod
-    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
-        """Runs the `LossModule` and its backward pass."""
-
-    @abstractmethod
-    def _update(self) -> float | None:
-        """Clips and steps. Returns the gradient's norm, or None if it was not finite and the step was skipped."""
 
     @abstractmethod
     def _get(self, parameter: nn.Parameter, kind: str) -> Tensor: ...
@@ -201,7 +202,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _scaler_state(self) -> dict[str, Any] | None:
-        """fp16's loss scale, and the steps since it last overflowed."""
+        """Returns fp16's loss scale, and the number of steps since it last overflowed."""
 
     @abstractmethod
     def _load_scaler(self, state: dict[str, Any] | None) -> None: ...

@@ -21,13 +21,13 @@ from rlhf.errors import RunError, brief
 from rlhf.models.structure import layer_stacks
 from rlhf.models.weights.gathered import GatheredCopy
 from rlhf.models.weights.precision import Precision
-from rlhf.training.engines.base import WEIGHT, Engine, LossModule, Piece, TensorReader
+from rlhf.training.engines.base import WEIGHT, Engine, LossArguments, LossModule, Piece, TensorReader
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
 from rlhf.training.optimizers import parameter_groups, torch_optimizer
 from rlhf.world import World, is_sharded
 
 
-def _accelerator(values: dict[str, Any], precision: Precision) -> Any:
+def _accelerator(values: dict[str, Any], precision: Precision) -> Accelerator:
     AcceleratorState._reset_state()  # a script may train more than once
     # The launcher's own settings are already in `values`, and Accelerate refuses to see them twice.
     with patch_environment(ACCELERATE_CONFIG_DS_FIELDS="", ACCELERATE_USE_DEEPSPEED="true"):
@@ -49,7 +49,7 @@ class DeepSpeedEngine(Engine):
         groups._WORLD_GROUP = torch.distributed.new_group(timeout=timedelta(seconds=config.train.timeout))
         self.optimizer = self._make_optimizer(parameter_groups(model, self.settings))
         if self.stage == 3:
-            # The ranks sample from a whole copy: they need not keep in step, and it is ten times faster.
+            # Each rank samples from an unsharded copy: that needs no lockstep, and is ten times faster.
             self._copy = GatheredCopy(model, self._fetch, precision.weight_dtype, world.device)
             self._all = dict(model.named_parameters())
             self._shard(accelerator.state.deepspeed_plugin.deepspeed_config, precision.weight_dtype)
@@ -67,10 +67,9 @@ class DeepSpeedEngine(Engine):
             self._first_scale = self.scaler.cur_scale
 
     def describe(self) -> str:
-        place = ", offloaded to the CPU" * self.offloads
-        return (
-            f"DeepSpeed ZeRO-{self.engine.zero_optimization_stage()} with {type(self.zero.optimizer).__name__}{place}"
-        )
+        place = ", offloaded to the CPU" if self.offloads else ""
+        stage, optimizer = self.engine.zero_optimization_stage(), type(self.zero.optimizer).__name__
+        return f"DeepSpeed ZeRO-{stage} with {optimizer}{place}"
 
     def load(self, read: TensorReader, state: dict[str, Any]) -> None:
         super().load(read, state)
@@ -88,24 +87,24 @@ class DeepSpeedEngine(Engine):
             return
         for kind in self._kinds():
             for name, parameter in self.parameters.items():
-                if run := self._own_run(parameter, kind):
-                    yield Piece(f"{kind}/{name}", self.shapes[name], *run)
+                if shard := self._local_shard(parameter, kind):
+                    yield Piece(f"{kind}/{name}", self.shapes[name], *shard)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         if self.stage == 3:
             # The run is over, so the parameters become ordinary ones again, on the host of rank 0.
-            whole = {}
+            full = {}
             for parameter in self.model.parameters():
                 with deepspeed.zero.GatheredParameters(parameter):
-                    whole[parameter] = parameter.data.to("cpu", copy=True) if self.world.is_main else torch.empty(0)
+                    full[parameter] = parameter.data.to("cpu", copy=True) if self.world.is_main else torch.empty(0)
             self.engine.destroy()
-            for parameter, values in whole.items():
+            for parameter, values in full.items():
                 parameter.data = values
         yield
 
     def _shard(self, values: dict[str, Any], dtype: torch.dtype) -> None:
-        """A block at a time, where DeepSpeed would first put the whole model on the device."""
+        """Shards one block at a time. DeepSpeed would first put the full model on the device."""
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.world.device)
         for module in (*(block for stack in layer_stacks(self.model) for block in stack), self.model):
@@ -119,8 +118,8 @@ class DeepSpeedEngine(Engine):
         with deepspeed.zero.GatheredParameters(shard := self._all[name]):
             return shard.data.clone()
 
-    def _own_run(self, parameter: Any, kind: str) -> tuple[int, Tensor] | None:
-        """Where this rank's values start in the flattened tensor, and those values."""
+    def _local_shard(self, parameter: Any, kind: str) -> tuple[int, Tensor] | None:
+        """Returns the offset of this rank's shard in the flattened tensor, and the shard."""
         key = None if kind == WEIGHT else kind
         if self.stage == 3:
             shard, _ = self.zero._get_fp32_opt_state_partition(parameter, False, key)
@@ -143,7 +142,7 @@ class DeepSpeedEngine(Engine):
                 "remove `offload_optimizer` from the DeepSpeed file."
             ) from error
 
-    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
+    def _backward(self, arguments: LossArguments, last: bool) -> None:
         self.engine.set_gradient_accumulation_boundary(last)
         self.engine.backward(self.engine(*arguments), scale_wrt_gas=False)
         if not last:
@@ -158,7 +157,7 @@ class DeepSpeedEngine(Engine):
     def _forget_beta_powers(self) -> None:
         """CPU Adam keeps beta^step as a running product, which a resumed run would not match in the last bit.
 
-        An update of a dummy at a far-off step makes it compute the powers afresh.
+        Updating a dummy at a distant step forces it to recompute the powers.
         """
         dummies = [torch.ones(1) for _ in range(4)]
         adam = self.optimizer
@@ -170,9 +169,10 @@ class DeepSpeedEngine(Engine):
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
     def _set(self, parameter: Any, kind: str, value: Tensor) -> None:
-        if self.stage == 3 and (run := self._own_run(parameter, kind)):
+        if self.stage == 3 and (local := self._local_shard(parameter, kind)):
             # DeepSpeed's own setter fails on a parameter whose size the rank count does not divide.
-            run[1].copy_(value.flatten()[run[0] :][: len(run[1])])
+            start, shard = local
+            shard.copy_(value.flatten()[start:][: len(shard)])
         elif kind == WEIGHT:
             zero.safe_set_full_fp32_param(parameter, value)
         else:

@@ -65,7 +65,7 @@ class DeepSpeedSettings:
 
     @property
     def precision(self) -> str | None:
-        """The 16-bit type that the file switches on, if any."""
+        """The 16-bit dtype that the file switches on, if any."""
         return next((name for name in ("bf16", "fp16") if self._flat.get(f"{name}.enabled")), None)
 
     def allows(self, precision: Precision) -> bool:
@@ -74,13 +74,13 @@ class DeepSpeedSettings:
         return not self.precision
 
     def fill_in(self, config: Config, world: World) -> Config:
-        """The config, with the file's values for the keys that it leaves at their defaults."""
+        """Returns the config, with the file's values for the keys that the config leaves at their defaults."""
         if self.precision == "fp16" and not world.backend.prefers_half:
             log.warning("%s switches on fp16, which DeepSpeed cannot run on a CPU, so that is ignored.", self.origin)
             del self.values["fp16"]["enabled"]
         merged = Merged()
         merged.add(Layer(config.model_dump(exclude_unset=True), "the run config"))
-        for key, theirs, name, _ in self._claims(config, world.size):
+        for key, theirs, name, _ in self._shared_settings(config, world.size):
             if tuple(name.split(".")) not in merged.sources and "must divide" not in str(theirs):
                 merged.set(name, (theirs or None) if key == "gradient_clipping" else theirs, f"{self.origin}: `{key}`")
         return validate(merged)
@@ -102,7 +102,7 @@ class DeepSpeedSettings:
         if self.offloads_optimizer or not world.backend.has_own_memory:
             with problems.collect():
                 _check_compiler()
-        for key, theirs, name, ours in self._claims(config, world.size):
+        for key, theirs, name, ours in self._shared_settings(config, world.size):
             if theirs != ours:
                 problems.add(
                     f"{self.origin}: `{key}` is {theirs}, but `{name}` is {ours}. "
@@ -111,13 +111,13 @@ class DeepSpeedSettings:
         problems.raise_any()
 
     def resolved(self, config: Config, precision: Precision, ranks: int) -> dict[str, Any]:
-        """What DeepSpeed is given. The engine cuts the micro-batches and says when to step, so the batch is nominal."""
+        """Returns DeepSpeed's config. Its batch sizes are nominal, since our engine splits batches and times steps."""
         values = {
             key: value for key, value in copy.deepcopy(self.values).items() if key not in ("optimizer", "scheduler")
         }
         for name in ("bf16", "fp16"):
             values.setdefault(name, {})["enabled"] = precision.half_weights and precision.name == name
-        # The guards read every overflow that does not lower the scale as a fault, and inputs are ids, not floats.
+        # The guards treat any overflow that does not lower the scale as a fault. Inputs are ids, so need no cast.
         values["fp16"] |= {"hysteresis": 1, "auto_cast": False}
         values["bf16"]["check_grad_overflow"] = True
         values["zero_optimization"].setdefault("reduce_bucket_size", 2**25)
@@ -130,7 +130,7 @@ class DeepSpeedSettings:
         }
 
     def check_keys(self) -> None:
-        """DeepSpeed itself would object only once the weights have loaded. Importing it takes seconds."""
+        """Validates the ZeRO keys, which DeepSpeed would do only after the weights load. The import takes seconds."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
         try:
@@ -143,8 +143,8 @@ class DeepSpeedSettings:
     def _flat(self) -> dict[str, Any]:
         return flatten(self.values)
 
-    def _claims(self, config: Config, ranks: int) -> list[tuple[str, Any, str, Any]]:
-        """Each value that both the file and the config state: its key and value there, and its key and value here."""
+    def _shared_settings(self, config: Config, ranks: int) -> list[tuple[str, Any, str, Any]]:
+        """Lists the settings that both state, as (file's key, file's value, config's key, config's value)."""
         flat, optimizer, size = self._flat, config.optimizer, config.train.batch_size
         if kind := flat.get("optimizer.type"):
             flat["optimizer.type"] = _OPTIMIZERS.get(str(kind).lower(), kind)
@@ -177,7 +177,7 @@ class DeepSpeedSettings:
 
 
 def _divides(factor: Any, ranks: int, batch: int) -> bool:
-    """Whether the one batch number that is left to derive comes out whole and at least 1."""
+    """Whether the remaining batch setting, which is derived from the others, is a positive integer."""
     return isinstance(factor, int) and factor >= 1 and (factor == 1 or batch % (factor * ranks) == 0)
 
 

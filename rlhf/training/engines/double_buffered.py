@@ -29,7 +29,7 @@ class _Batch:
 
 
 class DoubleBufferedEngine(PipelineEngine):
-    """A step reports the batch before its own. The optimizer's handles point at the newer version of the weights."""
+    """Each step reports the previous batch's result. The optimizer's handles point at the newer weights."""
 
     lag = 2
 
@@ -42,22 +42,22 @@ class DoubleBufferedEngine(PipelineEngine):
         ]
         self._copies = [{layer: copy.copy(layer.compute_copy) for layer in copy_holders(model)} for _ in range(2)]
         self._newer, self._scales = 0, [self.scale] * 2
-        self._open: _Batch | None = None  # whose last passes are still to come
+        self._in_flight: _Batch | None = None  # the batch whose last passes have yet to run
         self._unreported: StepResult | None = None
 
     def settle(self) -> None:
         """Drains the pipeline, which changes no result."""
-        if batch := self._open:
+        if batch := self._in_flight:
             self._ticks([*batch.work, *[None] * len(batch.work)])
-            self._open, self._unreported = None, self._apply(batch)
+            self._in_flight, self._unreported = None, self._apply(batch)
 
     def state_dict(self) -> dict[str, Any]:
         older = {"scale": self._scales[1 - self._newer], "unreported": self._unreported and asdict(self._unreported)}
         return super().state_dict() | {PREVIOUS: older}
 
     def load(self, read: TensorReader, state: dict[str, Any]) -> None:
-        """From another engine's checkpoint, both versions start alike, as at the start of a run."""
-        self._open = None
+        """From another engine's checkpoint, both weight versions start out equal, as at the start of a run."""
+        self._in_flight = None
         super().load(read, state)
         older = state.get(PREVIOUS, {})
         self._scales[self._newer], self._scales[1 - self._newer] = self.scale, older.get("scale", self.scale)
@@ -70,41 +70,42 @@ class DoubleBufferedEngine(PipelineEngine):
             compute_copy.tensor = None
 
     def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
-        # While the batch before is open, its update is still to come, and so the newer weights are one update behind.
-        version = self._newer if self._open else 1 - self._newer
-        earlier, self._open = self._open, _Batch(self.split_micro_batches(terms, self._scales[version]), lr_factor)
-        for micro_batch in self._open.work:
+        # While the previous batch is in flight its update is pending, so the newer weights are one update behind.
+        version = self._newer if self._in_flight else 1 - self._newer
+        work = self.split_micro_batches(terms, self._scales[version])
+        earlier, self._in_flight = self._in_flight, _Batch(work, lr_factor)
+        for micro_batch in work:
             micro_batch.version = version
-        self._ticks([*(earlier.work if earlier else [None] * len(self._open.work)), *self._open.work])
+        self._ticks([*(earlier.work if earlier else [None] * len(work)), *work])
         result, self._unreported = self._apply(earlier) if earlier else self._unreported, None
         return result or StepResult({}, False, True, self.loss_scale, False)
 
     def _ticks(self, line: list[MicroBatch | None]) -> None:
-        """`line` holds the batch before and this one. A micro-batch moves on by a stage at each tick."""
+        """`line` holds the previous batch and this one. A micro-batch advances by one stage at each tick."""
         forward_lag, backward_lag = self.index, 2 * (self.pipeline.stages - 1) - self.index
         for tick in range(len(line) // 2, len(line)):
-            going, coming, gradient = line[tick - forward_lag], line[tick - backward_lag], None
-            if going:
-                self._use(going.version)
-                self._forward(going)
-            output = going.output if going else None
-            if coming:
-                self._use(coming.version)
-                gradient = self._backward_pass(coming)
-                self.stage.catch_up()
-            next_going = None if self.stage.is_first else line[tick + 1 - forward_lag]
-            next_coming = None if self.stage.is_last else line[tick + 1 - backward_lag]
-            receives = [(self._room_for_input(next_going), -1), (self._room_for_upstream(next_coming), +1)]
+            forward, backward, gradient = line[tick - forward_lag], line[tick - backward_lag], None
+            if forward:
+                self._use(forward.version)
+                self._forward(forward)
+            output = forward.output if forward else None
+            if backward:
+                self._use(backward.version)
+                gradient = self._backward_pass(backward)
+                self.stage.run_postponed()
+            next_forward = None if self.stage.is_first else line[tick + 1 - forward_lag]
+            next_backward = None if self.stage.is_last else line[tick + 1 - backward_lag]
+            receives = [(self._input_buffer(next_forward), -1), (self._upstream_buffer(next_backward), +1)]
             self._exchange([(output, +1), (gradient, -1)], receives)
 
     def _apply(self, batch: _Batch) -> StepResult:
-        """The batch ran on the older version, which is now free to become the newest."""
+        """Applies a batch's update. It ran on the older weights, whose buffer is now free to hold the newest."""
         self._newer, self._scale_of_batch = batch.work[0].version, batch.work[0].scale
         for parameter, handle in self.handles.items():
             weight = self._versions[self._newer][parameter]
             handle.data, handle.grad, weight.grad = weight.data.copy_(handle.data), weight.grad, None
         self._use(self._newer)
-        result = self._conclude(self._sum_up(batch.work), batch.lr_factor)
+        result = self._apply_gradients(self._all_reduce(batch.work), batch.lr_factor)
         self._scales[self._newer] = self.scale
         return result
 
@@ -121,7 +122,7 @@ class DoubleBufferedEngine(PipelineEngine):
         return self._scale_of_batch
 
     def _kinds(self, state: dict[str, Any] | None = None) -> list[str]:
-        return super()._kinds() + [PREVIOUS] * (state is None or PREVIOUS in state)
+        return [*super()._kinds(), PREVIOUS] if state is None or PREVIOUS in state else super()._kinds()
 
     def _local(self, parameter: nn.Parameter, kind: str) -> Tensor:
         return self._versions[1 - self._newer][parameter].data if kind == PREVIOUS else super()._local(parameter, kind)

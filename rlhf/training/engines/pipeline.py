@@ -1,4 +1,4 @@
-"""Pipeline parallelism for SFT: each rank holds a run of layers, and micro-batches flow through them.
+"""Pipeline parallelism for SFT: each rank holds consecutive layers, and micro-batches flow through them.
 
 The schedules are our own. PyTorch's pad every micro-batch to one shape, and its zero-bubble ones run a backward pass
 twice, which the fused head cannot.
@@ -22,11 +22,11 @@ from rlhf.training.engines.stage import MicroBatch, Stage
 from rlhf.training.optimizers import total_norm
 from rlhf.world import World
 
-Transfers = list[tuple[Tensor | None, int]]  # each with the stage that it goes to or comes from, as +1 or -1
+Transfers = list[tuple[Tensor | None, int]]  # each tensor with the offset of the peer stage, +1 or -1
 
 
 class PipelineEngine(TorchEngine):
-    """1F1B, or ZB-H1 (Qi et al. 2024), where the weights' gradients wait until they fill a bubble."""
+    """Runs 1F1B, or ZB-H1 (Qi et al. 2024), which defers the weight gradients to fill pipeline bubbles."""
 
     def __init__(self, model: Any, config: Config, world: World, precision: Precision) -> None:
         self.pipeline, self.index = config.pipeline, world.rank % config.pipeline.stages
@@ -38,27 +38,27 @@ class PipelineEngine(TorchEngine):
         grid, timeout = torch.arange(world.size).view(-1, self.pipeline.stages), config.train.timeout
         self.replica, self.replicas = world.rank // self.pipeline.stages, len(grid)
         self._stages = world.subgroup(grid.tolist(), timeout)
-        # By how many stages hold a weight: all the ranks that do.
+        # The groups that all-reduce a weight's gradient, keyed by how many stages hold the weight.
         self._holding = {
             1: world.subgroup(grid.t().tolist(), timeout),
             2: world.subgroup([grid[:, [0, -1]].flatten().tolist()], timeout),
         }
         dist.barrier(self._stages)  # NCCL wants every rank in a group's first call
-        self._marks: list[Any] = []
+        self._times: list[Any] = []
         if self.pipeline.schedule == "zero_bubble":
             self.stage.postpone_weight_gradients()
 
     def describe(self) -> str:
         name = {"1f1b": "1F1B", "zero_bubble": "zero-bubble", "2bw": "2BW"}[self.pipeline.schedule]
-        copies = f", in {self.replicas} replicas" * (self.replicas > 1)
+        copies = f", in {self.replicas} replicas" if self.replicas > 1 else ""
         sizes = f"{self.pipeline.stages} stages and {self.pipeline.micro_batches} micro-batches"
         return f"a {name} pipeline of {sizes}{copies}"
 
     def step(self, terms: list[Term], lr_factor: float) -> StepResult:
-        start, self._marks = self.world.backend.now(), []
+        start, self._times = self.world.backend.now(), []
         result = self._step(terms, lr_factor)
         backend = self.world.backend
-        busy = sum(backend.seconds_between(*pair) for pair in zip(self._marks[::2], self._marks[1::2], strict=True))
+        busy = sum(backend.seconds_between(*pair) for pair in zip(self._times[::2], self._times[1::2], strict=True))
         shares = self.world.gather(1 - busy / backend.seconds_between(start, backend.now()))
         result.metrics["time/bubble_share"] = sum(shares) / len(shares)
         return result
@@ -77,46 +77,46 @@ class PipelineEngine(TorchEngine):
 
     def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
         work, stage = self.split_micro_batches(terms, self.scale), self.stage
-        ahead = self.pipeline.stages - 1 - self.index  # forward passes before the first backward one
+        ahead = self.pipeline.stages - 1 - self.index  # the warm-up: forward passes before the first backward pass
         for micro_batch in work[:ahead]:
-            self._exchange([], [(self._room_for_input(micro_batch), -1)])
+            self._exchange([], [(self._input_buffer(micro_batch), -1)])
             self._forward(micro_batch)
             self._exchange([(micro_batch.output, +1)], [])
-        self._exchange([], [(self._room_for_input(work[ahead]), -1)])
+        self._exchange([], [(self._input_buffer(work[ahead]), -1)])
         for number, micro_batch in enumerate(work):
             coming, next_one = (work[at] if at < len(work) else None for at in (number + ahead, number + ahead + 1))
             if coming:
                 self._forward(coming)
-            self._exchange([(coming.output if coming else None, +1)], [(self._room_for_upstream(micro_batch), +1)])
+            self._exchange([(coming.output if coming else None, +1)], [(self._upstream_buffer(micro_batch), +1)])
             gradient = self._backward_pass(micro_batch)
-            under_way = self._start_exchange([(gradient, -1)], [(self._room_for_input(next_one), -1)])
+            requests = self._start_exchange([(gradient, -1)], [(self._input_buffer(next_one), -1)])
             with self._busy():
-                stage.catch_up(leaving=self.index if number + 1 < len(work) else 0)
-            for request in under_way:
+                stage.run_postponed(leaving=self.index if number + 1 < len(work) else 0)
+            for request in requests:
                 request.wait()
-        return self._conclude(self._sum_up(work), lr_factor)
+        return self._apply_gradients(self._all_reduce(work), lr_factor)
 
     def split_micro_batches(self, terms: list[Term], scale: float) -> list[MicroBatch]:
-        """A short last batch leaves some empty. They run a stand-in that counts for nothing."""
+        """A short last batch leaves some micro-batches empty. Those run a dummy example with weight 0."""
         (term,), count = terms, self.pipeline.micro_batches
         ordered = sorted(term.examples, key=len)
         parts = [ordered[self.replica :: self.replicas][index::count] for index in range(count)]
         return [MicroBatch(term.loss, part or ordered[:1], bool(part) / term.count, scale) for part in parts]
 
-    def _room_for_input(self, micro_batch: MicroBatch | None) -> Tensor | None:
+    def _input_buffer(self, micro_batch: MicroBatch | None) -> Tensor | None:
         if micro_batch is None or self.stage.is_first:
             return None
         micro_batch.received = self.stage.empty_states(micro_batch)
         return micro_batch.received
 
-    def _room_for_upstream(self, micro_batch: MicroBatch | None) -> Tensor | None:
+    def _upstream_buffer(self, micro_batch: MicroBatch | None) -> Tensor | None:
         if micro_batch is None or self.stage.is_last:
             return None
         micro_batch.upstream = self.stage.empty_states(micro_batch)
         return micro_batch.upstream
 
     def _start_exchange(self, sends: Transfers, receives: Transfers) -> list[dist.Work]:
-        """At once, so that two neighbours never wait for each other."""
+        """Starts all sends and receives as one batch, so that two neighbours cannot deadlock."""
         operations = [
             dist.P2POp(operation, tensor.detach().contiguous(), self.world.rank + side, self._stages)
             for operation, transfers in ((dist.isend, sends), (dist.irecv, receives))
@@ -131,9 +131,9 @@ class PipelineEngine(TorchEngine):
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        self._marks.append(self.world.backend.now())
+        self._times.append(self.world.backend.now())
         yield
-        self._marks.append(self.world.backend.now())
+        self._times.append(self.world.backend.now())
 
     def _forward(self, micro_batch: MicroBatch) -> None:
         with self._busy():
@@ -143,8 +143,8 @@ class PipelineEngine(TorchEngine):
         with self._busy():
             return self.stage.backward(micro_batch)
 
-    def _sum_up(self, work: list[MicroBatch]) -> dict[str, Tensor]:
-        """Adds up each gradient over the ranks that hold its weight. Returns this rank's part of the loss."""
+    def _all_reduce(self, work: list[MicroBatch]) -> dict[str, Tensor]:
+        """All-reduces each gradient over the ranks that hold its weight. Returns this rank's part of the loss."""
         for parameter, handle in self.handles.items():
             if self.index in (holders := self.stage.holders[parameter]) and len(holders) * self.replicas > 1:
                 handle.grad = torch.zeros_like(handle) if handle.grad is None else handle.grad

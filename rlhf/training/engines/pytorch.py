@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import Config
 from rlhf.models.weights.precision import Precision
-from rlhf.training.engines.base import WEIGHT, Engine, LossModule
+from rlhf.training.engines.base import WEIGHT, Engine, LossArguments, LossModule
 from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
 from rlhf.world import World
 
-_FIRST_SCALE, _LEAST_SCALE = 2.0**16, 1.0
+_FIRST_SCALE, _MIN_SCALE = 2.0**16, 1.0
 _GROWTH_INTERVAL = 1000
 
 
@@ -25,18 +25,18 @@ class TorchEngine(Engine):
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
         self.module: Any = self._wrapped(LossModule(model))
-        # What the optimizer steps in place of each parameter.
+        # The optimizer updates these handles in place of the parameters, which a subclass may shard or swap.
         self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
         groups = [
             g | {"params": [self.handles[p] for p in g["params"]]} for g in parameter_groups(model, self.settings)
         ]
         self.optimizer = fastest_optimizer(groups, self.settings)
-        world.backend.allow_sparse_gradients(model, self.optimizer, world.size == 1)  # ranks add up whole ones
+        world.backend.allow_sparse_gradients(model, self.optimizer, world.size == 1)  # all-reduce needs dense ones
         self.scales = precision.name == "fp16"
         self._load_scaler(None)
 
     def describe(self) -> str:
-        return f"PyTorch{' DDP' * (self.world.size > 1)} with {type(self.optimizer).__name__}"
+        return f"PyTorch{' DDP' if self.world.size > 1 else ''} with {type(self.optimizer).__name__}"
 
     def _wrapped(self, module: LossModule) -> nn.Module:
         if self.world.size == 1:
@@ -57,7 +57,7 @@ class TorchEngine(Engine):
         *values, self._scaled_norm = torch.cat([statistics, norm[None]]).tolist()
         return values
 
-    def _backward(self, arguments: tuple[Any, ...], last: bool) -> None:
+    def _backward(self, arguments: LossArguments, last: bool) -> None:
         with nullcontext() if last or self.world.size == 1 else self.module.no_sync():
             (self.module(*arguments) * self.scale).backward()
 
@@ -67,7 +67,7 @@ class TorchEngine(Engine):
         if finite:
             divisor = used * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
             if self.optimizer.defaults.get("fused"):
-                # The fused kernel divides as it reads, which spares a pass over the gradients.
+                # The fused kernel divides as it reads, which saves a pass over the gradients.
                 self.optimizer.grad_scale = torch.full((), divisor, device=self.world.device)
             else:
                 torch._foreach_div_(self._gradients(), divisor)
@@ -76,19 +76,19 @@ class TorchEngine(Engine):
         if self.scales:
             self.clean_steps = self.clean_steps + 1 if finite else 0
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
-            self.scale = max(self.scale * growth, _LEAST_SCALE)
+            self.scale = max(self.scale * growth, _MIN_SCALE)
         return norm if finite else None
 
     def _used_scale(self) -> float:
-        """By which the present gradients are too large."""
+        """Returns the loss scale that the current gradients were computed with."""
         return self.scale
 
     def _reset_moments(self) -> None:
         super()._reset_moments()
-        self.optimizer.load_state_dict(self.optimizer.state_dict())  # so that it drops what it knew of the moments
+        self.optimizer.load_state_dict(self.optimizer.state_dict())  # clears what it cached about the moments
 
     def _local(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        """As much of it as this rank holds."""
+        """Returns this rank's shard of a weight or moment."""
         if kind == WEIGHT:
             return self.handles[parameter].detach()
         state = self.optimizer.state[handle := self.handles[parameter]]

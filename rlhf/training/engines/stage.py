@@ -1,4 +1,4 @@
-"""One rank's run of a pipeline's layers, and the passes of a micro-batch through it."""
+"""One rank's stage of a pipeline, and the forward and backward pass of a micro-batch through it."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,13 +19,13 @@ from rlhf.types import Tokens
 
 @dataclass
 class MicroBatch:
-    """Every rank knows the examples, so only hidden states and their gradients travel."""
+    """Every rank has the examples, so only hidden states and their gradients are sent."""
 
     loss: Loss
     examples: list[Tokens]
     weight: float
     scale: float
-    version: int = 0  # of the weights, where there are two
+    version: int = 0  # which of 2BW's two weight versions it runs on
     statistics: dict[str, Tensor] = field(default_factory=dict)
     received: Tensor | None = None
     output: Tensor | None = None
@@ -33,12 +33,12 @@ class MicroBatch:
 
 
 class Stage:
-    """Runs the whole Hugging Face body, in which other stages' modules only hand their input on."""
+    """Runs the entire Hugging Face body, with the other stages' modules replaced by pass-throughs."""
 
     def __init__(self, model: Any, index: int, count: int, device: torch.device) -> None:
         self.model, self.device, self.is_first, self.is_last = model, device, index == 0, index == count - 1
-        self.holders: dict[nn.Parameter, list[int]] = {}  # the stages of each; a tied embedding has two
-        self.postponed: deque[list[tuple[Tensor, Callable[[], Tensor]]]] = deque()  # for each micro-batch
+        self.holders: dict[nn.Parameter, list[int]] = {}  # each parameter's stages; a tied embedding has two
+        self.postponed: deque[list[tuple[Tensor, Callable[[], Tensor]]]] = deque()  # weight gradients by micro-batch
         self._losses, body = LossModule(model), model.model
         layers = layer_stacks(body)[0]
         places = {layer: number * count // len(layers) for number, layer in enumerate(layers)}
@@ -50,7 +50,7 @@ class Stage:
             for parameter in module.parameters():
                 self.holders[parameter] = sorted({*self.holders.get(parameter, []), place})
             if place != index:
-                module.forward = self._stand_in(module, module is body.get_input_embeddings())
+                module.forward = self._pass_through(module, module is body.get_input_embeddings())
         for parameter, holders in self.holders.items():
             kept = parameter.data if index in holders else parameter.data.new_empty(0)
             parameter.data = kept.to(device, torch.float32, copy=True)
@@ -74,7 +74,7 @@ class Stage:
             micro_batch.output = run_body(self.model.model, layout.ids, layout)
 
     def backward(self, micro_batch: MicroBatch) -> Tensor | None:
-        """Returns the gradient for the stage before."""
+        """Returns the gradient to send to the previous stage."""
         assert micro_batch.output is not None
         self.postponed.append([])
         micro_batch.output.backward(micro_batch.upstream)
@@ -83,14 +83,14 @@ class Stage:
         return None if received is None else received.grad
 
     @torch.no_grad()
-    def catch_up(self, leaving: int = 0) -> None:
-        """Makes the postponed gradients of all micro-batches but the last `leaving`."""
+    def run_postponed(self, leaving: int = 0) -> None:
+        """Computes the postponed weight gradients of all micro-batches but the last `leaving`."""
         while len(self.postponed) > leaving:
             for weight, gradient in self.postponed.popleft():
-                # A matmul may come back transposed, and fused Adam reads a gradient in the order of its weight.
+                # A matmul's result may be transposed, and fused Adam needs a gradient in its weight's memory layout.
                 weight.grad = gradient().contiguous() if weight.grad is None else weight.grad.add_(gradient())
 
-    def _stand_in(self, module: nn.Module, reads_tokens: bool) -> Callable[..., Any]:
+    def _pass_through(self, module: nn.Module, reads_tokens: bool) -> Callable[..., Tensor]:
         if reads_tokens:
             return lambda ids: self._received[None]  # type: ignore[index]
         if isinstance(module, nn.Embedding):  # GPT-2's positions, which the first stage has already added
