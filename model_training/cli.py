@@ -1,4 +1,4 @@
-"""The `rlhf` command. Heavy libraries are imported only once the arguments and the config have passed."""
+"""The `rlhf` command. Heavy libraries are imported only after the arguments and the config are validated."""
 
 import argparse
 import io
@@ -34,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str]) -> int:
     tune_allocator()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console lacks
+        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console cannot encode
     set_up_logging()
     ending = Exit()
     return ending.status_of(lambda: _dispatch(arguments, ending))
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--space", type=Path, required=True, metavar="FILE", help="each key's range or choices, in YAML")
     sub.add_argument("--trials", type=_count, default=20, metavar="N", help="in all (default: %(default)s)")
 
-    sub = command("selftest", "check this machine's fast paths against the plain ones", commands.selftest)
+    sub = command("selftest", "check this machine's fast paths against the reference code", commands.selftest)
     sub.add_argument("--json", action="store_true", help="print one JSON object")
 
     sub = command("init", "write trainer_rl.py and the launcher files", commands.init)
@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("path", help="a file, a folder or a Hub id")
     sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "rl"], default="rl")
     sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
-    sub.add_argument("--model", help="whose tokenizer, template and context to use (default: a stand-in)")
+    sub.add_argument("--model", help="take the tokenizer, template and context of this model (default: a placeholder)")
     sub.add_argument("--max-tokens", type=_count, metavar="N", help="the run's limit (default: as a run derives it)")
     sub.add_argument("--columns", nargs="+", default=[], metavar="OURS=YOURS", help="as in prompt=question")
     for option in ("--lang", "--split", "--subset", "--encoding", "--revision", "--data-dir", "--system"):
@@ -142,7 +142,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--greedy", action="store_true", help="always take the likeliest token")
     sub.add_argument("--samples", type=_count, metavar="K", help="responses to each prompt; adds pass@K")
     sub.add_argument("--pass-reward", metavar="NAME", help="the reward that decides a pass (default: the only one)")
-    sub.add_argument("--pass-at", type=_number, metavar="X", help="the least score that passes (default: 1, of 0 or 1)")
+    sub.add_argument(
+        "--pass-at", type=_number, metavar="X", help="the lowest score that passes (default: 1, of 0 or 1)"
+    )
     sub.add_argument("--json", action="store_true", help="print one object, and all else to stderr")
 
     sub = command("generate", "write scored samples for the training prompts", commands.generate, configured=True)
@@ -158,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         const=0.0,
         metavar="MARGIN",
-        help="preference data: pairs that the reward tells apart by over MARGIN",
+        help="preference data: pairs whose rewards differ by more than MARGIN",
     )
 
     sub = command("export", "make a checkpoint a model that transformers loads", commands.export)

@@ -1,4 +1,4 @@
-"""What each subcommand does. Each imports what it needs, so that the light ones start at once."""
+"""The subcommands. Each does its own imports, so that the light ones start quickly."""
 
 import json
 import logging
@@ -225,13 +225,13 @@ def push(options: Namespace) -> None:
 
 
 def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: str | None = None) -> Config:
-    """With no --configs, that of the model's own run."""
+    """Loads the config. Without --configs, it is the config of the run that trained the model."""
     if is_stored := not options.configs:
         from rlhf.jobs.preflight.own_runs import trusted_config
 
         options.configs = [stored] if (stored := trusted_config(model)) else []
     config = load()
-    # A run that cut nothing had the prompt limit that its response limit left.
+    # If the run truncated nothing, its prompt limit was derived from the old response limit, so derive it again.
     has_new_limit = any(key.endswith("max_new_tokens") for key in options.overrides)
     if is_stored and has_new_limit and config.train.truncation_side == "none":
         options.configs.append({"sampling": {"max_prompt_tokens": "auto"}})
@@ -244,14 +244,14 @@ def _check_pins(options: Namespace, config: Config, *models: str | None) -> None
     for key in ("model.revision", "model.tokenizer"):
         if key in options.overrides and config.model.name not in (None, *models):
             raise InputError(
-                f"--{key} holds only for the config's `model.name`, {config.model.name}. To apply it to {models[0]}, "
+                f"--{key} applies only to the config's `model.name`, {config.model.name}. To apply it to {models[0]}, "
                 f"give `--model.name {models[0]}` too."
             )
 
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Also what a reward's subprocess or a library's C code prints."""
+    """Redirects the file descriptor too, which catches what a subprocess or a library's C code prints."""
     real = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -36,12 +36,12 @@ log = logging.getLogger("rlhf.rewards")
 
 
 class Renderer:
-    """Samples as a reward model's own tokens: it gets text, never the policy's ids."""
+    """Tokenizes samples for a reward model. It starts from text, never from the policy's token ids."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, spec: TokenizedReward, context: int | None, always_ends: bool = False
     ) -> None:
-        """With `always_ends`, even a response that a limit cut is followed by EOS."""
+        """With `always_ends`, even a truncated response is followed by EOS."""
         self.chat, self.input, self.always_ends = ChatFormat(tokenizer), spec.input, always_ends or spec.append_eos
         self.limit, self.may_cut = min(spec.max_tokens or 2**31, context or 2**31), bool(spec.max_tokens)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
@@ -49,7 +49,7 @@ class Renderer:
         self._has_cut = False
 
     def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
-        """The ids and their segments. If they are too long, some of the prompt and the start of the response stay."""
+        """Returns token ids and segment ids. Truncation keeps part of the prompt and the start of the response."""
         if self.input == "sample":
             finished = sample.finished or self.always_ends
             ids, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit, finished)
@@ -59,7 +59,7 @@ class Renderer:
             encoding = self.chat.literal(first, second, framed=True)
             ids, segments = encoding.ids or self.chat.document(""), encoding.type_ids or [0]
             if is_cut := len(ids) > self.limit:
-                kept = _fitting(encoding.sequence_ids, self.limit, is_pair=second is not None)
+                kept = _kept_positions(encoding.sequence_ids, self.limit, is_pair=second is not None)
                 ids, segments = [ids[at] for at in kept], [segments[at] for at in kept]
         if is_cut and not self._has_cut:
             self._has_cut = True
@@ -71,7 +71,7 @@ class Renderer:
         self.chat.template.render(record.messages, {"tools": record.tools or None})
 
     def _conversation(self, sample: Sample) -> Record:
-        """The record's template options are for the policy's template."""
+        """Drops the record's template options, which are meant for the policy's template."""
         record = replace(sample.prompt.record, messages=sample.messages, replies=[], options={})
         uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in record.messages)
         return _with_tools_as_text(record) if uses_tools and not self._renders_tools else record
@@ -96,8 +96,8 @@ class Renderer:
         return False
 
 
-def _fitting(parts: Sequence[int | None], limit: int, is_pair: bool) -> list[int]:
-    """The positions that stay. `parts` says which text each token is of, and is None for those around them."""
+def _kept_positions(parts: Sequence[int | None], limit: int, is_pair: bool) -> list[int]:
+    """Returns the positions that survive truncation. `parts` gives each token's text, or None for special tokens."""
     order = (None, 0, 1) if is_pair else (None, -1, 0)
     frame, prompt, response = ([at for at, own in enumerate(parts) if own == part] for part in order)
     room = max(0, limit - len(frame))
@@ -106,7 +106,7 @@ def _fitting(parts: Sequence[int | None], limit: int, is_pair: bool) -> list[int
 
 
 def _with_tools_as_text(record: Record) -> Record:
-    """Results become the user's turn, since many templates insist that the two take turns."""
+    """Tool results become user turns, since many templates require user and assistant to alternate."""
     messages: list[Message] = []
     for role, run in groupby(record.messages, lambda message: message["role"]):
         lines = [as_line(message) if role in ("tool", "assistant") else message["content"] for message in run]
@@ -115,7 +115,7 @@ def _with_tools_as_text(record: Record) -> Record:
 
 
 class ClassifierScorer:
-    """Built from the model's config, so that mistakes show before any weights load. `load` must come before use."""
+    """Built from the model's config, so that errors show before any weights load. Call `load` before use."""
 
     def __init__(self, spec: ModelReward) -> None:
         self.spec, self.description = spec, describe(spec.model, spec.tokenizer, spec.revision)
@@ -141,12 +141,12 @@ class ClassifierScorer:
         )
         model, precision = load_classifier(self.description, stored_dtype(self.description, options)), options[0]
         if backend.prefers_half and precision != FP32:
-            precision = self._measured(model, options, device, memory.offload_rewards)
+            precision = self._choose_precision(model, options, device, memory.offload_rewards)
         cast_weights(model, precision.weight_dtype)
         self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)
         self.token_budget = memory.micro_batch_tokens
 
-    def _measured(
+    def _choose_precision(
         self, model: PreTrainedModel, options: list[Precision], device: torch.device, offload: bool
     ) -> Precision:
         texts = [np.array(ids[: self.render.limit]) for ids in probe_texts(self.render.chat)]
@@ -155,7 +155,7 @@ class ClassifierScorer:
             scores = wrapped(texts)[:, self.label]
             return (scores - scores.mean()) / scores.std()
 
-        if offload:  # `error_of` then brings each layer over only while it runs
+        if offload:  # `error_of` then moves each layer to the device only while it runs
             for tensor in (*model.get_input_embeddings().parameters(), next(model.parameters()), *model.buffers()):
                 tensor.data = tensor.data.to(device)
         else:

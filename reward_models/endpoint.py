@@ -1,7 +1,7 @@
 """A client for an OpenAI-style chat endpoint.
 
 The `openai` client would not be less code: it sends keys from the environment to any host, follows redirects, limits
-its retries by count, and retries a quota that is used up.
+its retries by count, and retries when the quota is exhausted.
 """
 
 import asyncio
@@ -44,22 +44,22 @@ class Reply:
     text: str
     usable: bool = True  # if not, `text` says why
     refused: bool = False  # the judge or its content filter would not grade this text
-    is_cut: bool = False  # at the limit on its tokens
+    is_cut: bool = False  # the reply was truncated at its token limit
 
 
 class Endpoint:
     def __init__(self, name: str, spec: JudgeReward, all_specs: Sequence[RewardSettings] = ()) -> None:
-        """`all_specs` are the command's rewards, of which another judge may be the one that a key is meant for."""
+        """`all_specs` lists all of the command's rewards, since an API key may be meant for another judge."""
         self.name, self.spec, self.fields = name, spec, RequestFields(spec)
         address = urlsplit(spec.judge)
         path = f"{address.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self.url, self._key = address._replace(path=path).geturl(), _key_for(name, spec, all_specs)
-        # Azure's deployments read a key from a header of their own, and an Entra token, a JWT, from the usual one.
+        # Azure reads an API key from its own header, but an Entra token (a JWT) from `Authorization`.
         is_azure = bool(address.query) and not self._key.value.startswith("eyJ")
         headers = {"api-key": self._key.value} if is_azure else {"Authorization": f"Bearer {self._key.value}"}
         self._headers = headers if self._key.value else {}
         self._has_answered = self._has_warned = False
-        self._accepted: dict[str, Json] | None = None  # the latest request that passed
+        self._accepted: dict[str, Json] | None = None  # the latest request that succeeded
         if self._key.withheld:
             log.warning("%s on the judge `%s`.", self._key.withheld, name)
 
@@ -69,16 +69,16 @@ class Endpoint:
             headers=self._headers,
             follow_redirects=False,  # the key and the data go only where the user sent them
             trust_env=not is_loopback(self.url),  # a proxy would see the key
-            timeout=httpx2.Timeout(self.spec.timeout / 3, connect=10),  # leaves time to ask again
+            timeout=httpx2.Timeout(self.spec.timeout / 3, connect=10),  # leaves time to retry
             limits=httpx2.Limits(max_connections=None),
         ) as client:
             return await gathered([self._ask(client, slots, request) for request in requests])
 
     async def _ask(self, client: httpx2.AsyncClient, slots: asyncio.Semaphore, request: dict[str, Json]) -> Reply:
-        async with slots:  # held while waiting too, so that a busy server gets less
+        async with slots:  # held during backoff too, so that a busy server gets fewer requests
             sent = self.fields.applied_to(request)
             response = await self._post(client, sent)
-            # Once a request has passed, a refusal is about its text, which must not change how others are graded.
+            # After one success, a rejection is about that request's text, and must not change how others are graded.
             while response.status_code in (400, 422):
                 if not self._accepted and (change := self.fields.adapt(sent, response.text)):
                     log.info("The judge `%s` %s.", self.name, change)
@@ -87,18 +87,16 @@ class Endpoint:
                 response = await self._post(client, sent := adapted)
             self._accepted = sent if response.is_success else self._accepted
             reply = self._read(response)
-            if reply.is_cut and (longer := self.fields.with_room_to_reason(sent)):
+            if reply.is_cut and (longer := self.fields.with_reasoning_budget(sent)):
                 return self._read(await self._post(client, longer))
             return reply
 
     async def _post(self, client: httpx2.AsyncClient, request: dict[str, Json]) -> httpx2.Response:
-        """Asks again after what may pass, for a third of the reward's `timeout`."""
+        """Retries transient errors for up to a third of the reward's `timeout`."""
         spent = 0.0
         for attempt in itertools.count():
-            start, wait = (
-                time.monotonic(),
-                min(_FIRST_WAIT * 2 ** min(attempt, 9), _LONGEST_WAIT) * random.uniform(1, 2),
-            )
+            start = time.monotonic()
+            wait = min(_FIRST_WAIT * 2 ** min(attempt, 9), _LONGEST_WAIT) * random.uniform(1, 2)
             try:
                 response = _unwrapped(await client.post(self.url, json=request))
             except httpx2.RequestError as error:
@@ -108,24 +106,22 @@ class Endpoint:
                     raise self._error(f"{cause}. {advice}") from None
             else:
                 self._has_answered = True
-                if not _may_pass(response) or await self._fails_alone(client, response, attempt):
+                if not _is_transient(response) or await self._fails_alone(client, response, attempt):
                     return response
                 cause, advice = f"answered {self._said(response)}", "Try a lower `concurrency`, or a longer `timeout`"
                 if (wait := _retry_after(response) or wait) > self.spec.timeout:
                     raise self._error(f"asks for a wait of {wait:.0f} s, which is above its `timeout`")
-            spent += time.monotonic() - start if attempt else 0  # so a request that hangs is sent again
+            spent += time.monotonic() - start if attempt else 0  # the first is free, so a hung request is retried
             if attempt == self.spec.retries or spent > self.spec.timeout / 3:
                 raise self._error(f"still {cause} after {attempt} `retries` in {spent:.0f} s. {advice}")
             if (spent := spent + wait) > _NOTICEABLE_WAIT and not self._has_warned:
                 self._has_warned = True
-                log.warning(
-                    "The judge `%s` %s. It is asked again for up to %.0f s.", self.name, cause, self.spec.timeout / 3
-                )
+                log.warning("The judge `%s` %s. Retrying for up to %.0f s.", self.name, cause, self.spec.timeout / 3)
             await asyncio.sleep(wait)
         raise AssertionError("the attempts never run out")
 
     async def _fails_alone(self, client: httpx2.AsyncClient, response: httpx2.Response, attempt: int) -> bool:
-        """A lasting 500 may be about one text, which must not hold up the batch. An earlier request tells."""
+        """Whether a persistent 500 is specific to this text, which is checked by resending an earlier request."""
         if response.status_code != 500 or attempt not in (_RETRIES_OF_A_500, self.spec.retries):
             return False
         with suppress(httpx2.RequestError):
@@ -154,7 +150,7 @@ class Endpoint:
         message, reason = choice.get("message") or {}, choice.get("finish_reason")
         if isinstance(text := message.get("content") or "", list):
             text = "".join(part["text"] for part in text if part.get("type") == "text")
-        # A filter that cuts the judge's own words short has not objected to the response.
+        # A filter that truncates the judge's own reply has not objected to the graded response.
         if message.get("refusal") or (str(reason).startswith(_REFUSED) and (reason == "refusal" or not text.strip())):
             return Reply(said, usable=False, refused=True)
         if reason == "length":
@@ -167,7 +163,7 @@ class Endpoint:
         return f"HTTP {response.status_code}, {excerpt(' '.join(self._hidden(response.text).split()), 300)!r}"
 
     def _hidden(self, text: str) -> str:
-        """Servers quote the key when they refuse it. A very short one is a placeholder, and may be part of a reply."""
+        """Redacts the key, which servers quote when they reject it. A very short key is a placeholder, so it stays."""
         return text.replace(self._key.value, "REDACTED") if len(self._key.value) >= 6 else text
 
     def _error(self, cause: str) -> RunError:
@@ -191,13 +187,13 @@ def _unwrapped(response: httpx2.Response) -> httpx2.Response:
     return response
 
 
-def _may_pass(response: httpx2.Response) -> bool:
+def _is_transient(response: httpx2.Response) -> bool:
     is_final = response.headers.get("x-should-retry") == "false" or _OUT_OF_CREDIT.search(response.text)
     return response.status_code in _WORTH_RETRYING and not is_final
 
 
 def _retry_after(response: httpx2.Response) -> float:
-    """In seconds, or 0. The standard header holds a number or a date."""
+    """Returns the wait that the server asks for in seconds, or 0. `Retry-After` holds a number or a date."""
     value = response.headers.get("Retry-After", "")
     with suppress(ValueError):
         return max(0.0, float(response.headers.get("retry-after-ms", "")) / 1000)

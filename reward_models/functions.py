@@ -24,7 +24,7 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Json]] = {
     "output_ids": lambda sample: list(sample.output_ids),
     "finished": lambda sample: sample.finished,
 }
-# Given only to a function that cannot do without them, and if no column has that name.
+# These are passed only if the function requires them and no column has that name.
 _ON_REQUEST: dict[str, forms.Reader] = {
     "prompt_ids": lambda sample: list(sample.prompt.ids),
     "in_reasoning": lambda sample: sample.prompt.opens_reasoning,
@@ -43,9 +43,9 @@ class FunctionScorer:
         append_eos: bool = False,
         environments: bool = False,
     ) -> None:
-        """`environments` says whether each sample comes with its own."""
+        """`environments` says whether each sample comes with its own environment."""
         self.function, self.fixed = function, {"tokenizer": tokenizer, **args}
-        self.ending = (tokenizer.eos_token or "") if append_eos and tokenizer is not None else ""
+        self.eos = (tokenizer.eos_token or "") if append_eos and tokenizer is not None else ""
         target = function.forward if hasattr(function, "named_parameters") else function  # type: ignore[attr-defined]
         try:
             parameters = list(inspect.signature(target).parameters.values())
@@ -58,7 +58,7 @@ class FunctionScorer:
         own = own | ({"environments": lambda sample: sample.turns and sample.turns.environment} if environments else {})
         lowered = {column.lower() for column in columns}
         required = {p.name for p in named if p.default is p.empty and p.name.lower() not in lowered}
-        # A parameter with a default keeps it, unless a column or nothing else can be meant.
+        # A parameter keeps its default, unless it names a column or is `in_reasoning`.
         optional = {p.name for p in named if p.name in lowered or p.name == "in_reasoning"}
         answers = {key: read for key, read in forms.verl_answers(columns).items() if key in required | optional}
         asked = required | (optional - lowered)
@@ -88,7 +88,7 @@ class FunctionScorer:
 
     def __call__(self, samples: Sequence[Sample]) -> Json:
         if self.form != "ours":
-            samples = [replace(sample, output=sample.output + self.ending * sample.finished) for sample in samples]
+            samples = [replace(sample, output=sample.output + self._ending(sample)) for sample in samples]
         call = forms.TrlCall(samples)
         if self.form == "verl":
             return forms.call_each(lambda sample: self._call(call, lambda name: self._value(name, sample)), samples)
@@ -96,13 +96,16 @@ class FunctionScorer:
         return call.completed(result, nan_is_none=self.form == "trl") if self.per_call else result
 
     def _call(self, call: forms.TrlCall, read: Callable[[str], object]) -> object:
-        whole = {name: getattr(call, name) for name in self.per_call} | self.fixed
-        arguments = {name: whole[name] if name in whole else read(name) for name in self.wanted}
+        per_call = {name: getattr(call, name) for name in self.per_call} | self.fixed
+        arguments = {name: per_call[name] if name in per_call else read(name) for name in self.wanted}
         return self.function(*[arguments.pop(p.name, p.default) for p in self.positional], **arguments)
+
+    def _ending(self, sample: Sample) -> str:
+        return self.eos if sample.finished else ""
 
     def _value(self, name: str, sample: Sample) -> object:
         if self.form == "ours" and name in ("samples", "outputs"):
-            return _PER_SAMPLE[name](sample) + self.ending * sample.finished
+            return _PER_SAMPLE[name](sample) + self._ending(sample)
         return self.readers[name](sample) if name in self.readers else forms.cell(sample, name)
 
 
@@ -115,7 +118,7 @@ def from_settings(settings: FunctionReward, context: RewardContext) -> FunctionS
 
 
 def import_function(reference: str, given: Mapping[str, Callable[..., Json]] = {}) -> Callable[..., Json]:
-    """`given` holds functions that were passed in Python, under the names that stand for them."""
+    """`given` maps placeholder names to the functions that were passed in Python."""
     if reference in given:
         return given[reference]
     found = import_named(reference, "reward function")

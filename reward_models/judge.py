@@ -50,7 +50,7 @@ class JudgeScorer:
 
     async def __call__(self, samples: Sequence[Sample]) -> list[dict[str, Json] | Ungraded | None]:
         cases = [self._case(sample) for sample in samples]
-        # Text that a limit cut has no final answer to compare with a reference.
+        # A truncated response has no final answer to compare with a reference.
         asked = [
             case if sample.finished or not self.spec.reference else None
             for case, sample in zip(cases, samples, strict=True)
@@ -63,9 +63,7 @@ class JudgeScorer:
 
         def result(case: str | None) -> dict[str, Json] | Ungraded:
             if case and replies[case].refused:
-                return Ungraded(
-                    float(self.spec.weight < 0)
-                )  # the worst grade, which under a negative weight is the top
+                return Ungraded(float(self.spec.weight < 0))  # the worst grade, which is 1 under a negative weight
             if (grade := grades[case] if case else 0.0) is None:
                 return Ungraded(None)
             return {"score": grade, "failed": False}
@@ -73,7 +71,7 @@ class JudgeScorer:
         return [result(sent) if case else None for case, sent in zip(cases, asked, strict=True)]
 
     def _case(self, sample: Sample) -> str | None:
-        """The data to be graded, as JSON. None if the record has no reference."""
+        """Returns the data to grade as JSON, or None if the record lacks its reference answer."""
         *conversation, response = sample.messages
         case: dict[str, Json] = {"conversation": conversation}
         if column := self.spec.reference:
@@ -86,9 +84,10 @@ class JudgeScorer:
 
     def _request(self, case: str) -> dict[str, Json]:
         spec, label = self.spec, _label(case)
+        reference = ", a correct reference answer" if spec.reference else ""
         instructions = _INSTRUCTIONS.format(
             rubric=spec.rubric or (_REFERENCE_RUBRIC if spec.reference else _RUBRIC),
-            contents=f"conversation so far{', a correct reference answer' * bool(spec.reference)} and the response",
+            contents=f"conversation so far{reference} and the response",
             label=label,
             top=_TOP,
         )
@@ -117,7 +116,7 @@ class JudgeScorer:
                 "leave it out, as in `args: {response_format: null}`."
             )
         if not self.warned:
-            log.warning("%s They are not scored, and `parts/%s/failed` has their share.", summary, self.name)
+            log.warning("%s They are not scored, and `parts/%s/failed` logs their fraction.", summary, self.name)
         self.warned = True
 
 
@@ -126,14 +125,14 @@ def from_settings(settings: JudgeReward, context: RewardContext) -> JudgeScorer:
 
 
 def _label(case: str) -> str:
-    """The grade's name is one that the data does not hold, so a grade that the judge only quotes is never read."""
+    """Picks a key for the grade that the data does not contain, so a grade quoted from the data is never parsed."""
     if not re.search("score", case, re.I):
         return "score"
     return f"score_{hashlib.sha256(case.encode()).hexdigest()[:8]}"
 
 
 def _grade(reply: Reply, label: str) -> float | None:
-    """From 0 to 1. None unless the reply, after any reasoning, gives exactly one grade in its place."""
+    """Parses a grade from 0 to 1. Returns None unless the reply, after any reasoning, has exactly one under `label`."""
     text = reply.text
     if "</think>" in text and not text.lstrip().startswith(("{", "```")):
         text = text.rpartition("</think>")[2]
@@ -151,7 +150,7 @@ def _grade(reply: Reply, label: str) -> float | None:
 
 
 def _objects_in(text: str) -> Iterator[dict[str, Json]]:
-    """The outermost JSON objects, which may stand in a code fence or among words."""
+    """Yields the outermost JSON objects, which may be inside a code fence or surrounded by prose."""
     position = 0
     while (start := text.find("{", position)) >= 0:
         try:

@@ -1,4 +1,4 @@
-"""The optional fields of a judge's request. Providers refuse different ones, and each says which when it does."""
+"""The optional fields of a judge's request. Providers reject different ones, and name the field in their error."""
 
 import re
 
@@ -7,13 +7,13 @@ from rlhf.types import Json
 
 _BRIEF_REPLY, _THINKING_REPLY = 1024, 8192  # tokens; a large limit is refused by a server with a small context
 _REASONING_MODEL_REPLY = 25_000  # what OpenAI advises, since its limit counts the reasoning
-# A field's name alone says nothing: a text that is too long is refused with the name of the limit.
+# A field's name alone is not enough: the error for a text that is too long also names the limit.
 _REFUSAL = re.compile(
     r"unsupported|not support|n't support|unrecognized|unknown|not permitted|not allowed|only allowed|deprecated"
     r"|unavailable|missing field|enabled only|must be one of",
     re.IGNORECASE,
 )
-# The pattern that names each, and what the judge then does. Schema keywords come before the schema itself.
+# For each field: the pattern that finds it in an error, and what to log. Schema keywords come before the schema.
 _CHANGES = {
     "max_tokens": (r"max_tokens", "takes `max_completion_tokens` in place of `max_tokens`"),
     "temperature": (r"temperature", "takes no temperature, so its grades may vary"),
@@ -37,7 +37,7 @@ class RequestFields:
         return {key: value for key, value in fields.items() if value is not None}
 
     def adapt(self, sent: dict[str, Json], refusal: str) -> str | None:
-        """Leaves the refused field out from now on. Returns what changed, if anything did."""
+        """Omits the rejected field from now on. Returns a description of the change, if there was one."""
         for field, (pattern, change) in _CHANGES.items() if _REFUSAL.search(refusal) else ():
             was_sent = field not in self.spec.args and _without(sent, {field}) != sent
             if was_sent and re.search(pattern, refusal, re.IGNORECASE):
@@ -46,8 +46,8 @@ class RequestFields:
                 return change if is_new else None
         return None
 
-    def with_room_to_reason(self, sent: dict[str, Json]) -> dict[str, Json] | None:
-        """For a reply that was cut at a limit that the user did not choose."""
+    def with_reasoning_budget(self, sent: dict[str, Json]) -> dict[str, Json] | None:
+        """Returns the request with a higher token limit, to retry a truncated reply. None if the user set the limit."""
         is_chosen = self.spec.max_tokens or "max_tokens" in self.spec.args
         return sent | {"max_tokens": _THINKING_REPLY} if "max_tokens" in sent and not is_chosen else None
 

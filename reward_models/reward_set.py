@@ -1,4 +1,4 @@
-"""A run's rewards: built from its config, tried before anything expensive happens, and summed by weight."""
+"""A run's rewards: built from its config, tested before anything expensive happens, and summed by weight."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -27,7 +27,7 @@ _TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
 
 
 class RewardSet:
-    """`given` holds functions that were passed in Python, under the names that stand for them in `specs`."""
+    """`given` maps the placeholder names in `specs` to the functions that were passed in Python."""
 
     def __init__(
         self,
@@ -39,19 +39,17 @@ class RewardSet:
         has_environment: bool = False,
         all_specs: Sequence[RewardSettings] = (),
     ) -> None:
-        """`all_specs` are those of the whole command, if it has several sets."""
+        """`all_specs` lists all of the command's rewards, if it has several sets."""
         self.chat, self.world = chat, world
         self.rewards: list[Reward] = []
         problems = Problems()
         for spec, name in zip(specs, reward_names(specs), strict=True):
-            context, on_main = (
-                RewardContext(name, chat, columns, given, has_environment, all_specs or specs),
-                spec.runs_on_main,
-            )
+            context = RewardContext(name, chat, columns, given, has_environment, all_specs or specs)
+            on_main = spec.runs_on_main
             with problems.collect():
                 scorer = spec.scorer(context) if world.is_main or not on_main else None
                 self.rewards.append(
-                    Reward(name, scorer or _elsewhere, spec.weight, on_main, spec.timeout, watched=spec.use == "eval")
+                    Reward(name, scorer or _main_only, spec.weight, on_main, spec.timeout, watched=spec.use == "eval")
                 )
         problems.raise_any()
 
@@ -80,7 +78,7 @@ class RewardSet:
             samples[index] = replace(sample, turns=own)
         problems = Problems()
         for reward in self.rewards:
-            if reward.scorer is not _elsewhere and isinstance(reward.scorer, ClassifierScorer) == classifiers:
+            if reward.scorer is not _main_only and isinstance(reward.scorer, ClassifierScorer) == classifiers:
                 # A judge is not asked to compare unfinished text with a reference.
                 samples = [replace(sample, finished=isinstance(reward.scorer, JudgeScorer)) for sample in samples]
                 try:
@@ -94,16 +92,16 @@ class RewardSet:
         problems.raise_any()
 
     def check_templates(self, prompts: Iterable[Prompt], key: str | None = None) -> None:
-        """A reward model's chat template may refuse a record, which must not wait until that one is drawn.
+        """Checks up front that each reward model's chat template accepts every record.
 
-        With a `key` that stands for the prompts, the cache remembers that they passed.
+        If `key` identifies the prompts, a successful check is cached.
         """
         for reward in self.rewards:
             if isinstance(reward.scorer, ClassifierScorer | TritonScorer) and reward.scorer.render.uses_template:
                 _check_template(reward.name, reward.scorer.render, prompts, key)
 
     def check_lengths(self, episode: int, response: int, problems: Problems) -> None:
-        """A reward model must be able to read the longest `episode`, unless its `max_tokens` asks for a cut."""
+        """The longest `episode` must fit each reward model's context, unless its `max_tokens` allows truncation."""
         for reward in self.rewards:
             if isinstance(reward.scorer, ClassifierScorer | TritonScorer):
                 render = reward.scorer.render
@@ -127,7 +125,7 @@ class RewardSet:
 
 
 def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
-    """Scores this rank's samples, which may be none. All ranks must call it together."""
+    """Scores this rank's samples, which may be none. Every rank must call this."""
     everything = world.collect(samples) if any(reward.on_main for reward in rewards) else []
     work = [(reward, (everything if world.is_main else []) if reward.on_main else samples) for reward in rewards]
     found = world.locally(lambda: run_together(work, chat))
@@ -149,5 +147,5 @@ def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key:
     cached(lambda: [key, *render.chat.template.inputs()], check)
 
 
-def _elsewhere(samples: Sequence[Sample]) -> None:
+def _main_only(samples: Sequence[Sample]) -> None:
     raise InputError("A reward with `run_on: main` was called on another rank.")

@@ -8,10 +8,10 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
@@ -20,29 +20,32 @@ from rlhf.config.schema import Memory
 from rlhf.errors import InputError
 from rlhf.models.io.descriptions import describe
 from rlhf.models.io.loading import load_language_model
+from rlhf.types import Ints
 from rlhf.world import World
 
+Infer = Callable[[Ints, Ints], dict[str, NDArray[np.floating]]]
 
-def reward_server(spec: ModelReward, device: torch.device) -> Callable[..., dict[str, Any]]:
+
+def reward_server(spec: ModelReward, device: torch.device) -> Infer:
     scorer = ClassifierScorer(spec)
     scorer.load(device, Memory())
 
-    def infer(input_ids: Any, attention_mask: Any) -> dict[str, Any]:
+    def infer(input_ids: Ints, attention_mask: Ints) -> dict[str, NDArray[np.floating]]:
         sequences = [ids[mask > 0] for ids, mask in zip(input_ids, attention_mask, strict=True)]
         return {"rewards": np.array(scorer.score_tokens(sequences), np.float32)[:, None]}
 
     return infer
 
 
-def reference_server(name: str, device: torch.device, revision: str | None = None) -> Callable[..., dict[str, Any]]:
+def reference_server(name: str, device: torch.device, revision: str | None = None) -> Infer:
     dtype = "auto" if backend_for(device).prefers_half else torch.float32
     model = load_language_model(describe(name, revision=revision), dtype).to(device)
 
-    def infer(input_ids: Any, attention_mask: Any) -> dict[str, Any]:
+    def infer(input_ids: Ints, attention_mask: Ints) -> dict[str, NDArray[np.floating]]:
         ids, mask = (torch.tensor(array, device=device).long() for array in (input_ids, attention_mask))
         with torch.no_grad():
             logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-        # Shifted towards 0, where fp16 is fine-grained. The softmax does not change.
+        # Shift the logits towards 0, where fp16 is most precise. The softmax does not change.
         return {"logits": (logits - logits.amax(-1, keepdim=True)).half().cpu().numpy()}
 
     return infer
@@ -72,14 +75,11 @@ def main() -> None:
     device = World.join().device
     try:
         if options.reference:
-            infer, output = (
-                reference_server(options.model, device, options.revision),
-                Tensor(name="logits", dtype=np.float16, shape=(-1, -1)),
-            )
+            infer = reference_server(options.model, device, options.revision)
+            output = Tensor(name="logits", dtype=np.float16, shape=(-1, -1))
         else:
-            infer = reward_server(
-                ModelReward(model=options.model, revision=options.revision, label=options.label), device
-            )
+            spec = ModelReward(model=options.model, revision=options.revision, label=options.label)
+            infer = reward_server(spec, device)
             output = Tensor(name="rewards", dtype=np.float32, shape=(1,))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

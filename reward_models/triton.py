@@ -24,11 +24,11 @@ from rlhf.types import Ints, Tokens
 
 _RETRY_SECONDS = (0.5, 2, 5)
 _PREFLIGHT_SECONDS = 5
-_PASSING_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+_TRANSIENT_ERRORS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 
 
 class TritonModel:
-    """Checks the server when it is made, which is in preflight."""
+    """The constructor checks the server, so that problems show during preflight."""
 
     def __init__(self, address: str, output: str, timeout: float) -> None:
         try:
@@ -55,7 +55,7 @@ class TritonModel:
         self.max_rows = max(1, config.max_batch_size)
 
     def batches(self, sequences: Sequence[Ints], fill: int, read: Callable[[Any, int], Any]) -> list[Any]:
-        """`read(row of the output, index)` for each sequence. Rows are padded on the right."""
+        """Returns `read(output row, index)` for each sequence. Rows are padded on the right."""
         results = []
         for start in range(0, len(sequences), self.max_rows):
             ids, mask = pad(sequences[start : start + self.max_rows], torch.device("cpu"), fill=fill)
@@ -76,7 +76,7 @@ class TritonModel:
                 limit = self.timeout / (len(_RETRY_SECONDS) + 2)
                 return self._client.infer(self.name, inputs, client_timeout=limit).as_numpy(self.output)
             except self._grpc.InferenceServerException as error:
-                if not waits or not any(fault in str(error.status()) for fault in _PASSING_FAULTS):
+                if not waits or not any(fault in str(error.status()) for fault in _TRANSIENT_ERRORS):
                     raise RunError(
                         f"The Triton server {self.address} failed ({brief(error)}). Check that it is running."
                     ) from None

@@ -1,4 +1,4 @@
-"""Starts the `rlhf` command, once it is sure that `model_training` is ours."""
+"""Starts the `rlhf` command, after checking that `model_training` is this toolkit's package."""
 
 import importlib
 import importlib.util

@@ -55,7 +55,7 @@ class Result:
         is_classifier = TRAINERS[self.trainer].trains_classifier
         load = load_classifier if is_classifier else load_language_model
         model = load(describe(str(RunFolder(self.run_dir).model)), "auto")
-        if not is_classifier and model.generation_config.stop_strings:  # transformers finds them by the tokenizer
+        if not is_classifier and model.generation_config.stop_strings:  # transformers needs the tokenizer for them
             model.generate = partial(model.generate, tokenizer=self.tokenizer)
         return model
 
@@ -125,7 +125,7 @@ def train(
     given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
     config = given.paths.absolute(config)
     given.eval_may_overlap = any(isinstance(source, Mapping) and trlx.recognises(dict(source)) for source in sources)
-    # Ranks that have PyTorch already lose nothing by checking together, so that all of them raise the same error.
+    # If PyTorch is already imported, checking early saves no time. Checking together gives all ranks the same error.
     data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)
     from rlhf.jobs.run import checked_job, run
 
@@ -136,7 +136,7 @@ def train(
 def _rows(rows: Json, name: str) -> Iterable[Json] | None:
     if hasattr(rows, "itertuples"):  # iterating a DataFrame would give its column names
         return rows.to_dict("records")
-    if datasets := sys.modules.get("datasets"):  # slow to import, and loaded already if `rows` is one of its
+    if datasets := sys.modules.get("datasets"):  # slow to import, and already loaded if `rows` came from it
         if isinstance(rows, datasets.DatasetDict | datasets.IterableDatasetDict):
             raise InputError(
                 f"`{name}` holds the splits {list(rows)}. Pass one of them, as in "
@@ -162,7 +162,7 @@ def _reward_spec(reward: RewardSource, functions: dict[str, Callable[..., Json]]
 
 
 def _placeholder(function: Json, functions: dict[str, Callable[..., Json]]) -> Json:
-    """A function cannot stand in a config, so a name stands for it."""
+    """A config cannot hold a function, so this registers it in `functions` and returns a placeholder name."""
     if not callable(function):
         return function
     name = getattr(function, "__name__", type(function).__name__).strip("<>")

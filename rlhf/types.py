@@ -29,7 +29,7 @@ class ToolCall(TypedDict, total=False):
 
 
 class Message(TypedDict, total=False):
-    """As chat templates take it. `role` and `content` are always there."""
+    """A message in the format of chat templates. `role` and `content` are always present."""
 
     role: str
     content: str
@@ -53,7 +53,7 @@ class Record:
     columns: dict[str, Any] = field(default_factory=dict)
     plain: bool = False  # the source held a string, not a conversation
     among_conversations: bool = False  # some records of its run are conversations
-    must_be_complete: bool = False  # it is left out if a chat format that nobody chose would drop a part of it
+    must_be_complete: bool = False  # it is dropped if an automatically chosen chat format would lose part of it
     context: int = 0  # how many of the messages came as the prompt, and so are not trained
     prefill: str = ""  # how the reply must start
     tools: list[Json] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Record:
         return next((message["content"] for message in self.messages if message["role"] == "user"), "")
 
     def answered(self, reply: Reply) -> "Record":
-        """With `reply` at its end, after any prefill."""
+        """Returns the record with `reply` appended, after any prefill."""
         first, *others = as_turns(reply)
         first = first | {"content": self.prefill + first["content"]}
         return replace(self, messages=[*self.messages, first, *others], replies=[])
@@ -82,7 +82,7 @@ def as_turns(reply: Reply) -> list[Message]:
 
 
 def as_line(message: Message) -> str:
-    """For a person to read."""
+    """Formats a message as readable text."""
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [f"[call] {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
     label = "" if message["role"] == "assistant" else f"[{message['role']}] "
@@ -103,7 +103,7 @@ class Tokens:
 
     @property
     def steps(self) -> Ints:
-        """For each target, how many stand before it in its own turn."""
+        """The position of each target within its own turn."""
         starts_turn = np.diff(self.targets, prepend=-2) > 1
         return self.targets - np.maximum.accumulate(self.targets * starts_turn)
 
@@ -135,11 +135,11 @@ class Prompt:
     @property
     def text(self) -> str:
         texts = [message["content"] for message in self.record.messages]
-        return "\n\n".join(texts + [self.record.prefill] * bool(self.record.prefill))
+        return "\n\n".join([*texts, self.record.prefill] if self.record.prefill else texts)
 
     @property
     def as_seen(self) -> "Prompt":
-        """With only the text that the policy gets."""
+        """The prompt with only the text that the policy sees after truncation."""
         return replace(self, record=replace(self.record, messages=self.truncated or self.record.messages))
 
 
@@ -148,4 +148,4 @@ class Evaluation:
     metrics: Metrics
     eval_score: float | None  # higher is better; it picks the best checkpoint
     samples: list[dict[str, Any]] = field(default_factory=list)
-    scores: list[float | None] = field(default_factory=list)  # of each example; they tell the noise in `eval_score`
+    scores: list[float | None] = field(default_factory=list)  # per example; they show the noise in `eval_score`

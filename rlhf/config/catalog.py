@@ -75,8 +75,8 @@ def _holds_sections(content: dict[str, Json]) -> bool:
     """A config folder also holds launcher files and bare configs."""
     if "distributed_type" in content:
         return False
-    # Sections may be called `sft` or `rl`, like keys, but then they hold what only a whole config can.
-    whole = any(
+    # A section may be named `sft` or `rl`, like a key, but then it holds keys that only a top-level config has.
+    has_configs = any(
         isinstance(values, dict) and {"output_dir", "model", "rewards"} & set(values) for values in content.values()
     )
-    return whole or not set(content) <= {*Config.model_fields, "method", "tokenizer", "scheduler"}
+    return has_configs or not set(content) <= {*Config.model_fields, "method", "tokenizer", "scheduler"}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-Json = Any  # whatever a user's config holds; `rlhf.types` would bring numpy in
+Json = Any  # whatever a user's config holds; importing it from `rlhf.types` would import numpy
 
 ADDRESS = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?"
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -1,4 +1,4 @@
-"""What the launcher says, through its environment and its DeepSpeed file."""
+"""Reads the launcher's settings from its environment variables and its DeepSpeed file."""
 
 import importlib
 import json
@@ -33,7 +33,7 @@ def asks_for_fsdp() -> bool:
 
 
 def accumulation() -> int:
-    """The batches per update that the launcher asks for. DeepSpeed's file wins, as it does in Accelerate."""
+    """Returns the launcher's gradient accumulation steps. DeepSpeed's file wins, as it does in Accelerate."""
     file = setting("DEEPSPEED_CONFIG_FILE")
     stated = read_deepspeed_file(Path(file)).get("gradient_accumulation_steps") if file else None
     value = str(stated or setting("GRADIENT_ACCUMULATION_STEPS"))
@@ -71,5 +71,5 @@ def cleaned(value: Json) -> Json:
 
 
 def device_prefers_half() -> bool:
-    # Imported by name and only here, so that a native config is still checked with no machine-learning library.
+    # Imported lazily and by name, so that checking a native config needs no machine-learning library.
     return importlib.import_module("rlhf.backends").backend_for().prefers_half

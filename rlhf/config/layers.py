@@ -39,7 +39,8 @@ class Merged:
                         f"must follow it, as in `--{dotted(path)}.0.{parts[-1]}`."
                     )
                 key = int(part)
-                holder += [None] * (key == len(holder))
+                if key == len(holder):
+                    holder.append(None)
             elif key not in holder:
                 holder[key] = None
             path = (*path, key)
@@ -77,7 +78,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def flatten(values: dict[str, Json], prefix: str = "") -> dict[str, Json]:
-    """Nested mappings as one, with dotted keys."""
+    """Flattens nested mappings into one with dotted keys."""
     flat: dict[str, Json] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}

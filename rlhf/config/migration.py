@@ -1,4 +1,4 @@
-"""Configs that the first release saved keep the meaning that they had there."""
+"""Migrates configs that the first release saved, so that they keep their meaning."""
 
 import copy
 
@@ -29,7 +29,7 @@ _FIRST_SECTIONS = {
 
 
 def is_complete(values: dict[str, Json]) -> bool:
-    """A run saves every key, and a person writes only some."""
+    """Whether a run saved this config: a run saves every key, while a person writes only some."""
     return all(
         isinstance(values.get(section), dict) and set(keys.split()) <= set(values[section])
         for section, keys in _FIRST_SECTIONS.items()
@@ -44,5 +44,5 @@ def migrated(layer: Layer, from_file: bool) -> Layer:
     if values["guards"]["max_kl"] is None:
         values["guards"]["max_kl"] = "auto"
     if from_file:
-        values["overwrite"] = False  # it was meant for the run before the one that saved it
+        values["overwrite"] = False  # it applied to the run that the saved one replaced
     return Layer(values, layer.origin)

@@ -11,7 +11,7 @@ from rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class Flag:
-    """A value as typed. What it means depends on the key's type: `--output_dir 007` is text."""
+    """A flag's raw text. How it is parsed depends on the key's type: `--output_dir 007` stays a string."""
 
     text: str
 

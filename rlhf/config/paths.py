@@ -41,7 +41,7 @@ class Paths:
         return _mapped(config, "", lambda key, value: self._typed.get((key, value), value))
 
     def locate(self, name: str) -> str:
-        """A name that is no local path, such as a Hub id, stays as it is."""
+        """Returns the absolute path. A name that is not a local path, such as a Hub id, is returned unchanged."""
         path = Path(self.directory, os.path.expanduser(name))
         return str(path) if os.path.exists(path) else name
 
@@ -68,7 +68,7 @@ def _mapped(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
 
 
 def code_references(config: Config) -> list[str]:
-    """Each `file.py:name` or `module:name` that the config names."""
+    """Returns every `file.py:name` or `module:name` in the config."""
     found: list[str] = []
 
     def note(key: str, value: str) -> str:

@@ -34,7 +34,7 @@ from rlhf.config.rewards import Rewards, RewardSettings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
-GIVEN = "given_in_python:"  # starts the name of a model or tokenizer that `rlhf.train` got as an object
+GIVEN = "given_in_python:"  # the name prefix of a model or tokenizer that was passed to `rlhf.train`
 
 
 class Lora(Section):
@@ -138,7 +138,7 @@ class Sampling(Section):
         return self
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _limits_are_ordered(self) -> Self:
         if self.max_new_tokens != AUTO and self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
         if (
@@ -154,7 +154,7 @@ class Sampling(Section):
 
 
 class EvalSampling(Section):
-    """A key that is unset follows `sampling`."""
+    """An unset key takes its value from `sampling`."""
 
     greedy: Switch = False
     max_new_tokens: Count | None = None
@@ -239,7 +239,7 @@ class RL(Section):
         return self
 
     @model_validator(mode="after")
-    def _controllable(self) -> Self:
+    def _kl_target_is_usable(self) -> Self:
         if self.kl_target and not self.kl_coef:
             raise ValueError("kl_target cannot steer a kl_coef of 0; start kl_coef above 0")
         if self.kl_target and self.kl_horizon < self.rollouts:
@@ -335,11 +335,13 @@ class Pipeline(Section):
     schedule: Literal["1f1b", "zero_bubble", "2bw"] = "1f1b"
 
     @model_validator(mode="after")
-    def _fills(self) -> Self:
+    def _has_enough_micro_batches(self) -> Self:
         if self.micro_batches < self.stages:
             raise ValueError(f"micro_batches ({self.micro_batches}) must be at least stages ({self.stages})")
         if self.schedule == "2bw" and self.micro_batches < (least := 2 * (self.stages - 1)):
-            raise ValueError(f"2bw needs at least {least} micro_batches, or a batch would outlast its weights")
+            raise ValueError(
+                f"2bw needs at least {least} micro_batches, or a batch's weights would be replaced too early"
+            )
         return self
 
 
@@ -417,7 +419,7 @@ class Config(Section):
 
     @property
     def uses_reference(self) -> bool:
-        """A watched reward is read against the KL."""
+        """An evaluation-only reward needs the reference too, since it is reported against the KL."""
         is_limited = self.guards.max_kl not in ("auto", None)
         return bool(self.rl.kl_coef or self.rl.watch_kl or is_limited or self.rewards != self.trained_rewards)
 

@@ -1,4 +1,4 @@
-"""Keeps a config's secrets out of what is saved and printed, and the placeholder that stands for them out of runs."""
+"""Redacts a config's secrets in what is saved and printed, and refuses to run a config that is redacted."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(?=(--[\w-]+(?= )|[\w-]+(?=["']?[=:])|(?i:bearer)(?= ))(["']?[=:]? *["']?)([^\s&;,"']+))"""
 )
 _URL_USER = re.compile(r"(?<=://)[^/\s:@]+(?=@)")
-_HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] is a text of the user's own
+_HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] in brackets is the user's own text
 
 
 def without_secrets(value: Json, path: KeyPath = ()) -> Json:
@@ -43,24 +43,26 @@ def remember_secrets(values: dict[str, Json]) -> None:
             remember_secret(os.environ.get(str(value), ""))
         for secret in _secrets_in(value, path):
             remember_secret(secret)
-            remember_secret(re.sub(r"^(Bearer|Basic|Token) |^[^\s:=]*[:=]", "", secret))  # it may be quoted bare
+            remember_secret(
+                re.sub(r"^(Bearer|Basic|Token) |^[^\s:=]*[:=]", "", secret)
+            )  # it may appear without its prefix
 
 
-def check_no_placeholder(merged: Merged, meant: set[str]) -> None:
-    """`meant` holds the origins that are taken at their word."""
+def check_no_placeholder(merged: Merged, trusted: set[str]) -> None:
+    """Values whose origin is in `trusted` are taken literally."""
     problems = Problems()
     for path, value in leaves(merged.values):
-        if _HIDDEN.search(f"{dotted(path)} {value}") and (source := merged.source(path)) not in meant:
+        if _HIDDEN.search(f"{dotted(path)} {value}") and (source := merged.source(path)) not in trusted:
             key = dotted(tuple(part for part in path if not str(part).startswith("--")))
             problems.add(
-                f"{source}: `{key}` holds {PLACEHOLDER}, which stands for a value that was left out when the "
+                f"{source}: `{key}` holds {PLACEHOLDER}, a placeholder for a value that was redacted when the "
                 f"config was saved. Give the real one, as in `--{key} VALUE` or in a later config."
             )
     problems.raise_any()
 
 
 def _secrets_in(value: Json, path: KeyPath) -> list[str]:
-    """The value as a whole if its name says so, or else the parts of it that are secret."""
+    """Returns the entire value if its key names a secret, or else the parts of it that are secret."""
     names, text = [key for key in path if isinstance(key, str)], str(value)
     if not value or isinstance(value, bool) or not names or "columns" in names or _HARMLESS_NAME.fullmatch(names[-1]):
         return []
@@ -79,7 +81,7 @@ def _secrets_in(value: Json, path: KeyPath) -> list[str]:
 
 
 def _is_random(word: str) -> bool:
-    """A long run in which letters and digits alternate, as in no name of a model or a class."""
+    """Whether it has a long run of mixed letters and digits, which model and class names do not."""
     return any(len(run) >= 20 and len(re.findall(r"\d+", run)) >= 3 for run in re.split("[_-]", word))
 
 

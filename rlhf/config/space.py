@@ -17,10 +17,10 @@ class Range:
     low: float
     high: float
     log: bool
-    whole: bool  # the key takes only whole numbers
+    whole: bool  # the key takes only integers
 
     def rounded(self, value: float) -> float:
-        """To a thousandth of the range, or on a log scale of the value too."""
+        """Rounds to a thousandth of the range, or on a log scale of the value if that is smaller."""
         unit = min(self.high - self.low, value) if self.log else self.high - self.low
         return value if self.whole else min(max(round(value, 3 - math.floor(math.log10(unit))), self.low), self.high)
 
@@ -36,7 +36,7 @@ def read_space(path: Path) -> Space:
         for name, value in values.items():
             key = f"{prefix}{name}"
             if key in space or key in ("output_dir", "overwrite", "train.resume"):
-                raise InputError(f"{path}: `{key}` is there twice, or is one that the sweep sets itself. Remove it.")
+                raise InputError(f"{path}: `{key}` appears twice, or is one that the sweep sets itself. Remove it.")
             if isinstance(value, dict) and value and not value.keys() & _RANGE_KEYS:
                 read(value, f"{key}.")
             else:

@@ -73,15 +73,15 @@ def stack(
     for key, value in values.items():
         merged.set(key, value, f"--{key}")
     for layer in layers:
-        _forget_what_its_algorithm_implied(layer, merged)
+        _drop_old_algorithm_defaults(layer, merged)
     remember_secrets(merged.values)
     if needs_secrets:
-        check_no_placeholder(merged, meant={_CHECKED, *(f"--{key}" for key in overrides)})
+        check_no_placeholder(merged, trusted={_CHECKED, *(f"--{key}" for key in overrides)})
     return merged
 
 
-def _forget_what_its_algorithm_implied(layer: Layer, merged: Merged) -> None:
-    """A saved config spells out those values too. They would make a later `rl.algorithm` just a new name."""
+def _drop_old_algorithm_defaults(layer: Layer, merged: Merged) -> None:
+    """A saved config spells out its algorithm's defaults, which would override those of a later `rl.algorithm`."""
     then, now, is_saved = layer.values.get("rl"), merged.values.get("rl"), is_complete(layer.values)
     if not ((is_saved or layer.origin == _CHECKED) and isinstance(then, dict) and isinstance(now, dict)):
         return

@@ -13,17 +13,17 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_unused_keys(config: Config, merged: Merged, trainer: str, samples: bool = False) -> None:
-    """Only of the user's own: a preset serves several trainers, and a translation lists its idle keys itself."""
+    """Warns only of the user's own keys: a preset serves several trainers, and a translated config warns itself."""
     sources = {key: merged.source(tuple(key.split("."))) for key in unused_keys(config, trainer, samples)}
     if own := [key for key, source in sources.items() if not source.startswith(str(PRESET_FILE)) and "`" not in source]:
         log.warning("These keys have no effect in this run: %s.", ", ".join(own))
 
 
 def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str]:
-    """The dotted keys that differ from their defaults to no effect. `samples`: a `metric_fn` makes SFT sample too."""
+    """Returns the dotted keys that are changed but have no effect. `samples` is set if SFT has a `metric_fn`."""
     rl, optimizer, is_rl = config.rl, config.optimizer, TRAINERS[trainer].samples
     has_critic = is_rl and rl.objective.uses_critic
-    # Keys or whole sections, and when they are used.
+    # Maps keys, or entire sections, to whether this run uses them.
     used = {
         "rewards tools environment rl guards.max_kl sampling.sampler train.best_by": is_rl,
         "environment_args": is_rl and bool(config.environment),
@@ -62,8 +62,8 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
         "pipeline.micro_batches pipeline.schedule": config.pipeline.stages > 1,
         "tracking.project tracking.entity tracking.name tracking.group tracking.tags": config.tracking.wandb,
     }
-    idle = tuple(f"{key}." for keys, is_used in used.items() if not is_used for key in keys.split())
-    return [key for key in _changed(config) if f"{key}.".startswith(idle)]
+    unused = tuple(f"{key}." for keys, is_used in used.items() if not is_used for key in keys.split())
+    return [key for key in _changed(config) if f"{key}.".startswith(unused)]
 
 
 def _changed(section: Section, prefix: str = "") -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Checks merged values against the schema, and words each error with its file, its key and the way out."""
+"""Validates merged values against the schema. Each error names its file, its key and the fix."""
 
 import re
 import typing
@@ -25,7 +25,7 @@ def validate(merged: Merged) -> Config:
         by_key = {_key_path(error): error for error in reversed(invalid.errors())}
         for path, error in reversed(by_key.items()):
             typed = dotted(path) + (error["input"] if isinstance(error["input"], str) else "")
-            hint = f" It holds {NO_BREAK_SPACE}" * ("\xa0" in typed)
+            hint = f" It holds {NO_BREAK_SPACE}" if "\xa0" in typed else ""
             problems.add(f"{merged.source(path)}: {_explain(path, error)}{hint}")
     problems.raise_any()
     raise AssertionError("a failed validation has at least one error")
@@ -58,7 +58,7 @@ def _keys_at(path: KeyPath) -> list[str]:
 
 
 def _unquoted(value: Json, path: KeyPath) -> Json:
-    """Takes a number out of its quotes where the key wants a number and no text."""
+    """Converts a quoted number if the key accepts numbers but not strings."""
     if isinstance(value, dict):
         return {key: _unquoted(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):

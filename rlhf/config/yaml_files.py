@@ -1,4 +1,4 @@
-"""YAML 1.2 (`1e-6` is a number, `no` is text), with line numbers, no duplicate keys and no alias floods."""
+"""YAML 1.2 (`1e-6` is a number, `no` is text), with line numbers, no duplicate keys and no alias bombs."""
 
 import io
 import logging
@@ -94,7 +94,8 @@ def parse_yaml(text: str, origin: str) -> Json:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if odd := [number for number, content in enumerate(text.split("\n")[:line], 1) if "\xa0" in content]:
             hint += f" Line {odd[-1]} holds {NO_BREAK_SPACE}"
-        raise InputError(f"{origin}{f', line {line}' * bool(line)}: {error.problem}{context}.{hint}") from None
+        where = f"{origin}, line {line}" if line else origin
+        raise InputError(f"{where}: {error.problem}{context}.{hint}") from None
     except (YAMLError, ValueError, LookupError, AssertionError) as error:
         raise InputError(f"{origin}: not valid YAML ({brief(error)}).") from None
 
@@ -111,13 +112,13 @@ def read_yaml(path: Path) -> dict[str, Json]:
 
 
 def read_number(value: Json) -> Json:
-    """The number that a text would be without its quotes. Anything else stays as it is."""
+    """Parses a string that spells a number. Any other value is returned unchanged."""
     is_word = isinstance(value, str) and re.fullmatch(r" *([-+]?\d|[-+]?\.\w)[-+.\w]* *", value, re.ASCII)
     return number if is_word and isinstance(number := parse_yaml(value, "a number"), int | float) else value
 
 
 def dump_yaml(value: Json) -> str:
-    """Reads the same under 1.1, which most other tools follow."""
+    """The output also parses the same under YAML 1.1, which most other tools follow."""
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
     writer.Representer, writer.version, writer.width = _Representer, (1, 1), MAX_CHARACTERS
     writer.default_flow_style = writer.allow_unicode = writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
@@ -126,7 +127,7 @@ def dump_yaml(value: Json) -> str:
 
 
 def _inspect(root: Node, origin: str) -> None:
-    """Aliases let a few lines stand for billions of values, so they are counted before any is built."""
+    """Aliases can expand a few lines to billions of values, so the values are counted before any is built."""
     pending, count, odd_lines = [(root, 0)], 1, set()
     while pending:
         node, depth = pending.pop()

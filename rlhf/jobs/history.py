@@ -1,4 +1,4 @@
-"""What a finished model's own run says of it."""
+"""Looks up the run that trained a model: its config, and the data that it trained on."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from rlhf.reporting.run_folder import RunFolder
 @dataclass
 class History:
     folder: RunFolder
-    checkpoint: Checkpoint | None  # the one that is the model, or else the run's latest
+    checkpoint: Checkpoint | None  # the model itself if it is a checkpoint, or else the run's latest
 
     @classmethod
     def of(cls, model: str) -> "History | None":
@@ -38,10 +38,10 @@ class History:
         return validate(stack([source], {}, None, "rl", needs_secrets=False))
 
     def trained_questions(self) -> set[int] | None:
-        """As hashes. None if they cannot be known."""
+        """Returns the hashes of the training prompts, or None if they cannot be determined."""
         if (stored := self.folder.read_trained_prompts()) is not None:
             return stored
-        # A run of release 0.1, or a checkpoint that was copied out, is asked for its data.
+        # A run of release 0.1, or a checkpoint that was copied out, has no stored hashes, so read its data again.
         with suppress(InputError):
             if (checkpoint := self.checkpoint) and (config := self.config).datasets:
                 specs = (s.model_copy(update={"path": checkpoint.locate(s.path, config)}) for s in config.datasets)

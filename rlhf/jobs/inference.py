@@ -27,12 +27,12 @@ from rlhf.types import Prompt, Tokens
 
 
 class InferenceModel:
-    """Made from the config and tokenizer alone. `load` must come before `respond`."""
+    """Built from the config and tokenizer alone. Call `load` before sampling."""
 
     def __init__(
         self, name: str, config: Config, corpus: Corpus | None = None, rewards: Sequence[RewardSettings] = ()
     ) -> None:
-        """`corpus` holds the prompts, and `rewards` will read the responses. Both bear on the unset limits."""
+        """`corpus` holds the prompts, and `rewards` will read the responses. Both affect the default limits."""
         model, columns = config.model, corpus.columns if corpus else set()
         # A run's config pins the model that the run started from, not the others that it is compared with.
         pinned = (model.tokenizer, model.revision) if model.name in (None, name) else ()
@@ -47,7 +47,7 @@ class InferenceModel:
         defaults.for_sampling(reward_readers(config, rewards), tool_schemas(config, columns))
         self.config = config = defaults.config
         self.choices = defaults.choices
-        settings = config.sampling.model_copy(update={"server": [], "server_weights": "auto"})  # it samples here
+        settings = config.sampling.model_copy(update={"server": [], "server_weights": "auto"})  # sample locally
         self.prompt_limit = min(
             settings.max_prompt_tokens, (self.description.context or 2**31) - settings.max_new_tokens
         )
@@ -90,6 +90,6 @@ class InferenceModel:
         return roll_out(self.sampler, self.interaction, prompts, generators)[0]
 
     def release_environments(self) -> None:
-        """Once all that it rolled out is scored."""
+        """Call this once all of the rollouts are scored."""
         if self.interaction:
             self.interaction.pool.release()

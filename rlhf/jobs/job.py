@@ -56,7 +56,7 @@ class Job(ABC, Generic[E]):
     held_out: Examples[E]
     precisions: list[Precision]
     size: costs.Size
-    digest: str  # of what the user asked for; only rank 0 has it
+    digest: str  # identifies the user's request; only rank 0 has it
 
     def __init__(self, name: str, config: Config, world: World, given: Given | None = None) -> None:
         self.name, self.trainer = name, TRAINERS[name]
@@ -76,15 +76,9 @@ class Job(ABC, Generic[E]):
 
     @property
     def encoder(self) -> Encoder[E]:
-        side = self.config.train.truncation_side
-        return Encoder(
-            self.chat,
-            self.trainer.data,
-            self.max_tokens,
-            self.config.rm.max_replies,
-            side,
-            self.trainer.trains_classifier,
-        )
+        config, trainer = self.config, self.trainer
+        side = config.train.truncation_side
+        return Encoder(self.chat, trainer.data, self.max_tokens, config.rm.max_replies, side, trainer.trains_classifier)
 
     @property
     def stored_config(self) -> Config:
@@ -96,13 +90,13 @@ class Job(ABC, Generic[E]):
 
     @property
     def identity(self) -> dict[str, Json]:
-        # Release 0.1 missed some of these details, such as other names for a weight, and its runs must still resume.
+        # Release 0.1 missed some of these details, such as aliases of `weight`, and its runs must still resume.
         details = {"datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint}
         content = {"datasets (content and split)": self.corpus.fingerprint}
         return resume.identity(self.stored_config, self.name) | content | (details if self.corpus.rules > 1 else {})
 
     def stays_on_disk(self, description: Description) -> bool:
-        """Whether a model's weights are left in their files until the ranks share them out."""
+        """Whether a model's weights stay in their files until they are sharded across the ranks."""
         return self.engine_choice.shards_weights and can_pack(description.config)
 
     @abstractmethod
@@ -110,11 +104,11 @@ class Job(ABC, Generic[E]):
         """Loads whatever else the method needs."""
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
-        """The algorithm's model as it was before training, for a rollback that has no checkpoint to go to."""
+        """Returns the model as it was before training, for a rollback when there is no checkpoint."""
         return trainee.reloaded()
 
     def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
-        """What a checkpoint holds so that it is a model by itself, with no data. Runs on all ranks."""
+        """Returns what a checkpoint needs to load as a model without the data. Every rank must call this."""
         prompting = {"chat_format": self.chat.name, "system": self.corpus.system}
         return {"config": public_values(self.stored_config), "directory": self.given.paths.directory, **prompting}
 
@@ -122,16 +116,16 @@ class Job(ABC, Generic[E]):
         """Runs on all ranks after training. May return a last change for rank 0 to make to the exported model."""
 
     def evaluation_settings(self, algorithm: Algorithm) -> dict[str, Json]:
-        """If a resume changes one of these, earlier scores no longer count. Runs on all ranks."""
+        """If a resume changes one of these, earlier scores no longer count. Every rank must call this."""
         return {"eval_size": algorithm.evaluated_examples}
 
     @property
     def local_sampling(self) -> Sampling | None:
-        """The settings with which our own sampler decodes in this run, if it does."""
+        """The settings of the built-in sampler, or None if this run does not use it."""
         return None
 
-    def load_helpers(self) -> None:
-        """Loads and tries smaller models first, so that their faults show before the large one loads."""
+    def load_reward_models(self) -> None:
+        """Loads and tests the reward models, so that their errors show before the large model loads."""
 
     def probe_texts(self) -> list[Ints]:
         """Real token sequences on which to measure the precision."""
@@ -142,13 +136,13 @@ class Job(ABC, Generic[E]):
         defaults.for_examples(is_plain_text=not self.corpus.has_conversations)
 
     def check_settings(self, problems: Problems) -> None:
-        """The trainer's checks of the config alone."""
+        """Runs the trainer's checks that need only the config."""
 
     def check_method(self, problems: Problems) -> None:
-        """The trainer's own checks. The chat format and the data have passed theirs."""
+        """Runs the trainer's own checks, after those of the chat format and the data have passed."""
 
     def check_examples(self) -> None:
-        """The trainer's checks of the tokenized data."""
+        """Runs the trainer's checks of the tokenized data."""
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         return costs.estimate_memory(self.config, self.size, setup, self.longest_example, samples=False)
@@ -158,8 +152,8 @@ class Job(ABC, Generic[E]):
         return max(self.train.longest)
 
     def preflight(self, data: RunData | None = None) -> None:
-        """Reports problems together, on all ranks, and writes only to the cache. `data` is what `check_early` gave."""
-        # One host may have the tokens in its cache while another takes hours to make them.
+        """Reports problems together, on every rank, and writes only to the cache. `data` is from `check_early`."""
+        # One host may have the tokens cached while another takes hours to tokenize, hence the long timeout.
         patient = World.join(_WEEK) if self.world.size > 1 else self.world
         self.data = data or patient.locally(lambda: check_early(self.name, self.config, self.given))
         problems = Problems()
@@ -173,34 +167,33 @@ class Job(ABC, Generic[E]):
         self.precisions = self.world.on_main(lambda: self.precisions)
         if self.checkpoint:
             self.description.resumed_tensors = tuple(self.checkpoint.state["tensors"])
-        self.size = costs.Size.of(
-            self.description.config, self.config.model, has_head=not self.trainer.trains_classifier
-        )
+        self.size = self._size_with(self.config)
         engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
         sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
         self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding)
         start = self.description
         if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
             log.warning(
-                "%s is an adapter or a checkpoint, so every rank loads it whole, which the estimate leaves out. For a "
-                "large model, start from a merged export.",
+                "%s is an adapter or a checkpoint, so every rank loads it in full, which the estimate leaves out. For "
+                "a large model, start from a merged export.",
                 start.name,
             )
         saved = replace(self.size, trainable=self.size.trainable + self.critic_size)
         snapshot = costs.snapshot_bytes(self.config, saved, self.world.size, self.rounds)
         estimate = replace(self.estimate(self.setup), snapshot=snapshot)
-        machine.report_memory(estimate, self.world, lambda: self.memory_advice())
+        machine.report_memory(estimate, self.world, self.memory_advice)
         self.world.on_main(lambda: machine.check_disk(self.config, saved, self.rounds))
 
+    def _size_with(self, config: Config) -> costs.Size:
+        return costs.Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
+
     def memory_advice(self, ran_out: bool = False) -> str:
-        """The settings with which the run would fit."""
+        """Suggests settings with which the run would fit in memory."""
         sizes = {self.config.model.lora is None: self.size}
 
         def estimate(config: Config) -> costs.Estimate:
             if (trains_all := config.model.lora is None) not in sizes:
-                sizes[trains_all] = costs.Size.of(
-                    self.description.config, config.model, has_head=not self.trainer.trains_classifier
-                )
+                sizes[trains_all] = self._size_with(config)
             other = copy.copy(self)
             other.config, other.size = config, sizes[trains_all]
             return other.estimate(self.setup)
@@ -210,7 +203,7 @@ class Job(ABC, Generic[E]):
 
     @property
     def critic_size(self) -> int:
-        """The parameters that train beside the model's."""
+        """The number of parameters in a separate critic."""
         return 0
 
     @property
@@ -225,7 +218,7 @@ class Job(ABC, Generic[E]):
         with problems.collect():
             self.digest = request_digest(self.name, self.stored_config, self.corpus, self.own_code())
             if not self.given.functions:  # what a closure or an object holds cannot be compared
-                self.config = resume.taking_up_unfinished(self.config, self.digest)
+                self.config = resume.with_auto_resume(self.config, self.digest)
             return resume.starting_point(self.config)
         return None
 
@@ -252,7 +245,7 @@ class Job(ABC, Generic[E]):
                 self._note_unused_template()
 
     def _fill_in_defaults(self, problems: Problems) -> tuple[Config, list[Choice]] | None:
-        """None if a problem stands in the way."""
+        """Returns None if a problem prevents it."""
         if hasattr(self, "chat"):
             with problems.collect():
                 check_family(self.description, self.trainer.trains_classifier)
@@ -291,12 +284,12 @@ class Job(ABC, Generic[E]):
 
     def _check_model(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model
-        text = text_config(description.config)
+        text, is_classifier = text_config(description.config), self.trainer.trains_classifier
         tokens, rows = len(description.tokenizer), description.adapter_rows or text.vocab_size
         with problems.collect():
-            check_family(description, self.trainer.trains_classifier)
+            check_family(description, is_classifier)
             if not self.checkpoint:
-                check_lora_targets(description, settings, self.trainer.trains_classifier)
+                check_lora_targets(description, settings, is_classifier)
             machine.check_quantization(self.config, description.config, self.engine_choice)
         if getattr(text, "output_router_logits", False) and not balancing_coef(text):
             log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
@@ -305,17 +298,12 @@ class Job(ABC, Generic[E]):
                 f"The tokenizer has {tokens:,} tokens and {settings.name} {rows:,} embeddings, so they do not belong "
                 "together. Check `model.tokenizer`."
             )
-        if (
-            settings.lora
-            and settings.lora.export == "adapter"
-            and (
-                description.is_adapter or description.trained or self.trainer.trains_classifier or settings.random_init
-            )
-        ):
+        exports_adapter = settings.lora and settings.lora.export == "adapter"
+        if exports_adapter and (description.is_adapter or description.trained or is_classifier or settings.random_init):
             problems.add(
                 "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
             )
-        if settings.lora and settings.lora.export == "adapter" and self.config.hub.repo and self.world.is_main:
+        if exports_adapter and self.config.hub.repo and self.world.is_main:
             with problems.collect():
                 hub.check_base_survives(self.config.hub.repo, description.base)
 
@@ -358,6 +346,6 @@ class Job(ABC, Generic[E]):
             "%d examples to train on and %d %s, in the %s format.",
             len(self.train),
             len(self.held_out),
-            "to evaluate on, some of them among those" if self.corpus.evaluates_on_training_data else "held out",
+            "to evaluate on, some of them also trained on" if self.corpus.evaluates_on_training_data else "held out",
             self.chat.name,
         )

@@ -21,7 +21,7 @@ from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.early_checks import Given, RunData
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
-from rlhf.jobs.preflight.own_runs import note_own_run
+from rlhf.jobs.preflight.own_runs import mark_own_run
 from rlhf.jobs.preflight.path_check import NEW_TOKENS, PathCheck, Probe
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.io.prompting import Prompting
@@ -84,12 +84,12 @@ def run(job: Job) -> RunFolder:
         raise
     try:
         loop.reporter.print_outcome(exported.step)
-    except OSError as error:  # the run has finished all the same
+    except OSError as error:  # the run itself has finished
         log.warning("The model is in %s, but its results cannot be shown (%s).", folder.model, brief(error))
     if config.hub.repo and beats_clearly(exported.first_scores, exported.eval_scores):
         raise RunError.everywhere(
             "The model was not pushed, since it scored clearly worse than the one that the run started from. "
-            f"To publish it all the same: rlhf push {shlex.quote(str(folder.path))}"
+            f"To publish it anyway: rlhf push {shlex.quote(str(folder.path))}"
         )
     if config.hub.repo and world.is_main:
         hub.push(folder.model, config.hub.repo, config.hub.private)
@@ -98,7 +98,7 @@ def run(job: Job) -> RunFolder:
 
 @contextmanager
 def _deterministic() -> Iterator[None]:
-    """An operation that has no repeatable kernel then raises."""
+    """Makes any operation that has no deterministic kernel raise an error."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
     before = torch.get_deterministic_debug_mode()
     torch.use_deterministic_algorithms(True)
@@ -110,13 +110,13 @@ def _deterministic() -> Iterator[None]:
 
 def load(job: Job) -> Trainee:
     world = job.world
-    # A GPU's fast paths wait for their check. A CPU's are what `int16` means, so its precision is measured with them.
+    # A GPU's fast paths stay off until checked. A CPU's implement `int16`, so they stay on to measure its precision.
     with world.backend.only() if world.backend.prefers_half else nullcontext():
-        world.each(job.load_helpers)
+        world.each(job.load_reward_models)
         options = job.config, job.description, job.trainer.trains_classifier, job.precisions
-        one_type = job.engine_choice.manages_weights or job.engine_choice.shards_weights
+        one_dtype = job.engine_choice.manages_weights or job.engine_choice.shards_weights
         lazy = job.stays_on_disk(job.description)
-        trainee = world.locally(lambda: Trainee(*options, may_narrow=not one_type, lazy=lazy))
+        trainee = world.locally(lambda: Trainee(*options, may_downcast=not one_dtype, lazy=lazy))
         trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
     return trainee
 
@@ -131,14 +131,14 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     config, world, checkpoint = job.config, job.world, job.checkpoint
     identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
     check = PathCheck(world, partial(_probe, job, trainee.precision))
-    trainee.before_use = lambda model: check.run(trainee.sample(world.device) if trainee.lazy else model)
+    trainee.before_use = lambda model: check.run(trainee.first_layers(world.device) if trainee.lazy else model)
     algorithm = world.locally(lambda: job.build(trainee))
     algorithm.evaluates_on_training_data = not job.held_out or job.corpus.evaluates_on_training_data
     paths = check.agree()
     if checkpoint:
         resume.check_identity(checkpoint, identity)
         if config.train.deterministic and (before := checkpoint.fast_paths(paths)) != paths:
-            log.warning("The run began on other fast paths (%s), so it resumes only to rounding.", ", ".join(before))
+            log.warning("The run began on other fast paths (%s), so rounding will differ.", ", ".join(before))
         if checkpoint.round > algorithm.rounds:
             raise InputError(
                 f"Cannot resume: the run is at {algorithm.round_name} {checkpoint.round}, and the config ends at "
@@ -177,7 +177,7 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     progress = Progress()
     if checkpoint:
         progress = snapshots.restore(checkpoint, of_another_run=not in_place)
-        # A run that stopped early goes on when it is resumed, unless it has yet to export what it stopped at.
+        # A run that stopped early continues when resumed, unless it has not yet exported the model that it stopped at.
         progress.stopped_early &= bool(in_place) and was_unfinished
         log.info("Resumed from %s.", checkpoint.path)
     throughput = partial(job.size.throughput, extra_passes=job.extra_passes)
@@ -188,12 +188,12 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
 def _prepare_folder(folder: RunFolder, job: Job, run_id: str, clear: bool) -> None:
     check_nothing_is_lost(job.config)  # again, since loading takes a while
-    # What the starting model trained on is not held out for this one either.
+    # Prompts that the starting model trained on do not count as held out for this model either.
     earlier = History.of(job.config.model.name) if job.config.model.name else None
     inherited = (earlier and earlier.folder.read_trained_prompts()) or set()
     folder.begin(job.digest, clear)
     folder.write_config(job.stored_config, run_id)
-    note_own_run(run_id, job.stored_config)
+    mark_own_run(run_id, job.stored_config)
     folder.write_trained_prompts(sorted(inherited.union(job.corpus.trained_questions())))
     for lines in (folder.metrics, folder.samples):
         folder.ledger.create(lines)
@@ -203,8 +203,8 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
     engine, stream = loop.engine, None
     last_change = job.finish(loop.algorithm, engine)
     if engine.shards_weights:
-        (trainee := job.world.locally(trainee.again)).trainable()
-        stream = trainee.with_trained(lambda name: engine.weight(model_prefix(job.name) + name))
+        (trainee := job.world.locally(trainee.fresh_copy)).trainable()
+        stream = trainee.load_trained(lambda name: engine.weight(model_prefix(job.name) + name))
 
     @explain_file_errors(f"The model {folder.model} could not be written")
     def write() -> None:

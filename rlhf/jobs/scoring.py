@@ -43,7 +43,7 @@ class Scoring:
         names, config = list(map(paths.locate, names)), paths.absolute(config)
         judges = paths.absolute(config.model_copy(update={"rewards": list(judges)})).rewards
         self.world, self.histories = World(World.join().device), [History.of(name) for name in names]
-        # A run's own data is read as the run read it, so that the same prompts are held out.
+        # Read a run's own data by the same rules as the run did, so that the same prompts are held out.
         own = self.histories[-1]
         is_own = own and own.checkpoint and own.config.datasets == typed.datasets
         rules = own.checkpoint.data_rules if own and own.checkpoint and is_own else RULES
@@ -66,24 +66,24 @@ class Scoring:
             raise InputError("No reward is set. Give the environment a `get_reward`, or list `rewards`.")
 
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
-        """The training and the held-out prompts, as `rlhf rl` has them."""
+        """Returns the training and the held-out prompts, split as in `rlhf rl`."""
         prompts = self.corpus.split(self.models[-1].encoder)
         report_tallies(self.corpus, self.models[-1].chat, self.config, "rl")
         return prompts
 
     def unseen(self) -> tuple[Examples[Prompt], bool | None]:
-        """The prompts that the models' runs did not train on, and whether that is known of any run.
+        """Returns the prompts that the models did not train on, and True if they are known to be held out.
 
-        A data set that is for training only is left out. Where what a model trained on is unknown, so is the training
-        part of a data set that names its split, or that the model's run may have had.
+        Training-only data sets are skipped. If a model's training data is unknown, this also skips the training part
+        of any data set that sets its split or that the model's run may have used.
         """
         found = [history.trained_questions() for history in self.histories if history]
         if None in found:
             log.warning(
-                "What the run trained on is not known, since its data has moved or changed. So only the held-out share "
+                "What the run trained on is not known, since its data has moved or changed. So only the held-out part "
                 "of a data set is scored, unless it has `use: eval`."
             )
-        whole = [
+        use_all = [
             spec.use == "both"
             and not spec.max_val
             and None not in found
@@ -91,9 +91,9 @@ class Scoring:
             for spec in self.config.datasets
         ]
         trained = set[int]().union(*filter(None, found))
-        prompts = self.corpus.unseen(self.models[-1].encoder, trained, whole)
+        prompts = self.corpus.unseen(self.models[-1].encoder, trained, use_all)
         report_tallies(self.corpus, self.models[-1].chat, self.config, "rl")
-        return prompts, True if found or not any(whole) else None
+        return prompts, True if found or not any(use_all) else None
 
     def encode(self, model: InferenceModel, records: Sequence[Record]) -> list[Prompt]:
         try:
@@ -102,7 +102,7 @@ class Scoring:
             raise InputError(f"{model.description.name} cannot take a held-out prompt, since {cause}.") from None
 
     def load_rewards(self, prompts: Examples[Prompt] | list[Prompt]) -> None:
-        """Tries them all before any loads, and before the far larger model does."""
+        """Tests the rewards before loading any reward model, or the far larger language model."""
         trial = prompts[:2] if isinstance(prompts, list) else prompts.first(2)
         response, problems = self.config.sampling.max_new_tokens, Problems()
         longest = self.interaction.max_tokens if self.interaction else max(map(len, prompts)) + response
@@ -118,7 +118,7 @@ class Scoring:
 
     @property
     def batch_size(self) -> int:
-        """Enough responses to keep the sampler's rows full. Each holds its hidden states until its batch ends."""
+        """Enough responses to keep the sampler busy, but bounded: each keeps its hidden states until its batch ends."""
         return 4 * (256 if (rows := self.config.memory.decode_rows) == "auto" else rows)
 
     def sample(

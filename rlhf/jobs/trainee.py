@@ -20,6 +20,7 @@ from rlhf.models.io import loading
 from rlhf.models.io.descriptions import Description
 from rlhf.models.io.prompting import Prompting, set_template_defaults
 from rlhf.models.io.streaming import Named, merged_weights, write_weights
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers import quantization
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
@@ -46,25 +47,25 @@ class Trainee:
         description: Description,
         scores: bool,
         options: Sequence[Precision],
-        may_narrow: bool = True,
+        may_downcast: bool = True,
         lazy: bool = False,
     ) -> None:
-        """`may_narrow` is off where an engine gives all weights one type.
+        """`may_downcast` allows storing frozen weights in 16 bits. It is off if the engine needs a single dtype.
 
-        If `lazy`, the weights stay as they are stored, mapped from their files, until an engine takes its share.
+        If `lazy`, the weights stay memory-mapped from their files, in their stored dtype, until an engine shards them.
         """
         self.lazy = lazy
-        self.may_narrow = may_narrow and backend_for().prefers_half
+        self.may_downcast = may_downcast and backend_for().prefers_half
         self.config, self.description, self.scores, self.options = config, description, scores, options
         self.lora: Any = None
-        self.before_use: Callable[[Any], None] = lambda model: None  # is given what `trainable` returns
+        self.before_use: Callable[[LanguageModel | ScalarModel], None] = lambda model: None  # called by `trainable`
         self.model = self._load()
 
     def _load(self) -> PreTrainedModel:
         config, description, options = self.config, self.description, self.options
         transformers.set_seed(config.seed % 2**32)  # new weights must be the same on every rank and at every resume
-        # A model that may end in 16 bits loads as it is stored, so that no rank ever holds it in fp32.
-        shrinks = config.model.quantize or (config.model.lora and any(map(self._narrows, options)))
+        # A model that may end up in 16 bits loads in its stored dtype, so that no rank ever holds it in fp32.
+        shrinks = config.model.quantize or (config.model.lora and any(map(self._downcasts, options)))
         is_edited = description.is_adapter or description.has_new_tokens
         stays_small = any(option.half_weights for option in options) or (shrinks and not is_edited)
         dtype = (
@@ -77,7 +78,7 @@ class Trainee:
     def settle_precision(self, texts: Sequence[Ints], world: World, measure: bool = True) -> None:
         """Rank 0 measures the options on `texts`, and all ranks take its choice."""
         if measure or not self.lazy:
-            move_all_but_blocks(self.model, world.device)  # which may fit only once they have shrunk
+            move_all_but_blocks(self.model, world.device)  # the blocks may fit only after they are cast or quantized
         read = self._reader(texts)
 
         def decide() -> Precision:
@@ -86,7 +87,7 @@ class Trainee:
 
         self.precision = world.on_main(decide) if measure else self.options[0]
         if self.lazy and measure and list(self.options) != [FP32]:
-            del self.model  # with the pages of its files that measuring has read
+            del self.model  # frees the mapped pages that the measurement read
             self.model = self._load()
         tuning.freeze(self.model, self.config.model, self.description.has_new_tokens)
         if self.lazy:
@@ -98,26 +99,26 @@ class Trainee:
         self.model.to(world.device)
 
     def store(self, model: PreTrainedModel) -> PreTrainedModel:
-        """Gives each weight of this model, its reference or its teacher the type that the run keeps it in."""
-        narrowed: set[Tensor] = set()
-        if self._narrows(self.precision, model):
+        """Casts each weight of this model, its reference or its teacher to the dtype that the run keeps it in."""
+        downcast: set[Tensor] = set()
+        if self._downcasts(self.precision, model):
             tables = storage.narrows_tables(model.config, self.config.model)
-            narrowed = storage.narrow_frozen(model, self.precision.dtype, tables)
+            downcast = storage.narrow_frozen(model, self.precision.dtype, tables)
         for parameter in model.parameters():
-            if parameter.is_floating_point() and parameter not in narrowed:
+            if parameter.is_floating_point() and parameter not in downcast:
                 parameter.data = parameter.data.to(self.precision.weight_dtype)
         return model
 
     def frozen_copy(self, share: bool, device: torch.device | None = None) -> Any:
-        """Must come before `trainable`, so that the copy has no adapters."""
+        """Call this before `trainable`, so that the copy has no adapters."""
         return self._wrap(self.store(tuning.frozen_copy(self.model, share, device)), self.precision)
 
     def stored_copy(self) -> Any:
-        """The starting model, still in its files."""
+        """Returns the starting model, still memory-mapped from its files."""
         return self._wrap(self._load().requires_grad_(False), self.precision)
 
-    def sample(self, device: torch.device) -> Any:
-        """The first layers alone, on which to try the fast paths where the whole would not fit."""
+    def first_layers(self, device: torch.device) -> Any:
+        """Returns a model of only the first layers, to test the fast paths when the full model would not fit."""
         model = self._load()
         stack = layer_stacks(text_body(model))[-1]
         del stack[_SAMPLE_LAYERS:]
@@ -129,41 +130,41 @@ class Trainee:
     def trainable(self) -> Any:
         settings = self.config.model
         if settings.lora:
-            # As after measuring the precision, which a resumed run skips: the fast path's hooks go under the adapters.
+            # Fast-path hooks must go under the adapters. Measuring the precision adds them, but a resume skips that.
             self._wrap(self.model, self.precision)
             transformers.set_seed(self.config.seed % 2**32)
             self.lora = tuning.add_lora(self.model, settings.lora, settings, self.description.resumed_tensors)
             for adapter in (parameter for parameter in self.model.parameters() if parameter.requires_grad):
-                adapter.data = adapter.data.to(self.precision.weight_dtype)  # peft gave it the frozen weight's type
+                adapter.data = adapter.data.to(self.precision.weight_dtype)  # peft used the frozen weight's dtype
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
         self.before_use(wrapped := self._wrap(self.model, self.precision))
         return wrapped
 
     def reloaded(self) -> nn.Module:
-        return self.again().trainable()
+        return self.fresh_copy().trainable()
 
-    def again(self) -> "Trainee":
-        """As it was at the start, on the host."""
-        again = Trainee(self.config, self.description, self.scores, [self.precision], self.may_narrow, self.lazy)
-        if again.model.fingerprint != self.model.fingerprint:
+    def fresh_copy(self) -> "Trainee":
+        """Loads the starting model again, on the CPU."""
+        fresh = Trainee(self.config, self.description, self.scores, [self.precision], self.may_downcast, self.lazy)
+        if fresh.model.fingerprint != self.model.fingerprint:
             raise RunError(
                 f"{self.description.name} no longer holds the weights that this run started from. Restore them and "
-                "resume, or name them with `rlhf export --base`. The checkpoints are whole."
+                "resume, or name them with `rlhf export --base`. The checkpoints are intact."
             )
-        again.settle_precision([], World(torch.device("cpu")), measure=False)
-        return again
+        fresh.settle_precision([], World(torch.device("cpu")), measure=False)
+        return fresh
 
-    def with_trained(self, weight: Callable[[str], Tensor]) -> Iterator[Named] | None:
-        """Takes in the trained weights, by their names in the model, on all ranks.
+    def load_trained(self, weight: Callable[[str], Tensor]) -> Iterator[Named] | None:
+        """Copies in the trained weights, by their names in the model. Every rank must call this.
 
-        If the blocks' weights need never be whole at once, they are left out, and the result streams the whole model.
+        If the blocks need never be in memory all at once, they are skipped, and the result streams the full model.
         """
         model, lora = self.model, self.config.model.lora
         names = {parameter: name for name, parameter in model.named_parameters()}
         in_blocks = {p for stack in layer_stacks(model) for p in stack.parameters() if p.requires_grad}
-        adapts_a_table = any("lora_" in name and p not in in_blocks for p, name in names.items())
-        streams = self.lazy and not adapts_a_table and not (lora and lora.export == "adapter")
+        adapts_embeddings = any("lora_" in name and p not in in_blocks for p, name in names.items())
+        streams = self.lazy and not adapts_embeddings and not (lora and lora.export == "adapter")
         later = in_blocks if streams else set()
         for parameter in (parameter for parameter in names if parameter.requires_grad and parameter not in later):
             parameter.data = weight(names[parameter]).to("cpu", self.precision.weight_dtype, copy=True)
@@ -216,15 +217,15 @@ class Trainee:
         for path in self.description.processor_files() if model.config.sub_configs else ():
             shutil.copyfile(path, folder / path.name)
 
-    def _narrows(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
+    def _downcasts(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
         config = self.description.config if model is None else model.config
-        return self.may_narrow and storage.narrows(config, self.config.model, precision)
+        return self.may_downcast and storage.narrows(config, self.config.model, precision)
 
     def _wrap(self, model: PreTrainedModel, precision: Precision) -> Any:
         return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)
 
     def _reader(self, texts: Sequence[Ints]) -> Callable[[Any], Tensor]:
-        """What the precision is judged by: log-probs, or for a classifier with no head yet, random scores."""
+        """Returns what to measure the precision on: log-probs, or random scores for a classifier with no head yet."""
         batch: list[Tokens] = []
         for ids in texts:
             if len(ids) > 1 and sum(map(len, batch)) < _PROBE_TOKENS:

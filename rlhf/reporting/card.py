@@ -34,7 +34,7 @@ def model_card(
     datasets: Sequence[Dataset] | None = None,
     last_step: float = math.inf,
 ) -> str:
-    """`exported` is the saved model, which decides how it loads. `datasets` are those read, if not the config's."""
+    """`exported` is the saved model, which decides how it loads. `datasets` replaces the config's, if given."""
     saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
     method = config.rl.objective.title if trainer.samples else trainer.title
     datasets = config.datasets if datasets is None else datasets
@@ -98,7 +98,7 @@ def _json(folder: Path | None, name: str) -> dict[str, Json]:
 
 
 def _license(base: str, revision: str | None) -> dict[str, object]:
-    """What the base model's own card says. Our cards carry it on, from one stage to the next."""
+    """Reads the licence from the base model's card. Our cards pass it on from one training stage to the next."""
     folder = Path(base).expanduser()
     try:
         if checkpoint := checkpoint_at(folder):
@@ -108,7 +108,7 @@ def _license(base: str, revision: str | None) -> dict[str, object]:
         else:
             card = (folder / "model" if (folder / "model").is_dir() else folder) / "README.md"
         stated = (metadata_load(card) if card.is_file() else None) or {}
-    except Exception as error:  # the client's, its HTTP library's or YAML's; none may cost a finished model
+    except Exception as error:  # from the Hub client, HTTP or YAML; none of them may fail the export
         if lack_of_descriptors(error):
             raise
         log.warning("The card names no licence, since the card of %s could not be read (%s).", base, brief(error))
@@ -122,15 +122,15 @@ def _license(base: str, revision: str | None) -> dict[str, object]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """Each name as a code span, in which neither Markdown nor HTML is read."""
+    """Formats each name as a code span, so that it is not rendered as Markdown or HTML."""
     spans = []
     for name in dict.fromkeys(names):
         shown = "".join(character if character.isprintable() else " " for character in short_name(name))
-        fence, pad = _fence(shown, 1), " " * ("`" in shown)
+        fence, pad = _fence(shown, 1), " " if "`" in shown else ""
         spans.append(f"{fence}{pad}{shown}{pad}{fence}")
     return ", ".join(spans)
 
 
 def _fence(text: str, shortest: int) -> str:
-    """More backticks than the text has in a row, so that it cannot close them."""
+    """Returns more backticks than the text has in a row, so that the text cannot close the fence."""
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

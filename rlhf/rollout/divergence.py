@@ -1,4 +1,4 @@
-"""How far sampled responses are from the reference, token by token."""
+"""The per-token KL divergence of sampled responses from the reference model."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def truncated_kl(
 
 
 def exact_kl(policy: Prediction, reference: Prediction, distribution: Distribution) -> Tensor:
-    """Over the whole vocabulary, at each token."""
+    """Returns the KL over the full vocabulary at each token."""
     return _divergences(policy, reference, distribution, torch.zeros_like(policy.targets, dtype=torch.float32))[1]
 
 
@@ -35,7 +35,7 @@ def _divergences(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """At each position: the target's log-ratio, the KL, and the mean log-ratio of the tokens that reach the floor."""
     found, backend = floors.new_empty(len(floors), 3), backend_for(floors.device)
-    # Both sides' logits exist at once, so each gets half the usual room.
+    # Both models' logits exist at once, so chunks are half the usual size.
     for chunk in chunks(len(floors), 2 * policy.head.width):
         logits = [
             distribution.ban_(side.head(side.features[chunk]), policy.steps[chunk]) for side in (policy, reference)

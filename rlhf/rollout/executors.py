@@ -1,4 +1,4 @@
-"""Where sampling and scoring run: on the trainer's thread, or each on its own while the trainer goes on."""
+"""Runs sampling and scoring, either on the trainer's thread or on background threads while training continues."""
 
 import threading
 import time
@@ -12,13 +12,13 @@ from rlhf.world import World
 
 T = TypeVar("T")
 
-Work = Callable[[World, Callable[[], None]], T]  # takes the ranks, and a function that raises if it should stop
+Work = Callable[[World, Callable[[], None]], T]  # takes the world, and a function that raises if the work should stop
 
 
 class Executor:
-    """Does its work at once."""
+    """Runs work immediately, on the calling thread."""
 
-    idle_seconds = 0.0  # before the latest work
+    idle_seconds = 0.0  # how long it was idle before the latest work
 
     def __init__(self, world: World, poll: Callable[[], None]) -> None:
         self.world, self.poll = world, poll
@@ -31,11 +31,11 @@ class Executor:
         """Waits for all work."""
 
     def drop_work(self, seconds: float | None = None) -> None:
-        """Stops all work, and waits so long for it to end."""
+        """Cancels all work, and waits up to `seconds` for it to end."""
 
 
 class BackgroundExecutor(Executor):
-    """Every rank does the same work in the same order, even work that is dropped, so their messages stay in step."""
+    """Every rank runs the same work in the same order, even cancelled work, so their collectives stay in sync."""
 
     def __init__(self, name: str, world: World, timeout: float) -> None:
         self.name, self.world = name, world.twin(timeout)

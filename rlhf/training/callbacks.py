@@ -18,8 +18,8 @@ class Event:
     step: int
     iteration: int | None  # None outside RL
     metrics: Metrics  # this line of metrics.jsonl
-    samples: list[dict[str, Json]]  # the evaluation's, if there was one
-    score: float | None = None  # the evaluation's, by which the best checkpoint is picked; higher is better
+    samples: list[dict[str, Json]]  # the evaluation's samples, if there was an evaluation
+    score: float | None = None  # the evaluation's score, which picks the best checkpoint; higher is better
     is_last: bool = False
     logged: Metrics = field(default_factory=dict, init=False)
     stopping: bool = field(default=False, init=False)
@@ -28,7 +28,7 @@ class Event:
         """Adds numbers to this line of metrics.jsonl, and to the trackers."""
         for name, value in metrics.items():
             if not isinstance(name, str) or name in ("step", "iteration", "stopped") or name in self.metrics:
-                raise ValueError(f"{name!r} cannot be logged: give a name, and none of the run's own")
+                raise ValueError(f"{name!r} cannot be logged: give a name that the run does not already use")
             self.logged[name] = float(value)
 
     def stop(self) -> None:
@@ -47,7 +47,7 @@ def checked_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[C
             fits = not inspect.iscoroutinefunction(callback)
         except TypeError:
             fits = False
-        except ValueError:  # a built-in function that tells no signature
+        except ValueError:  # a built-in function with no signature
             fits = True
         if not fits:
             raise InputError(
@@ -64,7 +64,7 @@ def notify(
     evaluation: Evaluation | None,
     is_last: bool,
 ) -> tuple[Metrics, bool]:
-    """What the callbacks logged, and whether one of them stops the run."""
+    """Calls the callbacks. Returns what they logged, and whether one of them asked to stop."""
     samples, score = (evaluation.samples, evaluation.eval_score) if evaluation else ([], None)
     event = Event(position["step"], position.get("iteration"), dict(metrics), copy.deepcopy(samples), score, is_last)
     for callback in callbacks:

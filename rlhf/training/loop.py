@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class _Steps:
     """The optimizer steps of one round so far."""
 
-    position: int  # of the next one, in the learning rate's schedule
+    position: int  # the next step's position in the learning rate schedule
     lr_factor: float = 0.0
     loss_scale: float | None = None
     seconds: float = 0.0
@@ -52,7 +52,7 @@ class Loop:
     progress: Progress
     callbacks: Sequence[Callback] = ()
     _state_is_consistent: bool = True
-    _rollbacks: int = 0  # in this process, so that a resumed run with fixed settings starts afresh
+    _rollbacks: int = 0  # counts this process only, so that a resume with fixed settings starts from 0
 
     def run(self) -> None:
         while not self.progress.stopped_early and (
@@ -106,7 +106,7 @@ class Loop:
             "time/iteration": end - start,
             "time/saving": self.snapshots.paused,
         }
-        # Not with the metrics: a checkpoint that is saved before the evaluation holds those, but not these.
+        # Recorded apart from the metrics, since a checkpoint saved before the evaluation holds only the metrics.
         self.reporter.record_rollouts(progress.round, result.rollouts)
         self._state_is_consistent = True
         self.snapshots.prepare()
@@ -131,7 +131,7 @@ class Loop:
         last = progress.round == self.algorithm.rounds
         due = last or not progress.round or _due(progress.round, settings.eval_every)
         evaluation = self._evaluate(metrics) if due else None
-        asked, is_stale = self._call_back(position, metrics, evaluation), self._has_stopped_improving(evaluation)
+        asked, is_stale = self._run_callbacks(position, metrics, evaluation), self._has_stopped_improving(evaluation)
         if stopping := (asked or is_stale) and not last:
             cause = (
                 "A callback" if asked else f"`train.patience`, after {settings.patience} evaluations with no new best,"
@@ -159,7 +159,7 @@ class Loop:
             progress.best_score, progress.evaluations_since_best = evaluation.eval_score, 0
         return progress.evaluations_since_best >= (self.config.train.patience or math.inf)
 
-    def _call_back(self, position: dict[str, int], metrics: Metrics, evaluation: Evaluation | None) -> bool:
+    def _run_callbacks(self, position: dict[str, int], metrics: Metrics, evaluation: Evaluation | None) -> bool:
         """Adds what rank 0's callbacks log to `metrics`, and tells every rank whether to stop."""
         if not self.callbacks:
             return False
@@ -169,7 +169,7 @@ class Loop:
         return stopping
 
     def _evaluate(self, metrics: Metrics) -> Evaluation | None:
-        """Adds its results to `metrics`."""
+        """Evaluates the model, and adds the results to `metrics`."""
         start = time.perf_counter()
         self._seed("evaluation")
         evaluation = self.algorithm.evaluate(self.seeds, self.inference_model)
@@ -185,7 +185,7 @@ class Loop:
         return evaluation
 
     def _seed(self, use: str) -> None:
-        """For users' code. Seeding afresh means that the global generators have no state to save."""
+        """Seeds the global generators for user code. Reseeding every round means that they have no state to save."""
         transformers.set_seed(int(self.seeds.generator(use, self.progress.round, self.world.rank).integers(2**32)))
 
     def _guard(self, result: StepResult) -> None:
@@ -218,10 +218,10 @@ class Loop:
         self._rollbacks += 1
         self.progress = self.snapshots.restore(target)
         self.progress.rollbacks, self.progress.sound_round = progress.rollbacks + 1, self.progress.round
-        log.warning("%s. Rolled back to %s %d, to go on with other samples.", where, name, self.progress.round)
+        log.warning("%s. Rolled back to %s %d, to continue with different samples.", where, name, self.progress.round)
 
     def _save_before(self, error: RunError) -> None:
-        """Saving needs every rank, and weights that no half-finished round has touched."""
+        """Saves before the error ends the run, if every rank has the error and no round is half finished."""
         release_spare_descriptors()
         if not (self._state_is_consistent and (error.on_all_ranks or self.world.size == 1)):
             return

@@ -17,7 +17,7 @@ from rlhf.data.corpus import Corpus, Source
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
 from rlhf.jobs.commands.evaluate import PassRule, pass_rates
-from rlhf.jobs.commands.generate import Selection
+from rlhf.jobs.commands.generate import Scored, Selection
 from rlhf.models.io.descriptions import describe
 from rlhf.rollout.draws import truncate_
 from rlhf.types import Prompt, Record
@@ -128,7 +128,8 @@ def test_the_best_are_whole_distinct_and_good_enough():
     prompt = Prompt([1], Record([]))
     given = [("low", 0, True), ("b", 2, True), ("cut", 9, False), ("a", 3, True), ("a ", 3, True), (" ", 5, True)]
     group = [
-        (Sample(prompt, text, [1], whole), *scores({"r": value})) for text, value, whole in [*given, ("c", 1, True)]
+        Scored(Sample(prompt, text, [1], finished), *scores({"r": value}))
+        for text, value, finished in [*given, ("c", 1, True)]
     ]
     selection = Selection(keep_best=2, min_reward=1)
     assert [sample.output for sample, _ in selection.choose(group)] == ["a", "b"]

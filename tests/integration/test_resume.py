@@ -234,7 +234,7 @@ def test_an_int16_run_goes_on_in_fp32_where_the_kernels_are_missing(train, asked
     for iterations in (2, 3):
         resumed = train(model__precision=asked, train__resume=True, rl__iterations=iterations)
         assert resumed.metrics[-1]["iteration"] == iterations
-    assert "go on in fp32, since this machine cannot do int16" in caplog.text
+    assert "continue in fp32, since this machine cannot do int16" in caplog.text
     assert json.loads(Path("run/checkpoints/000002/state.json").read_text())["precision"]["name"] == "fp32"
 
 

@@ -251,7 +251,7 @@ def test_a_starting_model_that_has_changed_is_not_mixed_into_an_export(recipe, t
     ).save_pretrained("other")
     Path("other/model.safetensors").replace("base/model.safetensors")
     with pytest.raises(RunError, match="no longer holds the weights"):
-        trainee.again()
+        trainee.fresh_copy()
 
 
 def test_a_failure_waits_for_the_save_that_is_under_way(train, monkeypatch):

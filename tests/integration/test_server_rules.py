@@ -98,10 +98,10 @@ def test_preflight_finds_what_the_server_would_refuse_later(server, served, no_w
     with pytest.raises(rlhf.InputError, match=r"stacked experts.*--max-lora-rank 16 --enable-mixed-moe-lora-format"):
         served(server("qwen3_moe"), model__lora={})
     (old := server()).version = "0.31.1"
-    with pytest.raises(rlhf.InputError, match=r"vLLM 0\.31, and updating its weights takes 0\.32"):
+    with pytest.raises(rlhf.InputError, match=r"vLLM 0\.31, and updating its weights needs 0\.32"):
         served(old)
     old.version, old.folder = "0.32.0+cpu", kit.make_model("hybrid", "qwen3_5")
-    with pytest.raises(rlhf.InputError, match=r"an adapter on this model takes 0\.33"):
+    with pytest.raises(rlhf.InputError, match=r"an adapter on this model needs 0\.33"):
         served(old, model__lora={})
 
 

@@ -1,4 +1,4 @@
-"""Stops a run whose rollouts cannot teach it anything: most are unscored or cut, or a tool never works."""
+"""Stops a run that cannot learn from its rollouts: most are unscored or truncated, or a tool always fails."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -13,16 +13,16 @@ _ENOUGH_CALLS, _ENOUGH_CALLS_AT_THE_END = 16, 2
 
 
 class DeadEnds:
-    """It counts afresh in a resumed run, whose cause may have been fixed."""
+    """The counts restart when a run resumes, since the cause may have been fixed."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self._recent: deque[Counter[str]] = deque(maxlen=_ENOUGH_ITERATIONS)
-        self._failures = Counter[str]()  # of each tool, since the last iteration in which it worked
+        self._failures = Counter[str]()  # per tool, since the last iteration in which it worked
         self._has_worked: set[str] = set()
 
     def check(self, episodes: Sequence[Episode], is_last: bool) -> None:
-        """All ranks have the same episodes, and so all raise."""
+        """Every rank has the same episodes, so either all of them raise or none does."""
         if cause := self._failing_tool(episodes, is_last):
             raise RunError.everywhere(cause)
         if cause := self._nothing_to_train_on(episodes, is_last):
@@ -71,10 +71,10 @@ class DeadEnds:
 
 
 def check_most_finish(samples: Sequence[Sample], limit: int) -> None:
-    """For a first evaluation under a limit that nobody chose. Its scores would be those of the limit."""
+    """Checks the first evaluation under a default length limit: if most are truncated, the scores mean little."""
     cut = sum(sample.turns.ending == "max_new_tokens" if sample.turns else not sample.finished for sample in samples)
     if 2 * cut > len(samples):
         raise BadSettings.everywhere(
             f"{cut} of the first {len(samples)} responses were cut at {limit:,} tokens, so their scores would say "
-            f"little. Set `sampling.max_new_tokens`: higher if the model needs more, or to {limit} to go on as it is."
+            f"little. Set `sampling.max_new_tokens`: higher if the model needs more, or to {limit} to continue anyway."
         )

@@ -1,4 +1,4 @@
-"""Losses for each token. The caller sums them, and the engine divides by the global count."""
+"""Per-token losses. The caller sums them, and the engine divides by the global count."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _MAX_LOG_RATIO = 20.0  # keeps exp finite
 
 
 class LossInputs(NamedTuple):
-    """The chosen tokens of a micro-batch, episode after episode. Each tensor is [tokens]."""
+    """The sampled tokens of a micro-batch, one episode after another. Each tensor is [tokens]."""
 
     logprobs: Tensor  # under the weights that are being trained
     old_logprobs: Tensor  # before this iteration's updates
     advantages: Tensor
-    episode: Tensor  # which episode each belongs to, counted from 0
+    episode: Tensor  # the index of each token's episode, from 0
 
 
 def policy_loss(inputs: LossInputs, settings: RL) -> tuple[Tensor, dict[str, Tensor]]:
@@ -39,14 +39,14 @@ def policy_loss(inputs: LossInputs, settings: RL) -> tuple[Tensor, dict[str, Ten
 def clipped_policy_loss(
     logprobs: Tensor, old_logprobs: Tensor | float, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """PPO's surrogate (Schulman et al. 2017), all [tokens]. Also returns which tokens the clip silenced."""
+    """PPO's surrogate (Schulman et al. 2017), all [tokens]. Also returns which tokens were clipped."""
     ratios = (logprobs - old_logprobs).clamp(max=_MAX_LOG_RATIO).exp()
-    free, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - clip, 1 + (clip_high or clip))
-    return free.maximum(clipped), clipped > free
+    unclipped, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - clip, 1 + (clip_high or clip))
+    return unclipped.maximum(clipped), clipped > unclipped
 
 
 def cispo_loss(logprobs: Tensor, log_ratios: Tensor, advantages: Tensor, clip_high: float) -> tuple[Tensor, Tensor]:
-    """MiniMax 2025, all [tokens]. The ratio is a capped weight, so no token loses its gradient."""
+    """CISPO (MiniMax 2025), all [tokens]. The ratio is a capped weight, so no token loses its gradient."""
     ratios = log_ratios.detach().clamp(max=_MAX_LOG_RATIO).exp()
     return -ratios.clamp(max=1 + clip_high) * advantages * logprobs, ratios > 1 + clip_high
 
@@ -71,7 +71,7 @@ def entropies(logits: Tensor) -> Tensor:
 
 
 def token_weights(lengths: Ints, trained: Ints, average: str, longest: int) -> Floats:
-    """The weight of one token of each episode of a batch in its loss, [episodes]. `trained` is 0 for masked ones."""
+    """Returns each episode's per-token weight in the batch's loss, [episodes]. `trained` is 0 for a masked episode."""
     divisors = {
         "token": np.maximum(lengths @ trained, 1),
         "sequence": len(lengths) * lengths,

@@ -1,4 +1,4 @@
-"""Tells when the trained reward rises while one that is only watched falls (Gao et al. 2022)."""
+"""Detects over-optimisation: the trained reward rises while an evaluation-only reward falls (Gao et al. 2022)."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from rlhf.intervals import is_higher
 
-# In standard errors. The fall is measured from the highest of many readings, so it must be clearer than the rise.
+# In standard errors. The fall is measured from the best of many evaluations, so it needs a stricter threshold.
 _RISE, _FALL = 2.0, 3.0
 
 
 class Reading(NamedTuple):
-    """An evaluation, prompt by prompt."""
+    """The per-prompt scores of one evaluation."""
 
     iteration: int
     trained: list[float | None]  # None where it is not scored

@@ -1,1 +1,1 @@
-"""The methods that pass over a fixed data set, one to a file."""
+"""The methods that train on a fixed data set, one per file."""

@@ -1,4 +1,4 @@
-"""What the methods that pass over a fixed data set share."""
+"""The base class of the methods that train on a fixed data set."""
 
 import math
 from abc import abstractmethod
@@ -30,7 +30,7 @@ EVAL_EXAMPLES = 1000
 
 
 class Supervised(Algorithm):
-    more_metrics: Callable[[Any], Metrics] | None = None  # of the model, on rank 0
+    more_metrics: Callable[[Any], Metrics] | None = None  # computes extra metrics from the model, on rank 0
 
     def __init__(self, config: Config, model: nn.Module, train: Examples, held_out: Examples, world: World) -> None:
         self.config, self.model, self.train, self.held_out, self.world = config, model, train, held_out, world
@@ -72,11 +72,11 @@ class Supervised(Algorithm):
 
     @torch.no_grad()
     def for_each(self, examples: Sequence[Any], read: Callable[[list[Any]], Sequence[T]]) -> list[T]:
-        """`read`'s result for every example, with the work shared among the ranks and cut into micro-batches."""
+        """Returns `read`'s result for every example. The work is split across ranks and into micro-batches."""
         mine = self.world.share(examples)
         found: dict[int, T] = {}
         groups = by_token_budget([len(example) for example in mine], self.config.memory.micro_batch_tokens)
-        # A pass may gather weights, so all ranks make as many.
+        # A forward pass may gather weights, so every rank must run the same number of them.
         for _ in range(self.world.padding_passes(len(groups))):
             read([min(examples, key=len)])
         for group in groups:

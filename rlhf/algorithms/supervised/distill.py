@@ -1,4 +1,4 @@
-"""Distillation: a student learns from the data's tokens and from a frozen teacher's whole distribution."""
+"""Distillation: a student learns from the data's tokens and from a frozen teacher's full distribution."""
 
 import numpy as np
 import torch
@@ -28,8 +28,10 @@ class Distillation(Supervised):
         sums: dict[str, Tensor] = {}
 
         def chunk_loss(logits: Tensor, rows: slice) -> Tensor:
-            taught = teacher.head(teacher.features[rows])[:, :vocabulary].float()
-            parts = distillation_losses(logits[:, :vocabulary], taught, student.targets[rows], settings.temperature)
+            teacher_logits = teacher.head(teacher.features[rows])[:, :vocabulary].float()
+            parts = distillation_losses(
+                logits[:, :vocabulary], teacher_logits, student.targets[rows], settings.temperature
+            )
             for name, part in zip(alphas, parts, strict=True):
                 sums[f"losses/{name}"] = sums.get(f"losses/{name}", 0) + part.detach()
             return torch.stack(

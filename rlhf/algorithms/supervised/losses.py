@@ -1,4 +1,4 @@
-"""The losses of ranking and of distillation."""
+"""The ranking and distillation losses."""
 
 from collections.abc import Sequence
 
@@ -18,16 +18,16 @@ def margins(scores: Tensor) -> Tensor:
     return scores[better] - scores[worse]
 
 
-def pairs_right(scores: Sequence[Tensor]) -> Tensor:
-    """The share of each list's pairs that are in order, summed over the lists. A tie counts half."""
+def pair_accuracy_sum(scores: Sequence[Tensor]) -> Tensor:
+    """The fraction of each list's pairs that are ranked correctly, summed over the lists. A tie counts half."""
     return torch.stack([(margins(row).sign().mean() + 1) / 2 for row in scores]).sum()
 
 
 def distillation_losses(student: Tensor, teacher: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, ...]:
     """Logits [tokens, vocabulary] -> the sums of cross-entropy, KL(teacher || student) and the logits' squared error.
 
-    The KL is taken at `temperature` and multiplied by its square (Hinton et al. 2015). Logits mean nothing but their
-    differences, so the squared error is of centred ones.
+    The KL is taken at `temperature` and multiplied by its square (Hinton et al. 2015). Only differences between
+    logits matter, so they are centred before the squared error is taken.
     """
     soft_student, soft_teacher = ((logits / temperature).log_softmax(-1) for logits in (student, teacher))
     kl = F.kl_div(soft_student, soft_teacher, reduction="sum", log_target=True) * temperature**2

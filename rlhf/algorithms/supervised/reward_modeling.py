@@ -9,7 +9,7 @@ from torch import Tensor
 from reward_models.verdict import summary
 from rlhf.algorithms.base import Term
 from rlhf.algorithms.supervised.base import EVAL_EXAMPLES, Supervised
-from rlhf.algorithms.supervised.losses import margins, pairs_right, ranking_loss
+from rlhf.algorithms.supervised.losses import margins, pair_accuracy_sum, ranking_loss
 from rlhf.intervals import rate_with_interval
 from rlhf.models.scalar import ScalarModel
 from rlhf.types import Evaluation, Json, Metrics, Ranking
@@ -37,7 +37,7 @@ def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
 
 class RewardModeling(Supervised):
     model: ScalarModel
-    evaluated: Evaluation | None = None  # if the weights have not changed since
+    evaluated: Evaluation | None = None  # the latest evaluation, until the weights change
 
     def term(self, batch: list[Ranking]) -> Term:
         self.evaluated = None
@@ -46,7 +46,7 @@ class RewardModeling(Supervised):
     def loss(self, micro_batch: list[Ranking]) -> tuple[Tensor, dict[str, Tensor]]:
         scores = _scores(self.model, micro_batch)
         total = torch.stack([ranking_loss(row, self.config.rm.score_l2) for row in scores]).sum()
-        return total, {"train/loss": total, "train/accuracy": pairs_right(scores)}
+        return total, {"train/loss": total, "train/accuracy": pair_accuracy_sum(scores)}
 
     def evaluate_on(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
         self.evaluated = evaluation_of(examples, self._all_scores(model, examples))
@@ -64,7 +64,7 @@ class RewardModeling(Supervised):
         self.evaluated = None
 
     def mean_score(self, model: ScalarModel) -> float:
-        """Over an even sample of the training data."""
+        """Returns the mean score over an evenly spaced sample of the training data."""
         sample = self.train.take(range(0, len(self.train), -(-len(self.train) // (EVAL_EXAMPLES // 4))))
         return float(torch.cat(self._all_scores(model, sample)).mean())
 

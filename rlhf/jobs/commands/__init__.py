@@ -1,1 +1,1 @@
-"""The commands that train nothing, one to a file."""
+"""The commands that do not train, one per file."""

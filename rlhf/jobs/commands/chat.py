@@ -20,7 +20,7 @@ from rlhf.world import World
 
 def converse(name: str, config: Config) -> None:
     hide_library_bars()
-    # An environment gets the columns of the data's records, one for each conversation.
+    # Each conversation gives the environment the columns of one data record.
     sources = [Source(spec) for spec in config.datasets if config.environment]
     corpus = Corpus(sources, "rl") if sources else None
     rows = itertools.cycle([record.columns for record in corpus.first_records(100)] if corpus else [{}])
@@ -56,9 +56,9 @@ def converse(name: str, config: Config) -> None:
 
 
 def _as_trained(name: str, config: Config) -> tuple[Config, str | None]:
-    """The config with the format and the stop strings of the model's run where it sets none, and the system message.
+    """Returns the config, with the run's chat format and stop strings as defaults, and the system message.
 
-    An export carries those itself, unless its format has no template or release 0.1 wrote it.
+    An exported model already has these, unless its format has no template or release 0.1 wrote it.
     """
     system = next((spec.system for spec in config.datasets[:1]), None)
     if not (history := History.of(name)) or not history.checkpoint:

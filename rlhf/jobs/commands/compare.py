@@ -84,7 +84,7 @@ def compare_models(
 
 
 def _watched(config: Config) -> list[RewardSettings]:
-    """Only one, since their weights are mere signs: the one that picks the best checkpoint, or else the first."""
+    """Picks one evaluation-only reward, since their weights are just signs: `train.best_by`, or else the first."""
     named = zip(reward_names(config.rewards), config.rewards, strict=True)
     if not (watched := {name: reward for name, reward in named if reward.use == "eval"}):
         return []
@@ -101,7 +101,7 @@ def win_rate(first: Floats, second: Floats, groups: Sequence[str]) -> dict[str, 
 
 @torch.no_grad()
 def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcript], budget: int) -> float | None:
-    """KL(second || first) along the second's responses. None if the two do not share a vocabulary."""
+    """Returns KL(second || first) on the second model's responses, or None if the first cannot read its tokens."""
     if (
         first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab()
         or first.prompt_limit < second.prompt_limit
@@ -129,7 +129,7 @@ def print_comparison(result: dict[str, Any]) -> None:
         f"{result['prompts']}{' held-out' if result['held_out'] else ''} prompts."
     ]
     kl = result["kl"]
-    lines.append("KL(B || A): " + ("none, since their tokens differ" if kl is None else f"{kl:.2f} nats a response"))
+    lines.append("KL(B || A): " + ("none, since their tokens differ" if kl is None else f"{kl:.2f} nats per response"))
     for name, wins in result["win_rates"].items():
         verdict = "B is better" if wins["low"] > 0.5 else "A is better" if wins["high"] < 0.5 else "no clear difference"
         lines.append(

@@ -34,7 +34,7 @@ _SHOWN = 3  # episodes
 
 @dataclass(frozen=True)
 class PassRule:
-    """A response passes if `reward`, or else the total, is at least `least`. With neither, the only reward decides."""
+    """A response passes if `reward`, or else the total, is at least `least`. By default, the only reward decides."""
 
     reward: str | None = None
     least: float | None = None
@@ -61,11 +61,12 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     if len(prompts) < len(unseen):
         log.info("Evaluating %d of %d held-out prompts. --train.eval_size sets how many.", len(prompts), len(unseen))
     scoring.load_rewards(prompts)
-    model.load(scoring.world.device, _precision_of_its_run(model, scoring))
+    model.load(scoring.world.device, _training_precision(model, scoring))
 
-    # A prompt's first response has the draws that it has in training.
+    # A prompt's first response uses the same random numbers as evaluation during training.
     seeds, repeats = Seeds(config.seed), range(count or 1)
-    generators = [seeds.generator("eval", index, *[k] * (k > 0)) for index in range(len(prompts)) for k in repeats]
+    keys = [(index, k) if k else (index,) for index in range(len(prompts)) for k in repeats]
+    generators = [seeds.generator("eval", *key) for key in keys]
     repeated, samples = [prompt for prompt in prompts for _ in repeats], list[Sample]()
     scores: list[Score] = []
     for start in range(0, len(repeated), scoring.batch_size):
@@ -113,11 +114,11 @@ def _episode(sample: Sample, score: Score) -> dict[str, Json]:
 
 
 def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
-    """pass@1 and pass@K, from K scores for each prompt in turn. `trees` names each prompt's conversation tree."""
+    """Gives pass@1 and pass@K from K consecutive scores per prompt. `trees` names each prompt's conversation tree."""
     totals = [score.total if score.scored else np.nan for score in scores]
     found = [score.parts.get(rule.reward, np.nan) for score in scores] if rule.reward else totals
     values = np.reshape(found, (len(trees), -1))
-    # A reward need not apply to every prompt. Where it applies and gave no grade, the response has not passed.
+    # A reward need not apply to every prompt. If it applies but gave no grade, the response fails.
     failed = np.reshape(
         [
             bool(score.failed) and (not score.scored or not rule.reward or rule.reward in score.failed)
@@ -127,11 +128,11 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
     )
     count, judged = values.shape[1], ~np.isnan(values).all(1) | failed.any(1)
     if rule == PassRule():
-        doubt = "there are several rewards. Name the one that decides with --pass-reward, or a total with --pass-at"
+        reason = "there are several rewards. Name the one that decides with --pass-reward, or a total with --pass-at"
     elif not judged.any():
-        doubt = f"`{rule.reward or 'rewards'}` scored no response"
+        reason = f"`{rule.reward or 'rewards'}` scored no response"
     elif rule.least is None and not np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
-        doubt = f"`{rule.reward}` is not just right or wrong. Give the least score that passes with --pass-at"
+        reason = f"`{rule.reward}` is not just right or wrong. Give the lowest score that passes with --pass-at"
     else:
         least = 1.0 if rule.least is None else rule.least
         reaches = values >= least - 1e-9 * max(1, abs(least))  # a weighted sum is rounded
@@ -142,7 +143,7 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
             rate = rate_with_interval(wins.astype(float), groups)
             result |= {f"pass@{k}": rate["rate"], f"pass@{k}/low": rate["low"], f"pass@{k}/high": rate["high"]}
         return result
-    log.warning("There is no pass@%d, since %s.", count, doubt)
+    log.warning("There is no pass@%d, since %s.", count, reason)
     return {"pass/rule": None, **{f"pass@{k}{end}": None for k in (1, count) for end in ("", "/low", "/high")}}
 
 
@@ -159,19 +160,19 @@ def print_evaluation(result: dict[str, Json]) -> None:
         f"{result['prompts']} {kind}."
     ]
     if result.get("pass/rule"):
-        lines.append(f"A response passes if {result['pass/rule']}; that judges {result['pass/prompts']} prompts.")
+        lines.append(f"A response passes if {result['pass/rule']}; that covers {result['pass/prompts']} prompts.")
         for key in dict.fromkeys(["pass@1", f"pass@{result['samples']}"]):
             rate, low, high = (result[key + end] for end in ("", "/low", "/high"))
             lines.append(f"{key}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")
     console.print(printable("\n".join(lines)), soft_wrap=True)
 
 
-def _precision_of_its_run(model: InferenceModel, scoring: Scoring) -> Precision | None:
-    """Other rounding would draw other tokens. None if the config or this machine rules it out, or there is no run."""
+def _training_precision(model: InferenceModel, scoring: Scoring) -> Precision | None:
+    """Returns the run's precision, since another would sample other tokens. None if it is unknown or unavailable."""
     folder = Path(model.description.name)
     with suppress(InputError):
-        of_the_run = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
-        if checkpoint := checkpoint_at(next(iter(of_the_run), folder)):
+        run_checkpoints = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
+        if checkpoint := checkpoint_at(next(iter(run_checkpoints), folder)):
             saved = Precision(**checkpoint.state["precision"])
             return (
                 saved if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights) else None

@@ -29,12 +29,12 @@ _CPU = World(torch.device("cpu"))
 
 
 def find_checkpoint(source: Path) -> Checkpoint:
-    """That one, or the one of a run that its `train.export` asks for."""
+    """Returns the checkpoint at `source`, or for a run folder, the one that its `train.export` selects."""
     if named := checkpoint_at(source):
         return named
     checkpoints = Checkpoints(RunFolder(source).checkpoints)
     if not (newest := checkpoints.newest()):
-        raise InputError(f"{source} is neither a checkpoint nor a run that holds a whole one. Check the path.")
+        raise InputError(f"{source} is neither a checkpoint nor a run that holds an intact one. Check the path.")
     if not (chosen := checkpoints.to_export(newest, newest.config().train.export)):
         raise InputError(f"`train.export` is best, but no checkpoint was evaluated. Name one, such as {newest.path}.")
     return chosen
@@ -66,7 +66,7 @@ def push_checkpoint(checkpoint: Checkpoint, repo: str, private: bool) -> None:
         try:
             hub.push(Path(folder), repo, private)
         except (ToolkitError, KeyboardInterrupt) as error:
-            error.args = (str(error).replace(folder, str(checkpoint.path)),)  # it says where to retry from
+            error.args = (str(error).replace(folder, str(checkpoint.path)),)  # the message says where to retry from
             raise
 
 
@@ -75,7 +75,7 @@ def _card(trained: Trained[Description], exported: Path) -> str:
 
     def located(spec: Dataset) -> Dataset:
         path = checkpoint.locate(spec.path, config)
-        is_file = Path(path).suffix[1:].isalpha()  # one that is gone must not pass for a Hub id
+        is_file = Path(path).suffix[1:].isalpha()  # a missing file must not be mistaken for a Hub id
         return spec.model_copy(update={"path": str(Path(path).absolute()) if is_file else path})
 
     in_its_run = checkpoint.path.absolute().parent.name == "checkpoints"  # else there are no metrics to show

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import transformers
 
@@ -22,7 +23,10 @@ from rlhf.types import Json, Prompt, as_reply
 
 log = logging.getLogger(__name__)
 
-Scored = tuple[Sample, Score]
+
+class Scored(NamedTuple):
+    sample: Sample
+    score: Score
 
 
 @dataclass
@@ -34,33 +38,33 @@ class Selection:
     seen: dict[str, None] = field(default_factory=dict)  # the digests of what was kept, in order
 
     def choose(self, group: Sequence[Scored]) -> list[Scored]:
-        """Of one prompt's responses."""
+        """Returns the responses to keep among those to one prompt."""
         kept: list[Scored] = []
-        for sample, score in sorted(group, key=lambda pair: -pair[1].total) if self.keep_best else group:
-            if reason := self._objection(sample, score, len(kept)):
+        for sample, score in sorted(group, key=lambda pair: -pair.score.total) if self.keep_best else group:
+            if reason := self._reason_to_drop(sample, score, len(kept)):
                 self.left_out[reason] += 1
             else:
-                kept.append((sample, score))
+                kept.append(Scored(sample, score))
         return kept
 
     def rows(self, group: Sequence[Scored], options: dict[str, Json]) -> list[dict[str, Json]]:
-        """Pairs are neighbours, and so as close or as far apart as any two responses."""
+        """Returns the output rows. A pair is two consecutive responses, so its score gap is that of a random pair."""
         if self.margin is None:
             return [_row(*each, options) for each in self.choose(group)]
         rows = []
         for pair in zip(group[::2], group[1::2], strict=True):
-            worse, better = sorted(pair, key=lambda each: each[1].total)
-            if not (worse[1].scored and better[1].scored) or better[1].failed:
+            worse, better = sorted(pair, key=lambda each: each.score.total)
+            if not (worse.score.scored and better.score.scored) or better.score.failed:
                 self.left_out["pairs with a response that was not scored"] += 1
-            elif not (worse[0].finished and better[0].finished):
+            elif not (worse.sample.finished and better.sample.finished):
                 self.left_out["pairs with a response cut at `sampling.max_new_tokens`"] += 1
-            elif better[1].total - worse[1].total <= self.margin or better[0].output == worse[0].output:
+            elif better.score.total - worse.score.total <= self.margin or better.sample.output == worse.sample.output:
                 self.left_out["pairs too close to call"] += 1
             else:
                 rows.append(_pair_row(better, worse, options))
         return rows
 
-    def _objection(self, sample: Sample, score: Score, kept: int) -> str | None:
+    def _reason_to_drop(self, sample: Sample, score: Score, kept: int) -> str | None:
         if (not score.scored or score.failed) and (self.keep_best or self.min_reward is not None):
             return "not scored"
         if self.min_reward is not None and score.total < self.min_reward - 1e-9:  # a weighted sum is rounded
@@ -82,7 +86,7 @@ class Selection:
 def generate_samples(
     name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None = None
 ) -> None:
-    """`count` responses to each of `limit` prompts. `output` must not exist, unless this request left it incomplete."""
+    """Writes `count` responses to each of `limit` prompts. An existing `output` must be this request's, unfinished."""
     scoring = Scoring([name], config.model_copy(update={"rewards": config.trained_rewards}))
     (model,), (train, _) = scoring.models, scoring.split()
     if not train:
@@ -111,7 +115,7 @@ def generate_samples(
     kind = "responses" if selection.margin is None else "model-labelled pairs of responses"
     log.info("Wrote %s: %s %s to %s prompts%s.", output, f"{lines:,}", kind, f"{len(chosen):,}", notes)
     if selection.keep_best or selection.margin is not None:
-        # On prompts with replies, `auto` would give a model that has no template another format than it sampled in.
+        # On data with replies, `auto` would give a model with no template a different format than it sampled in.
         flags = ["--model.name", name, "--model.chat_format", model.chat.name, "--datasets.0.path", str(output)]
         log.info("Train on it with: rlhf %s %s", "sft" if selection.keep_best else "rm", shlex.join(flags))
 
@@ -120,21 +124,21 @@ def _groups(
     scoring: Scoring, train: Examples[Prompt], indices: Sequence[int], count: int
 ) -> Iterator[tuple[int, list[Scored]]]:
     (model,), seeds = scoring.models, Seeds(scoring.config.seed)
-    # For rewards that draw random numbers, so that a resumed command gives the same scores.
+    # Seed the rewards that draw random numbers, so that a resumed command gives the same scores.
     transformers.set_seed(int(seeds.generator("rewards", indices[0]).integers(2**32)))
     prompts = [prompt for prompt in train.take(indices) for _ in range(count)]
     generators = [seeds.generator("generate", index, k) for index in indices for k in range(count)]
     samples = scoring.sample(model, prompts, generators)
-    scored = list(zip(samples, scoring.score(model, samples), strict=True))
+    scored = [Scored(*pair) for pair in zip(samples, scoring.score(model, samples), strict=True)]
     model.release_environments()
     for position, index in enumerate(indices):
         yield index, scored[position * count : (position + 1) * count]
 
 
 def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dict[str, Json]:
-    """In the prompt and completion layout, where neither earlier replies nor a prefill are trained."""
+    """Uses the prompt-completion layout, in which earlier replies and a prefill are not trained on."""
     record = sample.prompt.record
-    prefill = [as_reply(record.prefill)] * bool(record.prefill)
+    prefill = [as_reply(record.prefill)] if record.prefill else []
     extras = {"tools": record.tools, "chat_template_kwargs": template_options | record.options}
     return {
         "prompt": [*record.messages, *prefill],
@@ -148,12 +152,12 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
 
 
 def _pair_row(better: Scored, worse: Scored, template_options: dict[str, Json]) -> dict[str, Json]:
-    """In the layout that `rlhf rm` and `rlhf dpo` read. A prompt that came as a string stays one."""
-    row, record = _row(*better, template_options), better[0].prompt.record
-    sides = {"chosen": better[0], "rejected": worse[0]}
+    """Uses the layout that `rlhf rm` and `rlhf dpo` read. A prompt that was a string stays a string."""
+    row, record = _row(*better, template_options), better.sample.prompt.record
+    sides = {"chosen": better.sample, "rejected": worse.sample}
     return {
         "prompt": record.opening if record.plain else row["prompt"],
         **{side: sample.output if record.plain else sample.completion for side, sample in sides.items()},
         **{key: row[key] for key in ("tools", "chat_template_kwargs") if key in row},
-        "rewards": [better[1].total, worse[1].total],
+        "rewards": [better.score.total, worse.score.total],
     }

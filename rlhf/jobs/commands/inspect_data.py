@@ -12,8 +12,8 @@ from rlhf.models.io.descriptions import describe
 from rlhf.types import Purpose, Record, Tokens, as_turns
 
 _SHOWN_CHARACTERS = 1000  # at each end
-_STAND_IN = "EleutherAI/pythia-70m"
-# The stand-in has no place for tools or reasoning, so records that hold them are shown in this.
+_PLACEHOLDER_MODEL = "EleutherAI/pythia-70m"
+# The placeholder model's format has no tools or reasoning, so records that have them use this template.
 _FULL_TEMPLATE = (
     "{% if tools %}[tools] {{ tools | tojson }}{{ eos_token }}\n{% endif %}"
     "{% for message in messages %}[{{ message.role }}]\n"
@@ -24,9 +24,9 @@ _FULL_TEMPLATE = (
 
 
 def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
-    """The config's one data set, as a run on `model` would cut it."""
+    """Prints the config's one data set, as a run on `model` would tokenize and truncate it."""
     corpus = Corpus([Source(config.datasets[0].model_copy(update={"use": "train"}))], purpose)
-    description = describe(model or _STAND_IN)
+    description = describe(model or _PLACEHOLDER_MODEL)
     if not model and any(map(_has_more_than_text, corpus.first_records(1000))):
         description.tokenizer.chat_template = _FULL_TEMPLATE
     chat = description.chat_format("auto", corpus.has_conversations)
@@ -47,11 +47,8 @@ def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
     lengths = np.percentile(examples.longest, [0, 50, 95, 100]).round()
     print("Tokens: shortest {:.0f}, median {:.0f}, 95th percentile {:.0f}, longest {:.0f}".format(*lengths))
     print(printable(f"Extra columns: {', '.join(sorted(corpus.columns)) or 'none'}"))
-    print(
-        f"The first record, in the {chat.name} format of {model or 'a stand-in for --model'}"
-        + "; [[this]] is trained on" * (purpose == "sft")
-        + ":"
-    )
+    legend = "; [[this]] is trained on" if purpose == "sft" else ""
+    print(f"The first record, in the {chat.name} format of {model or 'a placeholder for --model'}{legend}:")
     for rank, tokens in enumerate(sequences_of(shown), start=1):
         text = _marked(chat, shown) if isinstance(shown, Tokens) else chat.decode(list(tokens.ids), keep_special=True)
         print(f"\nRank {rank}:" if purpose == "rm" else "")

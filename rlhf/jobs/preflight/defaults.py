@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 
 _PLAIN_TOKENS, _CHAT_TOKENS, _REASONING_TOKENS = 256, 1024, 4096  # of a response
 _EPISODE_TOKENS = 4096
-_DOCUMENT_TOKENS = 4096  # plain text is split, so longer pieces would cost memory and save nothing
-_ASSUMED_CONTEXT = 8192  # of a model that has no positions to run out of
+_DOCUMENT_TOKENS = 4096  # plain text is split into chunks, so longer ones would only cost memory
+_ASSUMED_CONTEXT = 8192  # for a model with no context limit
 _PROMPTS_TO_MEASURE = 256
 _LARGE_MODEL = 1e9  # parameters
 
-# A resumed run takes these from its checkpoint: what is derived, and what an earlier release had another default for.
+# A resumed run takes these from its checkpoint: derived keys, and keys whose default changed between releases.
 _KEPT = """sampling.max_prompt_tokens sampling.max_new_tokens sampling.max_episode_tokens sampling.stop train.max_tokens
     train.truncation_side train.export optimizer.lr optimizer.head_lr rl.lam rl.mask_truncated""".split()  # noqa: SIM905
 _RESPONSE_LIMITS = ("sampling.max_new_tokens", "evaluation.max_new_tokens")
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """A model that must read all that is sampled or trained."""
+    """A model whose context must fit every sampled or trained sequence."""
 
     name: str
     tokens: int
@@ -63,32 +63,32 @@ class Defaults:
     choices: list[Choice] = field(default_factory=list)
 
     def keep(self, stored: Config, data_rules: int) -> None:
-        """A resumed run goes on with the values that it ran with."""
+        """Keeps the values that a resumed run was started with."""
         then, now = flatten(stored.model_dump()), flatten(self.config.model_dump())
         kept = {key: then[key] for key in _KEPT if self._is_unset(key) and then[key] != AUTO}
         if stored.train.truncation_side == "none" and any(
             then[key] != now[key] and not self._is_unset(key) for key in _RESPONSE_LIMITS
         ):
-            kept.pop("sampling.max_prompt_tokens", None)  # it was what the old response left
+            kept.pop("sampling.max_prompt_tokens", None)  # it was derived from the old response limit
         for index, (old, new) in enumerate(zip(stored.datasets, self.config.datasets, strict=False)):
             if old.split_seed and "split_seed" not in new.model_fields_set:
                 kept[f"datasets.{index}.split_seed"] = old.split_seed
         for index, (before, reward) in enumerate(zip(stored.rewards, self.config.rewards, strict=False)):
-            # Release 0.1 gave every reward model an EOS after a response that was cut.
+            # Release 0.1 gave every reward model an EOS after a truncated response.
             inherits = getattr(before, "append_eos", False) and "append_eos" not in reward.model_fields_set
             if isinstance(reward, TokenizedReward) and not reward.append_eos and (data_rules == 1 or inherits):
                 kept[f"rewards.{index}.append_eos"] = True
             if isinstance(reward, ModelReward) and "max_tokens" not in reward.model_fields_set:
-                # It also cut a reward model's input, at the tokenizer's limit if that was lower.
+                # It also truncated a reward model's input, at the tokenizer's limit if that was lower.
                 limit = getattr(before, "max_tokens", None) or (
                     _limit_in_release_1(reward) if data_rules == 1 else None
                 )
                 kept |= {f"rewards.{index}.max_tokens": limit} if limit else {}
-        self._apply([Choice(key, value, "as the run had it", is_derived=False) for key, value in kept.items()])
+        self._apply([Choice(key, value, "from the resumed run", is_derived=False) for key, value in kept.items()])
         self.choices = [choice for choice in self.choices if choice.value != now.get(choice.key)]
 
     def for_sampling(self, readers: Sequence[Reader] = (), tools: Sequence[Json] = ()) -> None:
-        """The limits of a prompt, a response and an episode, and what ends a response."""
+        """Chooses the length limits of a prompt, a response and an episode, and the stop strings."""
         settings = self.config.sampling
         context, holder = self._context([reader for reader in readers if reader.reads_prompt])
         if self.config.has_turns and (settings.max_episode_tokens or context) < context:
@@ -115,7 +115,7 @@ class Defaults:
             self._choose("sampling.stop", stops, "from the model's generation config")
 
     def for_examples(self, is_plain_text: bool, readers: Sequence[Reader] = ()) -> None:
-        """The limit of a sequence that comes from the data."""
+        """Chooses the length limit of a sequence that comes from the data."""
         context, holder = self._context(readers)
         self._choose_side("train.max_tokens")
         if is_plain_text and context > _DOCUMENT_TOKENS:
@@ -139,10 +139,10 @@ class Defaults:
         if has_critic or trainer.trains_classifier:
             rate = self.config.optimizer.lr
             is_new = not (config.rl.critic if has_critic else self.description.is_classifier)
-            # One step of Adam moves a linear head's output by up to its rate times its width.
+            # One step of Adam moves a linear head's output by up to the learning rate times its width.
             fast = float(f"{1e-3 * min(1, 512 / output_width(self.description.config)):.1e}")
             if is_new and 0 < rate < fast and config.optimizer.name != "sgd":
-                self._choose("optimizer.head_lr", fast, "the head starts from nothing")
+                self._choose("optimizer.head_lr", fast, "the head is newly initialized")
             self._choose("optimizer.head_lr", None, "the head learns at the rate of the other weights")
 
     def _choose_response(
@@ -157,7 +157,7 @@ class Defaults:
         elif tokens < context and sum(len(prompt) > context - tokens for prompt in prompts) <= len(prompts) / 20:
             room = tokens
         else:
-            # Many prompts need the room, so a response gives way, down to a quarter.
+            # Many prompts need the room, so the response limit shrinks, down to a quarter.
             longest = context - max(1, min(tokens, context) // 4)
             lengths = (min(len(prompt), longest) for prompt in self._prompts(tools, 2**31, longest))
             room = context - max(lengths, default=context // 2)
@@ -182,7 +182,7 @@ class Defaults:
         return list(self.corpus.sample(encoder, count)) if self.corpus else []
 
     def _context(self, readers: Sequence[Reader]) -> tuple[int, str]:
-        """The most tokens in a sequence, and what limits them."""
+        """Returns the longest allowed sequence, and a description of what limits it."""
         own = self.description.context
         limits = [(own, f"the model's {own:,} positions") if own else (_ASSUMED_CONTEXT, "an assumed context")]
         return min(limits + [(reader.tokens, f"what {reader.name} reads") for reader in readers])
@@ -222,7 +222,7 @@ def reward_readers(config: Config, rewards: Sequence[RewardSettings]) -> list[Re
         if not (limit := min(filter(None, [context, spec.max_tokens]), default=None)):
             continue
         name, reads_prompt = f"the reward model {spec.model}", spec.input != "output"
-        if reads_prompt and spec.max_tokens:  # which allows it to cut a prompt, and that then keeps half
+        if reads_prompt and spec.max_tokens:  # its prompt may then be truncated, down to half of the limit
             readers.append(Reader(name, limit // 2, False))
         else:
             readers.append(Reader(name, limit * 9 // 10, reads_prompt))
@@ -240,7 +240,7 @@ def report_choices(choices: Sequence[Choice]) -> None:
 
 
 def report_tallies(corpus: Corpus, chat: ChatFormat, config: Config, purpose: Purpose) -> None:
-    """Refuses data of which much is too long or does not suit the chat format, unless the user chose so."""
+    """Refuses data if much of it is too long or does not suit the chat format, unless the user opted in."""
     for tally in corpus.tallies:
         if tally.is_many(tally.too_long) and config.train.truncation_side == "none":
             fewer = "Lower `sampling.max_new_tokens`, use" if purpose == "rl" else "Use"
@@ -262,6 +262,6 @@ def report_tallies(corpus: Corpus, chat: ChatFormat, config: Config, purpose: Pu
 
 
 def stops_at_cuts(choices: Sequence[Choice], config: Config, chat: ChatFormat) -> bool:
-    """Whether to stop if most of a first evaluation is cut: a chat model should finish, and nobody chose the limit."""
+    """Whether to stop if the first evaluation is mostly truncated: only for a chat model with a default limit."""
     is_derived = any(choice.key == "sampling.max_new_tokens" and choice.is_derived for choice in choices)
     return is_derived and chat.templated and not config.evaluation.max_new_tokens

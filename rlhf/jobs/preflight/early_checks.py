@@ -1,4 +1,4 @@
-"""What can be refused in a second or two, before PyTorch and transformers take many more to import."""
+"""The checks that take a second or two, and so run before the slow import of PyTorch and transformers."""
 
 import math
 import os
@@ -44,7 +44,7 @@ class Given:
     callbacks: Sequence[Callback] = ()
     in_memory: "InMemory | None" = None
     eval_may_overlap: bool = False  # rows of `eval_data` that are in `data` too are trained on, as in trlx
-    paths: Paths = field(default_factory=Paths)  # what made the config's paths absolute
+    paths: Paths = field(default_factory=Paths)  # remembers the config's paths as they were typed
 
 
 @dataclass
@@ -56,7 +56,7 @@ class RunData:
 
 
 def check_early(trainer: str, config: Config, given: Given, rules: int | None = None) -> RunData:
-    """Each rank does this alone, before it joins the others."""
+    """Each rank runs these checks by itself, before it joins the process group."""
     problems, corpus, pretraining, rules = Problems(), None, None, rules or _data_rules(config)
     if TRAINERS[trainer].samples:
         _check_reward_uses(config, problems)
@@ -94,7 +94,7 @@ def data_sources(trainer: str, config: Config, given: Given, rules: int = RULES)
 
 
 def _data_rules(config: Config) -> int:
-    """Those of the run that is resumed, if this host can see it."""
+    """Returns the version of the data rules: that of the resumed run, if this host can see it."""
     if resume := config.train.resume:
         folder = RunFolder(config.output_dir if resume is True else resume)
         for path in (folder.path, *checkpoints_in(folder.checkpoints)):
@@ -128,7 +128,7 @@ def _check_model_folders(trainer: str, config: Config, given: Given, problems: P
         if name.startswith(GIVEN):
             if not given.in_memory or name not in given.in_memory.overrides.values():
                 problems.add(
-                    f"`{name}` stands for an object that was passed to `rlhf.train`. Pass it again from Python, or "
+                    f"`{name}` refers to an object that was passed to `rlhf.train`. Pass it again from Python, or "
                     "give a folder or a Hub id in its place."
                 )
         elif not re.fullmatch(HUB_ID, name) and not Path(os.path.expanduser(name)).exists():

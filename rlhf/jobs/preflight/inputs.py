@@ -1,4 +1,4 @@
-"""What a run reads: the local files that it must never remove, and a digest of it all."""
+"""A run's inputs: the local files that it must never remove, and a digest of everything that it reads."""
 
 import hashlib
 import json
@@ -66,7 +66,7 @@ def _texts(value: Json) -> Iterator[str]:
 
 def _model_files(name: str) -> Iterator[Path]:
     for path in _existing(name):
-        path = path / "model" if (path / "model" / "tokenizer.json").is_file() else path  # a run stands for its result
+        path = path / "model" if (path / "model" / "tokenizer.json").is_file() else path  # a run folder means its model
         yield from (path, *(file for file in path.glob("*") if file.is_symlink()))
         name = str(path)
         if checkpoint := checkpoint_at(path):

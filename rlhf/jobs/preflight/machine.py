@@ -77,15 +77,15 @@ def allowed_precisions(
         saved = Precision(**checkpoint.state["precision"])
         lacks_kernels = saved.name == "int16" and not world.backend.has_int16()
         if lacks_kernels or (saved == FP32 and settings.precision == "int16"):
-            reason = "this machine cannot do int16" if lacks_kernels else "the checkpoint was made so"
-            log.warning("The matmuls go on in fp32, since %s.", reason)
+            reason = "this machine cannot do int16" if lacks_kernels else "the checkpoint was trained in fp32"
+            log.warning("The matmuls continue in fp32, since %s.", reason)
             saved = FP32
             settings = settings.model_copy(update={"precision": settings.precision.replace("int16", "fp32")})
         if settings.precision not in ("auto", saved.name):
             raise InputError(
                 f"Cannot resume: `model.precision` was {saved.name} and is now {settings.precision}. Restore it."
             )
-        # The checkpoint holds fp32 weights, so whether they are cast may follow the engine.
+        # The checkpoint holds fp32 weights, so the engine may decide whether to cast them.
         weights = "fp32" if not saved.half_weights and saved.name != "fp16" else "auto"
         settings = settings.model_copy(update={"precision": saved.name, "weights": weights})
     options = candidates(settings, world.device, engine.has_fp32_masters)
@@ -96,17 +96,17 @@ def allowed_precisions(
 
 def report_memory(estimate: costs.Estimate, world: World, advice: Callable[[], str] = str) -> None:
     log.info(estimate.summary(world.backend.has_own_memory))
-    lacks = [
+    shortfalls = [
         f"about {needed / costs.GIB:.0f} GiB of {place} memory and has {present / costs.GIB:.0f}"
         for place, (needed, present) in memory_needs(estimate, world).items()
         if needed > present
     ]
-    if lacks:
-        log.warning("The run needs %s, so it will probably be killed. %s", ", and ".join(lacks), advice())
+    if shortfalls:
+        log.warning("The run needs %s, so it will probably be killed. %s", ", and ".join(shortfalls), advice())
 
 
 def memory_needs(estimate: costs.Estimate, world: World) -> dict[str, tuple[float, float]]:
-    """For each kind of memory, the bytes that are needed and those that there are."""
+    """Returns the needed and the available bytes for each kind of memory."""
     on_gpu = world.backend.has_own_memory
     host = world.local_size * (estimate.host_total + estimate.device_peak * (not on_gpu))
     gpu = {"GPU": (estimate.device_peak, world.backend.total_memory())} if on_gpu else {}
@@ -121,8 +121,8 @@ def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
         return costs.disk_bytes(config.model_copy(update={"train": settings}), size, saves)
 
     folder = RunFolder(config.output_dir)
-    spared = Checkpoints(folder.checkpoints).paths()[:1] if continues_in_place(config) else []
-    reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in [*spared, folder.model])
+    kept = Checkpoints(folder.checkpoints).paths()[:1] if continues_in_place(config) else []
+    reused = sum(path.stat().st_size for path in folder.ledger.files() if path.parent not in [*kept, folder.model])
     if needed() <= (free := shutil.disk_usage(folder.nearest_existing).free + reused):
         return
     smaller = {

@@ -1,4 +1,4 @@
-"""Which settings would make a run fit, found by estimating it again with each."""
+"""Finds the settings that would make a run fit in memory, by estimating it again with each."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from rlhf.jobs.preflight.machine import memory_needs
 from rlhf.training import costs
 from rlhf.world import World
 
-_AFTER_RUNNING_OUT = 0.75  # of the estimate, which has just proved too low
+_AFTER_RUNNING_OUT = 0.75  # a fraction of the estimate, which has just proved too low
 _WORTH_NAMING = 0.99
 
 
@@ -35,7 +35,7 @@ def advice(
     for key, value in _remedies(config, world, longest, can_quantize):
         if excess(changes):
             changes[key] = value
-    # Only what is needed stays, and a change that keeps the run's result is the last to go.
+    # Drop the changes that are not needed, starting with those that would alter the run's result.
     least = excess(changes)
     for key in reversed(list(changes)):
         rest = {other: value for other, value in changes.items() if other != key}
@@ -43,17 +43,17 @@ def advice(
             changes = rest
     more = "more ranks with configs/fsdp2.yaml, shorter sequences or a smaller model; see docs/scaling.md."
     if not changes:
-        return f"No `memory` key would help. It takes {more}"
+        return f"No `memory` key would help. It needs {more}"
     flags = " ".join(f"--{key} {json.dumps(value).strip(chr(34))}" for key, value in changes.items())
     needs = memory_needs(estimate(_changed(config, changes)), world)
     amounts = " and ".join(f"{needed / costs.GIB:.1f} GiB of {place} memory" for place, (needed, _) in needs.items())
     text = f"With {flags} it would need an estimated {amounts}"
-    text += f", which is still too much: it also takes {more}" if any(a > b for a, b in needs.values()) else "."
-    return text + " A change to `model` starts a new run." * (ran_out and "--model." in flags)
+    text += f", which is still too much: it also needs {more}" if any(a > b for a, b in needs.values()) else "."
+    return text + (" A change to `model` starts a new run." if ran_out and "--model." in flags else "")
 
 
 def _remedies(config: Config, world: World, longest: int, can_quantize: bool) -> Iterator[tuple[str, object]]:
-    """From those that cost only time to those that change what is trained."""
+    """Yields setting changes, from those that only cost time to those that change what is trained."""
     memory = config.memory
     yield "memory.gradient_checkpointing", True
     rows, tokens = costs.decode_slots(config, world.size), memory.micro_batch_tokens
@@ -64,7 +64,7 @@ def _remedies(config: Config, world: World, longest: int, can_quantize: bool) ->
             yield "memory.micro_batch_tokens", (tokens := max(longest, tokens // 2))
     if world.backend.has_own_memory:
         yield "memory.offload_rewards", True
-        if not config.model.lora:  # whose reference costs nothing where it is
+        if not config.model.lora:  # with LoRA, the reference takes no extra memory
             yield "memory.offload_reference", True
     if config.pipeline.stages == 1:
         if not config.model.lora:

@@ -1,7 +1,7 @@
-"""Tells a run that this user made from one that was downloaded, whose stored config may name any code or server.
+"""Distinguishes this user's runs from downloaded ones, whose stored config may name any code or server.
 
-Anything inside a run folder can be forged, so each run leaves a digest of its id and of what it names
-in the user's home.
+Anything inside a run folder can be forged, so each run leaves a marker file in the user's home. The marker's name is
+a digest of the run's id and of the code and servers that its config names.
 """
 
 import hashlib
@@ -21,14 +21,14 @@ from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged, checkpoint_at,
 from rlhf.reporting.run_folder import RunFolder
 
 
-def note_own_run(run_id: str, config: Config) -> None:
-    with suppress(OSError, RuntimeError):  # with no home to write to, the run is later asked for --configs
-        (note := _note_for(run_id, config)).parent.mkdir(parents=True, exist_ok=True)
-        note.touch()
+def mark_own_run(run_id: str, config: Config) -> None:
+    with suppress(OSError, RuntimeError):  # without a writable home, later commands ask for --configs
+        (marker := _marker_path(run_id, config)).parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 def trusted_config(model: str) -> ConfigSource | None:
-    """The config that the model's run stored, if there is one."""
+    """Returns the config that the model's run stored, if any. Raises if it names code or servers and is not trusted."""
     path = RunFolder(model).path
     run = RunFolder(path.absolute().parent if path.name == "model" and path.is_dir() else path)
     if not (checkpoint := checkpoint_at(path)) and not run.config.is_file():
@@ -37,10 +37,10 @@ def trusted_config(model: str) -> ConfigSource | None:
     run_id = checkpoint.state["reporter"]["run_id"] if checkpoint else run.read_run_id()
     run = RunFolder(checkpoint.run) if checkpoint else run
     config = validate(stack([source], {}, None, "rl", needs_secrets=False))
-    names = [reference for reference in code_references(config) if not _is_ready_rule(reference)]
+    names = [reference for reference in code_references(config) if not _is_builtin_rule(reference)]
     names += [reward.address for reward in config.rewards if reward.address]
     is_owner = os.name != "posix" or file.stat().st_uid == os.getuid()
-    if names and not (is_owner and (_note_for(run_id, config).exists() or _has_not_moved(run, config))):
+    if names and not (is_owner and (_marker_path(run_id, config).exists() or _has_not_moved(run, config))):
         raise InputError(
             f"{model} is not known to be from a run that you made on this machine, and its config would run or call "
             f"{excerpt(', '.join(dict.fromkeys(names)), 400)}. Pass --configs: a config of your own, "
@@ -49,7 +49,7 @@ def trusted_config(model: str) -> ConfigSource | None:
     return source
 
 
-def _note_for(run_id: str, config: Config) -> Path:
+def _marker_path(run_id: str, config: Config) -> Path:
     values = public_values(config)
     rewards = [
         [reward.address and stored[reward.kind], stored.get("api_key_env"), stored.get("args")]
@@ -60,13 +60,13 @@ def _note_for(run_id: str, config: Config) -> Path:
     return home / "rlhf/runs" / hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _is_ready_rule(reference: str) -> bool:
+def _is_builtin_rule(reference: str) -> bool:
     module, _, name = reference.rpartition(":")
     return module == rules.__name__ == getattr(vars(rules).get(name), "__module__", None)
 
 
 def _has_not_moved(run: RunFolder, config: Config) -> bool:
-    """Release 0.1 left no note, so its runs count as the user's while they are where they were written."""
+    """Release 0.1 left no marker, so its runs count as the user's while they are where they were written."""
     for path in checkpoints_in(run.checkpoints):
         with suppress(Damaged):
             state = Checkpoint.open(path).state

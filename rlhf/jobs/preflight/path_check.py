@@ -1,4 +1,4 @@
-"""Holds a backend's fast paths to their plain twins, on a model and a few of its tokens."""
+"""Checks a backend's fast paths against their reference implementations, on a model and a few tokens."""
 
 import logging
 import math
@@ -36,14 +36,14 @@ _LARGE_GAP = 0.1  # nats a token, in fp32
 
 @dataclass
 class Readings:
-    nats: dict[str, Tensor] = field(default_factory=dict)  # compared by their mean gap
-    vectors: dict[str, Tensor] = field(default_factory=dict)  # compared by their gap's share of their norm
+    nats: dict[str, Tensor] = field(default_factory=dict)  # compared by mean absolute difference
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # compared by relative error of the norm
     responses: list[Response] = field(default_factory=list)
 
 
 @dataclass
 class Probe:
-    """Does a little of all that a run does, and changes neither the model nor any random generator."""
+    """Runs a little of everything that a run does, without changing the model or any random generator."""
 
     model: LanguageModel | ScalarModel
     precision: Precision
@@ -56,7 +56,7 @@ class Probe:
     def read(self) -> Readings:
         ids, found = self.text[:_TOKENS].tolist(), Readings()
         half = len(ids) // 2
-        # Uneven lengths, a shared beginning and repeated tokens, since fast paths make use of each.
+        # Fast paths exploit uneven lengths, shared prefixes and repeated tokens, so the batch has all three.
         batch = [Tokens.of(ids[:half], ids[half:]), Tokens.of(ids[:half], ids[:half]), Tokens.of(ids[-1:], ids[:half])]
         try:
             self._train(batch, found)
@@ -67,20 +67,20 @@ class Probe:
         return found
 
     def disagreement(self, fast: Readings, plain: Readings) -> str | None:
-        """Rounding alone moves Pythia's gradient by up to a sixth in 16 bits."""
-        nats, share = (0.01, 0.05) if self.precision.name == "fp32" else (2 * TOLERANCE, 0.4)
-        for name, right in plain.nats.items():
-            if right.isfinite().all() and not (gap := float((fast.nats[name] - right).abs().mean())) <= nats:
+        """Describes any mismatch. In 16 bits, rounding alone moves Pythia's gradient by up to a sixth."""
+        nats, relative = (0.01, 0.05) if self.precision.name == "fp32" else (2 * TOLERANCE, 0.4)
+        for name, expected in plain.nats.items():
+            if expected.isfinite().all() and not (gap := float((fast.nats[name] - expected).abs().mean())) <= nats:
                 return f"its {name} are off by {gap:.3g}"
-        for name, right in plain.vectors.items():
-            size, gap = float(right.norm()), float((fast.vectors[name] - right).norm())
-            if math.isfinite(size) and not gap <= share * size + 1e-12:
+        for name, expected in plain.vectors.items():
+            size, gap = float(expected.norm()), float((fast.vectors[name] - expected).norm())
+            if math.isfinite(size) and not gap <= relative * size + 1e-12:
                 return f"its {name} are off by {gap / max(size, 1e-12):.0%}"
-        return _sampling_fault(fast.responses, plain.responses, nats)
+        return _sampling_mismatch(fast.responses, plain.responses, nats)
 
     @torch.no_grad()
     def check_sampler(self) -> None:
-        """No fast path stands between a plain model's cache and its full pass, yet the two may still disagree."""
+        """Checks that a plain model's cached decoding matches its full forward pass, which some families get wrong."""
         if not (self.sampling and isinstance(self.model, PlainModel)):
             return
         kind = self.model.model.config.model_type
@@ -99,7 +99,7 @@ class Probe:
         if gap > (_LARGE_GAP if self.precision.name == "fp32" else 5 * _LARGE_GAP):
             raise InputError(
                 f"This model, of the family {kind}, samples from another distribution than it would be trained on: "
-                f"their log-probs differ by {gap:.2f} nats a token. {advice}"
+                f"their log-probs differ by {gap:.2f} nats per token. {advice}"
             )
 
     @torch.enable_grad()
@@ -118,7 +118,7 @@ class Probe:
                 with torch.no_grad():
                     divergences = truncated_kl(prediction, other, distribution, [1e-4] * len(logprobs))
                 found.vectors["divergences"] = torch.cat(divergences).cpu()
-        # The gradient of the lowest trained weights has passed through all that is above them.
+        # The gradient of the lowest trained weights has passed through every layer above them.
         in_blocks = [weight for stack in layer_stacks(self.model) for weight in stack.parameters()]
         weights = [weight for weight in in_blocks if weight.requires_grad][:_GRADIENTS]
         if weights and loss.requires_grad:
@@ -137,7 +137,7 @@ class Probe:
 
     def _sample(self, model: LanguageModel, sampling: Sampling, prompt: list[int]) -> list[Response]:
         settings = sampling.model_copy(update={"max_new_tokens": NEW_TOKENS, "min_new_tokens": 0, "stop": []})
-        prompts = [prompt, prompt, prompt[:15], prompt[:3][::-1]]  # the third goes on into a new page of a cache
+        prompts = [prompt, prompt, prompt[:15], prompt[:3][::-1]]  # the third crosses into a new cache page
         generators = [np.random.default_rng(row) for row in range(_ROWS)]
         return LocalSampler(self.chat, (), settings, _ROWS).sample(model, prompts, generators)
 
@@ -146,27 +146,27 @@ def _slopes(like: Tensor) -> Tensor:
     return torch.arange(like.numel(), device=like.device).float().cos().view(like.shape)
 
 
-def _sampling_fault(fast: Sequence[Response], plain: Sequence[Response], nats: float) -> str | None:
-    """Both had the same random numbers. Rounding may still change a token now and then, and all that follows it."""
+def _sampling_mismatch(fast: Sequence[Response], plain: Sequence[Response], nats: float) -> str | None:
+    """Both used the same random numbers, but rounding may still change a token and everything after it."""
     if not plain or not all(np.isfinite(response.logprobs).all() for response in plain):
         return None
     alike = [
-        (ours, right, position)
-        for ours, right in zip(fast, plain, strict=True)
-        for position in range(len(right.ids))
-        if ours.ids[: position + 1] == right.ids[: position + 1]
+        (ours, expected, position)
+        for ours, expected in zip(fast, plain, strict=True)
+        for position in range(len(expected.ids))
+        if ours.ids[: position + 1] == expected.ids[: position + 1]
     ]
     if len(alike) <= len(plain):
-        return "it samples other tokens"
+        return "it samples different tokens"
     if not (gap := np.mean([abs(a.logprobs[at] - b.logprobs[at]) for a, b, at in alike])) <= nats:
         return f"its sampled log-probs are off by {gap:.3g}"
     if not np.median([abs(a.cutoffs[at] - b.cutoffs[at]) - 3 * nats * b.cutoffs[at] for a, b, at in alike]) <= 0:
-        return "it cuts top-k or top-p elsewhere"
+        return "its top-k or top-p cutoff differs"
     return None
 
 
 def verdicts(backend: Backend, probe: Probe) -> dict[str, str | None]:
-    """For each path that is on and that the probe reaches: what is wrong with it, or None."""
+    """Maps each enabled path that the probe reaches to what is wrong with it, or to None."""
     if not (names := backend.fast_paths()):
         return {}
     with backend.only(), sdpa_kernel(SDPBackend.MATH):  # PyTorch's fused kernels get Pythia's gradient wrong
@@ -182,14 +182,14 @@ def verdicts(backend: Backend, probe: Probe) -> dict[str, str | None]:
 
     found: dict[str, str | None] = dict.fromkeys(names)
     if fault(*names):
-        # Each joins those that passed before it, since a path may build on another.
+        # Test each path together with the earlier ones that passed, since a path may build on another.
         for index, name in enumerate(names):
             found[name] = fault(*(other for other in names[:index] if not found[other]), name)
     return {name: cause for name, cause in found.items() if cause or name in reached}
 
 
 class PathCheck:
-    """The check at the start of a run. `run` is a rank's own, and `agree` takes all ranks."""
+    """The check at the start of a run. `run` is local to a rank, and every rank must call `agree`."""
 
     def __init__(self, world: World, probe: Callable[[LanguageModel | ScalarModel], Probe]) -> None:
         self.world, self.probe = world, probe
@@ -208,9 +208,11 @@ class PathCheck:
         for name, (rank, cause) in faults.items():
             backend.switch_off(name)
             log.warning(
-                "The fast path `%s` is switched off: %s%s. The run goes on with the plain one, more slowly. Please "
+                "The fast path `%s` is switched off: %s%s. The run continues with the slower reference code. Please "
                 "report this with the output of `rlhf selftest`.",
-                *(name, cause, f" on rank {rank}" * (self.world.size > 1)),
+                name,
+                cause,
+                f" on rank {rank}" if self.world.size > 1 else "",
             )
         used = [name for name in backend.fast_paths() if any(name in own for own in everywhere)]
         log.info("Fast paths: %s.", ", ".join(used) or "none")

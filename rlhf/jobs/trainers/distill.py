@@ -47,14 +47,10 @@ class DistillJob(Job[Tokens]):
 
     def build(self, trainee: Trainee) -> Distillation:
         algorithm = Distillation(self.config, trainee.trainable(), self.train, self.held_out, self.world)
-        precision, offload, lazy = (
-            trainee.precision,
-            self.config.memory.offload_reference,
-            self.stays_on_disk(self.teacher),
-        )
-        teacher = loading.load_language_model(self.teacher, "auto" if lazy else precision.weight_dtype).requires_grad_(
-            False
-        )
+        precision, offload = trainee.precision, self.config.memory.offload_reference
+        lazy = self.stays_on_disk(self.teacher)
+        teacher = loading.load_language_model(self.teacher, "auto" if lazy else precision.weight_dtype)
+        teacher.requires_grad_(False)
         wrapped = loading.as_language_model(teacher if lazy else trainee.store(teacher), precision)
         algorithm.teacher = (
             ShardedReference(wrapped, precision.weight_dtype, self.world, offload)

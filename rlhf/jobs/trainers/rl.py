@@ -91,7 +91,7 @@ class RLJob(Job[Prompt]):
             return super().longest_example + self.longest_response
         settings = self.config.sampling
         turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
-        # No observation follows the last turn, so one is to spare for the text that starts an episode.
+        # No observation follows the last turn, so its budget covers the text that starts an episode.
         return min(super().longest_example + turns, self.interaction.max_tokens)
 
     @property
@@ -175,7 +175,7 @@ class RLJob(Job[Prompt]):
 
     def check_examples(self) -> None:
         problems = Problems()
-        if not self.checkpoint:  # a stored run goes on with the limits that it has
+        if not self.checkpoint:  # a resumed run keeps its limits
             self.reward_set.check_lengths(self.longest_episode, self.longest_response, problems)
         if self.config.rl.critic and (self.critic.context or 2**31) < self.longest_episode:
             problems.add(
@@ -214,7 +214,7 @@ class RLJob(Job[Prompt]):
         )
         if self.checkpoint:
             then = {key: self.checkpoint.evaluation.get(key, value) for key, value in rewards.items()}
-            # A reward that was only repaired is still the same one.
+            # A reward whose code changed but whose scores did not counts as the same reward.
             if then != rewards and algorithm.evaluator.scores_as_before(
                 self.checkpoint.state["algorithm"].get("evaluated", [])
             ):
@@ -223,14 +223,14 @@ class RLJob(Job[Prompt]):
         return super().evaluation_settings(algorithm) | sampling | rewards | self.world.on_main(self._deciding_reward)
 
     def _deciding_reward(self) -> dict[str, Json]:
-        """A watched reward may change freely, unless the best checkpoint goes by it."""
+        """An evaluation-only reward may change freely, unless it selects the best checkpoint."""
         for spec, reward in zip(public_values(self.config)["rewards"], self.reward_set.rewards, strict=False):
             if reward.watched and reward.name == self.config.train.best_by:
                 code = source_checksum(reward.scorer.function) if isinstance(reward.scorer, FunctionScorer) else None
                 return {"train.best_by": [rewards_digest({"rewards": [spec | {"use": "train"}]}), code]}
         return {}
 
-    def load_helpers(self) -> None:
+    def load_reward_models(self) -> None:
         self.reward_set.load(self.config.memory, self.trial_prompts)
 
     def build(self, trainee: Trainee) -> OnPolicy:
@@ -271,7 +271,7 @@ class RLJob(Job[Prompt]):
         watched = [reward for reward in self.reward_set.rewards if reward.watched]
         collector = replace(collector, rewards=[*collector.rewards, *watched])
         if config.eval_sampling != config.sampling:
-            # A low temperature would magnify the KL, so that is still measured at the training's.
+            # A low temperature would magnify the KL, so the KL is still measured at the training temperature.
             own = self.sampler_class(
                 self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows
             )
@@ -286,7 +286,7 @@ class RLJob(Job[Prompt]):
         offload = self.config.memory.offload_reference
         if trainee.lazy:
             return ShardedReference(trainee.stored_copy(), trainee.precision.weight_dtype, self.world, offload)
-        # Frozen weights are shared, unless the reference moves or the engine is about to cut them up.
+        # Frozen weights are shared, unless the reference is offloaded or the engine is about to shard them.
         share = not offload and not self.engine_choice.shards_weights
         return LocalReference(
             trainee.frozen_copy(share, torch.device("cpu") if offload else None), self.world.device, offload

@@ -30,7 +30,7 @@ class RewardModelJob(Job[Ranking]):
         return super().export_state(algorithm, engine) | found
 
     def finish(self, algorithm: RewardModeling, engine: Engine) -> Callable[[PreTrainedModel], None]:  # type: ignore[override]
-        """The loss fixes only differences, so the scores are centred."""
+        """Centres the scores, since the loss determines only their differences."""
         with engine.layerwise() as model:
             mean, found = algorithm.mean_score(model), algorithm.verdict(model)
         if doubt := verdict.doubt("of this run", found):

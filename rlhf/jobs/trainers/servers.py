@@ -1,4 +1,4 @@
-"""Checks the servers that a run is to sample on, and sets up its pool."""
+"""Checks the vLLM servers that a run will sample on, and sets up their pool."""
 
 import importlib.util
 import logging
@@ -33,9 +33,9 @@ from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 30  # seconds, for each check
+_CHECK_TIMEOUT = 30  # seconds, for each check
 _PROBE_TOKENS = 128
-_USUAL_STOP_STRINGS = 4  # the most that vLLM takes, unless it is told otherwise
+_USUAL_STOP_STRINGS = 4  # vLLM's default limit
 _UNTYING = [
     "--hf-overrides",
     '{"tie_word_embeddings": false}',
@@ -53,20 +53,20 @@ class Servers:
     chat: ChatFormat
     world: World
     max_tokens: int
-    _dtype: torch.dtype = torch.float32  # the servers'
+    _dtype: torch.dtype = torch.float32  # the dtype that the servers run in
 
     @cached_property
-    def way(self) -> str:
-        """How the weights travel. An adapter serves only if the server's own files are the trainer's base."""
-        base, way = self.description, self.config.sampling.server_weights
+    def sync_method(self) -> str:
+        """How weights reach the servers. LoRA works only if the server's files are the trainer's base model."""
+        base, asked = self.description, self.config.sampling.server_weights
         is_plain = not (base.is_adapter or base.has_new_tokens or base.trained or base.in_memory)
         fits = self.config.model.lora and is_plain and not self.config.model.random_init
-        if way == "lora" and not (fits and self._adapter.suits_vllm):
+        if asked == "lora" and not (fits and self._adapter.suits_vllm):
             raise InputError(
                 "`sampling.server_weights: lora` needs `model.lora` on an unchanged model, and on both projections of "
                 "any experts or on neither. Use folder."
             )
-        return ("lora" if fits and self._adapter.suits_vllm else "folder") if way == "auto" else way
+        return ("lora" if fits and self._adapter.suits_vllm else "folder") if asked == "auto" else asked
 
     @cached_property
     def _adapter(self) -> AdapterLayout:
@@ -76,12 +76,12 @@ class Servers:
     def _needs_untying(self) -> bool:
         """vLLM skips a tied head when it reloads, and may keep a copy of the old one."""
         config = self.description.config
-        return self.way != "lora" and getattr(config, "tie_word_embeddings", False) and has_own_head(config)
+        return self.sync_method != "lora" and getattr(config, "tie_word_embeddings", False) and has_own_head(config)
 
     @property
     def _sends_text_part(self) -> bool:
         """The trainer may hold no vision tower, and vLLM's direct reload refuses an update that leaves weights out."""
-        return self.way != "lora" and bool(self.description.config.sub_configs)
+        return self.sync_method != "lora" and bool(self.description.config.sub_configs)
 
     @property
     def _stop_strings(self) -> int:
@@ -89,10 +89,10 @@ class Servers:
 
     @property
     def _oldest_release(self) -> tuple[tuple[int, int], str]:
-        """And what needs it."""
-        if self.way == "nccl":
+        """The oldest vLLM release that works, and the feature that requires it."""
+        if self.sync_method == "nccl":
             return (0, 33), "`server_weights: nccl`"
-        if self.way == "lora" and self.description.config.model_type.startswith("qwen3_5"):
+        if self.sync_method == "lora" and self.description.config.model_type.startswith("qwen3_5"):
             return (0, 33), "an adapter on this model"
         return (0, 32), "updating its weights"
 
@@ -109,9 +109,9 @@ class Servers:
                 f"This run adds tokens to {self.description.base}, which a server would lack. Start from a model that "
                 "has them, such as the result of `rlhf sft`, or set `model.chat_format: plain`."
             )
-        if self.config.model.quantize and self.way != "lora":
+        if self.config.model.quantize and self.sync_method != "lora":
             raise InputError("With `model.quantize`, only an adapter can go to a server. Use `server_weights: lora`.")
-        if self.way == "nccl" and not (self.world.backend.has_nccl and importlib.util.find_spec("vllm")):
+        if self.sync_method == "nccl" and not (self.world.backend.has_nccl and importlib.util.find_spec("vllm")):
             raise InputError("`sampling.server_weights: nccl` needs a GPU, and the server's vLLM installed here too.")
         if (
             (folder := self.config.sampling.server_folder)
@@ -124,7 +124,7 @@ class Servers:
                 raise InputError(
                     f"vLLM samples at a `temperature` from 0.01 to 2, not {settings.temperature:g}. Change it."
                 )
-        for client in self._clients(_PATIENCE):
+        for client in self._clients(_CHECK_TIMEOUT):
             try:
                 run_to_end(self._check(client))
             except Fault as fault:
@@ -140,23 +140,20 @@ class Servers:
         config, description, address = self.config, self.description, urlsplit(client.address)
         variables, flags = ["VLLM_SERVER_DEV_MODE=1"], ["--host", address.hostname, "--port", address.port or 80]
         flags += ["--max-model-len", self.max_tokens]
-        flags += ["--revision", description.base_revision] * bool(description.base_revision)
-        flags += ["--tokenizer", config.model.tokenizer] * bool(config.model.tokenizer)
-        flags += ["--logprobs-mode", "processed_logprobs"] * self._shapes_logits
-        flags += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.way == "nccl")
-        flags += _UNTYING * self._needs_untying
+        flags += ["--revision", description.base_revision] if description.base_revision else []
+        flags += ["--tokenizer", config.model.tokenizer] if config.model.tokenizer else []
+        flags += ["--logprobs-mode", "processed_logprobs"] if self._shapes_logits else []
+        flags += ["--weight-transfer-config", '{"backend": "nccl"}'] if self.sync_method == "nccl" else []
+        flags += _UNTYING if self._needs_untying else []
         if self._stop_strings > _USUAL_STOP_STRINGS:
             variables.append(f"VLLM_MAX_STOP_STRINGS={self._stop_strings}")
         if self._sends_text_part:
             variables.append("VLLM_RELOAD_MODE=layerwise")
-        if self.way == "lora":
+        if self.sync_method == "lora":
             variables.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
             needed = self._adapter.highest_rank
-            flags += [
-                "--enable-lora",
-                "--max-lora-rank",
-                next((rank for rank in _LORA_RANKS if rank >= needed), needed),
-            ]
+            max_rank = next((rank for rank in _LORA_RANKS if rank >= needed), needed)
+            flags += ["--enable-lora", "--max-lora-rank", max_rank]
             flags += ["--enable-mixed-moe-lora-format"] if self._adapter.expert_ranks else []
         return " ".join([*variables, shlex.join(["vllm", "serve", description.base, *map(str, flags)])])
 
@@ -164,9 +161,9 @@ class Servers:
         settings, lora = self.config.sampling, self.config.model.lora
         clients, dtype = self._clients(settings.server_timeout), self._dtype
         transfer: Transfer = FolderTransfer(self._scratch, dtype, self.world)
-        if self.way == "lora" and lora:
+        if self.sync_method == "lora" and lora:
             transfer = LoraTransfer(lora, self._adapter, self._scratch, self.world)
-        elif self.way == "nccl":
+        elif self.sync_method == "nccl":
             transfer = NcclTransfer(clients, dtype, self.world)
         probe = [token for text in probe_texts(self.chat) for token in text][: min(_PROBE_TOKENS, self.max_tokens - 1)]
         return Pool(clients, transfer, probe, settings.server_timeout)
@@ -206,16 +203,16 @@ class Servers:
     def _check_release(self, release: tuple[int, ...] | None) -> None:
         oldest, need = self._oldest_release
         if release and release < oldest:
-            raise Fault(f"it runs vLLM {_named(release)}, and {need} takes {_named(oldest)} or later")
-        if release and self.way == "nccl" and (own := release_of(version("vllm"))) and own != release:
+            raise Fault(f"it runs vLLM {_named(release)}, and {need} needs {_named(oldest)} or later")
+        if release and self.sync_method == "nccl" and (own := release_of(version("vllm"))) and own != release:
             raise Fault(f"it runs vLLM {_named(release)}, and the sender that is installed here is {_named(own)}'s")
 
     def _check_model(self, name: str) -> None:
-        """Its weights are checked once the trainer has its own."""
+        """Compares only the configs. The weights are checked once the trainer has loaded its own."""
         try:
             theirs = self.description.config if name == self.description.base else describe(name).config
         except InputError:
-            log.info("A server holds %s, which cannot be read from here. Its log-probs will tell.", name)
+            log.info("A server holds %s, which cannot be read from here. Its log-probs will be checked.", name)
             return
         for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "tie_word_embeddings"):
             if len({getattr(text_config(config), key, None) for config in (theirs, self.description.config)}) > 1:
@@ -235,7 +232,7 @@ class Servers:
             raise Fault(f"it takes {allowed} stop strings, and the run has {self._stop_strings}")
         if self._sends_text_part and variables.get("VLLM_RELOAD_MODE", "layerwise") != "layerwise":
             raise Fault("it reloads only a complete model, and the run may send the text part alone")
-        if self.way == "lora":
+        if self.sync_method == "lora":
             adapters, rank = settings["lora_config"] or {}, self._adapter.highest_rank
             if adapters.get("max_lora_rank", 0) < rank or not variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
                 raise Fault(f"it takes no new adapter of rank {rank}")
@@ -243,7 +240,7 @@ class Servers:
                 raise Fault("it takes no adapter on stacked experts")
         if self._needs_untying and settings["model_config"]["hf_overrides"].get("tie_word_embeddings", True):
             raise Fault("its output head is tied to the embedding, and would go stale")
-        if self.way == "nccl" and not settings["weight_transfer_config"]:
+        if self.sync_method == "nccl" and not settings["weight_transfer_config"]:
             raise Fault("it has no transfer of weights set up")
         self._dtype = _DTYPES.get(settings["model_config"]["dtype"], torch.float32)
 

@@ -22,11 +22,11 @@ from rlhf.resources import lack_of_descriptors
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2  # lets a tensor lie in several files; a checkpoint of format 1 is one in which none does
+FORMAT = 2  # a tensor may span several files; format 1 is the same, but no tensor does
 CHECKPOINT_NAME = re.compile(r"\d{6}|[1-9]\d{6,}", re.ASCII)
 STATE = "state.json"
 UNFINISHED = ".unfinished"  # in a run folder, until the run has exported its model
-SCORE = "merit"  # the format's name for the score of an evaluation
+SCORE = "merit"  # the key under which an evaluation's score is stored
 
 
 class Damaged(Exception):
@@ -63,7 +63,7 @@ class Checkpoint:
 
     @property
     def eval_scores(self) -> list[float | None]:
-        """Of each example. Release 0.1 kept none."""
+        """The score of each example. Release 0.1 did not store them."""
         return self.state["progress"].get("eval_scores", [])
 
     @property
@@ -73,22 +73,22 @@ class Checkpoint:
 
     @property
     def stored_config(self) -> Config | None:
-        """As its run had it. None for a checkpoint of format 1 that was moved out of its run."""
+        """The config as its run had it, or None for a format 1 checkpoint that was moved out of its run."""
         if "config" not in self.state and not (self.run / "config.yaml").is_file():
             return None
         return validate(stack([self.config_source], {}, None, "rl", needs_secrets=False))
 
     @property
     def evaluation(self) -> dict[str, Any]:
-        """The settings that its score depends on, as far as it says. Release 0.1 left the rewards out of them."""
-        # It also stored null for a limit that is now worked out and stored.
+        """The stored settings that its score depends on. Release 0.1 left the rewards out of them."""
+        # It also stored null for a limit that is now derived and stored.
         settings = {key: value for key, value in self.state.get("evaluation", {}).items() if value is not None}
         if "rewards" in settings or "config" not in self.state or self.state["identity"]["trainer"] != "rl":
             return settings
         return settings | {"rewards": rewards_digest(self.state["config"])}
 
     def fast_paths(self, default: list[str]) -> list[str]:
-        """Those that its run used. Release 0.1 called one of them `products`."""
+        """Returns the fast paths that its run used. Release 0.1 called `matmuls` `products`."""
         return ["matmuls" if name == "products" else name for name in self.state.get("fast_paths", default)]
 
     def scored_under(self, settings: dict[str, Any] | None) -> bool:
@@ -102,7 +102,9 @@ class Checkpoint:
 
     def tensor(self, name: str) -> "Tensor":
         if name not in self.state["tensors"]:
-            raise InputError(f"{self.path} has no `{name}`, so it comes from another model or another set-up of it.")
+            raise InputError(
+                f"{self.path} has no `{name}`, so it comes from a different model or different `model` settings."
+            )
         if isinstance(place := self.state["tensors"][name], str):
             return self._read(place, name)
         import torch
@@ -121,7 +123,7 @@ class Checkpoint:
 
     @property
     def run(self) -> Path:
-        """Where its run is, unless it was moved out."""
+        """The folder of its run, unless it was moved out."""
         return Path(os.path.abspath(self.path)).parent.parent
 
     @property
@@ -135,8 +137,8 @@ class Checkpoint:
         return self.state.get("config") or self.run / "config.yaml"
 
     def config(self, base: str | None = None) -> Config:
-        """With paths to the models that hold from here. `base` replaces the model that the run started from."""
-        # Whatever a config.yaml says by now, these shaped the weights.
+        """Returns its config with the model paths resolved. `base` replaces the model that the run started from."""
+        # These settings shaped the weights, so they override any later edits to config.yaml.
         fixed = {
             key: value
             for key, value in self.state["identity"].items()
@@ -156,7 +158,7 @@ class Checkpoint:
 
 
 def checkpoint_at(name: str | Path) -> Checkpoint | None:
-    """None if the folder is something else."""
+    """Returns None if the folder is not a checkpoint."""
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path / "config.json") or not any(path.glob("tensors-*.safetensors")):
         return None
@@ -167,7 +169,7 @@ def checkpoint_at(name: str | Path) -> Checkpoint | None:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Lists the checkpoint folders, newest first."""
     numbered = (path for path in folder.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
     return sorted(numbered, key=lambda path: -int(path.name))
 
@@ -184,18 +186,18 @@ def outdated_model_notice(run: Path) -> str | None:
 
 
 def rewards_digest(config: dict[str, Any]) -> int:
-    """Of what a stored config says that its scores mean. Where a reward's code, model or server lives is no part."""
+    """Digests the settings that define the rewards, but not where a reward's code, model or server is located."""
 
     def name(source: str | None) -> str:
         path = Path((source or "").rpartition(":")[2])
         return path.parent.name if path.name == "model" else path.name
 
-    config = without_secrets(config)  # an earlier release hid fewer
+    config = without_secrets(config)  # an earlier release redacted less
     described = [[name(config.get("environment")), config.get("environment_args") or {}]]
     for reward in config["rewards"]:
         if reward.get("use", "train") == "train":
             settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")
-            if not reward.keys() & {"function", "model", "judge", "triton"}:  # a later kind, whose keys all count
+            if not reward.keys() & {"function", "model", "judge", "triton"}:  # a newer kind, whose keys all count
                 described.append([reward])
                 continue
             reward = {"args": {}, "output": "auto", "input": "sample"} | reward  # release 0.1 stored these for any kind

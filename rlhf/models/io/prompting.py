@@ -1,4 +1,4 @@
-"""How a run prompted and stopped its model, which its export must do by default."""
+"""The system message and stop strings of a run, which become the defaults of its exported model."""
 
 from typing import NamedTuple
 
@@ -22,22 +22,22 @@ class Prompting(NamedTuple):
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, config: Config) -> "Prompting":
-        # Release 0.1 did not store the records' system message, so the config's stands in.
+        # Release 0.1 did not store the records' system message, so fall back to the config's.
         systems = {spec.system for spec in config.datasets if spec.use != "eval"}
         system = checkpoint.state.get("system", systems.pop() if len(systems) == 1 else None)
         return cls.of(config, checkpoint.state["identity"]["trainer"], system)
 
     def set_stops(self, generation: GenerationConfig) -> None:
-        """Training on replies teaches a model to end them, so an earlier run's stop strings then no longer hold."""
+        """Sets the stop strings. Training on replies teaches a model to end them, so it drops an earlier run's."""
         if vars(generation).pop(_FROM_A_RUN, False) or self.stop is not None:
             generation.stop_strings = self.stop or None
         if self.stop:
-            # transformers reads no key of ours from a file that says it was made from the model's config.
+            # transformers ignores custom keys in a file that is marked as derived from the model's config.
             vars(generation).update({_FROM_A_RUN: True, "_from_model_config": False})
 
 
 def set_template_defaults(tokenizer: PreTrainedTokenizerBase, settings: Model, system: str | None) -> None:
-    """Writes the options and the system message into the chat template. A caller's own still win."""
+    """Writes the options and the system message into the chat template, as defaults that a caller can override."""
     if not (template := tokenizer.chat_template) or settings.chat_format in ("plain", "raw"):
         return
     start = "".join(
@@ -49,15 +49,15 @@ def set_template_defaults(tokenizer: PreTrainedTokenizerBase, settings: Model, s
         message = _literal({"role": "system", "content": system})
         has_none = "not messages or messages[0]['role'] not in ('system', 'developer')"
         start += f"{{% if {has_none} %}}{{% set messages = [{message}] + messages | list %}}{{% endif %}}"
-    # Jinja drops one line break after a block, so the template's own first character stays whatever it is.
-    start += "\n" * bool(start)
+    # Jinja drops one newline after a block, so add one to protect the template's own first character.
+    start += "\n" if start else ""
     named = template if isinstance(template, dict) else {"": template}
     named = {name: text if text.startswith(start) else start + text for name, text in named.items()}
     tokenizer.chat_template = named.get("", named)
 
 
 def _literal(value: Json) -> str:
-    """As Jinja reads it. Text is escaped, so that nothing in it passes for a part of the template."""
+    """Returns a Jinja literal. Strings are escaped, so that nothing in them is read as template syntax."""
     if isinstance(value, str):
         return "'" + "".join(f"\\x{ord(c):02x}" if c in "\\'{}%<[" or c < " " else c for c in value) + "'"
     if isinstance(value, dict):

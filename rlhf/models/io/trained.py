@@ -20,7 +20,7 @@ Start = TypeVar("Start")  # describes the model that the run started from
 
 
 def model_prefix(trainer: str) -> str:
-    """What an engine and a checkpoint put before the names that the model gives its weights."""
+    """Returns the prefix that an engine and a checkpoint add to the model's parameter names."""
     return "language_model.model." if TRAINERS[trainer].samples else "model."
 
 
@@ -44,13 +44,13 @@ class Trained(Generic[Start]):
 
     @property
     def weights(self) -> dict[str, str]:
-        """The tensors' names in the checkpoint, by their names in the model. A critic's are not among them."""
+        """Maps the model's parameter names to the checkpoint's tensor names. The critic is not included."""
         prefix = f"weight/{model_prefix(self.trainer)}"
         return {key.removeprefix(prefix): key for key in self.checkpoint.state["tensors"] if key.startswith(prefix)}
 
     @property
     def fingerprint(self) -> str:
-        """Of the files, since merged weights would differ between machines in the last bit."""
+        """Hashes the files, since merged weights would differ between machines in the last bit."""
         state = self.checkpoint.state
         return f"{state['identity']['model.name (its weights)']}{state_checksum(state['files']):08x}"
 
@@ -62,7 +62,7 @@ class Trained(Generic[Start]):
 
     @torch.no_grad()
     def load_into(self, model: PreTrainedModel) -> None:
-        """`model` is the starting one, frozen and given adapters as in the run."""
+        """`model` must be the starting model, with the same frozen weights and adapters as in the run."""
         checkpoint, weights, base = self.checkpoint, self.weights, self.config.model.name
         if model.fingerprint != checkpoint.state["identity"]["model.name (its weights)"]:
             raise InputError(
@@ -71,23 +71,23 @@ class Trained(Generic[Start]):
             )
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         ours = {(name, *parameter.shape) for name, parameter in parameters.items()}
-        if odd := ours ^ {(name, *checkpoint.shape(key)) for name, key in weights.items()}:
+        if mismatched := ours ^ {(name, *checkpoint.shape(key)) for name, key in weights.items()}:
             raise InputError(
-                f"{checkpoint.path} does not fit {base} at `{min(odd)[0]}`. Restore the `model` keys of "
+                f"{checkpoint.path} does not fit {base} at `{min(mismatched)[0]}`. Restore the `model` keys of "
                 "its run's config.yaml, and the tokenizer that it was trained with."
             )
         for name, parameter in parameters.items():
             parameter.copy_(checkpoint.tensor(weights[name]))
 
     def centring_shift(self) -> float:
-        """What the run would add to a reward model's scores at export."""
+        """Returns the shift that the run would add to a reward model's scores at export."""
         if "mean_score" not in self.checkpoint.state:
             log.warning("%s holds no mean score, so its scores are not centred on 0.", self.checkpoint.path)
         return -self.checkpoint.state.get("mean_score", 0.0)
 
 
 def chat_format_of(trained: Trained, tokenizer: PreTrainedTokenizerBase, model: PreTrainedConfig) -> str:
-    """The run's format. Where the data decided it and the checkpoint does not say, it is worked out again."""
+    """Returns the run's chat format. If the data decided it and the checkpoint does not store it, it is inferred."""
     checkpoint, config = trained.checkpoint, trained.config
     choice = checkpoint.state.get("chat_format", config.model.chat_format)
     tokens = {*tokenizer.get_vocab(), *config.model.added_tokens}
@@ -111,7 +111,7 @@ def chat_format_of(trained: Trained, tokenizer: PreTrainedTokenizerBase, model: 
         corpus = Corpus([Source(spec) for spec in specs], TRAINERS[trained.trainer].data)
     except InputError as error:
         raise InputError(
-            f"Only its data tells which format {checkpoint.path} was trained in. In {checkpoint.config_source}, set "
+            f"Only its data shows which format {checkpoint.path} was trained in. In {checkpoint.config_source}, set "
             f"`model.chat_format` to open_assistant if that held conversations or replies, and else to plain. {error}"
         ) from None
     return "open_assistant" if corpus.has_conversations else "plain"

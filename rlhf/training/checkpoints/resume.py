@@ -36,19 +36,17 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     settings = {
         key: flat.get(key) for key in (*_ALWAYS, *_FORMAT, *(_RL if TRAINERS[trainer].samples else _SUPERVISED))
     }
-    # Where a reward's code, model or server lives may change. What the critic and the moments predict may not.
+    # A reward's code, model or server may move. Its weight may not change: the critic and statistics depend on it.
     rewards: dict[str, Any] = {"rewards (their weights)": [reward.weight for reward in config.trained_rewards]}
-    # A watched reward may come or go, but its best scores so far must keep their meaning.
+    # An evaluation-only reward may be added or removed, but its best scores so far must keep their meaning.
     for reward, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
     return {"trainer": trainer, **settings, **(rewards if TRAINERS[trainer].samples else {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
-    problems, then = (
-        Problems(),
-        {"model.template_options": {}, "model.quantize": None, "train.best_by": None} | checkpoint.state["identity"],
-    )
+    problems = Problems()
+    then = {"model.template_options": {}, "model.quantize": None, "train.best_by": None} | checkpoint.state["identity"]
     for key in (key for key in now if key in then and then[key] != now[key]):
         problems.add(
             f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "
@@ -57,8 +55,8 @@ def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
     problems.raise_any()
 
 
-def taking_up_unfinished(config: Config, digest: str) -> Config:
-    """The same command goes on with a run that it left unfinished, since starting again would give the same result."""
+def with_auto_resume(config: Config, digest: str) -> Config:
+    """Resumes a run that the same command left unfinished, since starting again would give the same result."""
     folder = RunFolder(config.output_dir)
     if config.overwrite or continues_in_place(config) or not folder.was_left_unfinished(digest):
         return config
@@ -68,7 +66,7 @@ def taking_up_unfinished(config: Config, digest: str) -> Config:
 
 
 def starting_point(config: Config) -> Checkpoint | None:
-    """Only looks: nothing on disk changes until the run has passed every check."""
+    """Returns the checkpoint to resume from. It writes nothing, since the run has yet to pass its checks."""
     resume, folder = config.train.resume, RunFolder(config.output_dir)
     if folder.holds_a_run and not (config.overwrite or continues_in_place(config) or folder.obstacles):
         raise InputError(

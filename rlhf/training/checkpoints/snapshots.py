@@ -1,4 +1,4 @@
-"""Moves a run's whole state between the ranks and the checkpoints of rank 0."""
+"""Saves and restores a run's full state. The checkpoint files are on rank 0."""
 
 import itertools
 import logging
@@ -23,7 +23,7 @@ from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
 
-_NOTICEABLE_WAIT, _LONGEST_WAIT_FOR_ROOM = 5, 1800  # seconds
+_NOTICEABLE_WAIT, _LONGEST_WAIT_FOR_DISK = 5, 1800  # seconds
 
 
 @dataclass
@@ -33,16 +33,16 @@ class Progress:
     rollbacks: int = 0
     skipped_steps: int = 0
     skips_in_a_row: int = 0
-    sound_round: int = 0  # the last round whose starting weights went on to give a finite update
+    sound_round: int = 0  # the last round whose starting weights gave a finite update
     eval_score: float | None = None  # from this round's evaluation, if it had one
-    unreported: Metrics | None = field(default_factory=dict)  # of a round that is trained but not yet evaluated
+    unreported: Metrics | None = field(default_factory=dict)  # the metrics of a round that is not yet evaluated
     first_score: float | None = None  # of the starting model
     best_score: float | None = None
     evaluations_since_best: int = 0
-    has_ended: bool = False  # so the run goes on to export its model
+    has_ended: bool = False  # training is over, and only the export is left
     stopped_early: bool = False  # by a callback or `train.patience`
-    eval_scores: list[float | None] = field(default_factory=list)  # of each example, behind `eval_score`
-    first_scores: list[float | None] = field(default_factory=list)  # and behind `first_score`
+    eval_scores: list[float | None] = field(default_factory=list)  # the per-example scores behind `eval_score`
+    first_scores: list[float | None] = field(default_factory=list)  # the per-example scores behind `first_score`
     scores_are_reset: bool = False  # the next evaluation cannot be compared with those before it
 
     def stored(self) -> dict[str, Json]:
@@ -50,7 +50,7 @@ class Progress:
 
     @classmethod
     def from_stored(cls, values: dict[str, Json]) -> Self:
-        values = {"has_ended": True, **values}  # format 1 does not say
+        values = {"has_ended": True, **values}  # format 1 does not store it
         return cls(**{key.replace(SCORE, "eval_score"): value for key, value in values.items()})
 
 
@@ -66,18 +66,14 @@ class Snapshots:
         starting_model: Callable[[], nn.Module],
         export_state: Callable[[], dict[str, Json]] = dict,
     ) -> None:
-        self.checkpoints, self.settings, self.header, self.starting_model = (
-            checkpoints,
-            settings,
-            header,
-            starting_model,
-        )
+        self.checkpoints, self.settings, self.header = checkpoints, settings, header
+        self.starting_model = starting_model
         self.algorithm, self.engine, self.reporter, self.world = algorithm, engine, reporter, engine.world
         self.export_state, self._is_prepared = export_state, False
-        self.paused = 0.0  # the seconds for which saving has held training up
+        self.paused = 0.0  # seconds for which saving has blocked training
         self._starting_state = algorithm.state_dict()
         self._on_disk: Progress | None = None
-        self._saved_at = (time.monotonic(),) * 2  # of the save before the latest, and of the latest
+        self._saved_at = (time.monotonic(),) * 2  # the times of the last two saves, older first
         self._writer = Writer(checkpoints, settings, self.world)
 
     def is_best(self, progress: Progress) -> bool:
@@ -88,7 +84,7 @@ class Snapshots:
         return best is None or progress.eval_score > best.state[SCORE]
 
     def save(self, progress: Progress, wait: bool = True) -> None:
-        """Without `wait`, the files may be written while training goes on."""
+        """Without `wait`, the files may be written in the background."""
         self.wait()
         if progress == self._on_disk:
             return
@@ -97,17 +93,17 @@ class Snapshots:
         if self.world.is_main:
             parts = {"algorithm": self.algorithm, "engine": self.engine, "reporter": self.reporter}
             state |= {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-        self.world.on_main(self.reporter.flush)  # a resume writes no line from before its checkpoint
+        self.world.on_main(self.reporter.flush)  # a resume does not rewrite lines from before its checkpoint
         self._writer.write(state | {"progress": progress.stored(), SCORE: progress.eval_score}, self.engine, wait)
         self._on_disk, self._saved_at = replace(progress), (self._saved_at[1], time.monotonic())
         self.paused += time.perf_counter() - start
 
     def save_when_possible(self, progress: Progress, is_hurried: Callable[[], bool]) -> None:
-        """Tries again while the disk fails, but for no longer than the unsaved training took."""
+        """Retries on disk errors, but for no longer than the unsaved training took."""
         with suppress(FileError):
             self.wait()
         now = time.monotonic()
-        patience, pause = min(now - self._saved_at[1], _LONGEST_WAIT_FOR_ROOM), 0.25
+        patience, pause = min(now - self._saved_at[1], _LONGEST_WAIT_FOR_DISK), 0.25
         for attempt in itertools.count():
             try:
                 with explain_file_errors():
@@ -122,19 +118,19 @@ class Snapshots:
             pause = min(2 * pause, _NOTICEABLE_WAIT)
 
     def poll(self) -> None:
-        """Raises the failure of a save in the background, without waiting for one that is still under way."""
+        """Raises the error of a failed background save, without waiting for one that is still running."""
         if self._writer.has_finished():
             self.wait()
 
     def prepare(self) -> None:
-        """For a run that will save before its end. It comes once the optimizer has its memory."""
+        """Reserves snapshot memory, after the optimizer has allocated its own, if the run will save before its end."""
         intervals = (self.settings.checkpoint_every, self.settings.eval_every * self.settings.keep_best)
         if not self._is_prepared and self.engine.updates and any(0 < n < self.algorithm.rounds for n in intervals):
             self._is_prepared = True
             self._writer.reserve(self.engine)
 
     def wait(self) -> None:
-        """For a save that is under way, whose failure is raised here."""
+        """Waits for a background save, and raises its error if it failed."""
         start = time.perf_counter()
         try:
             self._writer.wait()
@@ -145,7 +141,7 @@ class Snapshots:
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """A failure of the run does not cost it the save that is under way."""
+        """Lets a background save finish even if the run fails."""
         try:
             yield
         except Exception:
@@ -153,7 +149,7 @@ class Snapshots:
             raise
 
     def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:
-        """Goes back to `checkpoint`, or to the start, and forgets whatever the run folder holds from later on."""
+        """Restores `checkpoint`, or the initial state, and discards everything later in the run folder."""
         self.wait()
         if checkpoint is None:
             weights = dict(self.starting_model().named_parameters()) if self.world.is_main else {}
@@ -175,11 +171,11 @@ class Snapshots:
         return progress
 
     def last_good(self, sound_round: int) -> Checkpoint | None:
-        """Where to roll back to; None is the start."""
+        """Returns the checkpoint to roll back to, or None for the start of the run."""
 
         def choose() -> Checkpoint | None:
             rounds = [int(path.name) for path in self.checkpoints.paths()]
-            # Where older ones are gone, the oldest doubtful checkpoint is still better than the very start.
+            # If older ones were deleted, the oldest suspect checkpoint is still better than starting over.
             far_along = rounds and rounds[-1] > max(self.settings.checkpoint_every, 1)
             return self.checkpoints.newest(sound_round + 1) or (
                 self.checkpoints.newest(rounds[-1] + 1) if far_along else None
@@ -192,7 +188,7 @@ class Snapshots:
         self.world.on_main(lambda: self.checkpoints.set_aside_after(checkpoint.round if checkpoint else 0))
 
     def load_weights_to_export(self, progress: Progress) -> Progress:
-        """Those of the best checkpoint where `train.export` asks for them. Returns how far the run was then."""
+        """Loads the best checkpoint's weights if `train.export` asks for them. Returns those weights' progress."""
         export = self.settings.export
         if export == "best" or (
             export == "auto" and self.world.on_main(lambda: self.checkpoints.beats(progress.eval_scores))
@@ -204,7 +200,7 @@ class Snapshots:
         def choose() -> Checkpoint:
             if not (best := next(iter(self.checkpoints.bests()), None)):
                 raise RunError(
-                    f"`train.export` is best, but {unscored_advice(self.settings)} The checkpoints are whole, and "
+                    f"`train.export` is best, but {unscored_advice(self.settings)} The checkpoints are intact, and "
                     "`rlhf export` takes any of them."
                 )
             try:
@@ -225,7 +221,7 @@ class Snapshots:
                 *(highest, best.state[SCORE]),
             )
         self._load(best.tensor, {})
-        self.algorithm.forget_evaluations()  # they were of the last weights
+        self.algorithm.forget_evaluations()  # they measured the last weights
         return best
 
     def _forget_scores(self, progress: Progress, checkpoint: Checkpoint) -> None:
@@ -233,7 +229,7 @@ class Snapshots:
         changed = [key for key in now if then.get(key, now[key]) != now[key]]
         log.warning(
             "Evaluations now have another %s, so earlier scores no longer count for the best checkpoint, "
-            "`train.patience` or the alarm. The best so far stays on disk.",
+            "`train.patience` or the over-optimisation alarm. The best so far stays on disk.",
             ", ".join(f"`{key}`" for key in changed),
         )
         progress.eval_score = progress.first_score = progress.best_score = None

@@ -162,7 +162,7 @@ def test_a_rate_limit_is_waited_out_for_minutes_and_no_longer(waits, caplog):
     replies = iter([(429, {}, "busy")] * 9 + [inside_a_200, (529, {"retry-after-ms": "250"}, ""), 8])
     with serving(lambda *_: next(replies)) as judge:
         assert totals([sample("a")], {"judge": judge.url}) == [0.8]
-    assert sum(waits) > 120 and waits[-1] == 0.25 and caplog.text.count("asked again for up to 600 s") == 1
+    assert sum(waits) > 120 and waits[-1] == 0.25 and caplog.text.count("Retrying for up to 600 s") == 1
     waits.clear()
     with serving(lambda *_: (429, {}, "busy")) as judge, pytest.raises(RunError, match="still answered HTTP 429"):
         scores([sample("a")], {"judge": judge.url})
