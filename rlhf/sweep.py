@@ -179,7 +179,7 @@ class Sweep:
         running = self._trials("RUNNING")
         self.trial = trial = self.optuna.Trial(self.study, running[0]._trial_id) if running else self.study.ask()
         for key, values in self.space.items():
-            if isinstance(values, Range) and values.whole:
+            if isinstance(values, Range) and values.is_integer:
                 trial.suggest_int(key, int(values.low), int(values.high), log=values.log)
             elif isinstance(values, Range):
                 trial.suggest_float(key, values.low, values.high, log=values.log)

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _ENCODINGS = """utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
     cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 gb18030 big5hkscs""".split()  # noqa: SIM905
 _DETECTION_BYTES = 4 << 20
+# chardet weighs every byte, so much ASCII would make it take Russian or Chinese for a Western language.
+_LONG_ASCII = re.compile(rb"\A[\x01-\x7f]*\Z|(?<![\x80-\xff])[\x01-\x7f]{200,}(?=[\x01-\x7f]{40}|\Z)")
 _FIX = "Save the file as UTF-8 or, for a data set, set `encoding` (`--encoding` in `rlhf data`)."
 
 
@@ -56,8 +58,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
-        # chardet weighs every byte, so long runs of ASCII would make it take Russian or Chinese for a Western language.
-        start = re.sub(rb"(?<![\x80-\xff])[\x01-\x7f]{200,}(?=[\x01-\x7f]{40}|\Z)", b"", file.read(_DETECTION_BYTES))
+        start = _LONG_ASCII.sub(b"", file.read(_DETECTION_BYTES))
     guess = chardet.detect(start, max_bytes=4096, include_encodings=_ENCODINGS, compat_names=False)
     encoding = guess["encoding"] or "utf-8"
     if not encoding.startswith("utf-8"):

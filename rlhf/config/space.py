@@ -17,12 +17,14 @@ class Range:
     low: float
     high: float
     log: bool
-    whole: bool  # the key takes only integers
+    is_integer: bool  # the key takes only integers
 
     def rounded(self, value: float) -> float:
         """Rounds to a thousandth of the range, or on a log scale of the value if that is smaller."""
         unit = min(self.high - self.low, value) if self.log else self.high - self.low
-        return value if self.whole else min(max(round(value, 3 - math.floor(math.log10(unit))), self.low), self.high)
+        return (
+            value if self.is_integer else min(max(round(value, 3 - math.floor(math.log10(unit))), self.low), self.high)
+        )
 
 
 Space = dict[str, Range | list[Json]]
@@ -64,4 +66,4 @@ def _range(path: Path, key: str, value: Json) -> Range:
     if not low < high or (log and low <= 0):
         raise InputError(f"{path}: `{key}` needs `low` below `high`, and with `log` above 0.")
     kinds = types_at(tuple(int(part) if part.isdecimal() else part for part in key.split(".")))
-    return Range(low, high, log, whole=float not in kinds and isinstance(low, int) and isinstance(high, int))
+    return Range(low, high, log, is_integer=float not in kinds and isinstance(low, int) and isinstance(high, int))

@@ -102,8 +102,8 @@ class Trainee:
         """Casts each weight of this model, its reference or its teacher to the dtype that the run keeps it in."""
         downcast: set[Tensor] = set()
         if self._downcasts(self.precision, model):
-            tables = storage.narrows_tables(model.config, self.config.model)
-            downcast = storage.narrow_frozen(model, self.precision.dtype, tables)
+            tables = storage.downcasts_embeddings(model.config, self.config.model)
+            downcast = storage.downcast_frozen(model, self.precision.dtype, tables)
         for parameter in model.parameters():
             if parameter.is_floating_point() and parameter not in downcast:
                 parameter.data = parameter.data.to(self.precision.weight_dtype)
@@ -219,7 +219,7 @@ class Trainee:
 
     def _downcasts(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
         config = self.description.config if model is None else model.config
-        return self.may_downcast and storage.narrows(config, self.config.model, precision)
+        return self.may_downcast and storage.downcasts(config, self.config.model, precision)
 
     def _wrap(self, model: PreTrainedModel, precision: Precision) -> Any:
         return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)

@@ -17,7 +17,7 @@ from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
 from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
 from rlhf.models.structure import buildable, layer_stacks, output_width, text_body, text_config
 from rlhf.models.weights.precision import Precision
-from rlhf.models.weights.storage import narrows_tables
+from rlhf.models.weights.storage import downcasts_embeddings
 from rlhf.training.engines.choice import Sharding
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
@@ -87,7 +87,8 @@ class Size:
             gated=any("gate" in name for name, _ in weights),
             stored=config.dtype or torch.float32,
             shrinks=can_pack(config),
-            tables_shrink=narrows_tables(config, settings) and type(body.get_input_embeddings()) is torch.nn.Embedding,
+            tables_shrink=downcasts_embeddings(config, settings)
+            and type(body.get_input_embeddings()) is torch.nn.Embedding,
         )
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:

@@ -121,7 +121,7 @@ def test_a_save_that_fails_in_the_background_is_told_at_the_next_step_and_made_u
         patch.setattr(writer, "write_file", fail_twice)
         # A step takes longer than the failing save, as it does for a real model.
         patch.setattr(
-            Loop, "_train_round", lambda loop: (time.sleep(0.1), loop.snapshots._writer.outlast(60), step(loop))
+            Loop, "_train_round", lambda loop: (time.sleep(0.1), loop.snapshots._writer.finish_within(60), step(loop))
         )
         train("sft", **options)
     assert os.listdir("run/checkpoints") == ["000004"] and not failures

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import kit
@@ -13,6 +14,7 @@ import pytest
 import transformers
 
 import rlhf
+from rlhf.backends import backend_for
 from rlhf.config import load_config
 from rlhf.config.overrides import parse_flags
 from rlhf.config.schema import Model
@@ -209,9 +211,9 @@ def test_a_conflict_with_the_deepspeed_file_shows_both_values(recipe, deepspeed_
     kit.need_deepspeed()
     deepspeed_file(**values)
     config = recipe("sft", train__batch_size=40)
-    settings = DeepSpeedSettings.find(config)
+    settings, two_ranks = DeepSpeedSettings.find(config), SimpleNamespace(size=2, backend=backend_for())
     with pytest.raises(InputError, match=message):
-        settings.check(settings.fill_in(config, 2, False), ranks=2, on_gpu=False)
+        settings.check(settings.fill_in(config, two_ranks), two_ranks)
         settings.check_keys()
 
 
@@ -227,7 +229,7 @@ def test_the_deepspeed_file_fills_in_what_the_config_leaves_open(recipe, deepspe
         8,
         1e-3,
     )
-    assert (job.deepspeed.stage, job.deepspeed.offloads_optimizer) == (2, True)
+    assert (job.setup.sharding, job.setup.offloads_optimizer) == (2, True)
     assert "cannot run on a CPU" in caplog.text
 
 

@@ -46,16 +46,16 @@ class TrainingSequence:
 class TokenInputs(NamedTuple, Generic[T]):
     """What the loss reads of each chosen token. Each field is [tokens]."""
 
-    sequence: T  # its position in the micro-batch
     old_logprobs: T
-    sampled_logprobs: T
-    reference_logprobs: T
-    importance: T
     advantages: T
     old_values: T
     returns: T
+    reference_logprobs: T
+    sequence: T  # its position in the micro-batch
     weight: T
     entropy_weight: T
+    importance: T
+    sampled_logprobs: T
 
 
 def training_sequences(batch: Sequence[Episode], config: Config) -> list[TrainingSequence]:

@@ -7,7 +7,7 @@ from rlhf.algorithms.base import Algorithm
 from rlhf.algorithms.supervised.dpo import DPO
 from rlhf.jobs.job import Job
 from rlhf.jobs.trainee import Trainee
-from rlhf.models.weights.offload import visiting
+from rlhf.models.weights.offload import streaming_from_disk
 from rlhf.types import Json, Ranking
 
 log = logging.getLogger(__name__)
@@ -20,5 +20,5 @@ class DPOJob(Job[Ranking]):
     def build(self, trainee: Trainee) -> DPO:
         log.info("Computing the reference's log-probs.")
         model, place = trainee.trainable(), (self.world.device, trainee.precision.weight_dtype)
-        with visiting(model, *place) if trainee.lazy else nullcontext():
+        with streaming_from_disk(model, *place) if trainee.lazy else nullcontext():
             return DPO(self.config, model, self.train, self.held_out, self.world)

@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 Named = tuple[str, Tensor]
-Whole = Callable[[Tensor], Tensor]  # gathers a sharded parameter; every rank must call it in the same order
+Gather = Callable[[Tensor], Tensor]  # gathers a sharded parameter; every rank must call it in the same order
 
 _FILE_BYTES = 1 << 30
 
 
-def merged_weights(model: PreTrainedModel, gather: Whole = Tensor.detach, untied: bool = False) -> Iterator[Named]:
+def merged_weights(model: PreTrainedModel, gather: Gather = Tensor.detach, untied: bool = False) -> Iterator[Named]:
     """Yields the weights with LoRA merged in. A tied weight comes once, or under each of its names if `untied`."""
     adapted, kept = adapted_layers(model), set(map(_unwrapped, model.state_dict(keep_vars=True)))
     for name, tensor in (*model.named_parameters(remove_duplicate=not untied), *model.named_buffers()):
@@ -29,7 +29,7 @@ def merged_weights(model: PreTrainedModel, gather: Whole = Tensor.detach, untied
         yield from revert_weight_conversion(model, {name: weight}).items()
 
 
-def adapter_weights(model: PreTrainedModel, gather: Whole = Tensor.detach) -> Iterator[Named]:
+def adapter_weights(model: PreTrainedModel, gather: Gather = Tensor.detach) -> Iterator[Named]:
     """Yields the LoRA weights in peft's layout. Modules have their on-disk names, which a server has loaded."""
     for name, parameter in model.named_parameters():
         if "lora_" in name:
@@ -56,7 +56,7 @@ def _unwrapped(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def _lora_delta(layer: Any, gather: Whole) -> Tensor:
+def _lora_delta(layer: Any, gather: Gather) -> Tensor:
     if "default" not in layer.lora_A:
         b, a = (gather(factor["default"]).float() for factor in (layer.lora_embedding_B, layer.lora_embedding_A))
         return (b @ a).t()

@@ -43,7 +43,7 @@ def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:
 
 
 @contextmanager
-def visiting(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def streaming_from_disk(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Runs a memory-mapped model on `device`. Blocks that fit stay there until the end, and the rest are streamed."""
     move_all_but_blocks(model, device)
     backend, on_host = backend_for(device), {}

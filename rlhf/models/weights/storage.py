@@ -12,13 +12,13 @@ from rlhf.models.structure import layer_stacks, text_body, text_config
 from rlhf.models.weights.precision import Precision
 
 
-def narrows(config: PreTrainedConfig, settings: Model, precision: Precision) -> bool:
+def downcasts(config: PreTrainedConfig, settings: Model, precision: Precision) -> bool:
     """Whether a GPU may store them in 16 bits. Off the fast path, code outside a layer may read its weight or dtype."""
     mixed = precision.name in ("bf16", "fp16") and not precision.half_weights
     return mixed and settings.weights != "fp32" and can_pack(config)
 
 
-def narrows_tables(config: PreTrainedConfig, settings: Model) -> bool:
+def downcasts_embeddings(config: PreTrainedConfig, settings: Model) -> bool:
     """Whether the embeddings and head may be 16-bit too. A capped or adapted head runs unfused, in its stored dtype."""
     targets = settings.lora.target_modules if settings.lora else []
     adapted = "lm_head" in targets or "embed_out" in targets
@@ -26,7 +26,7 @@ def narrows_tables(config: PreTrainedConfig, settings: Model) -> bool:
     return not (adapted or is_pattern or family_of(config).logit_cap(text_config(config)))
 
 
-def narrow_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[torch.Tensor]:
+def downcast_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[torch.Tensor]:
     """Casts frozen block weights to `dtype`, as their matmuls would anyway, and embeddings and head if lossless."""
     layers = [module for stack in layer_stacks(text_body(model)) for module in stack.modules()]
     weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]

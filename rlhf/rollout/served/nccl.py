@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rlhf.errors import brief
-from rlhf.models.io.streaming import Named, Whole
+from rlhf.models.io.streaming import Gather, Named
 from rlhf.rollout.calls import run_to_end
 from rlhf.rollout.served.client import Client, Fault
 from rlhf.rollout.served.weights import served_weights
@@ -30,7 +30,7 @@ class NcclTransfer:
         self._stream: Iterator[Named] = iter(())
         self._declared: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
 
-    def publish(self, model: PreTrainedModel, gather: Whole, tag: str, oldest_needed: str | None) -> None:
+    def publish(self, model: PreTrainedModel, gather: Gather, tag: str, oldest_needed: str | None) -> None:
         self._declared = self._declared or [
             (name, self.dtype if tensor.is_floating_point() else tensor.dtype, tuple(tensor.shape))
             for name, tensor in served_weights(model, gather)

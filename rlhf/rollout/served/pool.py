@@ -13,7 +13,7 @@ import torch
 
 from reward_models.event_loop import gathered
 from rlhf.errors import Diverged, RunError
-from rlhf.models.io.streaming import Whole
+from rlhf.models.io.streaming import Gather
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.served.client import Client, Fault
@@ -64,7 +64,7 @@ class Pool:
         self._latest: Weights | None = None
         self._in_use: Weights | None = None
 
-    def publish(self, model: LanguageModel, version: int, gather: Whole) -> Weights:
+    def publish(self, model: LanguageModel, version: int, gather: Gather) -> Weights:
         """Every rank must call this. The servers load the weights later, in `activate`."""
         if not self._latest or self._latest.version != version:
             with torch.no_grad():

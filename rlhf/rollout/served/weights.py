@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlhf.config.schema import Lora
 from rlhf.errors import explain_file_errors
 from rlhf.models.io.streaming import (
+    Gather,
     Named,
-    Whole,
     adapted_layers,
     adapter_weights,
     is_stacked,
@@ -34,7 +34,7 @@ def has_own_head(config: PreTrainedConfig) -> bool:
     return not config.model_type.startswith(("gemma2", "gemma3n", "cohere", "lfm2"))
 
 
-def served_weights(model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+def served_weights(model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
     return merged_weights(model, gather, untied=has_own_head(model.config))
 
 
@@ -64,7 +64,7 @@ class FolderTransfer:
         self.scratch, self.dtype, self.world = scratch, dtype, world
         self._folders: dict[str, tuple[Path, ExitStack]] = {}
 
-    def publish(self, model: PreTrainedModel, gather: Whole, tag: str, oldest_needed: str | None) -> None:
+    def publish(self, model: PreTrainedModel, gather: Gather, tag: str, oldest_needed: str | None) -> None:
         while oldest_needed in self._folders and (oldest := next(iter(self._folders))) != oldest_needed:
             self._folders.pop(oldest)[1].close()
         stack, weights = ExitStack(), self._weights(model, gather)
@@ -87,7 +87,7 @@ class FolderTransfer:
         while self._folders:
             self._folders.popitem()[1][1].close()
 
-    def _weights(self, model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+    def _weights(self, model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
         return served_weights(model, gather)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
@@ -105,7 +105,7 @@ class LoraTransfer(FolderTransfer):
         request = {"lora_name": ADAPTER, "lora_path": str(self._folders[tag][0]), "load_inplace": True}
         await client.ask("/v1/load_lora_adapter", request | {"is_3d_lora_weight": bool(self.layout.expert_ranks)})
 
-    def _weights(self, model: PreTrainedModel, gather: Whole) -> Iterator[Named]:
+    def _weights(self, model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
         return adapter_weights(model, gather)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:

@@ -145,7 +145,7 @@ class Snapshots:
         try:
             yield
         except Exception:
-            self._writer.outlast(self.settings.timeout)
+            self._writer.finish_within(self.settings.timeout)
             raise
 
     def restore(self, checkpoint: Checkpoint | None, of_another_run: bool = False) -> Progress:

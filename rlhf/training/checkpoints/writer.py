@@ -68,7 +68,7 @@ class Writer:
         """Whether a save in the background has ended on every rank, so that `wait` would return or raise at once."""
         return bool(self._pending and all(self.world.gather(self._pending.done())))
 
-    def outlast(self, seconds: float) -> None:
+    def finish_within(self, seconds: float) -> None:
         futures.wait([self._pending] if self._pending else [], seconds)
 
     def _snapshot_fits(self, engine: Engine) -> bool:
