@@ -1,4 +1,4 @@
-"""Every config key, with its type, range and default. docs/config.md says what each one means."""
+"""Every config key, with its type, range and default. docs/config.md and docs/keys.md explain them."""
 
 import re
 from typing import Annotated, Literal, Self
