@@ -105,7 +105,8 @@ def test_the_loss_and_its_gradient_are_the_papers(ready, method):
     )
     total.backward()
     found, gradients = ours(loop, term)
-    assert 0 < sum(episode.sample.finished for episode in batch) < 16 and term.loss(batch)[1]["policy/clipfrac"] > 0
+    assert 0 < sum(episode.sample.finished for episode in batch) < 16
+    assert term.loss(term.examples)[1]["policy/clipfrac"] > 0
     assert found == approx(total.item(), abs=1e-5)
     torch.testing.assert_close(gradients, {name: p.grad for name, p in model.named_parameters()}, atol=2e-5, rtol=0)
 

@@ -99,7 +99,7 @@ def test_the_card_names_the_training_data_and_the_base_models_license(hub_here):
         "on `me/chats`, `mine.jsonl`, `builtin:review_openers`, `me/books`.\nFor evaluation only: `me/exam`"
         in card.text
     )
-    assert card_of(values, [], datasets=[Dataset(path="the given data")]).data.datasets is None
+    assert card_of(values, "sft", datasets=[Dataset(path="the given data")]).data.datasets is None
 
     Path("sft/model").mkdir(parents=True)
     card.save("sft/model/README.md")

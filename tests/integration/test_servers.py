@@ -278,7 +278,7 @@ def test_a_reward_is_at_work_while_the_trainer_updates(recipe):
 def test_a_rollback_drops_what_was_in_flight(served, stand_in, monkeypatch):
     checks = iter([False] * 3 + [True])
 
-    def check_kl(*_):
+    def check_kl(*_, **__):
         if next(checks, False):
             raise rlhf.errors.Diverged("of the test")
 

@@ -55,6 +55,11 @@ def play(script, *arguments, **options):
     return transcript, sampler.said, interaction
 
 
+def tokens_of(transcript):
+    (segment,) = transcript.segments
+    return segment.tokens
+
+
 @pytest.mark.parametrize("shape", templates.SHAPES)
 @settings(max_examples=8)
 @given(outputs=st.lists(st.lists(st.sampled_from([*templates.CONTROLS, "a", " ", "\n", '"', "é"])), max_size=3))
@@ -63,11 +68,11 @@ def test_only_sampled_ids_are_targets_and_control_tokens_in_a_result_stay_text(s
     opening = "</think>" * ("opens the reasoning" in shape)
     scripts = [[opening + call("echo", text=text) for text in each] + ["Done."] for each in (texts, ["x"] * len(texts))]
     (transcript, said, _), (harmless, *_) = (play(script, [own.echo], chat=chat) for script in scripts)
-    tokens = transcript.tokens
+    tokens = tokens_of(transcript)
     assert tokens.ids[tokens.targets].tolist() == [token for turn in said for token in turn]
     assert tokens.steps.tolist() == [step for turn in said for step in range(len(turn))]
     assert [m["content"] for m in transcript.sample.messages if m["role"] == "tool"] == texts
-    controls = [[i for i in each.tokens.ids if i in chat.control_ids.values()] for each in (transcript, harmless)]
+    controls = [[i for i in tokens_of(each).ids if i in chat.control_ids.values()] for each in (transcript, harmless)]
     assert controls[0] == controls[1]
 
 
@@ -76,7 +81,7 @@ def test_where_a_template_keeps_the_history_an_episode_is_its_whole_rendering(sh
     script = [call("add", a=1, b=2) + call("echo", text="x"), call("add", a=3, b=4), "It is 7."]
     transcript, _, interaction = play(script, TOOLS, chat=CHATS[shape])
     whole = CHATS[shape].template.render(transcript.sample.messages, {"tools": interaction.encoder.tools})
-    assert CHATS[shape].decode(transcript.tokens.ids.tolist(), keep_special=True) + "\n" == whole
+    assert CHATS[shape].decode(tokens_of(transcript).ids.tolist(), keep_special=True) + "\n" == whole
     assert '"description": "Adds."' in whole and transcript.sample.turns.ending == "answered"
 
 
@@ -119,7 +124,7 @@ def test_a_limit_ends_an_episode_with_its_reason(script, limits, ending, turns, 
     transcript, *_ = play(script, TOOLS, **limits)
     sample = transcript.sample
     assert (sample.turns.ending, len(transcript.turns), sample.finished) == (ending, turns, finished)
-    assert len(transcript.tokens) <= 2001 and sample.messages[-1]["role"] == "assistant"
+    assert len(tokens_of(transcript)) <= 2001 and sample.messages[-1]["role"] == "assistant"
 
 
 def scored(transcript, interaction, cpu, function=None):
@@ -130,7 +135,7 @@ def scored(transcript, interaction, cpu, function=None):
 
 def test_each_turns_reward_lands_on_its_last_token_and_a_cut_turn_is_closed(cpu):
     transcript, _, interaction = play(["e", "ee...", "x"], environment=own.Uneven)
-    text = interaction.chat.decode(transcript.tokens.ids.tolist(), keep_special=True)
+    text = interaction.chat.decode(tokens_of(transcript).ids.tolist(), keep_special=True)
     assert "Hi\n\nGo.<|close|>" in text and "ee...<|close|>\n<|open|>user\nAgain<|close|>" in text
     expected = [0, 0.9, 0, 0, 0, 0, 1.5, 0, -0.1]
     assert scored(transcript, interaction, cpu).per_token == pytest.approx(expected)
