@@ -12,8 +12,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from reward_models import verdict
-from reward_models.context import RewardContext
-from reward_models.contract import Sample
+from reward_models.contract import RewardContext, Sample
 from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
 from rlhf.config.rewards.model import ModelReward, TokenizedReward

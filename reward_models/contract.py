@@ -5,7 +5,7 @@ import inspect
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +17,11 @@ from reward_models.alignment import align
 from reward_models.deadline import Overdue, time_limit
 from reward_models.event_loop import awaited, started
 from reward_models.signals import record_signal_failures
+from rlhf.config.rewards import RewardSettings
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Interrupted, RunError, ToolkitError, excerpt, raised
 from rlhf.resources import lack_of_descriptors
-from rlhf.types import Floats, Message, Prompt, as_line, as_reply
+from rlhf.types import Floats, Json, Message, Prompt, as_line, as_reply
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,18 @@ Scorer = Callable[[Sequence[Sample]], Any]
 
 
 @dataclass(frozen=True)
+class RewardContext:
+    """What a run tells a reward when it builds that reward's scorer."""
+
+    name: str  # of this reward, in the metrics
+    chat: ChatFormat  # the policy's
+    columns: Collection[str]  # of the data
+    functions: Mapping[str, Callable[..., Json]]  # those passed in Python, by their placeholder names
+    has_environment: bool
+    all_rewards: Sequence[RewardSettings]
+
+
+@dataclass(frozen=True)
 class Ungraded:
     """What a judge gives in place of a grade."""
 
@@ -121,7 +134,6 @@ class Score:
 
     @property
     def value(self) -> float | None:
-        """The total, or None if it is unscored."""
         return self.total if self.scored else None
 
 
@@ -220,11 +232,8 @@ class Reward:
         return False
 
     def _overdue(self, samples: Sequence[Sample]) -> RunError:
-        cause = (
-            f"passed its time limit of {self.timeout:g} s on {len(samples)} samples; raise its `timeout` if it needs "
-            "more."
-        )
-        return self._error(f"{cause} The first", samples[0])
+        cause = f"passed its time limit of {self.timeout:g} s on {len(samples)} samples"
+        return self._error(f"{cause}; raise its `timeout` if it needs more. The first", samples[0])
 
     def _error(self, cause: str, sample: Sample) -> RunError:
         return RunError(f"The reward `{self.name}` {cause}: {sample}.")
@@ -233,11 +242,10 @@ class Reward:
 def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
     """Calls the synchronous rewards in order, and then runs the `async` ones concurrently."""
     with ExitStack() as stack:
-        results, waits, off_thread = [], {}, []
-        for reward, batch in work:
-            with record_signal_failures() as failures:
+        results, waits, off_thread = [], {}, [list[int]() for _ in work]
+        for (reward, batch), failures in zip(work, off_thread, strict=True):
+            with record_signal_failures(failures):
                 results.append(reward._guarded(partial(reward.scorer, batch), batch) if batch else [])
-            off_thread.append(failures)
         for index, result in enumerate(results):
             if inspect.isawaitable(result):
                 with record_signal_failures(off_thread[index]):

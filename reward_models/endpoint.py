@@ -48,7 +48,7 @@ class Reply:
 
 
 class Endpoint:
-    def __init__(self, name: str, spec: JudgeReward, all_specs: Sequence[RewardSettings] = ()) -> None:
+    def __init__(self, name: str, spec: JudgeReward, all_specs: Sequence[RewardSettings]) -> None:
         """`all_specs` lists all of the command's rewards, since an API key may be meant for another judge."""
         self.name, self.spec, self.fields = name, spec, RequestFields(spec)
         address = urlsplit(spec.judge)

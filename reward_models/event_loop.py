@@ -18,12 +18,9 @@ T = TypeVar("T")
 
 
 @contextmanager
-def started(result: object, seconds: float | None = None) -> Iterator[Callable[[], object]]:
-    """Starts `result` if it is awaitable, and yields a function that waits for its value. Cancels it on exit."""
-    if not inspect.isawaitable(result):
-        yield lambda: result
-        return
-    future = asyncio.run_coroutine_threadsafe(_within(seconds, result), user_loop())
+def started(work: Awaitable[object], seconds: float | None = None) -> Iterator[Callable[[], object]]:
+    """Yields a function that waits for the value of `work`, which is cancelled on exit."""
+    future = asyncio.run_coroutine_threadsafe(_within(seconds, work), user_loop())
     try:
         yield future.result
     finally:
@@ -31,6 +28,8 @@ def started(result: object, seconds: float | None = None) -> Iterator[Callable[[
 
 
 def awaited(result: object) -> object:
+    if not inspect.isawaitable(result):
+        return result
     with started(result) as wait:
         return wait()
 

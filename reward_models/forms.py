@@ -9,7 +9,6 @@ from functools import partial
 from typing import Literal
 
 from reward_models.contract import Sample, TrainerState, plain
-from reward_models.event_loop import gathered
 from rlhf.data.readers.cells import is_empty, parsed
 from rlhf.types import Json, Message
 
@@ -64,7 +63,7 @@ def readers(form: Form, columns: Collection[str]) -> dict[str, Reader]:
     return {
         "solution_str": _verl_solution,
         "extra_info": _verl_extra_info,
-        **{name: _column(name) for name in ("data_source", "ground_truth") if name in lowered},
+        **{name: partial(cell, name=name) for name in ("data_source", "ground_truth") if name in lowered},
         **{name: read for name, read in verl_answers(columns).items() if name == "ground_truth"},
     }
 
@@ -77,10 +76,6 @@ def _verl_extra_info(sample: Sample) -> Json:
     """verl's `num_turns` counts the prompt, each policy turn, and each observation between them."""
     info = parsed(cell(sample, "extra_info")) or {}
     return info | {"num_turns": 2 * len(sample.turns.lengths)} if sample.turns and isinstance(info, dict) else info
-
-
-def _column(name: str) -> Reader:
-    return lambda sample: cell(sample, name)
 
 
 def _trl_prompt(sample: Sample) -> str | list[Message]:
@@ -98,12 +93,6 @@ def _is_plain(sample: Sample) -> bool:
     """A function gets strings only if all of the run's prompts are strings."""
     record = sample.prompt.record
     return record.plain and not (record.among_conversations or sample.turns)
-
-
-def call_each(call: Callable[[Sample], Json], samples: Sequence[Sample]) -> Json:
-    """verl's functions take one sample at a time."""
-    results = [call(sample) for sample in samples]
-    return gathered(results) if any(map(inspect.isawaitable, results)) else results
 
 
 @dataclass

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from reward_models import forms
-from reward_models.context import RewardContext
-from reward_models.contract import Sample
+from reward_models.contract import RewardContext, Sample
+from reward_models.event_loop import gathered
 from rlhf.config.rewards.function import FunctionReward
 from rlhf.errors import InputError, suggest
 from rlhf.plugins import import_named
@@ -90,12 +91,13 @@ class FunctionScorer:
         if self.form != "ours":
             samples = [replace(sample, output=sample.output + self._ending(sample)) for sample in samples]
         call = forms.TrlCall(samples)
-        if self.form == "verl":
-            return forms.call_each(lambda sample: self._call(call, lambda name: self._value(name, sample)), samples)
+        if self.form == "verl":  # its functions take one sample at a time
+            results = [self._call(call, partial(self._value, sample=sample)) for sample in samples]
+            return gathered(results) if any(map(inspect.isawaitable, results)) else results
         result = self._call(call, lambda name: [self._value(name, sample) for sample in samples])
         return call.completed(result, nan_is_none=self.form == "trl") if self.per_call else result
 
-    def _call(self, call: forms.TrlCall, read: Callable[[str], object]) -> object:
+    def _call(self, call: forms.TrlCall, read: Callable[[str], object]) -> Json:
         per_call = {name: getattr(call, name) for name in self.per_call} | self.fixed
         arguments = {name: per_call[name] if name in per_call else read(name) for name in self.wanted}
         return self.function(*[arguments.pop(p.name, p.default) for p in self.positional], **arguments)

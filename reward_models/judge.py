@@ -4,13 +4,11 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from reward_models.context import RewardContext
-from reward_models.contract import Sample, Ungraded
+from reward_models.contract import RewardContext, Sample, Ungraded
 from reward_models.endpoint import Endpoint, Reply
 from reward_models.forms import cell, verl_answers
-from rlhf.config.rewards import RewardSettings
 from rlhf.config.rewards.judge import JudgeReward
 from rlhf.data.readers.cells import is_empty
 from rlhf.errors import InputError, RunError, excerpt, suggest
@@ -36,17 +34,16 @@ _CONTROL_START = re.compile(r"<(?=[^\s=])|\[(?=/?g?[A-Z_]{3,}\])")
 
 
 class JudgeScorer:
-    def __init__(
-        self, name: str, spec: JudgeReward, columns: Collection[str], all_specs: Sequence[RewardSettings] = ()
-    ) -> None:
-        self.name, self.spec, self.warned = name, spec, False
+    def __init__(self, spec: JudgeReward, context: RewardContext) -> None:
+        self.name, self.spec, self.warned = context.name, spec, False
+        columns = context.columns
         self.read_reference = verl_answers(columns).get(spec.reference or "")
         if spec.reference and not self.read_reference and spec.reference.lower() not in map(str.lower, columns):
             raise InputError(
-                f"The judge `{name}` takes its `reference` from `{spec.reference}`, which is not a column of the data. "
-                + suggest(spec.reference, [*columns, *verl_answers(columns)])
+                f"The judge `{self.name}` takes its `reference` from `{spec.reference}`, which is not a column of the "
+                f"data. {suggest(spec.reference, [*columns, *verl_answers(columns)])}"
             )
-        self.endpoint = Endpoint(name, spec, all_specs)
+        self.endpoint = Endpoint(self.name, spec, context.all_rewards)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[dict[str, Json] | Ungraded | None]:
         cases = [self._case(sample) for sample in samples]
@@ -118,10 +115,6 @@ class JudgeScorer:
         if not self.warned:
             log.warning("%s They are not scored, and `parts/%s/failed` logs their fraction.", summary, self.name)
         self.warned = True
-
-
-def from_settings(settings: JudgeReward, context: RewardContext) -> JudgeScorer:
-    return JudgeScorer(context.name, settings, context.columns, context.all_rewards)
 
 
 def _label(case: str) -> str:

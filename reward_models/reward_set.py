@@ -1,5 +1,6 @@
 """A run's rewards: built from its config, tested before anything expensive happens, and summed by weight."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -7,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
-from reward_models.context import RewardContext
-from reward_models.contract import Reward, Sample, Score, Turns, run_together
+from reward_models.contract import Reward, RewardContext, Sample, Score, Turns, run_together
 from reward_models.functions import FunctionScorer
 from reward_models.judge import JudgeScorer
 from reward_models.totals import summed
@@ -27,8 +27,6 @@ _TRIAL_OUTPUTS = [" Yes, that is right.", " I think the answer is 42."]
 
 
 class RewardSet:
-    """`given` maps the placeholder names in `specs` to the functions that were passed in Python."""
-
     def __init__(
         self,
         specs: Sequence[RewardSettings],
@@ -39,7 +37,7 @@ class RewardSet:
         has_environment: bool = False,
         all_specs: Sequence[RewardSettings] = (),
     ) -> None:
-        """`all_specs` lists all of the command's rewards, if it has several sets."""
+        """`given` has the functions passed in Python, and `all_specs` the rewards of all of the command's sets."""
         self.chat, self.world = chat, world
         self.rewards: list[Reward] = []
         problems = Problems()
@@ -58,6 +56,11 @@ class RewardSet:
         return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
 
     @property
+    def _renderers(self) -> list[tuple[str, Renderer]]:
+        kinds = ClassifierScorer, TritonScorer
+        return [(each.name, each.scorer.render) for each in self.rewards if isinstance(each.scorer, kinds)]
+
+    @property
     def reads_environments(self) -> bool:
         return any(
             isinstance(each.scorer, FunctionScorer) and "environments" in each.scorer.wanted for each in self.rewards
@@ -69,10 +72,8 @@ class RewardSet:
         """Calls the classifiers, or else the other rewards, on real prompts with placeholder outputs."""
         if not prompts:
             return
-        outputs = [_TRIAL_OUTPUTS[index % len(_TRIAL_OUTPUTS)] for index in range(len(prompts))]
-        samples = [
-            Sample(p, text, self.chat.literal(text).ids, False) for p, text in zip(prompts, outputs, strict=True)
-        ]
+        outputs = zip(prompts, itertools.cycle(_TRIAL_OUTPUTS))
+        samples = [Sample(prompt, text, self.chat.literal(text).ids, False) for prompt, text in outputs]
         for index, (sample, own) in enumerate(zip(samples, turns, strict=False)):
             own = replace(own, messages=sample.completion, texts=[sample.output], lengths=[len(sample.output_ids)])
             samples[index] = replace(sample, turns=own)
@@ -96,27 +97,22 @@ class RewardSet:
 
         If `key` identifies the prompts, a successful check is cached.
         """
-        for reward in self.rewards:
-            if isinstance(reward.scorer, ClassifierScorer | TritonScorer) and reward.scorer.render.uses_template:
-                _check_template(reward.name, reward.scorer.render, prompts, key)
+        for name, render in self._renderers:
+            if render.uses_template:
+                _check_template(name, render, prompts, key)
 
     def check_lengths(self, episode: int, response: int, problems: Problems) -> None:
         """The longest `episode` must fit each reward model's context, unless its `max_tokens` allows truncation."""
-        for reward in self.rewards:
-            if isinstance(reward.scorer, ClassifierScorer | TritonScorer):
-                render = reward.scorer.render
-                needed = response if render.input == "output" else response + 1 if render.may_cut else episode
-                if needed > render.limit:
-                    what = "a prompt and its response" if needed == episode else "a response alone"
-                    cuts = (
-                        f", or set its `max_tokens: {render.limit}` to cut long prompts for it"
-                        if response < render.limit
-                        else ""
-                    )
-                    problems.add(
-                        f"The reward model `{reward.name}` reads {render.limit:,} tokens, and {what} may have "
-                        f"{episode if needed == episode else response:,}. Lower the limits under `sampling`{cuts}."
-                    )
+        for name, render in self._renderers:
+            needed = response if render.input == "output" else response + 1 if render.may_cut else episode
+            if needed > render.limit:
+                what = "a prompt and its response" if needed == episode else "a response alone"
+                cuts = f", or set its `max_tokens: {render.limit}` to cut long prompts for it"
+                problems.add(
+                    f"The reward model `{name}` reads {render.limit:,} tokens, and {what} may have "
+                    f"{episode if needed == episode else response:,}. Lower the limits under `sampling`"
+                    f"{cuts if response < render.limit else ''}."
+                )
 
     def load(self, memory: schema.Memory, prompts: Sequence[Prompt]) -> None:
         for classifier in self.classifiers:

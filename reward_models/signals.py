@@ -15,12 +15,12 @@ _failures: ContextVar[list[int] | None] = ContextVar("failed_signals", default=N
 
 
 @contextmanager
-def record_signal_failures(failures: list[int] | None = None) -> Iterator[list[int]]:
-    """Yields a list that collects each signal whose handler could not be set."""
+def record_signal_failures(failures: list[int]) -> Iterator[None]:
+    """Appends to `failures` each signal whose handler could not be set."""
     _patch_signal()
-    token = _failures.set(failures := [] if failures is None else failures)
+    token = _failures.set(failures)
     try:
-        yield failures
+        yield
     finally:
         _failures.reset(token)
 

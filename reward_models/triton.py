@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,10 +10,8 @@ import numpy as np
 import torch
 
 from reward_models.classifier import Renderer
-from reward_models.context import RewardContext
-from reward_models.contract import Sample
+from reward_models.contract import RewardContext, Sample
 from rlhf.config.rewards.triton import TritonReward
-from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, RunError, brief
 from rlhf.models.forward.plain import pad
 from rlhf.models.io.descriptions import load_tokenizer
@@ -54,16 +52,14 @@ class TritonModel:
             )
         self.max_rows = max(1, config.max_batch_size)
 
-    def batches(self, sequences: Sequence[Ints], fill: int, read: Callable[[Any, int], Any]) -> list[Any]:
-        """Returns `read(output row, index)` for each sequence. Rows are padded on the right."""
-        results = []
+    def rows(self, sequences: Sequence[Ints], fill: int = 0) -> Iterator[Any]:
+        """Yields the output row of each sequence. Rows are padded on the right."""
         for start in range(0, len(sequences), self.max_rows):
             ids, mask = pad(sequences[start : start + self.max_rows], torch.device("cpu"), fill=fill)
             output = self._infer({"input_ids": ids.int().numpy(), "attention_mask": mask.int().numpy()})
             if len(output) != len(ids):
                 raise RunError(f"The Triton model {self.address} returned {len(output)} rows for {len(ids)}.")
-            results += [read(row, start + offset) for offset, row in enumerate(output)]
-        return results
+            yield from output
 
     def _infer(self, arrays: dict[str, Ints]) -> Any:
         inputs = [
@@ -84,29 +80,25 @@ class TritonModel:
 
 
 class TritonScorer:
-    def __init__(self, spec: TritonReward, policy_format: ChatFormat) -> None:
+    def __init__(self, spec: TritonReward, context: RewardContext) -> None:
         self.server = TritonModel(spec.triton, "rewards", spec.timeout)
-        tokenizer = load_tokenizer(spec.tokenizer) if spec.tokenizer else policy_format.tokenizer
+        tokenizer = load_tokenizer(spec.tokenizer) if spec.tokenizer else context.chat.tokenizer
         self.render, self.fill = Renderer(tokenizer, spec, tokenizer.model_max_length), tokenizer.pad_token_id or 0
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
-        return self.server.batches([self.render(sample)[0] for sample in samples], self.fill, self._score)
+        return list(map(self._score, self.server.rows([self.render(sample)[0] for sample in samples], self.fill)))
 
-    def _score(self, row: Any, _: int) -> float:
+    def _score(self, row: Any) -> float:
         if np.size(row) != 1:
             raise RunError(f"The Triton model {self.server.address} returned {np.size(row)} rewards for one sample.")
         return float(np.ravel(row)[0])
-
-
-def from_settings(settings: TritonReward, context: RewardContext) -> TritonScorer:
-    return TritonScorer(settings, context.chat)
 
 
 class TritonReference:
     def __init__(self, address: str, vocabulary: int, device: torch.device, timeout: float) -> None:
         self.server, self.device = TritonModel(address, "logits", timeout), device
         try:
-            (width,) = self.server.batches([np.array([0, vocabulary - 1])], 0, lambda row, _: row.shape[-1])
+            width = next(self.server.rows([np.array([0, vocabulary - 1])])).shape[-1]
         except RunError as error:
             raise InputError(f"{error} Does it serve the policy's starting model, with all its tokens?") from None
         if not vocabulary <= width <= 1.1 * vocabulary + 128:
@@ -119,6 +111,7 @@ class TritonReference:
         return nullcontext()
 
     def predict(self, batch: Sequence[Tokens]) -> Prediction:
-        rows = self.server.batches([tokens.ids for tokens in batch], 0, lambda row, i: row[batch[i].targets - 1])
+        outputs = self.server.rows([tokens.ids for tokens in batch])
+        rows = [row[tokens.targets - 1] for row, tokens in zip(outputs, batch, strict=True)]
         logits = torch.from_numpy(np.concatenate(rows)).to(self.device)
         return prediction_of(batch, logits, logits, OwnLogits(logits.shape[1]))

@@ -17,7 +17,7 @@ _OLD_DEFAULTS = (("precision", "fp32"), ("retries", 5))
 class RewardSettings(Section):
     """What all kinds share. A kind's file is named after the key that selects it."""
 
-    builder: ClassVar[str]  # the function that makes its scorer, as `module:name`, since that may import PyTorch
+    builder: ClassVar[str]  # what makes its scorer, as `module:name`, since that may import PyTorch
 
     name: Text | None = None
     weight: float = 1.0

@@ -1,7 +1,7 @@
 """A language model behind an OpenAI-compatible server."""
 
 import re
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -10,7 +10,9 @@ from rlhf.config.rewards import RewardSettings
 
 
 class JudgeReward(RewardSettings):
-    builder = "reward_models.judge:from_settings"
+    builder = "reward_models.judge:JudgeScorer"
+    public_source: ClassVar[str] = "a judge model"
+    runs_on_main: ClassVar[bool] = True  # so that `concurrency` is global
 
     judge: Text
     judge_model: Text | None = None
@@ -30,14 +32,6 @@ class JudgeReward(RewardSettings):
                 "Azure's api-version"
             )
         return self
-
-    @property
-    def public_source(self) -> str:
-        return "a judge model"
-
-    @property
-    def runs_on_main(self) -> bool:
-        return True  # so that `concurrency` is global
 
     @property
     def address(self) -> str:

@@ -6,7 +6,7 @@ from rlhf.config.rewards.model import TokenizedReward
 
 
 class TritonReward(TokenizedReward):
-    builder = "reward_models.triton:from_settings"
+    builder = "reward_models.triton:TritonScorer"
 
     triton: Text
 
