@@ -29,7 +29,7 @@ class Catalog:
     @cached_property
     def own(self) -> dict[str, list[Layer]]:
         """Read only when a name is looked up, since ./configs may belong to another tool."""
-        return _sections([path for path in sorted(self.folder.glob("[!.]*")) if path.resolve() != PRESET_FILE])
+        return _sections(*(path for path in sorted(self.folder.glob("[!.]*")) if path.resolve() != PRESET_FILE))
 
     def all(self) -> dict[str, Layer]:
         return {name: layers[0] for name, layers in (self.presets | self.own).items()}
@@ -56,12 +56,7 @@ class Catalog:
         )
 
 
-@cache
-def _presets(path: Path) -> dict[str, list[Layer]]:
-    return _sections([path])
-
-
-def _sections(paths: list[Path]) -> dict[str, list[Layer]]:
+def _sections(*paths: Path) -> dict[str, list[Layer]]:
     found = defaultdict(list)
     for path in paths:
         if path.suffix.lower() in YAML_SUFFIXES and path.is_file() and _holds_sections(content := read_yaml(path)):
@@ -69,6 +64,9 @@ def _sections(paths: list[Path]) -> dict[str, list[Layer]]:
                 if isinstance(values, dict | None):
                     found[name].append(Layer(values or {}, f"{path} [{name}]"))
     return dict(found)
+
+
+_presets = cache(_sections)
 
 
 def _holds_sections(content: dict[str, Json]) -> bool:

@@ -78,7 +78,6 @@ def dotted(path: KeyPath) -> str:
 
 
 def flatten(values: dict[str, Json], prefix: str = "") -> dict[str, Json]:
-    """Flattens nested mappings into one with dotted keys."""
     flat: dict[str, Json] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}

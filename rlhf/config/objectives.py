@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-_POLICY_LOSS = "rlhf.algorithms.rl.losses:policy_loss"
+POLICY_LOSS = "rlhf.algorithms.rl.losses:policy_loss"
 
 
 @dataclass(frozen=True)
@@ -11,14 +11,10 @@ class Objective:
 
     title: str
     advantage: str  # from episodes to advantages, as `module:name`
-    loss: str = _POLICY_LOSS  # from log-probs and advantages to each token's loss
+    loss: str = POLICY_LOSS  # from log-probs and advantages to each token's loss
     uses_groups: bool = False  # it compares `rl.group_size` responses to each prompt
     uses_critic: bool = False
     defaults: dict[str, object] = field(default_factory=dict)  # for the `rl` keys that the user leaves unset
-
-    @property
-    def has_own_loss(self) -> bool:
-        return self.loss != _POLICY_LOSS
 
 
 def _with_groups(title: str, advantage: str, **defaults: object) -> Objective:

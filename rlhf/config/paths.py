@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from rlhf.config.schema import Config
+from rlhf.config.secrets import leaves
 
 _PATHS = {
     "output_dir",
@@ -69,12 +70,5 @@ def _mapped(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
 
 def code_references(config: Config) -> list[str]:
     """Returns every `file.py:name` or `module:name` in the config."""
-    found: list[str] = []
-
-    def note(key: str, value: str) -> str:
-        if key in _CODE:
-            found.append(value)
-        return value
-
-    _mapped(config, "", note)
-    return found
+    named = ((".".join(k for k in path if isinstance(k, str)), value) for path, value in leaves(config.model_dump()))
+    return [value for key, value in named if key in _CODE and value]

@@ -29,7 +29,7 @@ from rlhf.config.fields import (
     Variable,
     read_switch,
 )
-from rlhf.config.objectives import OBJECTIVES, Objective, defaults_of
+from rlhf.config.objectives import OBJECTIVES, POLICY_LOSS, Objective, defaults_of
 from rlhf.config.rewards import Rewards, RewardSettings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
@@ -69,9 +69,8 @@ class Model(Section):
         """How many of a model's `depth` layers train; None if nothing is frozen."""
         if self.trainable_layers is None and not self.frozen_layers:
             return None
-        return max(
-            0, min(depth - (self.frozen_layers or 0), depth if self.trainable_layers is None else self.trainable_layers)
-        )
+        trainable = depth if self.trainable_layers is None else self.trainable_layers
+        return max(0, min(depth - (self.frozen_layers or 0), trainable))
 
 
 class Dataset(Section):
@@ -130,25 +129,18 @@ class Sampling(Section):
         return self.top_p < 1 or self.top_k > 0
 
     @model_validator(mode="after")
-    def _one_sampler(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.server and self.sampler:
             raise ValueError("give `server` or `sampler`, not both")
         if not all(re.fullmatch(ADDRESS, address) for address in self.server):
             raise ValueError("`server` should be an address like http://gpu-host:8000, with no password or query")
-        return self
-
-    @model_validator(mode="after")
-    def _limits_are_ordered(self) -> Self:
         if self.max_new_tokens != AUTO and self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is above max_new_tokens ({self.max_new_tokens})")
-        if (
-            self.max_episode_tokens
-            and self.max_prompt_tokens != AUTO
-            and self.max_episode_tokens <= self.max_prompt_tokens
-        ):
+        episode, prompt = self.max_episode_tokens, self.max_prompt_tokens
+        if episode and prompt != AUTO and episode <= prompt:
             raise ValueError(
-                f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must be above "
-                f"max_prompt_tokens ({self.max_prompt_tokens})"
+                f"max_episode_tokens ({episode}) counts the prompt too, so it must be above "
+                f"max_prompt_tokens ({prompt})"
             )
         return self
 
@@ -219,27 +211,21 @@ class RL(Section):
     @property
     def loss_is_per_token(self) -> bool:
         """Whether a token's loss depends on that token alone, which saves a pass of the output head."""
-        return self.ratio == "token" and not self.loss and not self.objective.has_own_loss
+        return self.ratio == "token" and not self.loss and self.objective.loss == POLICY_LOSS
 
     @model_validator(mode="before")
     @classmethod
     def _with_algorithm_defaults(cls, values: object) -> object:
-        if not isinstance(values, dict):
-            return values
-        return defaults_of(values.get("algorithm")) | values
+        return defaults_of(values.get("algorithm")) | values if isinstance(values, dict) else values
 
     @model_validator(mode="after")
-    def _fits_the_algorithm(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.rollouts % self.responses_per_prompt:
             raise ValueError(f"rollouts ({self.rollouts}) must be a multiple of group_size ({self.group_size})")
         if self.critic and not self.objective.uses_critic:
             raise ValueError(f"{self.algorithm} has no critic; remove `critic`")
         if self.resample and not self.objective.uses_groups:
             raise ValueError(f"{self.algorithm} has no groups to resample; remove `resample`")
-        return self
-
-    @model_validator(mode="after")
-    def _kl_target_is_usable(self) -> Self:
         if self.kl_target and not self.kl_coef:
             raise ValueError("kl_target cannot steer a kl_coef of 0; start kl_coef above 0")
         if self.kl_target and self.kl_horizon < self.rollouts:

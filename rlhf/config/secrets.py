@@ -43,9 +43,7 @@ def remember_secrets(values: dict[str, Json]) -> None:
             remember_secret(os.environ.get(str(value), ""))
         for secret in _secrets_in(value, path):
             remember_secret(secret)
-            remember_secret(
-                re.sub(r"^(Bearer|Basic|Token) |^[^\s:=]*[:=]", "", secret)
-            )  # it may appear without its prefix
+            remember_secret(re.sub(r"^(Bearer|Basic|Token) |^[^\s:=]*[:=]", "", secret))  # it may appear with no prefix
 
 
 def check_no_placeholder(merged: Merged, trusted: set[str]) -> None:

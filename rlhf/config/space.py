@@ -54,11 +54,8 @@ def read_space(path: Path) -> Space:
 
 def _range(path: Path, key: str, value: Json) -> Range:
     fields = value if isinstance(value, dict) else {}
-    low, high, log = (
-        read_number(fields.get("low")),
-        read_number(fields.get("high")),
-        read_switch(fields.get("log", False)),
-    )
+    low, high = read_number(fields.get("low")), read_number(fields.get("high"))
+    log = read_switch(fields.get("log", False))
     if fields.keys() - _RANGE_KEYS or {type(low), type(high)} - {int, float} or not isinstance(log, bool):
         raise InputError(
             f"{path}: give `{key}` a list of choices, or two numbers as `low` and `high`, and maybe `log`."

@@ -38,23 +38,10 @@ _COMMON = "rng_seed datasets_extra cache_dir eval_size dtype log_wandb wandb_ent
 KEYS = frozenset([*_NO_EFFECT, *_UNSUPPORTED, *_RL, *_SUPERVISED, *_COMMON])
 SHARED_KEYS = frozenset(["datasets", "output_dir"])
 
-_DTYPES = {
-    "fp16": "fp16",
-    "float16": "fp16",
-    "bf16": "bf16",
-    "bfloat16": "bf16",
-    "fp32": "fp32",
-    "float32": "fp32",
-    "auto": "auto",
-}
-_DATASET_OPTIONS = {
-    "fraction": "fraction",
-    "size": "size",
-    "val_split": "val_split",
-    "max_val_set": "max_val",
-    "lang": "lang",
-    "top_k": "top_k",
-}
+_DTYPES = {name: name for name in ("fp16", "bf16", "fp32", "auto")}
+_DTYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_DATASET_OPTIONS = {name: name for name in ("fraction", "size", "val_split", "lang", "top_k")}
+_DATASET_OPTIONS |= {"max_val_set": "max_val"}
 
 
 def recognises(values: dict[str, Json], among_its_kind: bool) -> bool:
@@ -103,34 +90,24 @@ def _rl(t: Translation, base_file: Path) -> None:
             "or use the native keys of docs/config.md, such as `optimizer.lr` and `train.batch_size`."
         )
     base.add(Layer(read_yaml(base_file), str(base_file)))
-    for key, section in {
-        "batch_size": "train",
-        "total_steps": "train",
-        "chunk_size": "method",
-        "num_rollouts": "method",
-    }.items():
-        if t.peek(key) is not None:
-            base.set(f"{section}.{key}", t.count(key, 1), t.source(key))
+    for path in ("train.batch_size", "train.total_steps", "method.chunk_size", "method.num_rollouts"):
+        if t.peek(key := path.partition(".")[2]) is not None:
+            base.set(path, t.count(key, 1), t.source(key))
     trlx.translate(base, t.native, "rl")
     t.native.values["model"].pop("tokenizer", None)  # the policy's tokenizer is used, whatever the base file says
     if t.native.values["rl"].pop("kl_target", None):
         log.warning("The KL coefficient is fixed, as it is in effect in Open-Assistant. `rl.kl_target` would adapt it.")
 
     t.copy({"sft_model": "model.name", "sft_config.model_name": "model.name"})
-    t.copy(
-        {
-            "eval_size": "train.eval_size",
-            "num_eval_prompts": "train.eval_size",
-            "sft_config.freeze_layer": "model.frozen_layers",
-        }
-    )
+    t.copy({"eval_size": "train.eval_size", "num_eval_prompts": "train.eval_size"})
+    t.copy({"sft_config.freeze_layer": "model.frozen_layers"})
     if (unfrozen := t.get("sft_config.num_layers_unfrozen", int, -1)) >= 0:
         t.put("model.trainable_layers", unfrozen, "sft_config.num_layers_unfrozen")
     t.put("model.precision", _precision(t, "sft_config.dtype" if t.peek("sft_config.dtype") else "dtype"), "dtype")
-    if reference := _triton_host(t, "TRITON_HOST_REF", "triton_host_sft"):
+    if reference := os.environ.get("TRITON_HOST_REF", t.get("triton_host_sft", str)):
         t.put("rl.reference_triton", reference, "triton_host_sft")
 
-    fallback, server = t.get("rank_model", str), _triton_host(t, "TRITON_HOST_RM", "triton_host_rm")
+    fallback, server = t.get("rank_model", str), os.environ.get("TRITON_HOST_RM", t.get("triton_host_rm", str))
     if name := t.get("rank_config.model_name", str, fallback):
         precision = "fp32" if server else _precision(t, "rank_config.dtype").replace("auto", "fp32")
         reward = {"triton": server, "tokenizer": name} if server else {"model": name, "precision": precision}
@@ -141,7 +118,7 @@ def _rl(t: Translation, base_file: Path) -> None:
             "cache_dir dtype batch_size is_reward_model pooling freeze_layer num_layers_unfrozen residual_dropout "
             "residual_dropout_lima use_flash_attention seq2seqmodel"
         )
-        t.ignore(*(f"{section}.{name}" for name in names.split()))
+        t.ignore(*names.split(), under=section)
 
 
 def _supervised(t: Translation, trainer: str) -> None:
@@ -168,11 +145,8 @@ def _supervised(t: Translation, trainer: str) -> None:
     t.put("optimizer.betas", [t.get("adam_beta1", float, 0.9), t.get("adam_beta2", float, 0.95)], "adam_beta1")
     t.put("model.precision", _precision(t, "dtype"), "dtype")
     micro = t.count("per_device_train_batch_size", 8)
-    t.put(
-        "train.batch_size",
-        micro * t.count("gradient_accumulation_steps", 1) * launcher.ranks(),
-        "per_device_train_batch_size",
-    )
+    batch = micro * t.count("gradient_accumulation_steps", 1) * launcher.ranks()
+    t.put("train.batch_size", batch, "per_device_train_batch_size")
     t.put("memory.micro_batch_tokens", micro * t.count("max_length", 512), "per_device_train_batch_size")
     if not t.choose("save_strategy", {"steps": True, "epoch": True, "no": False, "false": False}, "steps"):
         t.put("train.checkpoint_every", 0, "save_strategy")
@@ -198,11 +172,6 @@ def _precision(t: Translation, key: str) -> str:
         log.warning("%s is fp16, which does not suit a CPU, so the precision is chosen automatically.", t.source(key))
         return "auto"
     return name
-
-
-def _triton_host(t: Translation, variable: str, key: str) -> str | None:
-    stated = t.get(key, str)
-    return os.environ.get(variable, stated)
 
 
 def _dataset(t: Translation, key: str, item: Json) -> dict[str, Json]:

@@ -68,13 +68,14 @@ class Translation:
             )
         return choices.get(name, choices[default])
 
-    def ignore(self, *keys: str) -> None:
+    def ignore(self, *names: str, under: str = "") -> None:
+        keys = [f"{under}.{name}" if under else name for name in names]
         self._ignored += [key for key in keys if key not in self._read and self.peek(key) is not None]
         self._read.update(keys)
 
-    def refuse(self, *keys: str, harmless: Collection[Json] = (None, False, 0, {}, [])) -> None:
+    def refuse(self, *names: str, under: str = "", harmless: Collection[Json] = (None, False, 0, {}, [])) -> None:
         """Rejects unsupported keys that would change the model or the objective, unless their value is `harmless`."""
-        for key in keys:
+        for key in (f"{under}.{name}" if under else name for name in names):
             if read_number(read_switch(self.get(key))) not in harmless:
                 self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
 

@@ -119,33 +119,12 @@ def _lora(t: Translation) -> None:
     key = "model.peft_config"
     t.choose(f"{key}.peft_type", {"lora": None}, "lora")
     t.put("model.lora", {"r": 8, "alpha": 8, "target_modules": "peft_default"}, key)  # peft's defaults
-    t.copy(
-        {
-            f"{key}.r": "model.lora.r",
-            f"{key}.lora_alpha": "model.lora.alpha",
-            f"{key}.target_modules": "model.lora.target_modules",
-        }
-    )
-    t.ignore(
-        *(
-            f"{key}.{name}"
-            for name in ("task_type", "lora_dropout", "inference_mode", "fan_in_fan_out", "base_model_name_or_path")
-        )
-    )
-    t.refuse(f"{key}.bias", harmless=(None, "none"))
-    t.refuse(
-        *(
-            f"{key}.{name}"
-            for name in (
-                "modules_to_save",
-                "use_dora",
-                "use_rslora",
-                "layers_to_transform",
-                "rank_pattern",
-                "alpha_pattern",
-            )
-        )
-    )
+    names = {"r": "r", "lora_alpha": "alpha", "target_modules": "target_modules"}
+    t.copy({f"{key}.{theirs}": f"model.lora.{ours}" for theirs, ours in names.items()})
+    t.ignore("task_type", "lora_dropout", "inference_mode", "fan_in_fan_out", "base_model_name_or_path", under=key)
+    t.refuse("bias", under=key, harmless=(None, "none"))
+    t.refuse("modules_to_save", "use_dora", "use_rslora", under=key)
+    t.refuse("layers_to_transform", "rank_pattern", "alpha_pattern", under=key)
 
 
 def _optimizer(t: Translation, accumulation: int) -> None:
@@ -159,20 +138,16 @@ def _optimizer(t: Translation, accumulation: int) -> None:
     t.copy(
         {f"optimizer.kwargs.{key}": f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay", "momentum")}
     )
-    t.ignore("optimizer.kwargs.fused", "optimizer.kwargs.foreach")
-    t.refuse(*(f"optimizer.kwargs.{key}" for key in ("amsgrad", "nesterov", "dampening", "maximize")))
+    t.ignore("fused", "foreach", under="optimizer.kwargs")
+    t.refuse("amsgrad", "nesterov", "dampening", "maximize", under="optimizer.kwargs")
     shape = t.choose("scheduler.name", {"cosine_annealing": "cosine", "linear": "linear", "none": None}, "none")
     if shape == "cosine":
-        steps, ratio = (
-            t.count("scheduler.kwargs.T_max", 10**12),
-            t.get("scheduler.kwargs.eta_min", float, 0) / (lr or 1),
-        )
+        steps = t.count("scheduler.kwargs.T_max", 10**12)
+        ratio = t.get("scheduler.kwargs.eta_min", float, 0) / (lr or 1)
     elif shape == "linear":
         start = t.get("scheduler.kwargs.start_factor", float, 1 / 3)
-        steps, ratio = (
-            t.count("scheduler.kwargs.total_iters", 5),
-            t.get("scheduler.kwargs.end_factor", float, 1) / (start or 1),
-        )
+        steps = t.count("scheduler.kwargs.total_iters", 5)
+        ratio = t.get("scheduler.kwargs.end_factor", float, 1) / (start or 1)
         t.put("optimizer.lr", lr * start, "scheduler.kwargs.start_factor")
     if shape and ratio != 1:
         schedule = {"schedule": shape, "schedule_steps": math.ceil(steps / accumulation), "final_lr_ratio": ratio}
@@ -192,12 +167,9 @@ def _sampling(t: Translation, length: int) -> None:
     t.put("sampling.max_new_tokens", new_tokens, f"{key}.max_new_tokens")
     t.put("sampling.max_prompt_tokens", max(1, length - new_tokens), "train.seq_length")
     t.copy({f"{key}.{name}": f"sampling.{name}" for name in ("min_new_tokens", "temperature", "top_p", "top_k")})
-    t.ignore(*(f"{key}.{name}" for name in ("max_length", "eos_token_id", "pad_token_id", "use_cache", "synced_gpus")))
-    t.refuse(
-        *(f"{key}.{name}" for name in ("do_sample", "num_beams", "num_return_sequences", "repetition_penalty")),
-        harmless=(None, 1),
-    )
-    t.refuse(f"{key}.min_length", harmless=(None, -1, 0))
+    t.ignore("max_length", "eos_token_id", "pad_token_id", "use_cache", "synced_gpus", under=key)
+    t.refuse("do_sample", "num_beams", "num_return_sequences", "repetition_penalty", under=key, harmless=(None, 1))
+    t.refuse("min_length", under=key, harmless=(None, -1, 0))
 
 
 def _ppo(t: Translation, batch: int, accumulation: int) -> tuple[int, int]:

@@ -126,14 +126,7 @@ class TRLConfig:
         method = {"ppo": PPOConfig, "sft": SFTConfig}.get(name.lower().removesuffix("config"))
         if not method:
             raise InputError(f"The method `{name}` is not supported. Use PPOConfig or SFTConfig.")
-        parts: dict[str, Json] = {
-            "method": method,
-            "model": ModelConfig,
-            "optimizer": OptimizerConfig,
-            "scheduler": SchedulerConfig,
-            "tokenizer": TokenizerConfig,
-            "train": TrainConfig,
-        }
+        parts: dict[str, Json] = {item.name: item.type for item in fields(TRLConfig)} | {"method": method}
         for key in config.keys() - parts.keys():
             raise InputError(f"TRLConfig has no section `{key}`. {suggest(key, parts)}")
         return cls(**{key: part.from_dict(config.get(key) or {}) for key, part in parts.items()})

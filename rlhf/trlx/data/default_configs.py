@@ -13,21 +13,9 @@ from rlhf.trlx.data.configs import (
     TrainConfig,
     TRLConfig,
 )
-from rlhf.trlx.models.modeling_ilql import ILQLConfig as default_ilql_config
+from rlhf.trlx.models.modeling_ilql import ILQLConfig
 
-__all__ = [
-    "ModelConfig",
-    "OptimizerConfig",
-    "PPOConfig",
-    "SFTConfig",
-    "SchedulerConfig",
-    "TRLConfig",
-    "TokenizerConfig",
-    "TrainConfig",
-    "default_ilql_config",
-    "default_ppo_config",
-    "default_sft_config",
-]
+default_ilql_config = ILQLConfig
 
 
 def default_ppo_config() -> TRLConfig:
