@@ -183,8 +183,6 @@ class Corpus:
 
     @cached_property
     def _is_held_out(self) -> NDArray[np.bool_]:
-        """One flag per record."""
-
         def held_by(part: _DatasetSlice) -> Ints:
             trees = self._trees[part.indices]
             if part.spec.use == "eval" and not part.may_overlap:

@@ -15,7 +15,7 @@ from rlhf.data.parsing.prompt_parts import join_prompt_parts, with_lettered_answ
 from rlhf.data.readers.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, parsed
 from rlhf.data.readers.rows import Row, Rows, check_message_count, numbered, within_limits
 from rlhf.data.readers.sources import find_rows
-from rlhf.errors import InputError, excerpt, suggest
+from rlhf.errors import excerpt, suggest
 from rlhf.types import Json, Message, Purpose, Record
 
 log = logging.getLogger(__name__)
@@ -181,7 +181,11 @@ def _parse(
             if rules > 1 and isinstance(row.value, dict):
                 _check_usable(fields, layout.needs, purpose)
                 if others and layout.name == "preferences" and not record.messages and "prompt" not in mapped:
-                    raise _lacks_a_prompt(max(others, key=lambda other: len(first[0][other])), row)
+                    likeliest = max(others, key=lambda other: len(first[0][other]))
+                    raise row.error(
+                        f"the pair has no prompt under a known name. If `{likeliest}` is its prompt, set `columns: "
+                        f"{{prompt: {likeliest}}}`. If the replies stand alone, set `columns: {{prompt: null}}`."
+                    )
                 if record.messages and (layout.name != "text" or purpose == "rl"):
                     tally.prompt_parts |= join_prompt_parts(record, fields, row)
         except LeftOut as reason:
@@ -199,11 +203,7 @@ def _parse(
 def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> None:
     if any(isinstance(cell := fields.get(name), str) and cell in _CELL_ERRORS for name in (*needed, "answer")):
         raise LeftOut("a spreadsheet's error, such as #N/A")
-    if any(
-        _is_media(fields[name], name)
-        for name in ("image", "audio", "video", "images", "audios", "videos")
-        if name in fields
-    ):
+    if any(_is_media(fields.get(name), name) for name in ("image", "audio", "video", "images", "audios", "videos")):
         raise LeftOut("images or other media")
     # `rlhf generate` marks truncated responses. Training on one would teach the model to stop there.
     if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
@@ -218,13 +218,6 @@ def _is_media(value: Json, column: str) -> bool:
     if isinstance(value, list | dict):
         return any(item is not None for item in (value.values() if isinstance(value, dict) else value))
     return not isinstance(value, int | float | None)
-
-
-def _lacks_a_prompt(likeliest: str, row: Row) -> InputError:
-    return row.error(
-        f"the pair has no prompt under a known name. If `{likeliest}` is its prompt, set `columns: {{prompt: "
-        f"{likeliest}}}`. If the replies stand alone, set `columns: {{prompt: null}}`."
-    )
 
 
 def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally, rules: int) -> None:

@@ -23,10 +23,6 @@ log = logging.getLogger(__name__)
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
 
 
-def read_rows(spec: Dataset, known_names: Collection[str]) -> Iterator[Row]:
-    return find_rows(spec, known_names).rows
-
-
 def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = False) -> Rows:
     path = Path(spec.path).expanduser()
     folder, suffix = path / (spec.data_dir or ""), uncompressed(path).suffix

@@ -12,7 +12,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.drafts import Draft
 from rlhf.data.templates.rendering import Rendering
 from rlhf.data.templates.template import any_of
-from rlhf.types import Message, Record, ToolCall
+from rlhf.types import Message, Record, ToolCall, as_reply
 
 _QUESTION = Message(role="user", content="Question")
 _CHARACTERS_PER_TOKEN = 64  # an upper bound, used to truncate a huge output before it is tokenized
@@ -67,6 +67,4 @@ def _reply_before(observations: Sequence[Message]) -> Message:
         for result in observations
         if result["role"] == "tool"
     ]
-    return (
-        Message(role="assistant", content="", tool_calls=calls) if calls else Message(role="assistant", content="Reply")
-    )
+    return Message(role="assistant", content="", tool_calls=calls) if calls else as_reply("Reply")

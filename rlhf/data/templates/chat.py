@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,8 +20,8 @@ from rlhf.data.templates.reasoning import CLOSE, OPEN
 from rlhf.data.templates.rendering import DROPPED_REASONING, LOST_REASONING, LOST_TOOLS, TYPED_CONTROL, Rendering
 from rlhf.data.templates.template import Refused, Span, Template, any_of
 from rlhf.data.templates.truncation import Content
-from rlhf.errors import InputError, excerpt
-from rlhf.types import Json, Message, Record, Tokens
+from rlhf.errors import InputError
+from rlhf.types import Json, Message, Record
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -131,12 +131,9 @@ class ChatFormat:
         rendering = Rendering(self.template, record, "closed", self._control)
         rendering.check_complete()
         replies = [reply for index in _trained(record) if (reply := rendering.reply(index, close))]
-
-        def contents() -> list[Content]:
-            return rendering.contents() + [Content("assistant", *reply.content) for reply in replies]
-
-        spans = [span for reply in replies for span in reply.spans]
-        return Draft(rendering.text, spans, contents, rendering.notes, rendering.escape)
+        spans = [span for trained, _ in replies for span in trained]
+        contents = [content for _, content in replies]
+        return Draft(rendering.text, spans, lambda: rendering.contents() + contents, rendering.notes, rendering.escape)
 
     def draft_document(self, text: str) -> Draft:
         return self._draft_plain(Record([Message(role="assistant", content=text)]), separate=False)
@@ -165,10 +162,7 @@ class ChatFormat:
         return encoded
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode([self._try_draft(self.draft_prompt, messages)])[0].ids
-
-    def conversation(self, messages: Sequence[Message], separate: bool = False) -> Tokens:
-        return self.encode([self._try_draft(partial(self.draft, separate=separate), messages)])[0].tokens()
+        return self.encode([self.draft_prompt(Record(list(messages)))])[0].ids
 
     def document(self, text: str) -> list[int]:
         return self.encode([self.draft_document(text)])[0].ids
@@ -206,7 +200,8 @@ class ChatFormat:
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
         decode = partial(self._backend.decode, skip_special_tokens=not keep_special)
-        context = [] if self.templated and self._starts_new_reply(after) else list(after[-4:])
+        is_new_reply = self.templated and (not after or after[-1] == self._last_prompt_token)  # and not a prefill
+        context = [] if is_new_reply else list(after[-4:])
         head, full = decode(context), decode([*context, *ids])
         return full[len(head) :] if full.startswith(head) else decode(list(ids))
 
@@ -228,24 +223,11 @@ class ChatFormat:
         end = self._backend.decode(list(prompt[-_MARK_TOKENS:]), skip_special_tokens=False)
         return end.rstrip().endswith(self.template.reasoning.opening)
 
-    def _starts_new_reply(self, prompt: Sequence[int]) -> bool:
-        """Whether a new reply starts after `prompt`, rather than continuing a prefill."""
-        return not prompt or prompt[-1] == self._last_prompt_token
-
     @cached_property
     def _last_prompt_token(self) -> int | None:
-        with suppress(InputError):
+        with suppress(LeftOut):
             return self.prompt([Message(role="user", content="?")])[-1]
         return None
-
-    def _try_draft(self, draft: Callable[[Record], Draft], messages: Sequence[Message]) -> Draft:
-        try:
-            return draft(Record(list(messages)))
-        except LeftOut as cause:
-            raise InputError(
-                f"{self.tokenizer.name_or_path} cannot take the conversation that starts "
-                f"{excerpt(messages[0]['content'], 60)!r}: {cause}. Fix the data, or set `model.chat_format`."
-            ) from None
 
     def _draft_plain(self, record: Record, separate: bool, strict: bool = True) -> Draft:
         """Joins the messages' texts without a template. The last one is followed by EOS."""
@@ -306,10 +288,10 @@ class ChatFormat:
                 ids.append(self.control_ids[piece])
                 ends.append(offset + len(piece))
             else:
-                own = encode_in_windows(piece.replace(draft.escape, ""), self.literal)
+                own_ids, own_ends = encode_in_windows(piece.replace(draft.escape, ""), self.literal)
                 escapes = [found.start() - n for n, found in enumerate(re.finditer(draft.escape, piece))]
-                ids += own.ids
-                ends += [offset + end + bisect.bisect_left(escapes, end) for end in own.ends]
+                ids += own_ids
+                ends += [offset + end + bisect.bisect_left(escapes, end) for end in own_ends]
             offset += len(piece)
         return Encoded(draft, ids, ends.__getitem__)
 

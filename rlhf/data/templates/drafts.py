@@ -30,9 +30,9 @@ class Encoded:
     ids: list[int]
     end_of: Callable[[int], int]  # a token's end offset in the text; lazy, since listing all of them is slow
 
-    def tokens(self, limit: int | None = None, side: Side = "left", spare: int = 0) -> Tokens:
+    def tokens(self, limit: int, side: Side = "left", spare: int = 0) -> Tokens:
         full = self._untruncated()
-        if limit is None or len(full) + (0 if side == "right" else spare) <= limit:
+        if len(full) + (0 if side == "right" else spare) <= limit:
             return full
         return truncate(full, self._contents(), limit, side, spare)[0]
 

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tokenizers import Encoding
 
@@ -12,22 +11,17 @@ _AGREEING = 32  # consecutive tokens on which two windows must agree to be joine
 _Token = tuple[int, int, int]  # start, end and id; a plain tuple is faster, and there is one per token
 
 
-class Tokenized(NamedTuple):
-    ids: list[int]
-    ends: "array[int]"  # where in the text each token ends
-
-
-def encode_in_windows(text: str, encode: Callable[[str], Encoding]) -> Tokenized:
-    """Returns the same tokens as `encode(text)`. A window's edges may be tokenized wrongly, so they are never used."""
-    result = Tokenized([], array("q"))
+def encode_in_windows(text: str, encode: Callable[[str], Encoding]) -> "tuple[list[int], array[int]]":
+    """Returns the ids and end offsets of `encode(text)`. A window's edges may be wrong, so they are never used."""
+    ids, ends = list[int](), array("q")
 
     def window(start: int, size: int) -> list[_Token]:
         encoding = encode(text[start : start + size])
         return [(start + a, start + b, token) for (a, b), token in zip(encoding.offsets, encoding.ids, strict=True)]
 
     def keep(tokens: list[_Token]) -> None:
-        result.ids.extend(token for _, _, token in tokens)
-        result.ends.extend(end for _, end, _ in tokens)
+        ids.extend(token for _, _, token in tokens)
+        ends.extend(end for _, end, _ in tokens)
 
     start, size, first = 0, WINDOW, 0  # the window's tokens before `first` are kept already
     tokens = window(start, size)
@@ -41,7 +35,7 @@ def encode_in_windows(text: str, encode: Callable[[str], Encoding]) -> Tokenized
                 continue
         tokens = window(start, size := 2 * size)
     keep(tokens[first:])
-    return result
+    return ids, ends
 
 
 def _find_seam(earlier: list[_Token], lowest: int, later: list[_Token]) -> tuple[int, int] | None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -29,19 +28,12 @@ class ReasoningMarks:
         return len(text) if (closed := text.find(self.closing, opened + 1)) < 0 else closed + len(self.closing)
 
     def as_tags(self, text: str) -> str:
-        text = self._thought.sub(lambda found: OPEN + found[1].strip("\n") + (CLOSE if found[2] else ""), text)
-        return self._headers.sub("", text)
-
-    @cached_property
-    def _thought(self) -> re.Pattern[str]:
-        return re.compile(rf"{re.escape(self.opening)}(.*?)(?:({re.escape(self.closing)})|\Z)", re.DOTALL)
-
-    @cached_property
-    def _headers(self) -> re.Pattern[str]:
+        thought = rf"(?s){re.escape(self.opening)}(.*?)(?:({re.escape(self.closing)})|\Z)"
+        text = re.sub(thought, lambda found: OPEN + found[1].strip("\n") + (CLOSE if found[2] else ""), text)
         headers = [re.escape(header) for header in (self.answer_opening, self.next_header) if header]
         if "<|channel|>" in self.opening:  # harmony's headers may also name a tool and a format
             headers.append(r"(?: ?to=[\w.-]+)?<\|channel\|>.{0,200}?(?:<\|message\|>|\Z)")
-        return re.compile("|".join(headers) or "(?!)")
+        return re.sub("|".join(headers), "", text)
 
 
 # The markers of models whose template does not render reasoning, keyed by a token that identifies each.

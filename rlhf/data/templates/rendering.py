@@ -9,7 +9,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from typing import TypeVar
@@ -30,12 +29,6 @@ LOST_REASONING = "hold reasoning in their last reply that the chat format leaves
 LOST_PARTS = {LOST_SYSTEM: "system message", LOST_TOOLS: "tools", LOST_REASONING: "reasoning"}
 _RECENT_MESSAGES = 8
 _UNCLEAR = "its turns cannot be told apart in the chat template's text"
-
-
-@dataclass(frozen=True)
-class Reply:
-    spans: list[Span]  # the trained text, including the end-of-turn token
-    content: Span  # the same without that token
 
 
 class Rendering:
@@ -73,14 +66,14 @@ class Rendering:
                     LOST_TOOLS if name == "tools" else f"have `{name}`, which the chat template does not read"
                 )
 
-    def reply(self, index: int, close: bool = True) -> Reply | None:
-        """Locates a reply, or returns None if it is in no generation block. `close` appends a missing stop token."""
+    def reply(self, index: int, close: bool) -> tuple[list[Span], Content] | None:
+        """Returns a reply's trained spans, and its text without the end-of-turn token. `close` adds a missing one."""
         message = self.messages[index]
         start, limit = self._region(index)
         begin = bisect.bisect(self._generation_spans, start, key=itemgetter(1))
         end = bisect.bisect_left(self._generation_spans, limit, key=itemgetter(0))
         own = [(first, last) for first, last in self._generation_spans[begin:end] if first < last]
-        if self.template.has_generation_tags and not own:
+        if self.template.has_generation_tags and not own:  # the reply is in no generation block
             return None
         if own and not (self._previous_message_end(start) <= own[0][0] and own[-1][1] <= limit):
             raise LeftOut(_UNCLEAR)
@@ -96,7 +89,7 @@ class Rendering:
             if self.text.startswith(trail := self.prefill.partition(begun)[2], start):
                 start += len(trail)
             spans = [(max(first, start), last) for first, last in spans if last > start]
-        return Reply(spans, (start, stop))
+        return spans, Content("assistant", start, stop)
 
     def around(self, index: int) -> tuple[str, str, str]:
         """Returns a reply's text, the token that ends its turn, and everything after that."""
@@ -153,7 +146,6 @@ class Rendering:
         return list(range(index))
 
     def _previous_message_end(self, start: int) -> int:
-        """Returns the end offset of the last message before `start`."""
         earlier = reversed(range(bisect.bisect(self._marks, start, key=itemgetter(0))))
         return next((self._marks[mark_index][0] for mark_index in earlier if self._marks[mark_index][1] % 2), 0)
 
@@ -241,7 +233,6 @@ class Rendering:
 
     @cached_property
     def _mark_indices(self) -> dict[int, list[int]]:
-        """The indices in `_marks` of each code."""
         indices: dict[int, list[int]] = {}
         for mark_index, (_, code) in enumerate(self._marks):
             indices.setdefault(code, []).append(mark_index)

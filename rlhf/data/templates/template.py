@@ -111,7 +111,6 @@ class Template:
 
     @property
     def reasons(self) -> bool:
-        """Whether the template supports reasoning."""
         source = str(self._tokenizer.chat_template)
         return bool(self._written_marks) or self.reasoning.closing in source or self.reasoning.opening in source
 
@@ -135,7 +134,7 @@ class Template:
         if CLOSE in between:
             return ReasoningMarks()
         # A generation prompt may open the reasoning, which a plain reply then does not repeat.
-        start = len(re.sub(r"<[^<>]*$", "", _common_prefix(prompt, plain, before)))
+        start = len(re.sub(r"<[^<>]*$", "", commonprefix([prompt, plain, before])))  # noqa: RUF071
         opening, answer_opening = before[start:].strip(), plain[start:].strip()
         closing = next(iter(self._token.findall(between)), between.strip())
         if not opening:
@@ -177,11 +176,11 @@ class Template:
             earlier = after_questions(reply, question, reply)[0]
         with suppress(Refused):
             reasoned = after_questions(reply | {"reasoning_content": _THOUGHT})[-1]
-        optional_opening = opening[len(_common_prefix(opening, earlier, last, reasoned)) :]
+        optional_opening = opening[len(commonprefix([opening, earlier, last, reasoned])) :]  # noqa: RUF071
 
         inner = self._token.findall(reasoned.partition(_THOUGHT)[2].partition(_REPLY)[0])
         between, after = earlier.partition(_REPLY)[2], last.partition(_REPLY)[2]
-        always = self._stop_among(_common_prefix(between, after), inner)
+        always = self._stop_among(commonprefix([between, after]), inner)  # noqa: RUF071
         final_stop, earlier_stop = always or self._stop_among(after, inner), always or self._stop_among(between, ())
         missing = "" if final_stop else earlier_stop or self._tokenizer.eos_token or ""
         stops = [stop for stop in (final_stop, earlier_stop, missing) if stop and stop not in inner]
@@ -214,10 +213,6 @@ class Template:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
-
-
-def _common_prefix(*texts: str) -> str:
-    return commonprefix(texts)  # noqa: RUF071
 
 
 def _with_arguments_as_text(message: Message) -> Message:

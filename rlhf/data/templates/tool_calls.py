@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rlhf.data.templates.call_forms import Malformed, as_function, form_of, literal, types_of
 from rlhf.data.templates.chat import ChatFormat
@@ -19,8 +19,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(NamedTuple):
     content: str  # the text before the calls, with any reasoning
     calls: list[Function]
 
@@ -33,18 +32,16 @@ def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     form = None if getattr(chat.tokenizer, "response_template", None) else form_of(chat, tools)
 
-    def by_form(prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
-        assert form
-        marks, in_reasoning = chat.template.reasoning, chat.opens_reasoning(prompt)
-        text = chat.decode(reply, prompt, keep_special=True)
-        answer = marks.answer_start(text, in_reasoning)  # calls inside the reasoning are not run
-        start, calls = form.read(text[answer:])
-        return Parsed(chat.strip_markers(text[: answer + start] if calls else text, in_reasoning).rstrip(), calls)
-
     def parse(prompt: Sequence[int], reply: Sequence[int]) -> Parsed:
-        found = by_form(prompt, reply) if form else _by_transformers(chat, tools, prompt, reply)
-        calls = [call | {"arguments": cast(call["arguments"], schemas.get(call["name"]))} for call in found.calls]
-        return Parsed(found.content, calls)
+        if form:
+            in_reasoning, text = chat.opens_reasoning(prompt), chat.decode(reply, prompt, keep_special=True)
+            answer = chat.template.reasoning.answer_start(text, in_reasoning)  # calls inside the reasoning are not run
+            start, calls = form.read(text[answer:])
+            content = chat.strip_markers(text[: answer + start] if calls else text, in_reasoning).rstrip()
+        else:
+            content, calls = _by_transformers(chat, tools, prompt, reply)
+        calls = [call | {"arguments": cast(call["arguments"], schemas.get(call["name"]))} for call in calls]
+        return Parsed(content, calls)
 
     return parse
 

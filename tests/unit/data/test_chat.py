@@ -227,7 +227,7 @@ def test_raw_text_keeps_its_one_start_token():
 
 def test_added_tokens_are_tokens_in_messages_and_text_to_rewards():
     chat = ChatFormat(templates.tokenizer(), added_tokens=["<ans>"])
-    tokens = chat.conversation([user("q"), assistant("<ans>7")])
+    tokens = chat.encode([chat.draft(Record([user("q"), assistant("<ans>7")]))])[0].tokens(10**6)
     assert (
         tokens.ids[tokens.targets].tolist() == chat.tokenizer("<ans>7<|close|>", add_special_tokens=False)["input_ids"]
     )
@@ -241,7 +241,8 @@ pieces = st.lists(
 
 @given(pieces, pieces, pieces)
 def test_typed_control_tokens_stay_text_and_only_replies_are_trained_on(first, reply, second):
-    tokens = CHAT.conversation([user(first), assistant(reply), user(second), assistant("end")])
+    record = Record([user(first), assistant(reply), user(second), assistant("end")])
+    tokens = CHAT.encode([CHAT.draft(record)])[0].tokens(10**6)
     controls = [CHAT.tokenizer.decode([i]) for i in tokens.ids if i in CHAT.control_ids.values()]
     assert controls == ["<|prompter|>", kit.EOS, "<|assistant|>", kit.EOS] * 2
     assert CHAT.decode(tokens.ids.tolist()) == first + reply + second + "end"

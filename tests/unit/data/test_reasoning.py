@@ -9,6 +9,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.tool_calls import call_parser
 from rlhf.rollout.stops import StopRules
 from rlhf.rollout.tools import schema_of
+from rlhf.types import Record
 
 MARKS = (
     """<|start|> <|channel|> <|message|> <|end|> <|call|> <|constrain|> [THINK] [/THINK] <|channel> <channel|> <|"|>"""
@@ -85,7 +86,7 @@ def test_a_reward_reads_reasoning_in_think_tags(template, marks, written, read):
 )
 def test_reasoning_in_the_data_is_trained_in_the_templates_own_marks(reply):
     chat = chat_of(HARMONY)
-    tokens = chat.conversation([user("q"), reply])
+    tokens = chat.encode([chat.draft(Record([user("q"), reply]))])[0].tokens(10**6)
     assert chat.decode(tokens.ids[tokens.targets].tolist(), keep_special=True) == ANALYSIS + FINAL + "<|close|>"
 
 

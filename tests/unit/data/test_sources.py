@@ -22,7 +22,7 @@ from rlhf.config import load_config
 from rlhf.config.schema import Dataset
 from rlhf.data.parsing.records import Tally, read_records
 from rlhf.data.readers import arrow_rows, json_rows, table_rows
-from rlhf.data.readers.sources import read_rows
+from rlhf.data.readers.sources import find_rows
 from rlhf.errors import InputError
 
 TEXTS = ["007", "NA", "null", 'a "quoted", café; two\nlines', " padded ", "1.50"]
@@ -139,7 +139,7 @@ def test_a_folders_readme_is_not_data(caplog):
 
 
 def values(path, **options):
-    return [row.value for row in read_rows(Dataset(path=str(path), **options), {"prompt", "answer", "messages"})]
+    return [row.value for row in find_rows(Dataset(path=str(path), **options), {"prompt", "answer", "messages"}).rows]
 
 
 @pytest.mark.parametrize("index", [None, list("abcdef")])
@@ -299,7 +299,7 @@ def test_a_small_parquet_file_does_not_unpack_all_at_once(monkeypatch):
     repeated = pyarrow.DictionaryArray.from_arrays([0] * 100, ["x" * 4_000_000])
     pyarrow.parquet.write_table(pyarrow.table({"prompt": repeated}), "a.parquet", store_schema=False)
     before = pyarrow.total_allocated_bytes()
-    rows = read_rows(Dataset(path="a.parquet"), ())
+    rows = find_rows(Dataset(path="a.parquet"), ()).rows
     assert len(next(rows).value["prompt"]) == 4_000_000 and pyarrow.total_allocated_bytes() - before < 200_000_000
     monkeypatch.setattr(arrow_rows, "_MAX_RECORD_BYTES", 1000)
     with pytest.raises(InputError, match="row group 1: the record is over the limit"):

@@ -11,6 +11,7 @@ from rlhf.data.templates.call_forms import Malformed
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.tool_calls import call_parser
 from rlhf.rollout.tools import schema_of
+from rlhf.types import Record
 
 EACH = "{% for key, value in f.arguments.items() %}"
 TEXT = "{{ value if value is string else value | tojson }}"
@@ -51,7 +52,7 @@ def test_what_a_template_writes_is_read_back(form, calls, content):
     (chat, parse), functions = PARSERS[form], [{"name": "echo", "arguments": arguments} for arguments in calls]
     reply = {"role": "assistant", "content": content or "." * (not calls)}
     reply |= {"tool_calls": [{"id": "x7", "function": function} for function in functions]} if calls else {}
-    tokens = chat.conversation([USER, reply])
+    tokens = chat.encode([chat.draft(Record([USER, reply]))])[0].tokens(10**6)
     parsed = parse(tokens.ids[: tokens.targets[0]].tolist(), tokens.ids[tokens.targets].tolist())
     assert parsed.calls == functions and (not calls or parsed.content == content)
 
