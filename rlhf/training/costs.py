@@ -41,17 +41,14 @@ class Size:
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
     packs: bool  # whether it runs on the packed path, with a fused head
-    head: int = 0  # the head's parameters; `vocabulary * width` by default
-    active: int = 0  # the parameters of `blocks` that one token uses; fewer than all in a mixture of experts
-    pinned: int = 0  # `total` with each tensor rounded up to a power of two, as pinned host memory is
-    mlp_width: int = 0
-    gated: bool = False  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
-    stored: torch.dtype = torch.float32  # the dtype in the model's files
-    shrinks: bool = False  # whether a GPU may keep its frozen blocks in 16 bits
-    tables_shrink: bool = False  # the same for its embeddings and head, if they are stored in 16 bits
-
-    def __post_init__(self) -> None:
-        vars(self).update(head=self.head or self.vocabulary * self.width, active=self.active or self.blocks)
+    head: int  # the head's parameters
+    active: int  # the parameters of `blocks` that one token uses; fewer than all in a mixture of experts
+    pinned: int  # `total` with each tensor rounded up to a power of two, as pinned host memory is
+    mlp_width: int
+    gated: bool  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
+    stored: torch.dtype  # the dtype in the model's files
+    shrinks: bool  # whether a GPU may keep its frozen blocks in 16 bits
+    tables_shrink: bool  # the same for its embeddings and head, if they are stored in 16 bits
 
     @classmethod
     def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:

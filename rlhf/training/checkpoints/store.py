@@ -93,14 +93,6 @@ class Checkpoints:
             rated = [each for each in rated if not each.scored_under(settings)]
         return bests
 
-    def write(self, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> Path:
-        """Writes a checkpoint from unsharded tensors, in one process."""
-        listing, pieces = Listing(), (Piece(name, tensor.shape, 0, tensor) for name, tensor in tensors)
-        with self.explaining(state), self.ledger.scratch(self.folder / "partial") as partial:
-            for number, file in enumerate(in_files(checked(pieces))):
-                listing.add(name := f"tensors-{number:04d}.safetensors", file, write_file(partial / name, file))
-            return self.complete(state, partial, [listing])
-
     def complete(self, state: dict[str, Any], partial: Path, listings: Sequence[Listing]) -> Path:
         """Indexes the files that the ranks wrote in `partial`, and publishes that folder as a checkpoint."""
         files = {name: checksum for listing in listings for name, checksum in listing.files.items()}

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -167,10 +167,9 @@ class Engine(ABC):
     def shards_weights(self) -> bool:
         return self._copy is not None
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Unshards the trained model's own parameters, for export."""
-        yield
+    def gathered(self) -> AbstractContextManager[None]:
+        """Surrounds the export, unless `shards_weights`, in which case `weight` streams the weights."""
+        return nullcontext()
 
     @property
     def loss_scale(self) -> float | None:

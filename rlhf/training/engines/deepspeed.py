@@ -1,7 +1,6 @@
 """The engine for DeepSpeed's ZeRO stages, started through Accelerate."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -82,26 +81,10 @@ class DeepSpeedEngine(Engine):
             self.zero.update_lp_params()
 
     def pieces(self) -> Iterator[Piece]:
-        if not self.stage:
-            yield from super().pieces()
-            return
         for kind in self._kinds():
             for name, parameter in self.parameters.items():
                 if shard := self._local_shard(parameter, kind):
                     yield Piece(f"{kind}/{name}", self.shapes[name], *shard)
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        if self.stage == 3:
-            # The run is over, so the parameters become ordinary ones again, on the host of rank 0.
-            full = {}
-            for parameter in self.model.parameters():
-                with deepspeed.zero.GatheredParameters(parameter):
-                    full[parameter] = parameter.data.to("cpu", copy=True) if self.world.is_main else torch.empty(0)
-            self.engine.destroy()
-            for parameter, values in full.items():
-                parameter.data = values
-        yield
 
     def _shard(self, values: dict[str, Any], dtype: torch.dtype) -> None:
         """Shards one block at a time. DeepSpeed would first put the full model on the device."""

@@ -16,7 +16,7 @@ from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
 from rlhf.models.weights.gathered import GatheredCopy
 from rlhf.models.weights.precision import Precision
-from rlhf.training.engines.base import WEIGHT, LossModule, Piece, StepResult
+from rlhf.training.engines.base import LossModule, Piece, StepResult
 from rlhf.training.engines.pytorch import TorchEngine
 from rlhf.training.engines.stage import MicroBatch, Stage
 from rlhf.training.optimizers import total_norm
@@ -68,12 +68,6 @@ class PipelineEngine(TorchEngine):
             for number, (name, parameter) in enumerate(self.parameters.items()):
                 if self.stage.holders[parameter][0] == self.index and number % self.replicas == self.replica:
                     yield Piece(f"{kind}/{name}", self.shapes[name], 0, self._local(parameter, kind))
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        for parameter in self.model.parameters():
-            parameter.data = self._get(parameter, WEIGHT).cpu()
-        yield
 
     def _step(self, terms: list[Term], lr_factor: float) -> StepResult:
         work, stage = self.split_micro_batches(terms, self.scale), self.stage
