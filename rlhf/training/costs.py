@@ -232,16 +232,17 @@ def estimate_memory(
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
         states = itemsize * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
-        decoding = layer
+        decoding, slots = layer, decode_slots(config, ranks)
         if setup.on_gpu:
-            slots, prompt = decode_slots(config, ranks), tokens - config.sampling.max_new_tokens
+            prompt = tokens - config.sampling.max_new_tokens
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
             # With no backward pass, attention's tensors and the norms' inputs are gone by the time of the MLP.
             a_token = (
                 _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * itemsize) * size.width
             )
             decoding = max(a_token * prefill * (1 + 3 / width) / 4, 16 * slots * size.vocabulary)
-        phases["sampling"] = gathered + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
+        cache = 2 * _attention_bytes(setup) * size.layers * size.kv_width * slots * tokens
+        phases["sampling"] = gathered + prepacked + cache + states + decoding
         if is_served:
             states, phases["sampling"] = 0, gathered + layer + logits
         if config.uses_reference and not config.rl.reference_triton:
@@ -341,10 +342,6 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
     norms = itemsize * size.width * (4 if size.gated else 2)
     inputs = matmul * size.width * (6 if size.gated and matmul < itemsize else 3)  # each matmul casts its own
     return attention + norms + inputs + matmul * (inside + 1) * size.mlp_width
-
-
-def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
-    return 2 * _attention_bytes(setup) * size.layers * size.kv_width * decode_slots(config, setup.ranks) * tokens
 
 
 def _attention_bytes(setup: Setup) -> int:

@@ -189,14 +189,11 @@ class Snapshots:
 
     def load_weights_to_export(self, progress: Progress) -> Progress:
         """Loads the best checkpoint's weights if `train.export` asks for them. Returns those weights' progress."""
-        export = self.settings.export
-        if export == "best" or (
-            export == "auto" and self.world.on_main(lambda: self.checkpoints.beats(progress.eval_scores))
-        ):
-            return Progress.from_stored(self.load_best_weights().state["progress"])
-        return progress
+        export, world = self.settings.export, self.world
+        is_beaten = export == "auto" and world.on_main(lambda: self.checkpoints.beats(progress.eval_scores))
+        if export != "best" and not is_beaten:
+            return progress
 
-    def load_best_weights(self) -> Checkpoint:
         def choose() -> Checkpoint:
             if not (best := next(iter(self.checkpoints.bests()), None)):
                 raise RunError(
@@ -209,8 +206,8 @@ class Snapshots:
                 raise RunError(f"The best checkpoint, {best.path}, is damaged: {cause}. Export the last.") from None
             return best
 
-        best = self.world.on_main(choose)
-        why = "" if self.settings.export == "best" else ", since the last weights scored clearly worse"
+        best = world.on_main(choose)
+        why = ", since the last weights scored clearly worse" if is_beaten else ""
         log.info("Exporting the best checkpoint, %s%s.", best.path, why)
         if (first := best.state["progress"].get("first_score")) is not None and best.state[SCORE] <= first:
             log.warning("Even the best checkpoint was evaluated as no better than the model that the run started from.")
@@ -222,7 +219,7 @@ class Snapshots:
             )
         self._load(best.tensor, {})
         self.algorithm.forget_evaluations()  # they measured the last weights
-        return best
+        return Progress.from_stored(best.state["progress"])
 
     def _forget_scores(self, progress: Progress, checkpoint: Checkpoint) -> None:
         then, now = checkpoint.evaluation, self.header["evaluation"]

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,10 +40,6 @@ class Listing:
 
     files: dict[str, int] = field(default_factory=dict)  # each file's checksum
     pieces: list[StoredPiece] = field(default_factory=list)
-
-    def add(self, name: str, pieces: Sequence[Piece], checksum: int) -> None:
-        self.files[name] = checksum
-        self.pieces += [StoredPiece(p.name, list(p.shape), p.start, p.values.numel(), name) for p in pieces]
 
 
 class Checkpoints:
@@ -139,10 +135,8 @@ class Checkpoints:
 
     def _readable(self) -> Iterator[Checkpoint]:
         for path in self.paths():
-            try:
+            with suppress(Damaged):
                 yield Checkpoint.open(path)
-            except Damaged:
-                continue
 
 
 def checked(pieces: Iterable[Piece]) -> Iterator[Piece]:
@@ -164,14 +158,10 @@ def in_files(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield file
 
 
-def tensors_of(file: Sequence[Piece]) -> dict[str, Tensor]:
-    """A full tensor keeps its shape, and a shard is stored flat."""
-    return {name: values.view(shape if values.numel() == shape.numel() else -1) for name, shape, _, values in file}
-
-
 def write_file(path: Path, file: Sequence[Piece]) -> int:
-    """Writes and syncs one file, and returns its checksum."""
-    save_file(tensors_of(file), path)
+    """Writes and syncs one file, and returns its checksum. A full tensor keeps its shape, and a shard is flat."""
+    tensors = {name: values.view(shape if values.numel() == shape.numel() else -1) for name, shape, _, values in file}
+    save_file(tensors, path)
     sync(path)
     return file_checksum(path)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlhf.config.schema import Train
 from rlhf.models.io.checkpoint import STATE
-from rlhf.training.checkpoints.store import Checkpoints, Listing, checked, in_files, write_file
+from rlhf.training.checkpoints.store import Checkpoints, Listing, StoredPiece, checked, in_files, write_file
 from rlhf.training.engines.base import Engine, Piece
 from rlhf.training.host_memory import free_host_memory
 from rlhf.types import Json
@@ -39,8 +39,11 @@ class Writer:
 
     def reserve(self, engine: Engine) -> None:
         """Allocates the snapshot buffer in the background, since first touching it takes far longer than a copy."""
-        if not self._buffer and self._snapshot_fits(engine):
-            worker, count = Worker("snapshot"), engine.saved_values // self.world.size
+        size, world = 4 * engine.saved_values, self.world
+        if self._buffer or size < WORTH_A_THREAD:
+            return
+        if all(world.gather(2 * size * world.local_size / world.size < free_host_memory())):
+            worker, count = Worker("snapshot"), engine.saved_values // world.size
             self._buffer = worker.submit(lambda: torch.from_numpy(np.full(count, 0, np.float32)))
             worker.close()
 
@@ -70,12 +73,6 @@ class Writer:
 
     def finish_within(self, seconds: float) -> None:
         futures.wait([self._pending] if self._pending else [], seconds)
-
-    def _snapshot_fits(self, engine: Engine) -> bool:
-        size, world = 4 * engine.saved_values, self.world
-        return size >= WORTH_A_THREAD and all(
-            world.gather(2 * size * world.local_size / world.size < free_host_memory())
-        )
 
     def _write(self, state: dict[str, Json], pieces: Iterator[Piece], world: World) -> None:
         checkpoints = self.checkpoints
@@ -107,7 +104,8 @@ class Writer:
                     place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf-share-")))
                 for number, file in enumerate(in_files(checked(pieces))):
                     name = f"tensors-{number * world.size + world.rank:04d}.safetensors"
-                    listing.add(name, file, write_file(place / name, file))
+                    listing.files[name] = write_file(place / name, file)
+                    listing.pieces += [StoredPiece(p.name, [*p.shape], p.start, p.values.numel(), name) for p in file]
             finally:
                 deque(pieces, maxlen=0)
                 self._send_to_main(

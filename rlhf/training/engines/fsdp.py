@@ -37,6 +37,8 @@ class _Root(nn.Module):
 class FsdpEngine(TorchEngine):
     """Neighbouring ranks form a tensor-parallel group, and FSDP2 shards each rank's part over the replicas."""
 
+    _uses_ddp = False
+
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         self.world, self._precision, width = world, precision, config.parallel.tensor
         grid, timeout = torch.arange(world.size).view(-1, width), config.train.timeout
@@ -96,9 +98,6 @@ class FsdpEngine(TorchEngine):
     def _rows(self, count: int) -> slice:
         size = -(-count // self._replicas)
         return slice(min(count, self._replica * size), min(count, (self._replica + 1) * size))
-
-    def _wrapped(self, module: LossModule) -> nn.Module:
-        return module
 
     def _handle(self, parameter: nn.Parameter) -> nn.Parameter:
         """Returns a plain tensor, since fused optimizers fail on a mix of plain tensors and DTensors."""

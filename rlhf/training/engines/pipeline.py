@@ -16,7 +16,7 @@ from rlhf.algorithms.base import Term
 from rlhf.config.schema import Config
 from rlhf.models.weights.gathered import GatheredCopy
 from rlhf.models.weights.precision import Precision
-from rlhf.training.engines.base import LossModule, Piece, StepResult
+from rlhf.training.engines.base import Piece, StepResult
 from rlhf.training.engines.pytorch import TorchEngine
 from rlhf.training.engines.stage import MicroBatch, Stage
 from rlhf.training.optimizers import total_norm
@@ -27,6 +27,8 @@ Transfers = list[tuple[Tensor | None, int]]  # each tensor with the offset of th
 
 class PipelineEngine(TorchEngine):
     """Runs 1F1B, or ZB-H1 (Qi et al. 2024), which defers the weight gradients to fill pipeline bubbles."""
+
+    _uses_ddp = False
 
     def __init__(self, model: Any, config: Config, world: World, precision: Precision) -> None:
         self.pipeline, self.index = config.pipeline, world.rank % config.pipeline.stages
@@ -145,9 +147,6 @@ class PipelineEngine(TorchEngine):
                 dist.all_reduce(handle.grad, group=self._holding[len(holders)])
         total = sum(each.statistics.get("train/loss", 0) * each.weight for each in work)
         return {"train/loss": torch.zeros((), device=self.world.device) + total}
-
-    def _wrapped(self, module: LossModule) -> nn.Module:
-        return module
 
     def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         own = (handle for p, handle in self.handles.items() if self.stage.holders[p][0] == self.index)

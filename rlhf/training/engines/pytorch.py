@@ -21,10 +21,13 @@ _GROWTH_INTERVAL = 1000
 class TorchEngine(Engine):
     scale: float
     clean_steps: int
+    _uses_ddp = True  # False in a subclass that reduces the gradients itself
 
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
-        self.module: Any = self._wrapped(LossModule(model))
+        self.module: Any = LossModule(model)
+        if self._uses_ddp and world.size > 1:
+            self.module = DistributedDataParallel(self.module, broadcast_buffers=False, gradient_as_bucket_view=True)
         # The optimizer updates these handles in place of the parameters, which a subclass may shard or swap.
         self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
         groups = [
@@ -37,11 +40,6 @@ class TorchEngine(Engine):
 
     def describe(self) -> str:
         return f"PyTorch{' DDP' if self.world.size > 1 else ''} with {type(self.optimizer).__name__}"
-
-    def _wrapped(self, module: LossModule) -> nn.Module:
-        if self.world.size == 1:
-            return module
-        return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _handle(self, parameter: nn.Parameter) -> nn.Parameter:
         return parameter
