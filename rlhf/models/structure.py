@@ -27,6 +27,13 @@ def output_width(config: PreTrainedConfig) -> int:
     return family_of(config).head_width(text_config(config))
 
 
+def key_width(config: PreTrainedConfig) -> int:
+    """Returns the size of a token's keys in one layer, given the text model's config or that layer's own."""
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
+
+
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
     """Returns the transformer under the head, without any vision or audio parts."""
     return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model

@@ -15,7 +15,7 @@ from rlhf.models.layers.head import CHUNK_LOGITS
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
 from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
-from rlhf.models.structure import buildable, layer_stacks, output_width, text_body, text_config
+from rlhf.models.structure import buildable, key_width, layer_stacks, output_width, text_body, text_config
 from rlhf.models.weights.precision import Precision
 from rlhf.models.weights.storage import downcasts_embeddings
 from rlhf.training.engines.choice import Sharding
@@ -74,7 +74,7 @@ class Size:
             trainable = blocks * top // layers + head
         # Gemma 4's sizes differ by layer.
         each = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-        kv_width = sum(map(_kv_width, each)) // len(each)
+        kv_width = sum(map(key_width, each)) // len(each)
         packs = can_pack(config) and not family_of(config).logit_cap(text)
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
         return cls(
@@ -346,13 +346,6 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
 
 def _attention_bytes(setup: Setup) -> int:
     return (setup.precision.attention_dtype or setup.precision.weight_dtype).itemsize
-
-
-def _kv_width(layer: transformers.PreTrainedConfig) -> int:
-    heads = getattr(layer, "num_attention_heads", 1)
-    return (getattr(layer, "num_key_value_heads", None) or heads) * (
-        getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    )
 
 
 def _power_of_two(count: int) -> int:

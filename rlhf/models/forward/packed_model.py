@@ -20,7 +20,7 @@ from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
 from rlhf.models.layers.head import FusedHead, OwnLogits
 from rlhf.models.layers.layout import ATTENTION, Packed, enable_packing, rotary_settings, run_body
 from rlhf.models.layers.linear import compute_copies
-from rlhf.models.structure import text_body, text_config
+from rlhf.models.structure import key_width, text_body, text_config
 from rlhf.types import Ints, Tokens
 
 PREFILL_TOKENS = 2048
@@ -54,9 +54,7 @@ class PackedModel(LanguageModel):
 
     def bytes_per_row(self, max_tokens: int) -> int:
         config = text_config(self.model.config)
-        heads, size = config.num_attention_heads, getattr(config, "head_dim", None)
-        width = (getattr(config, "num_key_value_heads", None) or heads) * (size or config.hidden_size // heads)
-        cached = 2 * config.num_hidden_layers * width * (self.attention_dtype or self.model.dtype).itemsize
+        cached = 2 * config.num_hidden_layers * key_width(config) * (self.attention_dtype or self.model.dtype).itemsize
         return max_tokens * (cached + 4 * config.hidden_size) + _BYTES_PER_LOGIT * self.head.width
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
@@ -165,9 +163,7 @@ class _Prefill(Packed):
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
         self.sources = to_device(np.concatenate(self.rows), device)
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
         return super().attend(layer, query, key, value, scale, window)
 

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -162,8 +163,15 @@ def checkpoint_at(name: str | Path) -> Checkpoint | None:
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path / "config.json") or not any(path.glob("tensors-*.safetensors")):
         return None
-    try:
+    with refusing_damaged(path):
         return Checkpoint.open(path)
+
+
+@contextmanager
+def refusing_damaged(path: Path) -> Iterator[None]:
+    """For a checkpoint that the user named, so that no other can take its place."""
+    try:
+        yield
     except Damaged as cause:
         raise InputError(f"The checkpoint {path} is damaged: {cause}. Name another.") from None
 

@@ -25,7 +25,7 @@ from transformers.utils import cached_file
 from rlhf.config.schema import GIVEN, Config
 from rlhf.data.templates.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
-from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice
+from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice, refusing_damaged
 from rlhf.models.io.prompting import set_template_defaults
 from rlhf.models.io.trained import Trained, chat_format_of
 from rlhf.models.structure import text_config
@@ -203,7 +203,8 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
             f"`rlhf export --base`. {error}"
         ) from None
     trained = Trained(checkpoint, config, start)
-    trained.verify()
+    with refusing_damaged(checkpoint.path):
+        checkpoint.verify()
     start.chat_format(
         chat_format_of(trained, start.tokenizer, start.config), False, settings.added_tokens, settings.template_options
     )

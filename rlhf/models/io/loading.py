@@ -56,15 +56,8 @@ def check_family(description: Description, scores: bool) -> None:
 def adapted_skeleton(description: Description, settings: Model, scores: bool) -> tuple[Any, list[str]]:
     """Returns the model with adapters on the meta device, and its module and weight names from before adding them."""
     assert settings.lora
-    generator = (
-        transformers.AutoModelForSeq2SeqLM
-        if description.config.is_encoder_decoder
-        else transformers.AutoModelForCausalLM
-    )
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model = (transformers.AutoModelForSequenceClassification if scores else generator).from_config(
-            buildable(description.config)
-        )
+        model = getattr(transformers, description.loader(scores)).from_config(buildable(description.config))
         names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
         return add_lora(model, settings.lora, settings), names
 
@@ -88,8 +81,7 @@ def check_lora_targets(description: Description, settings: Model, scores: bool) 
 def load_language_model(
     description: Description, dtype: torch.dtype | str = torch.float32, random_init: bool = False
 ) -> PreTrainedModel:
-    seq2seq = description.config.is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    kind = getattr(transformers, description.loader(scores=False))
     return _load(kind, description, description.config, dtype, random_init)
 
 

@@ -11,7 +11,7 @@ from rlhf.config.schema import Config
 from rlhf.config.trainers import TRAINERS
 from rlhf.data.templates.chat import OPEN_ASSISTANT_TOKENS
 from rlhf.errors import InputError
-from rlhf.models.io.checkpoint import Checkpoint, Damaged, state_checksum
+from rlhf.models.io.checkpoint import Checkpoint, state_checksum
 from rlhf.models.io.prompting import Prompting
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,6 @@ class Trained(Generic[Start]):
         """Hashes the files, since merged weights would differ between machines in the last bit."""
         state = self.checkpoint.state
         return f"{state['identity']['model.name (its weights)']}{state_checksum(state['files']):08x}"
-
-    def verify(self) -> None:
-        try:
-            self.checkpoint.verify()
-        except Damaged as cause:
-            raise InputError(f"The checkpoint {self.checkpoint.path} is damaged: {cause}. Name another.") from None
 
     @torch.no_grad()
     def load_into(self, model: PreTrainedModel) -> None:

@@ -92,9 +92,7 @@ class Packed:
     def rows_at(self, positions: Sequence[Ints]) -> Ints:
         return np.concatenate([rows[within] for rows, within in zip(self.rows, positions, strict=True)])
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         return (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale, window)
 
 

@@ -9,7 +9,7 @@ from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.trainers import TRAINERS
 from rlhf.errors import InputError, Problems
-from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged
+from rlhf.models.io.checkpoint import STATE, Checkpoint, refusing_damaged
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints.store import Checkpoints
 
@@ -77,11 +77,9 @@ def starting_point(config: Config) -> Checkpoint | None:
         return None
     source = folder if resume is True else RunFolder(resume)
     if (source.path / STATE).is_file():
-        try:
+        with refusing_damaged(source.path):
             named = Checkpoint.open(source.path)
             named.verify()
-        except Damaged as cause:
-            raise InputError(f"The checkpoint {source.path} is damaged: {cause}. Name another.") from None
         return named
     checkpoints = Checkpoints(source.checkpoints)
     if found := checkpoints.newest():
