@@ -48,11 +48,9 @@ class PlainModel(LanguageModel):
         return select(output.hidden_states[-1], positions), select(output.logits, positions)
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
-        return (
-            PlainDecoder(self.model, rows)
-            if family_of(self.model.config).has_batch_cache
-            else UncachedDecoder(self, rows)
-        )
+        if family_of(self.model.config).has_batch_cache:
+            return PlainDecoder(self.model, rows)
+        return UncachedDecoder(self, rows)
 
 
 class PlainDecoder:

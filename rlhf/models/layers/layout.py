@@ -13,7 +13,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from rlhf.backends import backend_for
 from rlhf.models.families import family_of
-from rlhf.models.layers.skipped_rows import skip_repeated_tokens, skip_unread_rows
+from rlhf.models.layers.skipped_rows import skip_rows
 from rlhf.models.structure import text_body, text_config
 from rlhf.types import Ints
 
@@ -45,8 +45,7 @@ def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None =
     (family := family_of(model.config)).streamline(model)
     for layer in text_body(model).get_submodule(family.layers):
         layer.get_submodule(family.attention).attention_dtype = attention_dtype
-    skip_repeated_tokens(model)
-    skip_unread_rows(model)
+    skip_rows(model)
 
 
 def run_body(model: PreTrainedModel, ids: Tensor, layout: Layout) -> Tensor:

@@ -41,16 +41,12 @@ class _DistinctTokens(_ReadRows):
         return output if self.which is None else output.squeeze(0).index_select(0, self.which)[None]
 
 
-def skip_repeated_tokens(model: PreTrainedModel) -> None:
-    """Runs the first layer's token-wise modules once for each distinct token."""
-    config = text_config(model.config)
-    if config.num_hidden_layers > 1:  # the last layer chooses its own rows
-        _attach(_DistinctTokens(), model, 0, family_of(model.config).token_wise(config))
-
-
-def skip_unread_rows(model: PreTrainedModel) -> None:
-    """In the last layer, a token whose output is unused needs only its key and value, so prompts skip the rest."""
-    family = family_of(model.config)
+def skip_rows(model: PreTrainedModel) -> None:
+    config, family = text_config(model.config), family_of(model.config)
+    # The first layer's token-wise modules run once for each distinct token, unless it is also the last layer.
+    if config.num_hidden_layers > 1:
+        _attach(_DistinctTokens(), model, 0, family.token_wise(config))
+    # In the last layer, a token whose output is unused needs only its key and value, so prompts skip the rest.
     _attach(_ReadRows(), model, -1, (family.mlp, family.attention_output))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -30,16 +30,14 @@ class GatheredCopy:
     def filled(self, layerwise: bool) -> Iterator[nn.Module]:
         """If `layerwise`, each block is gathered only while it runs, so all ranks must make equally many passes."""
         blocks = [block for stack in layer_stacks(self.model) for block in stack] if layerwise else []
-        hooks = [block.register_forward_pre_hook(lambda block, _: _fill(block.parameters())) for block in blocks]
-        hooks += [block.register_forward_hook(lambda block, *_: _empty(block)) for block in blocks]
         in_blocks = {weight for block in blocks for weight in block.parameters()}
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(_empty, self.model)
+            for block in blocks:
+                cleanup.enter_context(block.register_forward_pre_hook(lambda block, _: _fill(block.parameters())))
+                cleanup.enter_context(block.register_forward_hook(lambda block, *_: _empty(block)))
             _fill(weight for weight in self.model.parameters() if weight not in in_blocks)
             yield self.model
-        finally:
-            for hook in hooks:
-                hook.remove()
-            _empty(self.model)
 
 
 class ShardedModel:

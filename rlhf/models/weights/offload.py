@@ -1,7 +1,7 @@
 """Offloads a frozen model to host memory, and loads it onto the device when it is needed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +26,12 @@ def converted_per_module(modules: Iterable[nn.Module], convert: Callable[[Tensor
             parameter.data = original
         drop_compute_copies(module)
 
-    owners = [module for module in modules if next(module.parameters(recurse=False), None) is not None]
-    hooks = [module.register_forward_pre_hook(swap_in) for module in owners]
-    hooks += [module.register_forward_hook(restore, always_call=True) for module in owners]
-    try:
+    with ExitStack() as hooks:
+        for module in modules:
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(module.register_forward_pre_hook(swap_in))
+                hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def move_all_but_blocks(model: nn.Module, device: torch.device) -> None:

@@ -84,11 +84,8 @@ def candidates(settings: Model, device: torch.device, has_masters: bool) -> list
 
 
 def _mixed(names: Sequence[str], half_attention: bool) -> list[Precision]:
-    return [
-        Precision(name, half_attention=half)
-        for half in ([True, False] if half_attention else [False])
-        for name in names
-    ]
+    halves = [True, False] if half_attention else [False]
+    return [Precision(name, half_attention=half) for half in halves for name in names]
 
 
 def error_of(
