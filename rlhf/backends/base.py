@@ -184,10 +184,8 @@ class Backend:
         """`result[:] = left @ right`"""
         return torch.mm(left, right, out=result) if left.dtype == result.dtype else result.copy_(left @ right)
 
-    def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         """Computes `total + left @ right` in fp32, in place."""
-        if total is None:
-            return self.matmul(left, right, int16).float()
         return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
 
     def wide_matmul(self, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:

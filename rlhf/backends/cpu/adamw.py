@@ -26,7 +26,7 @@ class CpuAdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.forget_active_rows()
+        self._active_rows.clear()
 
     @staticmethod
     def takes(parameters: Iterable[Tensor]) -> bool:
@@ -54,10 +54,6 @@ class CpuAdamW(torch.optim.AdamW):
         sizes = math.sqrt(1 - second**step), lr / (1 - first**step), group["eps"]
         tensors = _as_matrix(weight), _as_matrix(gradient.contiguous()), places, *moments
         library.call("adamw", *tensors, *map(float, (*factors, *sizes)))
-
-    def forget_active_rows(self) -> None:
-        """Call this after changing the moments from outside the optimizer."""
-        self._active_rows.clear()
 
     def _places(self, weight: Tensor, used: Tensor) -> Tensor:
         """Maps each row to its gradient's row. One that never had a gradient has zero moments, which are not read."""

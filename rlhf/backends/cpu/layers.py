@@ -37,12 +37,6 @@ def _run(inputs: Tensor, upstream: Tensor | None) -> Tensor:
     return results
 
 
-def use_fast_gelu(model: nn.Module) -> None:
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if type(module) is GELUActivation:
-            replace_module(model, name, FastGELU)
-
-
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
@@ -72,7 +66,9 @@ class KernelEmbedding(nn.Embedding):
 
 
 def install(model: PreTrainedModel) -> None:
-    use_fast_gelu(model)
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if type(module) is GELUActivation:
+            replace_module(model, name, FastGELU)
     if type(table := model.get_input_embeddings()) is nn.Embedding:
         name = next(name for name, module in model.named_modules() if module is table)
         replace_module(model, name, KernelEmbedding, table.num_embeddings, table.embedding_dim, table.padding_idx)

@@ -28,7 +28,8 @@ class CpuMatmuls(Backend):
         fast = ["int16"] if int16 else []  # int16 keeps more bits than bf16, and needs no copies
         if _has_bf16():
             fast.append("bf16")
-        return fast[::-1] if has_matrix_unit() else fast
+        # Without Intel's AMX, bf16 matmuls are at most a little faster than int16 ones.
+        return fast[::-1] if _cpu().get("amx_bf16") else fast
 
     def has_int16(self) -> bool:
         return library.runs_on(self.device)
@@ -56,10 +57,10 @@ class CpuMatmuls(Backend):
         return super().set_matmul(result, left, right)
 
     @fast_path("matmuls")
-    def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
-        if total is not None and _prefers_own(left, int16):
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        if _prefers_own(left, int16):
             return own_matmul(total, left, right, add=True, int16=int16)
-        if total is not None and _prefers_onednn(left):
+        if _prefers_onednn(left):
             return total.add_(self.matmul(left, right))
         return super().add_matmul(total, left, right, int16)
 
@@ -87,12 +88,7 @@ class CpuMatmuls(Backend):
 
 
 def _has_bf16() -> bool:
-    return bool(_cpu().get("avx512_bf16") or has_matrix_unit())
-
-
-def has_matrix_unit() -> bool:
-    """Whether the CPU has Intel's AMX. Without it, bf16 matmuls are at most a little faster than int16 ones."""
-    return bool(_cpu().get("amx_bf16"))
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
 
 
 def _on_amd(left: Tensor) -> bool:

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from rlhf.backends.attention import Attend, KVCache
 from rlhf.backends.base import Backend, fast_path
-from rlhf.backends.cuda import softmax
 from rlhf.backends.cuda.flash import HALF, FlashAttention
 from rlhf.backends.cuda.paged_cache import PagedCache
 from rlhf.backends.modules import rotated
@@ -84,8 +83,8 @@ class CudaBackend(Backend):
             return torch.mm(left, right, out_dtype=result.dtype, out=result)
         return super().set_matmul(result, left, right)
 
-    def add_matmul(self, total: Tensor | None, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
-        if total is not None and self._sums_in_fp32(left, total.dtype):
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
+        if self._sums_in_fp32(left, total.dtype):
             return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
         return super().add_matmul(total, left, right)
 
@@ -138,7 +137,18 @@ class CudaBackend(Backend):
 
     @functools.cached_property
     def _score_(self) -> Callable[..., Tensor]:
-        return torch.compile(softmax.score_, dynamic=True)
+        return torch.compile(score_, dynamic=True)
+
+
+def score_(logits: Tensor, targets: Tensor, scale: Tensor, leave_gradient: bool) -> Tensor:
+    """`Backend.score_`, written for `torch.compile`. Once compiled, it makes no fp32 copy of the logits."""
+    shifted = (logits.float() - logits.amax(-1, keepdim=True)) * scale
+    logprobs = shifted - shifted.exp().sum(-1, keepdim=True).log()
+    picked = logprobs.gather(1, targets)
+    if leave_gradient:
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+        logits.copy_(torch.where(is_target, picked.expm1(), logprobs.exp()))
+    return picked[:, 0]
 
 
 def _has_triton() -> bool:

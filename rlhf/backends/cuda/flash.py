@@ -36,15 +36,8 @@ class FlashAttention:
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         (query_ends, key_ends), (max_queries, max_keys) = self._bounds, self._longest
-        arguments = (
-            query.contiguous(),
-            key.contiguous(),
-            value.contiguous(),
-            query_ends,
-            key_ends,
-            max_queries,
-            max_keys,
-        )
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        arguments = query, key, value, query_ends, key_ends, max_queries, max_keys
         window_size = (window - 1 if window else -1, 0)
         output = varlen_attn(*arguments, scale=scale, window_size=window_size, enable_gqa=True)
         assert isinstance(output, Tensor)

@@ -38,7 +38,6 @@ def test_matmuls(backend, dtype, rows, int16):
         backend.matmul(left, right, int16),
         backend.wide_matmul(left, right, int16),
         backend.set_matmul(start.clone(), left, right, int16),
-        backend.add_matmul(None, left, right, int16),
         backend.add_matmul(start.clone(), left, right, int16) - start,
         backend.affine(left, right.t(), start[0], torch.float32, int16) - start[0],
     ]

@@ -14,7 +14,7 @@ from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
 from rlhf.backends.attention import PaddedAttention
 from rlhf.backends.base import Backend
-from rlhf.backends.cuda.softmax import score_
+from rlhf.backends.cuda import score_
 from rlhf.backends.modules import rotated
 from rlhf.config.rewards.model import ModelReward
 from rlhf.config.schema import Memory, Model
