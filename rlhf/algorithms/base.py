@@ -45,11 +45,6 @@ class RoundResult:
     rollouts: Sequence[dict[str, Json]] = ()  # the lines for rollouts.jsonl
 
 
-def mean_metrics(results: Sequence[Metrics | None]) -> Metrics:
-    taken = [result for result in results if result is not None]
-    return {key: sum(result[key] for result in taken) / len(taken) for key in taken[0]} if taken else {}
-
-
 def with_balancing(term: Term, model: PreTrainedModel) -> Term:
     """Adds the balancing loss that a mixture of experts asks for: each micro-batch's own, by its share of tokens."""
     if not (coef := balancing_coef(model.config)):

@@ -23,12 +23,10 @@ class DeadEnds:
 
     def check(self, episodes: Sequence[Episode], is_last: bool) -> None:
         """Every rank has the same episodes, so either all of them raise or none does."""
-        if cause := self._failing_tool(episodes, is_last):
-            raise RunError.everywhere(cause)
-        if cause := self._nothing_to_train_on(episodes, is_last):
-            raise BadSettings.everywhere(cause)
+        self._check_tools(episodes, is_last)
+        self._check_some_train(episodes, is_last)
 
-    def _nothing_to_train_on(self, episodes: Sequence[Episode], is_last: bool) -> str | None:
+    def _check_some_train(self, episodes: Sequence[Episode], is_last: bool) -> None:
         unscored = [episode for episode in episodes if not episode.score.scored]
         trained = sum(e.score.scored and (e.sample.finished or not self.config.rl.mask_truncated) for e in episodes)
         self._recent.append(Counter(all=len(episodes), unscored=len(unscored), trained=trained))
@@ -39,21 +37,20 @@ class DeadEnds:
                 break
         else:
             if not is_last:
-                return None
+                return
         if unscored and 2 * counts["unscored"] > counts["all"]:
-            return (
+            raise BadSettings.everywhere(
                 f"{counts['unscored']} of the last {counts['all']} responses were not scored, since every reward gave "
                 f"None or a judge failed. Give a number for a bad response, and a reward for each data set. One of "
                 f"them: {unscored[0].sample}."
             )
         if not counts["trained"]:
-            return (
+            raise BadSettings.everywhere(
                 f"All of the last {counts['all']} responses were cut or unscored, so `rl.mask_truncated` leaves "
                 "nothing to train on. Raise `sampling.max_new_tokens`, or set `rl.mask_truncated: false`."
             )
-        return None
 
-    def _failing_tool(self, episodes: Sequence[Episode], is_last: bool) -> str | None:
+    def _check_tools(self, episodes: Sequence[Episode], is_last: bool) -> None:
         results = [result for episode in episodes if episode.sample.turns for result in episode.sample.turns.results]
         worked = {name for name, error in results if error is None}
         self._has_worked |= worked
@@ -63,11 +60,10 @@ class DeadEnds:
         for name, error in dict(results).items():
             enough = _ENOUGH_CALLS_AT_THE_END if is_last and name not in self._has_worked else _ENOUGH_CALLS
             if self._failures[name] >= enough:
-                return (
+                raise RunError.everywhere(
                     f"The tool `{name}` failed on each of its last {self._failures[name]} calls, the latest with "
                     f"{excerpt(str(error), 300)!r}. Fix it. If it is meant to fail, have it return its message."
                 )
-        return None
 
 
 def check_most_finish(samples: Sequence[Sample], limit: int) -> None:

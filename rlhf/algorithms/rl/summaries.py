@@ -8,7 +8,6 @@ import numpy as np
 
 from reward_models.contract import Sample
 from reward_models.totals import score_means
-from rlhf.algorithms.base import mean_metrics
 from rlhf.algorithms.rl.advantages import explained_variance
 from rlhf.algorithms.rl.controls import Moments
 from rlhf.algorithms.rl.learning_signal import uniform_groups
@@ -70,8 +69,10 @@ def update_metrics(results: Sequence[Metrics | None], settings: RL, is_idle: boo
     if is_idle:
         names = ["losses/policy_loss", "losses/total_loss", "policy/approx_kl", "policy/clipfrac", "grad_norm"]
         return dict.fromkeys([*names, "losses/value_loss"] if settings.objective.uses_critic else names, 0.0)
-    drifts = [result["policy/sampler_drift"] for result in results if result]
-    return mean_metrics(results) | ({"policy/sampler_drift": drifts[0]} if drifts else {})
+    if not (taken := [result for result in results if result]):
+        return {}
+    means = {key: sum(result[key] for result in taken) / len(taken) for key in taken[0]}
+    return means | {"policy/sampler_drift": taken[0]["policy/sampler_drift"]}
 
 
 def rollout_metrics(summary: Summary, rollouts: Rollouts, moments: Moments, kl_coef: float, settings: RL) -> Metrics:
