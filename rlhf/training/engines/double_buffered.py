@@ -118,9 +118,6 @@ class DoubleBufferedEngine(PipelineEngine):
     def _handle(self, parameter: nn.Parameter) -> nn.Parameter:
         return nn.Parameter(parameter.detach())
 
-    def _used_scale(self) -> float:
-        return self._scale_of_batch
-
     def _kinds(self, state: dict[str, Any] | None = None) -> list[str]:
         return [*super()._kinds(), PREVIOUS] if state is None or PREVIOUS in state else super()._kinds()
 

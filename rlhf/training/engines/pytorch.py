@@ -21,6 +21,7 @@ _GROWTH_INTERVAL = 1000
 class TorchEngine(Engine):
     scale: float
     clean_steps: int
+    _scale_of_batch: float | None = None  # set by an engine whose gradients may come from an earlier loss scale
     _uses_ddp = True  # False in a subclass that reduces the gradients itself
 
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
@@ -60,7 +61,7 @@ class TorchEngine(Engine):
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
-        norm = self._scaled_norm / (used := self._used_scale())
+        norm = self._scaled_norm / (used := self._scale_of_batch or self.scale)
         finite = math.isfinite(norm)
         if finite:
             divisor = used * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
@@ -76,10 +77,6 @@ class TorchEngine(Engine):
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
             self.scale = max(self.scale * growth, _MIN_SCALE)
         return norm if finite else None
-
-    def _used_scale(self) -> float:
-        """Returns the loss scale that the current gradients were computed with."""
-        return self.scale
 
     def _reset_moments(self) -> None:
         super()._reset_moments()
