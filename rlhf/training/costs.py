@@ -15,7 +15,7 @@ from rlhf.models.layers.head import CHUNK_LOGITS
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
 from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
-from rlhf.models.structure import buildable, layer_stacks, output_width, text_body, text_config
+from rlhf.models.structure import buildable, key_width, layer_stacks, output_width, text_body, text_config
 from rlhf.models.weights.precision import Precision
 from rlhf.models.weights.storage import downcasts_embeddings
 from rlhf.training.engines.choice import Sharding
@@ -41,17 +41,14 @@ class Size:
     kv_width: int
     vocabulary: int  # 0 for a classifier, which has no output head
     packs: bool  # whether it runs on the packed path, with a fused head
-    head: int = 0  # the head's parameters; `vocabulary * width` by default
-    active: int = 0  # the parameters of `blocks` that one token uses; fewer than all in a mixture of experts
-    pinned: int = 0  # `total` with each tensor rounded up to a power of two, as pinned host memory is
-    mlp_width: int = 0
-    gated: bool = False  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
-    stored: torch.dtype = torch.float32  # the dtype in the model's files
-    shrinks: bool = False  # whether a GPU may keep its frozen blocks in 16 bits
-    tables_shrink: bool = False  # the same for its embeddings and head, if they are stored in 16 bits
-
-    def __post_init__(self) -> None:
-        vars(self).update(head=self.head or self.vocabulary * self.width, active=self.active or self.blocks)
+    head: int  # the head's parameters
+    active: int  # the parameters of `blocks` that one token uses; fewer than all in a mixture of experts
+    pinned: int  # `total` with each tensor rounded up to a power of two, as pinned host memory is
+    mlp_width: int
+    gated: bool  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
+    stored: torch.dtype  # the dtype in the model's files
+    shrinks: bool  # whether a GPU may keep its frozen blocks in 16 bits
+    tables_shrink: bool  # the same for its embeddings and head, if they are stored in 16 bits
 
     @classmethod
     def of(cls, config: transformers.PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
@@ -77,7 +74,7 @@ class Size:
             trainable = blocks * top // layers + head
         # Gemma 4's sizes differ by layer.
         each = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-        kv_width = sum(map(_kv_width, each)) // len(each)
+        kv_width = sum(map(key_width, each)) // len(each)
         packs = can_pack(config) and not family_of(config).logit_cap(text)
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
         return cls(
@@ -235,16 +232,17 @@ def estimate_memory(
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
         states = itemsize * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
-        decoding = layer
+        decoding, slots = layer, decode_slots(config, ranks)
         if setup.on_gpu:
-            slots, prompt = decode_slots(config, ranks), tokens - config.sampling.max_new_tokens
+            prompt = tokens - config.sampling.max_new_tokens
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
             # With no backward pass, attention's tensors and the norms' inputs are gone by the time of the MLP.
             a_token = (
                 _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * itemsize) * size.width
             )
             decoding = max(a_token * prefill * (1 + 3 / width) / 4, 16 * slots * size.vocabulary)
-        phases["sampling"] = gathered + prepacked + _cache_bytes(config, size, setup, tokens) + states + decoding
+        cache = 2 * _attention_bytes(setup) * size.layers * size.kv_width * slots * tokens
+        phases["sampling"] = gathered + prepacked + cache + states + decoding
         if is_served:
             states, phases["sampling"] = 0, gathered + layer + logits
         if config.uses_reference and not config.rl.reference_triton:
@@ -346,19 +344,8 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
     return attention + norms + inputs + matmul * (inside + 1) * size.mlp_width
 
 
-def _cache_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float:
-    return 2 * _attention_bytes(setup) * size.layers * size.kv_width * decode_slots(config, setup.ranks) * tokens
-
-
 def _attention_bytes(setup: Setup) -> int:
     return (setup.precision.attention_dtype or setup.precision.weight_dtype).itemsize
-
-
-def _kv_width(layer: transformers.PreTrainedConfig) -> int:
-    heads = getattr(layer, "num_attention_heads", 1)
-    return (getattr(layer, "num_key_value_heads", None) or heads) * (
-        getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    )
 
 
 def _power_of_two(count: int) -> int:

@@ -21,10 +21,14 @@ _GROWTH_INTERVAL = 1000
 class TorchEngine(Engine):
     scale: float
     clean_steps: int
+    _scale_of_batch: float | None = None  # set by an engine whose gradients may come from an earlier loss scale
+    _uses_ddp = True  # False in a subclass that reduces the gradients itself
 
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
-        self.module: Any = self._wrapped(LossModule(model))
+        self.module: Any = LossModule(model)
+        if self._uses_ddp and world.size > 1:
+            self.module = DistributedDataParallel(self.module, broadcast_buffers=False, gradient_as_bucket_view=True)
         # The optimizer updates these handles in place of the parameters, which a subclass may shard or swap.
         self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
         groups = [
@@ -37,11 +41,6 @@ class TorchEngine(Engine):
 
     def describe(self) -> str:
         return f"PyTorch{' DDP' if self.world.size > 1 else ''} with {type(self.optimizer).__name__}"
-
-    def _wrapped(self, module: LossModule) -> nn.Module:
-        if self.world.size == 1:
-            return module
-        return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _handle(self, parameter: nn.Parameter) -> nn.Parameter:
         return parameter
@@ -62,7 +61,7 @@ class TorchEngine(Engine):
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
-        norm = self._scaled_norm / (used := self._used_scale())
+        norm = self._scaled_norm / (used := self._scale_of_batch or self.scale)
         finite = math.isfinite(norm)
         if finite:
             divisor = used * max(1.0, (norm + 1e-6) / (self.settings.max_grad_norm or math.inf))
@@ -78,10 +77,6 @@ class TorchEngine(Engine):
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1
             self.scale = max(self.scale * growth, _MIN_SCALE)
         return norm if finite else None
-
-    def _used_scale(self) -> float:
-        """Returns the loss scale that the current gradients were computed with."""
-        return self.scale
 
     def _reset_moments(self) -> None:
         super()._reset_moments()
