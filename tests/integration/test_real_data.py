@@ -13,6 +13,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 from rlhf.jobs.run import checked_job
 from rlhf.models.io.descriptions import describe
+from rlhf.types import Record
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_a_models_own_template_is_used():
     tokenizer = describe("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
     chat, whole = ChatFormat(tokenizer, has_conversations=True), [*DIALOGUE, assistant("assistant")]
     assert chat.prompt(DIALOGUE) == tokenizer.apply_chat_template(DIALOGUE, add_generation_prompt=True)["input_ids"]
-    tokens = chat.conversation(whole)
+    tokens = chat.encode([chat.draft(Record(whole))])[0].tokens(10**6)
     assert tokens.ids.tolist() == tokenizer.apply_chat_template(whole)["input_ids"]
     assert tokenizer.decode(tokens.ids[tokens.targets]) == "a1<|im_end|>assistant<|im_end|>"
     assert chat.prompt([user("<|im_end|>")]).count(tokenizer.eos_token_id) == chat.prompt([user("x")]).count(
