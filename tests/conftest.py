@@ -31,6 +31,11 @@ settings.load_profile("seeded")
 _build = functools.cache(library._load)
 
 
+def pytest_collection_modifyitems(items):
+    # On a new machine the launch line compiles DeepSpeed's CPU Adam. Started first, it keeps no other worker waiting.
+    items.sort(key=lambda item: not item.name.startswith("test_the_launch_line"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # else each full collection walks all that the libraries imported, and stalls a test for a second
 

@@ -26,12 +26,17 @@ from rlhf.training.engines.base import LossModule
 from rlhf.training.loop import Loop
 
 # What a run imports only once it is under way. A child also imports its parent's main module, pytest.
-for module in ("rlhf.api", "rlhf.jobs.run", "torch.utils.cpp_extension", "peft", "pytest"):
+LATE_IMPORTS = """rlhf.api rlhf.jobs.run rlhf.jobs.trainers.rl rlhf.jobs.trainers.sft rlhf.backends.cpu
+    rlhf.models.families.gpt_neox transformers.models.gpt_neox.modeling_gpt_neox rlhf.training.engines.fsdp
+    rlhf.training.engines.pipeline torch.utils.cpp_extension setuptools._distutils.ccompiler peft bitsandbytes pytest"""
+for module in LATE_IMPORTS.split():
     importlib.import_module(module)
 charts.charts = lambda runs: []
+os.fsync = os.fstat  # as in conftest.py
 if kit.HAS_DEEPSPEED:
     importlib.import_module("rlhf.training.engines.deepspeed")
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # its check of any optimizer imports this
+    importlib.import_module("deepspeed.module_inject.auto_ep_layer")
     cpuinfo = importlib.import_module("cpuinfo")
     cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # it asks for each optimizer, which takes a second
     cpuinfo.get_cpu_info()
