@@ -22,7 +22,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.episode import Episode
-from rlhf.rollout.executors import Executor
+from rlhf.rollout.executors import BackgroundExecutor, Work
 from rlhf.rollout.interaction import Interaction, roll_out
 from rlhf.rollout.references import Reference, ShardedReference
 from rlhf.rollout.sampling import Response, Sampler, kept_states
@@ -83,21 +83,21 @@ class Collector:
     keeps_reference_logprobs: bool = False
     kl_distribution: Distribution | None = None  # if the KL is not measured under the sampler's
     interaction: Interaction | None = None
-    executors: dict[str, Executor] = field(default_factory=dict)  # for `generate` and `score` in the background
+    executors: dict[str, BackgroundExecutor] = field(default_factory=dict)  # for `generate` and `score`
 
     def sample(self, policy: Policy, requests: Sequence[Request], version: int) -> Pending[Transcript]:
         """Samples from the weights that `policy` has now, even if that happens later in the background."""
-        requests, executor, seconds = self.world.share(requests), self._executor("generate"), Metrics()
+        requests, executor, seconds = self.world.share(requests), self.executors.get("generate"), Metrics()
         prompts, generators = [each.prompt for each in requests], [each.generator for each in requests]
         weight_seconds = seconds if self.sampler.is_remote else {}
-        if self.sampler.settings.server_weights == "nccl":  # these weights take effect at once
+        if executor and self.sampler.settings.server_weights == "nccl":  # these weights take effect at once
             executor.drain()
         with _timed(weight_seconds, "weights"):
             self.sampler.load_weights(policy.language_model, version)
         pinned = self.sampler.pinned()
 
         def work(world: World, poll: Callable[[], None]) -> list[Transcript]:
-            if "generate" in self.executors:
+            if executor:
                 seconds["sampler_waits"] = executor.idle_seconds
             with _timed(weight_seconds, "weights"):
                 sampler = pinned(world, poll)
@@ -109,7 +109,7 @@ class Collector:
                 seconds["tools"] = idle
             return transcripts
 
-        return Pending([each.group for each in requests], version, seconds, executor.submit(work))
+        return Pending([each.group for each in requests], version, seconds, self._submit("generate", work))
 
     def score(self, sampled: Pending[Transcript], trainer_state: TrainerState) -> Pending[tuple[Transcript, Score]]:
         def work(world: World, poll: Callable[[], None]) -> list[tuple[Transcript, Score]]:
@@ -124,7 +124,7 @@ class Collector:
                 self.interaction.pool.release([sample.turns.environment for sample in samples if sample.turns])
             return list(zip(transcripts, scores, strict=True))
 
-        return Pending(sampled.groups, sampled.version, sampled.seconds, self._executor("score").submit(work))
+        return Pending(sampled.groups, sampled.version, sampled.seconds, self._submit("score", work))
 
     def gather(self, policy: Policy, batch: Pending[tuple[Transcript, Score]], version: int) -> Rollouts:
         """Waits for the batch, adds values and the KL penalty, and gives every rank all the episodes."""
@@ -164,8 +164,12 @@ class Collector:
         if self.interaction:
             self.interaction.pool.release()
 
-    def _executor(self, name: str) -> Executor:
-        return self.executors.get(name) or Executor(self.world, self.poll)
+    def _submit(self, name: str, work: Work[T]) -> futures.Future[T]:
+        """Runs `work` in the background if that step has an executor, and otherwise right now."""
+        if name in self.executors:
+            return self.executors[name].submit(work)
+        (future := futures.Future[T]()).set_result(work(self.world, self.poll))
+        return future
 
     @torch.no_grad()
     def _logprobs_and_values(

@@ -35,7 +35,7 @@ class EnvironmentPool:
             for _ in range(count)
         ]
 
-    def recycle(self, entries: list[PoolEntry], is_scored: bool = False) -> None:
+    def recycle(self, entries: list[PoolEntry], is_scored: bool) -> None:
         """Takes back finished episodes' entries. An instance that timed out may still be running, so it is dropped."""
         for entry in entries:
             if not self.reuses or entry.caller.has_timed_out:

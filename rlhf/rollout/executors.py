@@ -1,4 +1,4 @@
-"""Runs sampling and scoring, either on the trainer's thread or on background threads while training continues."""
+"""Runs sampling or scoring on a background thread while training continues."""
 
 import threading
 import time
@@ -15,30 +15,12 @@ T = TypeVar("T")
 Work = Callable[[World, Callable[[], None]], T]  # takes the world, and a function that raises if the work should stop
 
 
-class Executor:
-    """Runs work immediately, on the calling thread."""
-
-    idle_seconds = 0.0  # how long it was idle before the latest work
-
-    def __init__(self, world: World, poll: Callable[[], None]) -> None:
-        self.world, self.poll = world, poll
-
-    def submit(self, work: Work[T]) -> futures.Future[T]:
-        (future := futures.Future[T]()).set_result(work(self.world, self.poll))
-        return future
-
-    def drain(self) -> None:
-        """Waits for all work."""
-
-    def drop_work(self, seconds: float | None = None) -> None:
-        """Cancels all work, and waits up to `seconds` for it to end."""
-
-
-class BackgroundExecutor(Executor):
+class BackgroundExecutor:
     """Every rank runs the same work in the same order, even cancelled work, so their collectives stay in sync."""
 
     def __init__(self, name: str, world: World, timeout: float) -> None:
         self.name, self.world = name, world.twin(timeout)
+        self.idle_seconds = 0.0  # how long it was idle before the latest work
         self._worker: Worker | None = None
 
     def submit(self, work: Work[T]) -> futures.Future[T]:
@@ -65,7 +47,8 @@ class BackgroundExecutor(Executor):
         if self._worker:
             self._worker.submit(lambda: None).result()
 
-    def drop_work(self, seconds: float | None = None) -> None:
+    def drop_work(self, seconds: float | None) -> None:
+        """Cancels all work, and waits up to `seconds` for it to end."""
         if worker := self._worker:
             self._dropped.set()
             futures.wait([worker.submit(lambda: None)], seconds)

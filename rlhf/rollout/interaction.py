@@ -61,9 +61,8 @@ class Interaction:
 
     @property
     def rewards(self) -> list[Reward]:
-        return (
-            [Reward("environment", EnvironmentScorer())] if self.environment and self.environment.gives_rewards else []
-        )
+        gives_rewards = self.environment and self.environment.gives_rewards
+        return [Reward("environment", EnvironmentScorer())] if gives_rewards else []
 
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
         """Resets an environment for each prompt, so that errors show up before any weights load."""
@@ -141,12 +140,11 @@ class Interaction:
         except LeftOut as cause:
             raise InputError(f"{name} cannot take several turns: {cause}. Set `model.chat_format: plain`.") from None
         try:
-            if schemas and not (self.chat.templated and self.chat.template.reads("tools")):
-                raise LeftOut(f"its {self.chat.name} format has no place for their schemas")
             if schemas:
-                self.between.check(
-                    Record([], tools=schemas), [tool_result(schemas[0]["function"]["name"], 0, "Result")]
-                )
+                if not (self.chat.templated and self.chat.template.reads("tools")):
+                    raise LeftOut(f"its {self.chat.name} format has no place for their schemas")
+                result = tool_result(schemas[0]["function"]["name"], 0, "Result")
+                self.between.check(Record([], tools=schemas), [result])
                 self.parse = call_parser(self.chat, schemas)
         except LeftOut as cause:
             raise InputError(

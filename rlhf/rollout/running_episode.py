@@ -149,10 +149,8 @@ class RunningEpisode:
 
     async def _call_tools(self, calls: list[Function], error: str | None) -> None:
         """Runs the calls in order, since a later call may depend on an earlier one."""
-        tools, events = (
-            self.rules.tools | (self.environment.tools if self.environment else {}),
-            self.record.events,
-        )
+        tools = self.rules.tools | (self.environment.tools if self.environment else {})
+        events = self.record.events
         self._observations = [tool_result("error", events["calls"] - 1, error)] if error else []
         for index, call in enumerate(calls, start=events["calls"] - len(calls)):
             text, kind = await answer(call, tools, self.caller)

@@ -128,10 +128,8 @@ class Sampler(Protocol):
             for dialogue, turn, response in zip(ready, turns, found, strict=True):
                 turn.ids, turn.logprobs = response.ids[: turn.limit], response.logprobs[: turn.limit]
                 turn.ending = response.ending if turn.ids == response.ids else "length"
-                turn.text, turn.version = (
-                    self.stops.text(turn.prompt, turn.ids, turn.ending or "length"),
-                    response.version,
-                )
+                turn.text = self.stops.text(turn.prompt, turn.ids, turn.ending or "length")
+                turn.version = response.version
                 waiting.add(dialogue)
             ready = [dialogue for dialogue, goes_on in waiting.answered(is_idle=True) if goes_on]
 

@@ -25,7 +25,9 @@ class StopRules:
             # A token holds at least a byte, so a new match lies within this many tokens of the end.
             start = max(0, len(response) - max(len(string.encode()) for string in self.strings) - 1)
             before = response[:start] or prompt
-            now, earlier = (self._decode(tail, before) for tail in (response[start:], response[start:-1]))
+            tails = response[start:], response[start:-1]
+            # A stop string may be a special token, such as `<|prompter|>`.
+            now, earlier = (self.chat.decode(tail, before, keep_special=True) for tail in tails)
             if any(now.count(string) > earlier.count(string) for string in self.strings):
                 return "stop"
         return "length" if len(response) >= self.max_new_tokens else None
@@ -38,7 +40,3 @@ class StopRules:
         earlier = self.chat.reply_text(response[:-1], prompt)
         fresh = [text.find(string, max(0, len(earlier.rstrip("\ufffd")) - len(string) + 1)) for string in self.strings]
         return text[: min((start for start in fresh if start >= 0), default=len(text))].rstrip()
-
-    def _decode(self, ids: Sequence[int], before: Sequence[int]) -> str:
-        """A stop string may be a special token, such as `<|prompter|>`."""
-        return self.chat.decode(ids, before, keep_special=True)

@@ -41,7 +41,7 @@ from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector
-from rlhf.rollout.executors import BackgroundExecutor, Executor
+from rlhf.rollout.executors import BackgroundExecutor
 from rlhf.rollout.interaction import Interaction, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
@@ -238,7 +238,7 @@ class RLJob(Job[Prompt]):
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision))
         policy = policy if trainee.lazy else policy.to(self.world.device)
-        executors: dict[str, Executor] = {}
+        executors: dict[str, BackgroundExecutor] = {}
         if config.rl.staleness:
             names = ["generate", "score"] if self.servers else ["score"]
             executors = {name: BackgroundExecutor(name, self.world, config.train.timeout) for name in names}

@@ -41,7 +41,7 @@ class Client:
         self._key, self._slots = key or ApiKey(KEY_VARIABLE), asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
         self._http: httpx2.AsyncClient | None = None
 
-    async def ask(self, path: str, body: Json = None, timeout: float | None = None) -> Json:
+    async def ask(self, path: str, body: Json = None) -> Json:
         """Sends a GET, or a POST if there is a body. Returns the response's JSON, or its text."""
         if not self._http:
             self._http = httpx2.AsyncClient(
@@ -49,7 +49,7 @@ class Client:
                 trust_env=not is_loopback(self.address),  # a proxy would see the key
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),  # vLLM hangs up after 5 idle seconds
             )
-        limit = httpx2.Timeout(timeout or self.timeout, connect=min(10, self.timeout))
+        limit = httpx2.Timeout(self.timeout, connect=min(10, self.timeout))
         try:
             async with self._slots:
                 method = "GET" if body is None else "POST"

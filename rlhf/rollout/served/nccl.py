@@ -1,7 +1,7 @@
 """Sends weights from GPU to GPU with vLLM's own sender, so the trainer needs vLLM installed too."""
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from urllib.parse import urlsplit
@@ -47,10 +47,6 @@ class NcclTransfer:
         for client in list(self._senders):
             self._disconnect(client)
 
-    def _tensors(self) -> Iterator[Named]:
-        for (name, tensor), (_, dtype, _) in zip(self._stream, self._declared, strict=True):
-            yield name, tensor.to(self.world.device, dtype)
-
     def _send(self, client: Client, tag: str) -> str:
         """Returns an error message, or an empty string on success."""
         try:
@@ -70,8 +66,20 @@ class NcclTransfer:
                 sender.shutdown()
 
     def _connect(self, client: Client) -> Json:
+        from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
         from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
+
+        transfer = self
+
+        class Source(WeightSource):
+            @cached_property
+            def metadata(self) -> list[ParamMeta]:
+                return [ParamMeta(*each) for each in transfer._declared]
+
+            def iter_full(self) -> Iterator[Named]:
+                for (name, tensor), (_, dtype, _) in zip(transfer._stream, transfer._declared, strict=True):
+                    yield name, tensor.to(transfer.world.device, dtype)
 
         address = urlsplit(client.address)
         with socket.create_connection((address.hostname, address.port or 80), 10) as route:
@@ -82,21 +90,5 @@ class NcclTransfer:
         return NCCLTrainerWeightTransferEngine.trainer_init(
             NCCLTrainerInitInfo(master_address=host, master_port=port, world_size=ranks, rank=0),
             client=HTTPVLLMWeightSyncClient(client.address, client.timeout),
-            source=_weight_source(self._declared, self._tensors),
+            source=Source(),
         )
-
-
-def _weight_source(
-    declared: list[tuple[str, torch.dtype, tuple[int, ...]]], tensors: Callable[[], Iterator[Named]]
-) -> object:
-    from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
-
-    class Source(WeightSource):
-        @cached_property
-        def metadata(self) -> list[ParamMeta]:
-            return [ParamMeta(*each) for each in declared]
-
-        def iter_full(self) -> Iterator[Named]:
-            return tensors()
-
-    return Source()

@@ -13,13 +13,13 @@ import torch
 
 from reward_models.event_loop import gathered
 from rlhf.errors import Diverged, RunError
-from rlhf.models.io.streaming import Gather
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.served.client import Client, Fault
 from rlhf.rollout.served.nccl import NcclTransfer
 from rlhf.rollout.served.weights import FolderTransfer
 from rlhf.types import Floats, Tokens
+from rlhf.world import full_weight
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +64,16 @@ class Pool:
         self._latest: Weights | None = None
         self._in_use: Weights | None = None
 
-    def publish(self, model: LanguageModel, version: int, gather: Gather) -> Weights:
+    def publish(self, model: LanguageModel, version: int) -> Weights:
         """Every rank must call this. The servers load the weights later, in `activate`."""
         if not self._latest or self._latest.version != version:
             with torch.no_grad():
                 logprobs = model([Tokens.of(self.probe[:1], self.probe[1:])]).logprobs(Distribution(model.head.width))
             if not np.isfinite(expected := logprobs.cpu().double().numpy()).all():
-                (error := Diverged("the policy's log-probs are not finite")).on_all_ranks = True
-                raise error
+                raise Diverged.everywhere("the policy's log-probs are not finite")
             self._count += 1
             tag = f"{self._run}-{self._count}"
-            self.transfer.publish(model.model, gather, tag, self._in_use.tag if self._in_use else None)
+            self.transfer.publish(model.model, full_weight, tag, self._in_use.tag if self._in_use else None)
             self._latest = Weights(version, tag, expected, model.head.width)
         return self._latest
 

@@ -16,7 +16,7 @@ from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
 from rlhf.rollout.stops import Ending
-from rlhf.world import World, full_weight
+from rlhf.world import World
 
 
 class ServedSampler(Sampler):
@@ -30,7 +30,7 @@ class ServedSampler(Sampler):
         self.pool = pool
 
     def load_weights(self, model: LanguageModel, version: int) -> None:
-        self.weights, self.version = self.pool.publish(model, version, full_weight), version
+        self.weights, self.version = self.pool.publish(model, version), version
 
     def pinned(self) -> Callable[[World, Callable[[], None]], Sampler]:
         snapshot = copy.copy(self)

@@ -24,8 +24,6 @@ from rlhf.models.io.streaming import (
 from rlhf.rollout.served.client import Client
 from rlhf.world import World
 
-ADAPTER = "rlhf-policy"
-
 Scratch = Callable[[str], AbstractContextManager[Path]]  # provides a temporary folder for the weights with this tag
 
 
@@ -67,7 +65,7 @@ class FolderTransfer:
     def publish(self, model: PreTrainedModel, gather: Gather, tag: str, oldest_needed: str | None) -> None:
         while oldest_needed in self._folders and (oldest := next(iter(self._folders))) != oldest_needed:
             self._folders.pop(oldest)[1].close()
-        stack, weights = ExitStack(), self._weights(model, gather)
+        stack, weights = ExitStack(), (adapter_weights if self.adapter else served_weights)(model, gather)
         folder = self.world.on_main(lambda: stack.enter_context(self.scratch(tag)).absolute())
         self._folders[tag] = folder, stack
 
@@ -87,26 +85,20 @@ class FolderTransfer:
         while self._folders:
             self._folders.popitem()[1][1].close()
 
-    def _weights(self, model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
-        return served_weights(model, gather)
-
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         write_weights(weights, folder, self.dtype)
 
 
 class LoraTransfer(FolderTransfer):
-    adapter = ADAPTER
+    adapter = "rlhf-policy"
 
     def __init__(self, lora: Lora, layout: AdapterLayout, scratch: Scratch, world: World) -> None:
         super().__init__(scratch, torch.float32, world)
         self.lora, self.layout = lora, layout
 
     async def deliver(self, client: Client, tag: str) -> None:
-        request = {"lora_name": ADAPTER, "lora_path": str(self._folders[tag][0]), "load_inplace": True}
+        request = {"lora_name": self.adapter, "lora_path": str(self._folders[tag][0]), "load_inplace": True}
         await client.ask("/v1/load_lora_adapter", request | {"is_3d_lora_weight": bool(self.layout.expert_ranks)})
-
-    def _weights(self, model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
-        return adapter_weights(model, gather)
 
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         tensors = {name: tensor.to("cpu", self.dtype).contiguous() for name, tensor in weights}
