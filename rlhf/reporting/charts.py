@@ -57,29 +57,23 @@ _STYLE: Json = {
 
 def charts(runs: Runs) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that the runs have data for."""
+    rows = [row for own in runs.values() for row in own]
     with matplotlib.rc_context(_STYLE):
-        for title, curves in ({"Reward": _REWARD} | _reward_parts(runs) | _CHARTS).items():
-            if any(x in row and y in row for _, x, y in curves for rows in runs.values() for row in rows):
-                rows = [row for own in runs.values() for row in own]
+        for title, curves in ({"Reward": _REWARD} | _reward_parts(rows) | _CHARTS).items():
+            if any(x in row and y in row for _, x, y in curves for row in rows):
                 axes = _lines(runs, [(eval_label(label, rows), x, y) for label, x, y in curves])
                 if title.startswith("Share"):
                     top = max(axes.dataLim.ymax, 0.01)
                     axes.set_ylim(-0.03 * top, 1.05 * top)
                 yield eval_label(title, rows), _svg(axes)
         prefix = "over_optimised/"
-        for key in dict.fromkeys(
-            key for rows in runs.values() for row in rows for key in row if key.startswith(prefix)
-        ):
-            yield (
-                f"Trained reward and {key.removeprefix(prefix)}, against KL",
-                _svg(_over_optimisation(runs, key.removeprefix(prefix))),
-            )
+        for name in dict.fromkeys(key.removeprefix(prefix) for row in rows for key in row if key.startswith(prefix)):
+            yield f"Trained reward and {name}, against KL", _svg(_over_optimisation(runs, name))
         yield "Where the time went (seconds)", _svg(_time(runs))
 
 
-def _reward_parts(runs: Runs) -> dict[str, Curves]:
+def _reward_parts(rows: list[Metrics]) -> dict[str, Curves]:
     """A chart for each reward, since their scales differ. A lone reward that equals the total needs none."""
-    rows = [row for rows in runs.values() for row in rows]
     parts = [
         (key.removeprefix(f"{side}/parts/"), value == row.get(f"{side}/mean"))
         for row in rows

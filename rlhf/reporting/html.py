@@ -1,6 +1,5 @@
 """report.html: curves, samples and rollouts in one file that needs no network and runs no script."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,18 +25,17 @@ HEADLINES = {
     "eval/kendall_tau": "Kendall's tau",
     "eval/longer_accuracy": "Pick-the-longer accuracy",
 }
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=jinja2.select_autoescape(["html.jinja"]),
+    trim_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters["number"] = "{:.4g}".format
 
 
 def render(template: str, **values: object) -> str:
-    return redact(_template(template).render(values))
-
-
-@functools.cache
-def _template(name: str) -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=name.endswith(".html.jinja"), trim_blocks=True)
-    environment.filters["number"] = lambda value: f"{value:.4g}"
-    return environment.get_template(name)
+    return redact(_TEMPLATES.get_template(template).render(values))
 
 
 def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
@@ -63,8 +61,7 @@ def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool =
         }
         for name, folder in zip(names, folders, strict=True)
     ]
-    page = render("report.html.jinja", runs=runs, charts=list(charts(metrics)))
-    write_text(path, page)
+    write_text(path, render("report.html.jinja", runs=runs, charts=list(charts(metrics))))
 
 
 def _first_alarms(metrics: list[Metrics]) -> dict[str, float]:
@@ -77,9 +74,8 @@ def _samples_by_evaluation(folder: RunFolder) -> dict[str, list[dict[str, Json]]
     """The same first few prompts, at a few evenly spaced evaluations."""
     by_step = defaultdict(list)
     for sample in read_lines(folder.samples):
-        by_step[f"Iteration {sample['iteration']}" if "iteration" in sample else f"Step {sample['step']}"].append(
-            sample
-        )
+        label = f"Iteration {sample['iteration']}" if "iteration" in sample else f"Step {sample['step']}"
+        by_step[label].append(sample)
     steps = list(by_step)
     chosen = [steps[round(i * (len(steps) - 1) / (_EVALUATIONS - 1))] for i in range(_EVALUATIONS)] if steps else []
     shown = min([_PROMPTS, *(len(by_step[step]) for step in chosen)])

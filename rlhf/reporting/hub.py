@@ -30,8 +30,8 @@ _CARD_AND_LICENSES = re.compile(r"README\.md|(LICEN[CS]E|NOTICE|USE_POLICY)(\.md
 _LOG_IN = "Run `hf auth login` with one that can write"
 
 
-def check_login(repo: str | None = None, private: bool = False) -> None:
-    """Given `repo`, also checks that the token may write to it, and that a `private` model would stay private."""
+def check_login(repo: str, private: bool) -> None:
+    """Checks that the token may write to `repo`, and that a `private` model would stay private."""
     if not get_token():
         raise InputError("`hub.repo` is set, but there is no Hub login. Run `hf auth login`, or set HF_TOKEN.")
     try:
@@ -45,13 +45,11 @@ def check_login(repo: str | None = None, private: bool = False) -> None:
         log.warning("The Hub login could not be checked (%s). If the push fails, the model stays here.", brief(error))
 
 
-def _check_access(api: HfApi, repo: str | None, private: bool) -> None:
+def _check_access(api: HfApi, repo: str, private: bool) -> None:
     account = api.whoami()
     token = account.get("auth", {}).get("accessToken", {})
     if token.get("role") == "read" or _write_scopes(token) == set():
         raise InputError(f"Your Hub token can only read. {_LOG_IN}.")
-    if not repo:
-        return
     repo = repo if "/" in repo else f"{account['name']}/{repo}"
     try:
         existing = api.model_info(repo)
@@ -117,7 +115,7 @@ def _user_name() -> str | None:
     return None
 
 
-def push(model: Path, repo: str, private: bool) -> str:
+def push(model: Path, repo: str, private: bool) -> None:
     files = _model_files(model)
     retry = f"The model is safe in {model}. Retry with: rlhf push {shlex.quote(str(model))} --repo {repo}"
     retry += "" if private else " --public"
@@ -148,7 +146,6 @@ def push(model: Path, repo: str, private: bool) -> str:
     if is_private and not private:
         log.warning("%s was private and stays so. Make it public in its settings on the Hub.", url.repo_id)
     log.info("Pushed to %s", url)
-    return str(url)
 
 
 def _model_files(model: Path) -> dict[str, Path]:

@@ -75,7 +75,7 @@ class Ledger:
 
     def claim(self, file: Path) -> Path:
         self.require(file)
-        self._save({self._key(file): None})
+        self.add(file)
         return file
 
     def create(self, file: Path) -> None:
@@ -83,7 +83,7 @@ class Ledger:
             self.claim(file).touch()
 
     def add(self, file: Path) -> None:
-        """Lists a file that a library has just created under a name that it chose."""
+        """Lists a file without checking whose it is, as when a library has just created it."""
         self._save({self._key(file): None})
 
     def write(self, file: Path, text: str) -> None:

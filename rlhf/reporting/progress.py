@@ -24,10 +24,8 @@ class TerminalProgress:
         self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task(round_name, total=rounds, completed=done)
 
-    @contextmanager
-    def showing(self) -> Iterator[None]:
-        with self._bar:
-            yield
+    def showing(self) -> Progress:
+        return self._bar
 
     def update(self, done: int, metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         self._bar.update(self._task, completed=done)

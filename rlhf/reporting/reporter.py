@@ -16,7 +16,7 @@ from rlhf.reporting.html import write_report
 from rlhf.reporting.progress import NotebookProgress, TerminalProgress
 from rlhf.reporting.rollout_log import RolloutLog
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.reporting.trackers import TensorBoard, Tracker, Wandb, new_run_id
+from rlhf.reporting.trackers import TensorBoard, Wandb, new_run_id
 from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Reporter:
     def __init__(self, config: Config, active: bool) -> None:
         self.config, self.active, self.folder = config, active, RunFolder(config.output_dir)
         self.run_id = new_run_id()
-        self._trackers: list[Tracker] = []
+        self._trackers: list[Wandb | TensorBoard] = []
         self._rollouts = RolloutLog(self.folder)
         self._pending_writes: deque[Callable[[], None]] = deque()
 
@@ -86,7 +86,7 @@ class Reporter:
         with suppress(FileError):
             self.flush()
 
-    def _call_trackers(self, call: Callable[[Tracker], None]) -> None:
+    def _call_trackers(self, call: Callable[[Wandb | TensorBoard], None]) -> None:
         for tracker in list(self._trackers):
             try:
                 call(tracker)
@@ -94,7 +94,7 @@ class Reporter:
                 log.warning("%s failed (%s), so the run no longer logs to it.", type(tracker).__name__, brief(error))
                 self._trackers.remove(tracker)
 
-    def print_outcome(self, last_step: float = math.inf) -> None:
+    def print_outcome(self, last_step: int) -> None:
         """Prints the samples and metrics before and after training, up to the exported model's `last_step`."""
         if not self.active:
             return

@@ -7,7 +7,6 @@ import uuid
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol
 
 from rlhf.config.schema import Config, Tracking
 from rlhf.errors import InputError, Problems, brief
@@ -17,12 +16,6 @@ from rlhf.reporting.shared_settings import shared_settings
 from rlhf.types import Json, Metrics
 
 log = logging.getLogger(__name__)
-
-
-class Tracker(Protocol):
-    def record(self, step: int, metrics: Metrics, samples: list[dict[str, Json]]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 def check_trackers(settings: Tracking) -> None:

@@ -1,7 +1,6 @@
 """The checks. Each returns a short description of its result, or raises."""
 
 import functools
-import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rlhf.api import train
+from rlhf.api import Result, train
 from rlhf.backends.base import Backend
 from rlhf.config import load_config
 from rlhf.errors import RunError
@@ -86,8 +85,7 @@ class Checks:
         return found
 
     def _trainer(self, name: str, trainer: str, changes: Mapping[str, Json]) -> str:
-        run = self._train(name, trainer, changes)
-        last = json.loads(run.metrics.read_text(encoding="utf-8").splitlines()[-1])
+        last = self._train(name, trainer, changes).metrics[-1]
         if not last.get("grad_norm") or last["guards/rollbacks"]:
             raise RunError("its last step had no finite gradient")
         if (drift := last.get("policy/sampler_drift", 0)) > TOLERANCE:
@@ -98,16 +96,15 @@ class Checks:
         changes = {"train.deterministic": True}
         self._train("resumed", "rl", changes | {"rl.iterations": 1})
         runs = self._train("resumed", "rl", changes | {"train.resume": True}), self._train("unbroken", "rl", changes)
-        resumed, unbroken = (load_file(run.model / "model.safetensors") for run in runs)
+        resumed, unbroken = (load_file(RunFolder(run.run_dir).model / "model.safetensors") for run in runs)
         if gap := max(float((resumed[name] - unbroken[name]).abs().max()) for name in unbroken):
             raise RunError(f"the weights differ by up to {gap:.1e} from an unbroken run's")
         return "bit for bit"
 
-    def _train(self, name: str, trainer: str, changes: Mapping[str, Json]) -> RunFolder:
-        model = self._model("llama")
+    def _train(self, name: str, trainer: str, changes: Mapping[str, Json]) -> Result:
         settings: dict[str, Json] = {
             "output_dir": str(self.folder / name),
-            "model": {"name": model},
+            "model": {"name": self._model("llama")},
             "train": {"batch_size": 4, "max_tokens": 64, "max_steps": None if trainer == "rl" else 4},
             "optimizer": {"lr": 1e-4},
             "sampling": {"max_prompt_tokens": 48, "max_new_tokens": 8},
@@ -116,10 +113,9 @@ class Checks:
         }
         rows = _ROWS[{"dpo": "rm", "distill": "sft"}.get(trainer, trainer)]
         reward = _distinct_characters if trainer == "rl" else None
-        result = train(
+        return train(
             settings, trainer=trainer, overrides=changes, prompts=rows[4:], eval_prompts=rows[:4], rewards=reward
         )
-        return RunFolder(result.run_dir)
 
     def _model(self, family: str) -> str:
         if not (folder := self.folder / family).exists():

@@ -5,7 +5,6 @@ import json
 import platform
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import TypedDict
 
 from rlhf import __version__
 from rlhf.backends import backend_for
-from rlhf.backends.base import Backend
 from rlhf.errors import RunError, brief, printable
 from rlhf.reporting.console import hide_library_bars
 from rlhf.selftest import speed
@@ -32,29 +30,14 @@ class Outcome(TypedDict):
 
 def print_selftest(as_json: bool) -> None:
     """Raises `RunError` after printing, if a check failed."""
-    backend, checks, figures = backend_for(), [], Metrics()
-    machine = {"device": backend.name, "hardware": backend.matmul_name(), "versions": _versions()}
+    backend, outcomes, figures = backend_for(), [], Metrics()
+    hardware, versions = backend.matmul_name(), _versions()
     if not as_json:
-        print(
-            f"{backend.name} ({machine['hardware']}), {backend.total_memory() / 2**30:.0f} GiB, {platform.platform()}"
-        )
-        print(", ".join(f"{name} {version}" for name, version in _versions().items()))
-    for check in outcomes(backend, figures):
-        checks.append(check)
-        if not as_json:
-            print(printable(f"{'ok' if check['ok'] else 'FAILED':7}{check['name']:24}{check['detail']}"), flush=True)
-    failed = [check["name"] for check in checks if not check["ok"]]
-    if as_json:
-        print(json.dumps(machine | {"ok": not failed, "checks": checks, "speed": figures}))
-    if failed:
-        raise RunError(f"These checks failed: {', '.join(failed)}. Please paste this output into a bug report.")
-
-
-def outcomes(backend: Backend, figures: Metrics) -> Iterator[Outcome]:
-    """Runs each check. The benchmark comes last, and fills `figures`."""
+        print(f"{backend.name} ({hardware}), {backend.total_memory() / 2**30:.0f} GiB, {platform.platform()}")
+        print(", ".join(f"{name} {version}" for name, version in versions.items()))
 
     def benchmark() -> str:
-        figures.update(speed.measure(backend, speed.workload_for(backend)))
+        figures.update(speed.measure(backend))
         return (
             "a Llama of {parameters:,} weights decodes {decode_tokens_per_second:,.0f} tokens/s "
             "({decode_times_transformers:.1f} times transformers, {decode_share_of_bandwidth:.0%} of "
@@ -66,7 +49,15 @@ def outcomes(backend: Backend, figures: Metrics) -> Iterator[Outcome]:
     with tempfile.TemporaryDirectory() as folder:
         checks = Checks(backend, Path(folder))
         for name, check in [*checks.of_paths(), *checks.of_trainers(), ("speed", benchmark)]:
-            yield _outcome(name, check)
+            outcomes.append(outcome := _outcome(name, check))
+            if not as_json:
+                print(printable(f"{'ok' if outcome['ok'] else 'FAILED':7}{name:24}{outcome['detail']}"), flush=True)
+    failed = [outcome["name"] for outcome in outcomes if not outcome["ok"]]
+    if as_json:
+        machine = {"device": backend.name, "hardware": hardware, "versions": versions}
+        print(json.dumps(machine | {"ok": not failed, "checks": outcomes, "speed": figures}))
+    if failed:
+        raise RunError(f"These checks failed: {', '.join(failed)}. Please paste this output into a bug report.")
 
 
 def _outcome(name: str, check: Check) -> Outcome:

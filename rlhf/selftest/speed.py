@@ -35,12 +35,9 @@ class Workload:
 LLAMA_1B, SMALL = Workload(2048, 16, 128256, 32, 64), Workload(512, 4, 8192, 8, 24)
 
 
-def workload_for(backend: Backend) -> Workload:
-    return LLAMA_1B if backend.has_own_memory and backend.total_memory() > 32 << 30 else SMALL
-
-
-def measure(backend: Backend, load: Workload) -> Metrics:
+def measure(backend: Backend) -> Metrics:
     """Training is the forward and the backward pass, with no optimizer step."""
+    load = LLAMA_1B if backend.has_own_memory and backend.total_memory() > 32 << 30 else SMALL
     device, precision = backend.device, Precision([*backend.fast_precisions(), "fp32"][0])
     dtype = precision.dtype if precision.dtype.is_floating_point else torch.float32
     config = transformers.LlamaConfig(
