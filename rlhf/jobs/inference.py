@@ -21,7 +21,7 @@ from rlhf.models.weights.precision import FP32, Precision, choose, error_of
 from rlhf.plugins import import_callable
 from rlhf.rollout.interaction import Interaction, roll_out, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
-from rlhf.rollout.sampling import Response, Sampler
+from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Prompt, Tokens
 
@@ -80,12 +80,8 @@ class InferenceModel:
         batch = [Tokens.of(ids[:1], ids[1 : self.description.context]) for ids in probe_texts(self.chat)]
         return model(batch).logprobs(Distribution(model.vocabulary))
 
-    def respond(self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator]) -> list[Response]:
-        self.sampler.load_weights(self.model, 0)
-        return self.sampler.generate(prompts, generators, lambda: None)
-
     def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
-        """Like `respond`, with the config's tools and environment."""
+        """Samples one episode for each prompt, with the config's tools and environment."""
         self.sampler.load_weights(self.model, 0)
         return roll_out(self.sampler, self.interaction, prompts, generators)[0]
 

@@ -14,13 +14,13 @@ from rlhf.algorithms.base import Algorithm
 from rlhf.config.schema import Config, Sampling
 from rlhf.config.show import public_values
 from rlhf.config.trainers import TRAINERS
-from rlhf.data.corpus import Corpus, Examples, Source
+from rlhf.data.corpus import Corpus, Examples
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.preflight import machine
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
-from rlhf.jobs.preflight.early_checks import Given, RunData, check_early, data_sources
+from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
 from rlhf.jobs.preflight.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
@@ -99,13 +99,17 @@ class Job(ABC, Generic[E]):
         """Whether a model's weights stay in their files until they are sharded across the ranks."""
         return self.engine_choice.shards_weights and can_pack(description.config)
 
+    def chat_format_of(self, description: Description) -> ChatFormat:
+        model, has_conversations = self.config.model, self.corpus.has_conversations
+        return description.chat_format(model.chat_format, has_conversations, model.added_tokens, model.template_options)
+
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
         """Loads whatever else the method needs."""
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
         """Returns the model as it was before training, for a rollback when there is no checkpoint."""
-        return trainee.reloaded()
+        return trainee.fresh_copy().trainable()
 
     def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
         """Returns what a checkpoint needs to load as a model without the data. Every rank must call this."""
@@ -188,7 +192,6 @@ class Job(ABC, Generic[E]):
         return costs.Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
 
     def memory_advice(self, ran_out: bool = False) -> str:
-        """Suggests settings with which the run would fit in memory."""
         sizes = {self.config.model.lora is None: self.size}
 
         def estimate(config: Config) -> costs.Estimate:
@@ -210,9 +213,6 @@ class Job(ABC, Generic[E]):
     def rounds(self) -> int:
         settings = self.config.train
         return min(int(settings.epochs * len(self.train) / settings.batch_size) + 1, settings.max_steps or 2**62)
-
-    def sources(self) -> list[Source]:
-        return data_sources(self.name, self.config, self.given, self.corpus.rules)
 
     def _find_checkpoint(self, problems: Problems) -> Checkpoint | None:
         with problems.collect():
@@ -236,12 +236,7 @@ class Job(ABC, Generic[E]):
             self.engine_choice.check_model(self.description.config, self.trainer.allows_pipeline)
         if hasattr(self, "description"):
             with problems.collect():
-                self.chat = self.description.chat_format(
-                    settings.chat_format,
-                    self.corpus.has_conversations,
-                    settings.added_tokens,
-                    settings.template_options,
-                )
+                self.chat = self.chat_format_of(self.description)
                 self._note_unused_template()
 
     def _fill_in_defaults(self, problems: Problems) -> tuple[Config, list[Choice]] | None:

@@ -19,16 +19,15 @@ from rlhf.errors import BadSettings, FileError, InputError, RunError, add_to, br
 from rlhf.intervals import beats_clearly
 from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
-from rlhf.jobs.preflight.early_checks import Given, RunData
+from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
-from rlhf.jobs.preflight.path_check import NEW_TOKENS, PathCheck, Probe
+from rlhf.jobs.preflight.path_check import NEW_TOKENS, Probe, agree_on_paths, check_paths
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.io.prompting import Prompting
 from rlhf.models.io.trained import model_prefix
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.weights.precision import Precision
 from rlhf.reporting import hub
 from rlhf.reporting.card import model_card
 from rlhf.reporting.console import hide_library_bars
@@ -121,8 +120,9 @@ def load(job: Job) -> Trainee:
     return trainee
 
 
-def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -> Probe:
-    config, text = job.config, max(job.probe_texts(), key=len)
+def _probe(job: Job, trainee: Trainee, model: LanguageModel | ScalarModel) -> Probe:
+    model = trainee.first_layers(job.world.device) if trainee.lazy else model
+    config, precision, text = job.config, trainee.precision, max(job.probe_texts(), key=len)
     text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
     return Probe(model, precision, text, job.chat, config.optimizer, job.local_sampling, job.compares_distributions)
 
@@ -130,11 +130,11 @@ def _probe(job: Job, precision: Precision, model: LanguageModel | ScalarModel) -
 def assemble(job: Job, trainee: Trainee) -> Loop:
     config, world, checkpoint = job.config, job.world, job.checkpoint
     identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
-    check = PathCheck(world, partial(_probe, job, trainee.precision))
-    trainee.before_use = lambda model: check.run(trainee.first_layers(world.device) if trainee.lazy else model)
+    verdicts: dict[str, str | None] = {}
+    trainee.before_use = lambda model: verdicts.update(check_paths(world.backend, _probe(job, trainee, model)))
     algorithm = world.locally(lambda: job.build(trainee))
     algorithm.evaluates_on_training_data = not job.held_out or job.corpus.evaluates_on_training_data
-    paths = check.agree()
+    paths = agree_on_paths(world, verdicts)
     if checkpoint:
         resume.check_identity(checkpoint, identity)
         if config.train.deterministic and (before := checkpoint.fast_paths(paths)) != paths:
@@ -208,7 +208,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
 
     @explain_file_errors(f"The model {folder.model} could not be written")
     def write() -> None:
-        datasets = [source.spec for source in job.sources()]
+        datasets = [source.spec for source in data_sources(job.name, job.config, job.given, job.corpus.rules)]
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change, Prompting.of(job.config, job.name, job.corpus.system), stream)
             loader = job.description.loader(job.trainer.trains_classifier)

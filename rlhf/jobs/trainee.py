@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlhf.backends import backend_for
@@ -140,9 +140,6 @@ class Trainee:
             tuning.use_gradient_checkpointing(self.model)
         self.before_use(wrapped := self._wrap(self.model, self.precision))
         return wrapped
-
-    def reloaded(self) -> nn.Module:
-        return self.fresh_copy().trainable()
 
     def fresh_copy(self) -> "Trainee":
         """Loads the starting model again, on the CPU."""

@@ -21,10 +21,9 @@ from rlhf.intervals import rate_with_interval
 from rlhf.jobs.inference import InferenceModel
 from rlhf.jobs.preflight.defaults import stops_at_cuts
 from rlhf.jobs.scoring import Scoring
-from rlhf.models.io.checkpoint import checkpoint_at
+from rlhf.models.io.checkpoint import checkpoint_at, checkpoints_in
 from rlhf.models.weights.precision import Precision, candidates
 from rlhf.reporting.console import console, print_table
-from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.types import Json, as_line
 
 log = logging.getLogger(__name__)
@@ -101,11 +100,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         "greedy": config.eval_sampling.top_k == 1,
         **{key: None if value is None else float(value) for key, value in metrics.items()},
         **(pass_rates(scores, [prompt.record.opening for prompt in prompts], rule) if count else {}),
-        **(
-            {"episodes": [_episode(*pair) for pair in list(zip(samples, scores, strict=True))[:_SHOWN]]}
-            if config.has_turns
-            else {}
-        ),
+        **({"episodes": list(map(_episode, samples[:_SHOWN], scores))} if config.has_turns else {}),
     }
 
 
@@ -171,10 +166,9 @@ def _training_precision(model: InferenceModel, scoring: Scoring) -> Precision | 
     """Returns the run's precision, since another would sample other tokens. None if it is unknown or unavailable."""
     folder = Path(model.description.name)
     with suppress(InputError):
-        run_checkpoints = Checkpoints(folder.parent / "checkpoints").paths() if folder.name == "model" else []
+        run_checkpoints = checkpoints_in(folder.parent / "checkpoints") if folder.name == "model" else []
         if checkpoint := checkpoint_at(next(iter(run_checkpoints), folder)):
             saved = Precision(**checkpoint.state["precision"])
-            return (
-                saved if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights) else None
-            )
+            if saved in candidates(scoring.config.model, scoring.world.device, saved.half_weights):
+                return saved
     return None

@@ -25,8 +25,6 @@ from rlhf.reporting.run_folder import RunFolder
 from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.world import World
 
-_CPU = World(torch.device("cpu"))
-
 
 def find_checkpoint(source: Path) -> Checkpoint:
     """Returns the checkpoint at `source`, or for a run folder, the one that its `train.export` selects."""
@@ -47,7 +45,7 @@ def export_checkpoint(checkpoint: Checkpoint, output: Path, base: str | None = N
     trained = as_trained(checkpoint, config)
     with filling(output) as folder:
         trainee = Trainee(config, trained.start, trained.scores, [Precision(**checkpoint.state["precision"])])
-        trainee.settle_precision([], _CPU, measure=False)
+        trainee.settle_precision([], World(torch.device("cpu")), measure=False)
         trainee.trainable()
         trained.load_into(trainee.model)
         trainee.export(folder, partial(_finish_reward_model, trained) if trained.scores else None, trained.prompting)

@@ -38,7 +38,6 @@ class Selection:
     seen: dict[str, None] = field(default_factory=dict)  # the digests of what was kept, in order
 
     def choose(self, group: Sequence[Scored]) -> list[Scored]:
-        """Returns the responses to keep among those to one prompt."""
         kept: list[Scored] = []
         for sample, score in sorted(group, key=lambda pair: -pair.score.total) if self.keep_best else group:
             if reason := self._reason_to_drop(sample, score, len(kept)):
@@ -84,7 +83,7 @@ class Selection:
 
 
 def generate_samples(
-    name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None = None
+    name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None
 ) -> None:
     """Writes `count` responses to each of `limit` prompts. An existing `output` must be this request's, unfinished."""
     scoring = Scoring([name], config.model_copy(update={"rewards": config.trained_rewards}))

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlhf.errors import FileError, InputError, RunError, add_to, explain_file_errors
@@ -16,9 +16,8 @@ _SCRATCH = "rlhf-export.partial"
 def check_is_free(output: Path) -> None:
     if os.path.lexists(output) and (not output.is_dir() or set(output.iterdir()) - _leftovers(output)):
         raise InputError(f"{output} is there already. Give --output a new or empty folder.")
-    if not (nearest := next(path for path in (output, *output.parents) if path.exists())).is_dir() or not os.access(
-        nearest, os.W_OK
-    ):
+    nearest = next(path for path in (output, *output.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(
             f"--output {output} cannot be written, since {nearest} is not a writable folder. Choose another."
         )
@@ -29,7 +28,10 @@ def filling(output: Path) -> Iterator[Path]:
     """Yields a scratch folder, whose files move to `output` once all are written."""
     is_new, scratch = not output.exists(), output / _SCRATCH
     try:
-        with explain_file_errors(f"{output} could not be written"), _locked(scratch):
+        with explain_file_errors(f"{output} could not be written"), ExitStack() as stack:
+            busy = f"Another export is writing to {output}. Choose another --output."
+            stack.enter_context(locked(scratch / "lock", busy))
+            stack.callback(_remove, {scratch})
             _remove(_leftovers(output) - {scratch} | {scratch / "model"})
             (folder := scratch / "model").mkdir()
             yield folder
@@ -44,15 +46,6 @@ def filling(output: Path) -> Iterator[Path]:
         with suppress(OSError):  # it is not empty
             if is_new:
                 output.rmdir()
-
-
-@contextmanager
-def _locked(scratch: Path) -> Iterator[None]:
-    with locked(scratch / "lock", f"Another export is writing to {scratch.parent}. Choose another --output."):
-        try:
-            yield
-        finally:
-            _remove({scratch})
 
 
 def _move_all(folder: Path, output: Path) -> None:

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlhf.errors import InputError, RunError, add_to, explain_file_errors
@@ -54,15 +54,10 @@ class ResumableOutput:
 @contextmanager
 def resumable_output(path: Path, digest: str) -> Iterator[ResumableOutput]:
     lock = path.with_name(f".{path.name}.lock")
-    with (
-        explain_file_errors(),
-        locked(lock, f"Another command is writing to {path}. Stop it, or give another --output."),
-    ):
-        try:
-            with _writing(path, digest) as output:
-                yield output
-        finally:
-            lock.unlink(missing_ok=True)
+    with explain_file_errors(), ExitStack() as stack:
+        stack.enter_context(locked(lock, f"Another command is writing to {path}. Stop it, or give another --output."))
+        stack.callback(lock.unlink, missing_ok=True)
+        yield stack.enter_context(_writing(path, digest))
 
 
 @contextmanager

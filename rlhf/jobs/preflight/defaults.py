@@ -128,13 +128,9 @@ class Defaults:
             is_large = trainer.maximizes_reward and Size.of(self.description.config, config.model).total >= _LARGE_MODEL
             rate, what = (1e-6, " of a model of 1B or more") if is_large else (1e-5, "")
             if config.model.lora:
-                self._choose(
-                    "optimizer.lr",
-                    (1e-5 if is_large else 1e-4) if trainer.maximizes_reward else 2e-4,
-                    f"for LoRA adapters{what}",
-                )
-            else:
-                self._choose("optimizer.lr", rate, f"for the pretrained weights{what}")
+                rate = (1e-5 if is_large else 1e-4) if trainer.maximizes_reward else 2e-4
+            weights = "LoRA adapters" if config.model.lora else "the pretrained weights"
+            self._choose("optimizer.lr", rate, f"for {weights}{what}")
         has_critic = trainer.samples and config.rl.objective.uses_critic
         if has_critic or trainer.trains_classifier:
             rate = self.config.optimizer.lr

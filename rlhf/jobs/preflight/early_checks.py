@@ -81,7 +81,7 @@ def check_early(trainer: str, config: Config, given: Given, rules: int | None = 
     return RunData(corpus, pretraining)
 
 
-def data_sources(trainer: str, config: Config, given: Given, rules: int = RULES) -> list[Source]:
+def data_sources(trainer: str, config: Config, given: Given, rules: int) -> list[Source]:
     sources = [Source(spec) for spec in config.datasets if given.data is None or spec.use == "eval"]
     if given.data is not None:
         spec = Dataset(path="the given data", use="both" if given.eval_data is None else "train")
@@ -116,11 +116,8 @@ def _check_reward_uses(config: Config, problems: Problems) -> None:
 
 
 def _check_model_folders(trainer: str, config: Config, given: Given, problems: Problems) -> None:
-    names = [
-        config.model.name,
-        config.model.tokenizer,
-        config.distill.teacher if "distill" in TRAINERS[trainer].settings else None,
-    ]
+    teacher = config.distill.teacher if "distill" in TRAINERS[trainer].settings else None
+    names = [config.model.name, config.model.tokenizer, teacher]
     if TRAINERS[trainer].samples:
         rewards = [spec for spec in config.rewards if is_main_process() or not spec.runs_on_main]
         names += [config.rl.critic, *(name for spec in rewards for name in spec.model_names)]

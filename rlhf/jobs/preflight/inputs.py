@@ -11,6 +11,7 @@ from transformers.utils import find_adapter_config_file
 
 from rlhf.config.paths import code_references
 from rlhf.config.schema import Config
+from rlhf.config.secrets import leaves
 from rlhf.config.show import public_values
 from rlhf.data.corpus import Corpus
 from rlhf.errors import InputError
@@ -53,15 +54,9 @@ def _inputs(config: Config, clears: bool) -> Iterator[Path]:
             yield from [path, *path.rglob("*")] if clears else [path]
     code = code_references(config)
     arguments = [config.environment_args, *(getattr(reward, "args", {}) for reward in config.rewards)]
-    for name in (*(reference.rpartition(":")[0] for reference in code), *_texts(arguments)):
+    texts = [value for _, value in leaves(arguments) if isinstance(value, str)]
+    for name in (*(reference.rpartition(":")[0] for reference in code), *texts):
         yield from _existing(name)
-
-
-def _texts(value: Json) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
 
 
 def _model_files(name: str) -> Iterator[Path]:

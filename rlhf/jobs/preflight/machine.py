@@ -94,7 +94,7 @@ def allowed_precisions(
     return engine.supported_precisions(options, settings)
 
 
-def report_memory(estimate: costs.Estimate, world: World, advice: Callable[[], str] = str) -> None:
+def report_memory(estimate: costs.Estimate, world: World, advice: Callable[[], str]) -> None:
     log.info(estimate.summary(world.backend.has_own_memory))
     shortfalls = [
         f"about {needed / costs.GIB:.0f} GiB of {place} memory and has {present / costs.GIB:.0f}"

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -188,32 +188,28 @@ def verdicts(backend: Backend, probe: Probe) -> dict[str, str | None]:
     return {name: cause for name, cause in found.items() if cause or name in reached}
 
 
-class PathCheck:
-    """The check at the start of a run. `run` is local to a rank, and every rank must call `agree`."""
+def check_paths(backend: Backend, probe: Probe) -> dict[str, str | None]:
+    """Switches off what fails on this rank, and returns the verdicts for `agree_on_paths`."""
+    found = verdicts(backend, probe)
+    for name in filter(found.get, found):
+        backend.switch_off(name)
+    probe.check_sampler()
+    return found
 
-    def __init__(self, world: World, probe: Callable[[LanguageModel | ScalarModel], Probe]) -> None:
-        self.world, self.probe = world, probe
-        self.found: dict[str, str | None] = {}
 
-    def run(self, model: LanguageModel | ScalarModel) -> None:
-        self.found = verdicts(self.world.backend, probe := self.probe(model))
-        for name in filter(self.found.get, self.found):
-            self.world.backend.switch_off(name)
-        probe.check_sampler()
-
-    def agree(self) -> list[str]:
-        """Switches off what failed on any rank. Returns the paths that the run uses."""
-        everywhere, backend = self.world.gather(self.found), self.world.backend
-        faults = {name: (rank, cause) for rank, own in enumerate(everywhere) for name, cause in own.items() if cause}
-        for name, (rank, cause) in faults.items():
-            backend.switch_off(name)
-            log.warning(
-                "The fast path `%s` is switched off: %s%s. The run continues with the slower reference code. Please "
-                "report this with the output of `rlhf selftest`.",
-                name,
-                cause,
-                f" on rank {rank}" if self.world.size > 1 else "",
-            )
-        used = [name for name in backend.fast_paths() if any(name in own for own in everywhere)]
-        log.info("Fast paths: %s.", ", ".join(used) or "none")
-        return used
+def agree_on_paths(world: World, found: dict[str, str | None]) -> list[str]:
+    """Switches off what failed on any rank, and returns the paths that the run uses. Every rank must call this."""
+    everywhere, backend = world.gather(found), world.backend
+    faults = {name: (rank, cause) for rank, own in enumerate(everywhere) for name, cause in own.items() if cause}
+    for name, (rank, cause) in faults.items():
+        backend.switch_off(name)
+        log.warning(
+            "The fast path `%s` is switched off: %s%s. The run continues with the slower reference code. Please "
+            "report this with the output of `rlhf selftest`.",
+            name,
+            cause,
+            f" on rank {rank}" if world.size > 1 else "",
+        )
+    used = [name for name in backend.fast_paths() if any(name in own for own in everywhere)]
+    log.info("Fast paths: %s.", ", ".join(used) or "none")
+    return used

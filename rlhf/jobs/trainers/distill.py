@@ -27,10 +27,7 @@ class DistillJob(Job[Tokens]):
             raise InputError("No teacher is set. Give `--distill.teacher`, a folder or a Hub id.")
         self.teacher = describe(name)
         loading.check_family(self.teacher, scores=False)
-        settings = self.config.model
-        self.teacher.chat_format(
-            settings.chat_format, self.corpus.has_conversations, settings.added_tokens, settings.template_options
-        )
+        self.chat_format_of(self.teacher)
         if self.teacher.tokenizer.get_vocab() != self.chat.tokenizer.get_vocab():
             raise InputError(
                 f"The teacher {name} and the student {self.config.model.name} have different vocabularies, so their "

@@ -158,12 +158,8 @@ class RLJob(Job[Prompt]):
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
         if self.given.metric_fn:
             with problems.collect():
-                self.metric_fn = MetricFunction(
-                    self.given.metric_fn,
-                    self.chat.tokenizer,
-                    self.corpus.columns,
-                    any(getattr(reward, "append_eos", False) for reward in config.rewards),
-                )
+                append_eos = any(getattr(reward, "append_eos", False) for reward in config.rewards)
+                self.metric_fn = MetricFunction(self.given.metric_fn, self.chat.tokenizer, columns, append_eos)
         if (address := config.rl.reference_triton) and config.uses_reference:
             with problems.collect():
                 self.served_reference = TritonReference(
@@ -280,7 +276,7 @@ class RLJob(Job[Prompt]):
         return Evaluator(config, prompts, collector, self.metric_fn, stops_at_cuts(self.choices, config, self.chat))
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
-        return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]
+        return Policy(super().starting_model(trainee), self._critic(trainee.precision))  # type: ignore[arg-type]
 
     def _reference(self, trainee: Trainee) -> Reference:
         offload = self.config.memory.offload_reference

@@ -88,15 +88,6 @@ class Servers:
         return max(len(self.config.sampling.stop), len(self.config.eval_sampling.stop))
 
     @property
-    def _oldest_release(self) -> tuple[tuple[int, int], str]:
-        """The oldest vLLM release that works, and the feature that requires it."""
-        if self.sync_method == "nccl":
-            return (0, 33), "`server_weights: nccl`"
-        if self.sync_method == "lora" and self.description.config.model_type.startswith("qwen3_5"):
-            return (0, 33), "an adapter on this model"
-        return (0, 32), "updating its weights"
-
-    @property
     def _shapes_logits(self) -> bool:
         """vLLM's raw log-probs leave out the temperature and the ban on ending early."""
         return self.config.sampling.temperature != 1 or self.config.sampling.min_new_tokens > 0
@@ -113,11 +104,8 @@ class Servers:
             raise InputError("With `model.quantize`, only an adapter can go to a server. Use `server_weights: lora`.")
         if self.sync_method == "nccl" and not (self.world.backend.has_nccl and importlib.util.find_spec("vllm")):
             raise InputError("`sampling.server_weights: nccl` needs a GPU, and the server's vLLM installed here too.")
-        if (
-            (folder := self.config.sampling.server_folder)
-            and self.world.is_main
-            and not Path(folder).expanduser().is_dir()
-        ):
+        folder = self.config.sampling.server_folder
+        if folder and self.world.is_main and not Path(folder).expanduser().is_dir():
             raise InputError(f"`sampling.server_folder` {folder} is not a folder. Name one that the servers see too.")
         for settings in (self.config.sampling, self.config.eval_sampling):
             if not 0.01 <= settings.temperature <= 2:
@@ -201,7 +189,11 @@ class Servers:
             raise Fault(f"/server_info is not that of vLLM 0.32 to 0.36 ({brief(error)})") from None
 
     def _check_release(self, release: tuple[int, ...] | None) -> None:
-        oldest, need = self._oldest_release
+        oldest, need = (0, 32), "updating its weights"
+        if self.sync_method == "nccl":
+            oldest, need = (0, 33), "`server_weights: nccl`"
+        elif self.sync_method == "lora" and self.description.config.model_type.startswith("qwen3_5"):
+            oldest, need = (0, 33), "an adapter on this model"
         if release and release < oldest:
             raise Fault(f"it runs vLLM {_named(release)}, and {need} needs {_named(oldest)} or later")
         if release and self.sync_method == "nccl" and (own := release_of(version("vllm"))) and own != release:

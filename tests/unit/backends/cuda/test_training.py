@@ -25,7 +25,7 @@ from rlhf.models.prediction import Distribution
 from rlhf.models.weights import precision
 from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import Engine
-from rlhf.types import Tokens
+from rlhf.types import Prompt, Record, Tokens
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 FAMILIES = {
@@ -124,7 +124,7 @@ def test_chat_and_compare_measure_their_precision_too(recipe, tiny, gpu, caplog)
     model = InferenceModel(tiny("llama"), recipe(model__precision="auto", memory__decode_rows="auto"), False)
     model.load(gpu)
     with counting() as tally:
-        model.respond([[5, 6, 7]], [np.random.default_rng(0)])
+        model.roll_out([Prompt([5, 6, 7], Record([]))], [np.random.default_rng(0)])
     assert "bf16 weights are within" in caplog.text and tally.launches["graph"] and tally.launches["_varlen_attn"]
 
 
