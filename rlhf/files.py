@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from rlhf.errors import InputError
+
 CHECKPOINT_FILES = r"state\.json|tensors-\d{4,}\.safetensors"
 MODEL_FILES = (
     r"README\.md|(adapter_|generation_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
@@ -37,6 +41,18 @@ def write_text(path: Path, text: str, partial: Path | None = None) -> None:
     with replacing(path, partial) as temporary:
         # A data set may hold half of a surrogate pair.
         temporary.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+@contextmanager
+def locked(path: Path, message: str) -> Iterator[None]:
+    """Raises `message` if the lock is taken. The lock ends with its process, so a kill leaves no stale lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise InputError(message) from None
+    with lock:
+        yield
 
 
 def finish_folder(folder: Path) -> None:

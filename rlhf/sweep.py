@@ -257,18 +257,13 @@ class Sweep:
     def _tell(self, failure: str | None) -> None:
         states, trial, score = self.optuna.trial.TrialState, self.trial, None
         if not failure:
+            from rlhf.training.checkpoints.snapshots import unscored_advice
             from rlhf.training.checkpoints.store import Checkpoints
 
-            saved, setting = (
-                Checkpoints(self._run_of(trial).checkpoints),
-                self._config(self._values(trial)).train.export,
-            )
-            exported = (newest := saved.newest()) and saved.to_export(newest, setting)
-            score = exported.eval_score if exported else None
-        if not failure and score is None:
-            from rlhf.training.checkpoints.snapshots import unscored_advice
-
-            raise InputError(f"A sweep compares evaluations, but {unscored_advice(self.config.train)}")
+            saved, config = Checkpoints(self._run_of(trial).checkpoints), self._config(self._values(trial))
+            exported = (newest := saved.newest()) and saved.to_export(newest, config.train.export)
+            if not exported or (score := exported.eval_score) is None:
+                raise InputError(f"A sweep compares evaluations, but {unscored_advice(self.config.train)}")
         pruned = trial.user_attrs.get("pruned")
         trial.set_user_attr("outcome", "failed" if failure else "pruned" if pruned else "finished")
         if failure:
@@ -286,10 +281,9 @@ class Sweep:
             write_report(runs, self.folder.report, with_rollouts=False)
 
     def _print_summary(self) -> None:
-        trials = self._finished()
         rows = [
             [t.user_attrs["folder"], self._flags(t), t.user_attrs["outcome"], "" if t.value is None else t.value]
-            for t in trials
+            for t in self._finished()
         ]
         print_table("Trials", ["", "values", "outcome", "score"], rows)
         if not self._trials("COMPLETE"):

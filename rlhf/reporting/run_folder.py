@@ -11,8 +11,8 @@ from rlhf.config.schema import Config
 from rlhf.config.show import public_values
 from rlhf.config.yaml_files import dump_yaml
 from rlhf.errors import InputError, excerpt
+from rlhf.files import locked
 from rlhf.json_lines import read_lines
-from rlhf.locks import locked
 from rlhf.models.io.checkpoint import UNFINISHED, checkpoints_in
 from rlhf.reporting.ledger import MARKERS, Ledger
 

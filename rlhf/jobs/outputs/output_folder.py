@@ -7,8 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlhf.errors import FileError, InputError, RunError, add_to, explain_file_errors
-from rlhf.files import finish_folder, saved_files
-from rlhf.locks import locked
+from rlhf.files import finish_folder, locked, saved_files
 
 _SCRATCH = "rlhf-export.partial"
 

@@ -8,9 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rlhf.errors import InputError, RunError, add_to, explain_file_errors
-from rlhf.files import sync, write_text
+from rlhf.files import locked, sync, write_text
 from rlhf.json_lines import Row, append_lines, read_lines, rows_of, truncate_lines
-from rlhf.locks import locked
 from rlhf.redaction import hide_known_secrets, redact_values
 
 log = logging.getLogger(__name__)
