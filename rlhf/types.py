@@ -82,7 +82,6 @@ def as_turns(reply: Reply) -> list[Message]:
 
 
 def as_line(message: Message) -> str:
-    """Formats a message as readable text."""
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [f"[call] {each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
     label = "" if message["role"] == "assistant" else f"[{message['role']}] "

@@ -154,7 +154,6 @@ class Interaction:
 
 
 def tool_schemas(config: Config, columns: Collection[str], given: Mapping[str, Json] = {}) -> list[Json]:
-    """Returns the schemas of the functions and environment methods that the policy may call."""
     tools, environment = import_own_code(config, columns, given)
     return [schema_of(tool) for tool in (tools | (environment.described_tools if environment else {})).values()]
 

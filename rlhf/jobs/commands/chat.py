@@ -1,5 +1,3 @@
-"""`rlhf chat`"""
-
 import itertools
 import sys
 from collections import Counter

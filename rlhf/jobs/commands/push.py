@@ -1,5 +1,3 @@
-"""`rlhf push`"""
-
 from pathlib import Path
 
 from rlhf.config import load_config

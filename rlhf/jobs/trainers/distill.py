@@ -1,5 +1,3 @@
-"""`rlhf distill`"""
-
 from rlhf.algorithms.supervised.distill import Distillation
 from rlhf.config.fields import AUTO
 from rlhf.config.schema import Model

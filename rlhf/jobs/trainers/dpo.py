@@ -1,5 +1,3 @@
-"""`rlhf dpo`"""
-
 import logging
 from contextlib import nullcontext
 

@@ -1,5 +1,3 @@
-"""`rlhf rl`"""
-
 import logging
 import zlib
 from collections.abc import Callable

@@ -1,5 +1,3 @@
-"""`rlhf rm`"""
-
 import logging
 from collections.abc import Callable
 

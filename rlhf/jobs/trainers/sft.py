@@ -1,5 +1,3 @@
-"""`rlhf sft`"""
-
 from reward_models.metrics import MetricFunction
 from rlhf.algorithms.supervised.sft import SFT
 from rlhf.config.schema import Dataset, Sampling
