@@ -1,5 +1,3 @@
-"""`rlhf rl`"""
-
 import logging
 import zlib
 from collections.abc import Callable
@@ -41,7 +39,7 @@ from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector
-from rlhf.rollout.executors import BackgroundExecutor, Executor
+from rlhf.rollout.executors import BackgroundExecutor
 from rlhf.rollout.interaction import Interaction, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
@@ -158,12 +156,8 @@ class RLJob(Job[Prompt]):
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
         if self.given.metric_fn:
             with problems.collect():
-                self.metric_fn = MetricFunction(
-                    self.given.metric_fn,
-                    self.chat.tokenizer,
-                    self.corpus.columns,
-                    any(getattr(reward, "append_eos", False) for reward in config.rewards),
-                )
+                append_eos = any(getattr(reward, "append_eos", False) for reward in config.rewards)
+                self.metric_fn = MetricFunction(self.given.metric_fn, self.chat.tokenizer, columns, append_eos)
         if (address := config.rl.reference_triton) and config.uses_reference:
             with problems.collect():
                 self.served_reference = TritonReference(
@@ -238,7 +232,7 @@ class RLJob(Job[Prompt]):
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision))
         policy = policy if trainee.lazy else policy.to(self.world.device)
-        executors: dict[str, Executor] = {}
+        executors: dict[str, BackgroundExecutor] = {}
         if config.rl.staleness:
             names = ["generate", "score"] if self.servers else ["score"]
             executors = {name: BackgroundExecutor(name, self.world, config.train.timeout) for name in names}
@@ -280,7 +274,7 @@ class RLJob(Job[Prompt]):
         return Evaluator(config, prompts, collector, self.metric_fn, stops_at_cuts(self.choices, config, self.chat))
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
-        return Policy(trainee.reloaded(), self._critic(trainee.precision))  # type: ignore[arg-type]
+        return Policy(super().starting_model(trainee), self._critic(trainee.precision))  # type: ignore[arg-type]
 
     def _reference(self, trainee: Trainee) -> Reference:
         offload = self.config.memory.offload_reference
