@@ -18,7 +18,7 @@ from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.yaml_files import parse_yaml
 from rlhf.errors import InputError, printable
 from rlhf.files import read_start, write_text
-from rlhf.redaction import redact_values
+from rlhf.redaction import redact
 from rlhf.reporting.ledger import has_marker
 from rlhf.reporting.run_folder import RunFolder
 
@@ -156,7 +156,7 @@ def compare(options: Namespace, load: LoadConfig) -> None:
     comparison = compare_models(options.first, options.second, config, judges, options.samples)
     print_comparison(comparison)
     if output:
-        write_text(output, json.dumps(redact_values(comparison), indent=1))
+        write_text(output, json.dumps(redact(comparison), indent=1))
 
 
 def evaluate(options: Namespace, load: LoadConfig) -> None:
@@ -174,7 +174,7 @@ def evaluate(options: Namespace, load: LoadConfig) -> None:
         rule = PassRule(options.pass_reward, options.pass_at)
         result = evaluate_model(options.model, config, options.samples or (1 if rule != PassRule() else None), rule)
     if options.json:
-        print(json.dumps(redact_values(result)))
+        print(json.dumps(redact(result)))
     else:
         print_evaluation(result)
 

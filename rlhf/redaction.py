@@ -1,13 +1,14 @@
 """Recognises secrets, and hides them in any text that is printed or stored."""
 
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
+T = TypeVar("T")
 PLACEHOLDER = "REDACTED"
 
 _SECRET_NAME = re.compile(
@@ -53,30 +54,30 @@ def remember_secret(value: str) -> None:
     _remembered.add(value)
 
 
-def hide_known_secrets(text: str) -> str:
-    """Redacts only the secrets from the config and the environment."""
+def redact(value: T, only_known: bool = False) -> T:
+    """Hides the secrets of the config and the environment and, unless `only_known`, the `evident_secrets`.
+
+    It takes a text or a JSON value, since redacting serialized JSON could break its syntax.
+    """
     from_environment = (os.environ[name] for name in os.environ if _kind_of(name) and is_secret(name, os.environ[name]))
-    for secret in sorted({*_remembered, *from_environment}, key=len, reverse=True):
-        for spelling in _spellings(secret):
-            text = text.replace(spelling, PLACEHOLDER)
-    return text
+    secrets = sorted({*_remembered, *from_environment}, key=len, reverse=True)
+
+    def hide(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {hide(key): hide(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(hide, item))
+        if not isinstance(item, str):
+            return item
+        for spelling in itertools.chain.from_iterable(map(_spellings, secrets)):
+            item = item.replace(spelling, PLACEHOLDER)
+        return item if only_known else _URL_PARAMETER.sub(_hide_parameter, _KEY_OR_LOGIN.sub(PLACEHOLDER, item))
+
+    return cast(T, hide(value))
 
 
-def redact(text: str) -> str:
-    """Redacts the known secrets, and whatever `evident_secrets` would find."""
-    text = _KEY_OR_LOGIN.sub(PLACEHOLDER, hide_known_secrets(text))
-    return _URL_PARAMETER.sub(
-        lambda found: f"{found[1]}={PLACEHOLDER}" if _is_secret_parameter(found) else found[0], text
-    )
-
-
-def redact_values(value: Any, hide: Callable[[str], str] = redact) -> Any:
-    """Redacts each text in a JSON value. Redacting the serialized form could break its syntax."""
-    if isinstance(value, dict):
-        return {redact_values(key, hide): redact_values(item, hide) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [redact_values(item, hide) for item in value]
-    return hide(value) if isinstance(value, str) else value
+def _hide_parameter(found: re.Match[str]) -> str:
+    return f"{found[1]}={PLACEHOLDER}" if _is_secret_parameter(found) else found[0]
 
 
 def _is_secret_parameter(found: re.Match[str]) -> bool:

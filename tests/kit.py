@@ -167,11 +167,10 @@ def plain_logprobs(model, batch, temperature=1.0, vocabulary=320):
 
 
 def gradient_error(ours, theirs):
-    mine, right = (
-        torch.cat([p.grad.flatten().double() for p in model.parameters() if p.grad is not None])
-        for model in (ours, theirs)
-    )
-    return float((mine - right).norm() / right.norm())
+    mine, right = ([p.grad for p in model.parameters() if p.grad is not None] for model in (ours, theirs))
+    norms = [(torch.dist(a.double(), b), b.norm(dtype=torch.float64)) for a, b in zip(mine, right, strict=True)]
+    error, size = torch.tensor(norms).norm(dim=0)
+    return float(error / size)
 
 
 def comparison_with(theirs, batch, vocabulary=320):

@@ -13,7 +13,7 @@ from rlhf.redaction import (
     is_secret,
     looks_like_a_key,
     names_a_secret,
-    redact_values,
+    redact,
     remember_secret,
 )
 
@@ -28,13 +28,17 @@ _HIDDEN = re.compile(rf"(?<![\[<]){PLACEHOLDER}")  # [REDACTED] in brackets is t
 
 
 def without_secrets(value: Json, path: KeyPath = ()) -> Json:
+    return redact(_without_named_secrets(value, path))
+
+
+def _without_named_secrets(value: Json, path: KeyPath) -> Json:
     if isinstance(value, dict):
-        return {redact_values(key): without_secrets(item, (*path, key)) for key, item in value.items()}
+        return {key: _without_named_secrets(item, (*path, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(item, place) for place, item in _items(value, path)]
+        return [_without_named_secrets(item, place) for place, item in _items(value, path)]
     for secret in sorted(_secrets_in(value, path), key=len, reverse=True):
         value = str(value).replace(secret, PLACEHOLDER)
-    return redact_values(value)
+    return value
 
 
 def remember_secrets(values: dict[str, Json]) -> None:

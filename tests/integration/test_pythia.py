@@ -1,7 +1,8 @@
 """Pythia's real weights, whose huge attention scores and logits show errors that random weights hide."""
 
+import pytest
 import torch
-from kit import compare_with_plain, load, plain
+from kit import compare_with_plain, comparison_with, load, plain
 
 from rlhf.backends.attention import PaddedAttention
 from rlhf.data.readers.builtin import review_openers
@@ -13,6 +14,8 @@ from rlhf.models.weights import precision
 from rlhf.models.weights.precision import FP32, Precision
 from rlhf.types import Tokens
 
+SMALLEST = "EleutherAI/pythia-14m"
+
 
 def pythia_batch(name, count=12):
     tokenizer = describe(name).tokenizer
@@ -20,9 +23,13 @@ def pythia_batch(name, count=12):
     return [Tokens.of(ids[:1], ids[1:]) for ids in texts]
 
 
-def test_pythia_14m_has_the_gradient_of_fp64(either_kernels):
-    name = "EleutherAI/pythia-14m"
-    assert max(compare_with_plain(load(name), plain(name, torch.float64), pythia_batch(name, 4), 50277)) < 0.01
+@pytest.fixture(scope="module")
+def errors_against_fp64():
+    return comparison_with(plain(SMALLEST, torch.float64), pythia_batch(SMALLEST, 4), 50277)
+
+
+def test_pythia_14m_has_the_gradient_of_fp64(errors_against_fp64, either_kernels):
+    assert max(errors_against_fp64(load(SMALLEST))) < 0.01
 
 
 def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypatch):

@@ -70,7 +70,7 @@ def test_what_cannot_be_quantized_is_refused_by_name(train, tiny, no_weights, mo
     with pytest.raises(rlhf.InputError, match="where this is gpt2"):
         train(**QLORA, model__name=tiny("gpt2"))
     Path("zero.json").write_text('{"zero_optimization": {"stage": 2}}')
-    with pytest.raises(rlhf.InputError, match="4bit` needs one process, or the launcher file configs/ddp.yaml"):
+    with pytest.raises(rlhf.InputError, match=r"4bit` needs one process, or .* configs/ddp\.yaml"):
         train(**QLORA, train__deepspeed="zero.json")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(rlhf.InputError, match=r"needs bitsandbytes \(pip install"):

@@ -54,11 +54,14 @@ def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
         *kit.long(("fsdp2", "rl"), ("tensor", "rl")),
     ],
 )
-def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, engine, trainer):
+def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, alone, engine, trainer):
     length = 1 if trainer == "rl" else 2
     cpu, gpu = (job(name, engine, trainer, length=length, model__precision="fp32") for name in ("cpu", "gpu"))
     half = job("half", engine, trainer, length=length, model__precision="bf16")
-    on_two_ranks(cpu)
+    if engine == "2bw":  # its update is a step late, so one process does not give it
+        on_two_ranks(cpu)
+    else:
+        alone("cpu", trainer, length=length)
     printed = on_two_ranks(gpu, half, program="train_each_on_a_simulated_gpu")
     assert printed.count("world size 2 on cuda") == 2 and "switched off" not in printed
     assert kit.largest_gap("cpu", "gpu") < 1e-4 and kit.untimed("half")[-1]["grad_norm"] > 0

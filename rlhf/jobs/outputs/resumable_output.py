@@ -10,7 +10,7 @@ from pathlib import Path
 from rlhf.errors import InputError, RunError, add_to, explain_file_errors
 from rlhf.files import locked, sync, write_text
 from rlhf.json_lines import Row, append_lines, read_lines, rows_of, truncate_lines
-from rlhf.redaction import hide_known_secrets, redact_values
+from rlhf.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class ResumableOutput:
 
     def append(self, rows: list[Row]) -> None:
         # This is training data, so text that only looks like a secret stays.
-        holds_a_secret = hide_known_secrets(text := json.dumps(rows, default=str)) != text
-        append_lines(self.path, redact_values(rows, hide_known_secrets) if holds_a_secret else rows)
+        holds_a_secret = redact(text := json.dumps(rows, default=str), only_known=True) != text
+        append_lines(self.path, redact(rows, only_known=True) if holds_a_secret else rows)
         self.lines += len(rows)
 
     def end_batch(self, state: Row) -> None:

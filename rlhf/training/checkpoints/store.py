@@ -17,7 +17,7 @@ from rlhf.errors import Diverged, explain_file_errors
 from rlhf.files import sync
 from rlhf.intervals import beats_clearly
 from rlhf.models.io.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
-from rlhf.redaction import redact_values
+from rlhf.redaction import redact
 from rlhf.reporting.ledger import Ledger
 from rlhf.training.engines.base import Piece
 
@@ -107,7 +107,7 @@ class Checkpoints:
 
     @staticmethod
     def storable(state: dict[str, Any]) -> dict[str, Any]:
-        return json.loads(json.dumps(redact_values(state)))
+        return json.loads(json.dumps(redact(state)))
 
     def explaining(self, state: dict[str, Any]) -> AbstractContextManager[None]:
         return explain_file_errors(f"The checkpoint {self._place(state)} could not be written")
