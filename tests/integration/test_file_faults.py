@@ -65,9 +65,17 @@ def file_names():
     return {path for path in Path("work").rglob("*") if not re.search(r"checkpoints/\d+(/|$)", str(path))}
 
 
-@pytest.mark.parametrize("samples", [3, pytest.param(60, marks=pytest.mark.long)])
-@pytest.mark.parametrize("code", ADVICE, ids=["full disk", "open files"])
-@pytest.mark.parametrize("name", ["run", "resume", "overwrite", "sweep", "export", "generate"])
+SCENARIOS = ["run", "resume", "overwrite", "sweep", "export", "generate"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "samples"),
+    [
+        *((name, errno.ENOSPC, 3) for name in SCENARIOS),
+        *((name, errno.EMFILE, 3) for name in ("resume", "export", "generate")),
+        *kit.long(*((name, code, 60) for name in SCENARIOS for code in ADVICE)),
+    ],
+)
 def test_a_failure_at_any_operation_is_told_loses_nothing_and_the_command_then_finishes(
     name, code, samples, config_file, tiny, cli, capsys
 ):

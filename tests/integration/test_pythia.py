@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import compare_with_plain, comparison_with, load, plain
+from kit import compare_with_plain, comparison_with, load, long, plain
 
 from rlhf.backends.attention import PaddedAttention
 from rlhf.data.readers.builtin import review_openers
@@ -32,7 +32,8 @@ def test_pythia_14m_has_the_gradient_of_fp64(errors_against_fp64, either_kernels
     assert max(errors_against_fp64(load(SMALLEST))) < 0.01
 
 
-def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypatch):
+@pytest.mark.parametrize("start", [20, *long(0, 8)])
+def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypatch, start):
     """The last layer's attention runs in fp64 here, since its noise would hide what the int16 matmuls do.
 
     A head's scores there pass 100,000, where fp32 sums blur them by hundredths of a nat. With texts 20 to 23 that moves
@@ -49,9 +50,7 @@ def test_pythia_70m_in_int16_has_the_logprobs_and_gradient_of_fp64(cpp, monkeypa
 
     monkeypatch.setattr(Packed, "attend", exact_at_the_end)
     ours, theirs, texts = load(name, Precision("int16")), plain(name, torch.float64), pythia_batch(name, 24)
-    for start in (0, 8, 20):
-        ours.zero_grad(), theirs.zero_grad()
-        assert max(compare_with_plain(ours, theirs, texts[start : start + 4], 50277)) < 0.015
+    assert max(compare_with_plain(ours, theirs, texts[start : start + 4], 50277)) < 0.015
 
 
 def test_precision_check_on_pythia_70m(caplog):

@@ -7,7 +7,8 @@ import pytest
 import transformers
 from ranks import settings
 
-ENGINES = ["ddp", "zero1", "zero1_offload", "zero2", "zero2_offload", "zero3", "zero3_offload"]
+# The quick cases have each ZeRO stage, and both optimizers. The long ones have their other pairings.
+ENGINES = ["ddp", "zero1", "zero2_offload", "zero3_offload", *kit.long("zero1_offload", "zero2", "zero3")]
 # Odd sizes, uneven micro-batches, and a last batch that leaves one rank with nothing.
 TROUBLES = {
     "raise": "raised KeyError",

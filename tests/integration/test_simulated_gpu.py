@@ -50,8 +50,8 @@ def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
 @pytest.mark.parametrize(
     ("engine", "trainer"),
     [
-        *((name, "sft") for name in ("fsdp2", "tensor", "zero_bubble", "2bw")),
-        *kit.long(("fsdp2", "rl"), ("tensor", "rl")),
+        *((name, "sft") for name in ("fsdp2", "tensor", "zero_bubble")),
+        *kit.long(("2bw", "sft"), ("fsdp2", "rl"), ("tensor", "rl")),
     ],
 )
 def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, alone, engine, trainer):

@@ -79,8 +79,13 @@ def test_an_unscored_response_changes_no_gradient_and_no_mean(train, monkeypatch
     )  # dapo logs resampled ones
 
 
-def test_two_ranks_leave_out_the_same_responses_as_one(job, alone, on_two_ranks, judge):
-    runs = {name: scattered(name, 1, judge) | {"rl__iterations": 2} for name in OBJECTIVES}
+# Across ranks, the methods differ only in what they gather: values, groups, or groups that were sampled again.
+GATHERED = ["ppo", "grpo", "dapo"]
+
+
+@pytest.mark.parametrize("names", [GATHERED, *kit.long([name for name in OBJECTIVES if name not in GATHERED])])
+def test_two_ranks_leave_out_the_same_responses_as_one(job, alone, on_two_ranks, judge, names):
+    runs = {name: scattered(name, 1, judge) | {"rl__iterations": 2} for name in names}
     on_two_ranks(*(job(name, "zero2" if name == "ppo" else "ddp", **options) for name, options in runs.items()))
     for name, options in runs.items():
         one, two = kit.untimed(alone(f"{name}_alone", **options))[-1], kit.untimed(name)[-1]
