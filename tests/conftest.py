@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # else each full collection walks all that the libraries imported, and stalls a test for a second
+    gc.set_threshold(20_000)
 
 
 def pytest_unconfigure():

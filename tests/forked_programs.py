@@ -41,6 +41,7 @@ if kit.HAS_DEEPSPEED:
     cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # it asks for each optimizer, which takes a second
     cpuinfo.get_cpu_info()
 gc.freeze()
+gc.set_threshold(20_000)
 
 
 def command(*arguments):

@@ -12,14 +12,8 @@ import transformers
 
 def test_the_launch_line_on_real_data_with_real_pythia(real_data, tmp_path):
     configs = ["--configs", "defaults", "defaults_rlhf", "pythia_rlhf", "oasst_export", "small"]
-    flags = [
-        "--datasets.0.path",
-        real_data / "oasst1_en_validation.jsonl",
-        "--output_dir",
-        tmp_path / "run",
-        "--train.max_steps",
-        2,
-    ]
+    flags = ["--datasets.0.path", real_data / "oasst1_en_validation.jsonl", "--output_dir", tmp_path / "run"]
+    flags += ["--train.max_steps", 2, "--train.eval_size", 4]
     printed = kit.run([*kit.launcher(), "trainer_rl.py", *configs, *flags])
     assert printed.count("Engine: DeepSpeed ZeRO-2 with DeepSpeedCPUAdam, offloaded to the CPU; world size 2") == 1
     assert printed.count("Before and after") == 1 and "[INFO]" not in printed

@@ -61,7 +61,7 @@ def test_pythia_trains_the_sampled_ids_though_many_encode_differently(assembled)
     assert statistics["policy/sampler_drift"] / sum(map(len, responses)) < 1e-3
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", *kit.long("rloo")])
 def test_reward_rises(train, algorithm):
     result = train(
         rl={"algorithm": algorithm, "iterations": 20, "rollouts": 32}, train__batch_size=16, optimizer__lr=3e-3

@@ -63,12 +63,21 @@ def test_a_callback_fails_or_stops_all_ranks_together(on_two_ranks, job):
     assert len(kit.read_lines("two/rollouts.jsonl")) == 11
 
 
-RARER = ["ptx", "gspo", "dr_grpo", "cispo", "reinforce_pp", "checkpointing", "distill"]
+QUICK = {
+    "lora": ["zero3"],
+    "grpo": ["zero2_offload"],
+    "episodes": ["zero2_offload", "zero3"],
+    "sft": ["zero2_offload", "pipeline"],
+    "rm": ["zero2_offload"],
+    "dpo": ["zero3"],
+}
 
 
-@pytest.mark.parametrize("name", [*(name for name in VARIANTS if name not in RARER), *kit.long(*RARER)])
-def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name):
-    trainer, overrides, engines = VARIANTS[name]
+@pytest.mark.parametrize(
+    ("name", "engines"), [*QUICK.items(), *kit.long(*((name, each[2]) for name, each in VARIANTS.items()))]
+)
+def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name, engines):
+    trainer, overrides, _ = VARIANTS[name]
     overrides = overrides | {"length": 1 if trainer == "rl" else 4}
     chunk_tokens = {"zero3": 3}  # which gathers the head at each call, so the ranks must make as many
     on_two_ranks(*(job(e, e, trainer, chunk_tokens=chunk_tokens.get(e), **overrides) for e in engines))
@@ -81,10 +90,9 @@ def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name):
     ("trainer", "engine"),
     [
         # Loading depends on the stage and on the offload, but not on their pairing.
-        ("sft", "ddp"),
         ("sft", "zero3_offload"),
         ("rl", "zero2_offload"),
-        *kit.long(("rm", "zero2_offload")),
+        *kit.long(("sft", "ddp"), ("rm", "zero2_offload")),
         *kit.long(
             *(("sft", name) for name in ["pipeline", "zero1", "zero1_offload", "zero2", "zero2_offload", "zero3"])
         ),

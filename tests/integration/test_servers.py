@@ -219,6 +219,7 @@ def test_when_all_are_gone_the_run_is_kept_and_a_resume_samples_what_was_in_flig
     assert prompts("run") == prompts("calm")
 
 
+@pytest.mark.long  # test_scale.py makes the same comparison under FSDP2
 def test_two_ranks_share_the_servers_and_equal_one(served, stand_in, recipe, model, fork_ranks):
     served(server := stand_in(), output="one", rl__staleness=1, optimizer__eps=1e-4)
     settings = {"model__name": model, "sampling__server": server.url, "rl__staleness": 1, "optimizer__eps": 1e-4}

@@ -61,8 +61,12 @@ def spoil_the_unscored(monkeypatch):
     monkeypatch.setattr(Collector, "gather", gather_spoilt)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *kit.long(2, 3, 4, 5)])
-@pytest.mark.parametrize("algorithm", OBJECTIVES)
+# An odd seed adds a judge and moves the KL into the loss. The quick cases give the methods one seed each, in turn.
+QUICK = [("ppo", 1), ("grpo", 0), *((name, index % 2) for index, name in enumerate(OBJECTIVES))]
+CASES = [(name, seed) for name in OBJECTIVES for seed in range(6)]
+
+
+@pytest.mark.parametrize(("algorithm", "seed"), [case if case in QUICK else kit.long(case)[0] for case in CASES])
 def test_an_unscored_response_changes_no_gradient_and_no_mean(train, monkeypatch, judge, algorithm, seed):
     options = scattered(algorithm, seed, judge)
     options["rl"] |= {"kl_coef": 0.1, "kl_target": 0.01, "kl_horizon": 16, "kl_in": ["reward", "loss"][seed % 2]}
