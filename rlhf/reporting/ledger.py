@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rlhf.checksums import file_checksum
 from rlhf.errors import InputError, RunError
-from rlhf.files import finish_folder, read_start, saved_files, sync, write_text
+from rlhf.files import file_checksum, finish_folder, read_start, saved_files, sync, write_text
 from rlhf.models.io.checkpoint import STATE, Checkpoint, Damaged, checkpoints_in
 from rlhf.reporting import format_1
 

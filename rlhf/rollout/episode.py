@@ -28,7 +28,7 @@ class Episode:
     kl: Floats  # the estimate that is reported; it equals `penalty` unless top-k or top-p is on
     reference_logprobs: Floats = field(default_factory=_unset)  # only for a KL term in the loss
     sampler_logprobs: Floats | None = None  # only if a server or older weights sampled the episode
-    rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the penalty
+    rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the KL penalty
     advantages: Floats = field(default_factory=_unset)
     returns: Floats = field(default_factory=_unset)  # the critic's targets
 

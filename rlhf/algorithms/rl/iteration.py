@@ -38,7 +38,7 @@ class State:
     weights_version: int = 0  # the iterations that are done
     prompts_drawn: int = 0
     ahead: tuple[int, ...] = ()  # the positions in the data order of prompts that are drawn and not yet trained on
-    moments: Moments = field(default_factory=Moments)  # of all scores so far
+    moments: Moments = field(default_factory=Moments)  # of the scores so far, without resampled ones
     first_std: float | None = None  # of the first iteration's scores
     has_had_signal: bool = False
 
@@ -68,8 +68,8 @@ class OnPolicy(Algorithm):
             self.health.check_last_update(policy)
 
             # Draw, sample and score. This runs once, unless `rl.staleness` lets later batches start early.
-            for ahead in range(len(in_flight), min(settings.staleness + 1, self.rounds - index)):
-                state, requests = self._draw(state, ahead, seeds)
+            for offset in range(len(in_flight), min(settings.staleness + 1, self.rounds - index)):
+                state, requests = self._draw(state, offset, seeds)
                 sampled = collector.sample(policy, requests, version=index)
                 in_flight.append(collector.score(sampled, progress))
             first_draw = collector.gather(policy, in_flight.pop(0), version=index)
@@ -78,21 +78,21 @@ class OnPolicy(Algorithm):
             state, rollouts = self._resample(_after_scoring(state, first_draw), first_draw, policy, seeds, progress)
             self.health.observe(rollouts.episodes, summary, is_last=index + 1 == self.rounds)
 
-            # Advantages.
+            # Advantages. PPO's function is `advantages.from_critic`, which subtracts the KL penalty and runs GAE.
             divisor = reward_divisor(settings, state.moments, state.first_std)
-            penalized = settings_with_kl(settings, state.kl_coef)
-            episodes = with_advantages(with_rewards(rollouts.episodes, settings, divisor), self.advantage, penalized)
+            kl_settings = settings_with_kl(settings, state.kl_coef)
+            episodes = with_advantages(with_rewards(rollouts.episodes, settings, divisor), self.advantage, kl_settings)
             learns = state.has_had_signal or has_signal(episodes, settings, state.moments)
             batches = self.update.batches(episodes, policy, index, seeds, learns)
 
-        # Steps. Each one's loss is `Update.loss`.
+        # Steps. Each one's loss is `Update.loss`. None is taken until some rewards have differed, as `learns` says.
         numbered = zip(range(index * self.steps_per_round, self.total_steps), batches, strict=False)
         results = [step(self.update.terms(batch, state.kl_coef, number, seeds)) for number, batch in numbered]
 
         # Metrics, and the state for the next iteration.
         metrics = update_metrics(results, settings, is_idle=not any(batches))
         metrics |= rollout_metrics(summary, rollouts, state.moments, state.kl_coef, settings)
-        metrics |= advantage_metrics(episodes, penalized, divisor)
+        metrics |= advantage_metrics(episodes, kl_settings, divisor)
         if settings.staleness or collector.sampler.is_remote:
             metrics |= off_policy_metrics(episodes, index, settings.importance_cap)
         coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
@@ -100,12 +100,13 @@ class OnPolicy(Algorithm):
         self._in_flight = in_flight
         return RoundResult(metrics, episode_rows(episodes, settings.logged_rollouts))
 
-    def _draw(self, state: State, ahead: int, seeds: Seeds) -> tuple[State, list[Request]]:
-        """The prompts of the iteration that comes `ahead` after this one. After a resume, they are drawn already."""
-        count, iteration = self.config.rl.rollouts // self.config.rl.responses_per_prompt, state.weights_version + ahead
-        fresh = range(state.prompts_drawn, state.prompts_drawn + max(0, (ahead + 1) * count - len(state.ahead)))
+    def _draw(self, state: State, offset: int, seeds: Seeds) -> tuple[State, list[Request]]:
+        """The prompts of the iteration that comes `offset` after this one. After a resume, they are drawn already."""
+        settings = self.config.rl
+        count, iteration = settings.rollouts // settings.responses_per_prompt, state.weights_version + offset
+        fresh = range(state.prompts_drawn, state.prompts_drawn + max(0, (offset + 1) * count - len(state.ahead)))
         state = replace(state, prompts_drawn=fresh.stop, ahead=(*state.ahead, *fresh))
-        return state, self._requests(dict(enumerate(state.ahead[ahead * count :][:count])), iteration, 0, seeds)
+        return state, self._requests(dict(enumerate(state.ahead[offset * count :][:count])), iteration, 0, seeds)
 
     def _resample(
         self, state: State, rollouts: Rollouts, policy: Policy, seeds: Seeds, progress: TrainerState

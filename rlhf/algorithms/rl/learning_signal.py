@@ -17,7 +17,7 @@ def uniform_groups(episodes: Sequence[Episode]) -> list[int]:
 
 
 def has_signal(episodes: Sequence[Episode], settings: RL, moments: Moments) -> bool:
-    """Until there is a signal, the policy is the reference. Its KL penalty is then noise, which Adam would scale up."""
+    """Whether any rewards differ. Until they do, the KL penalty is only rounding noise, which Adam would scale up."""
     if settings.advantage or settings.loss or settings.entropy_coef or settings.ptx.datasets:
         return True
     scored = [episode for episode in episodes if episode.score.scored]

@@ -32,15 +32,15 @@ def policy_loss(inputs: LossInputs, settings: RL) -> tuple[Tensor, dict[str, Ten
     if settings.surrogate == "cispo":
         losses, clipped = cispo_loss(inputs.logprobs, log_ratios, inputs.advantages, high)
     else:
-        losses, clipped = clipped_policy_loss(log_ratios, 0.0, inputs.advantages, settings.clip_range, high)
+        losses, clipped = clipped_policy_loss(log_ratios, inputs.advantages, settings.clip_range, high)
     return losses, {"clipfrac": clipped}
 
 
 def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor | float, advantages: Tensor, clip: float, clip_high: float | None = None
+    log_ratios: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """PPO's surrogate (Schulman et al. 2017), all [tokens]. Also returns which tokens were clipped."""
-    ratios = (logprobs - old_logprobs).clamp(max=_MAX_LOG_RATIO).exp()
+    ratios = log_ratios.clamp(max=_MAX_LOG_RATIO).exp()
     unclipped, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - clip, 1 + (clip_high or clip))
     return unclipped.maximum(clipped), clipped > unclipped
 

@@ -35,7 +35,7 @@ class TrainingSequence:
     segments: list[Tokens]
     rows: slice  # its tokens in the episode's arrays
     old_logprobs: Floats  # the denominator of the ratio
-    weight: float  # of each of its tokens in the loss
+    weight: float  # of each of its tokens in the loss; 1 under the default average
     entropy_weight: float
     is_current: bool = False  # no weight has changed since sampling, so its ratios are exactly 1
 
@@ -54,7 +54,7 @@ class TokenInputs(NamedTuple, Generic[T]):
     sequence: T  # its position in the micro-batch
     weight: T
     entropy_weight: T
-    importance: T
+    importance: T  # corrects for a sampler whose log-probs differ from `old_logprobs`; otherwise 1
     sampled_logprobs: T
 
 
@@ -115,7 +115,7 @@ class Update:
             return [batch for epoch in range(epochs) for batch in shuffled(epoch)]
         # Every epoch has the same batches, since another batch would round differently.
         first, *others = shuffled(0)
-        first = with_trainer_logprobs(first) if epochs > 1 else first
+        first = with_trainer_logprobs(first) if epochs > 1 else first  # the first step is its own baseline
         batches = [first, *map(with_trainer_logprobs, others)] * epochs
         return [[replace(sequence, is_current=True) for sequence in first], *batches[1:]]
 
@@ -142,10 +142,10 @@ class Update:
         def token_losses(logprobs: Tensor, rows: slice) -> tuple[Tensor, dict[str, Tensor]]:
             old = logprobs.detach() if micro_batch[0].is_current else given.old_logprobs[rows]
             inputs = losses.LossInputs(logprobs, old, given.advantages[rows], given.sequence[rows].long())
-            values, statistics = self.policy_loss(inputs, settings)  # by default `losses.policy_loss`
+            per_token, statistics = self.policy_loss(inputs, settings)  # by default `losses.policy_loss`
             if settings.kl_in == "loss" and settings.kl_coef > 0:
-                values = values + settings.kl_coef * losses.kl_loss(logprobs, old, given.reference_logprobs[rows])
-            return values * (given.weight * given.importance)[rows], statistics
+                per_token = per_token + settings.kl_coef * losses.kl_loss(logprobs, old, given.reference_logprobs[rows])
+            return per_token * (given.weight * given.importance)[rows], statistics
 
         def entropy(logits: Tensor, rows: slice) -> Tensor:
             shaped = self.distribution.ban_(logits / self.distribution.temperature, prediction.steps[rows])

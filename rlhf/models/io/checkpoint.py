@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from rlhf.checksums import file_checksum
 from rlhf.config.schema import Config
 from rlhf.config.secrets import without_secrets
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, brief
+from rlhf.files import file_checksum
 from rlhf.resources import lack_of_descriptors
 
 if TYPE_CHECKING:

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlhf.checksums import file_checksum
 from rlhf.errors import Diverged, explain_file_errors
-from rlhf.files import sync
+from rlhf.files import file_checksum, sync
 from rlhf.intervals import beats_clearly
 from rlhf.models.io.checkpoint import FORMAT, SCORE, STATE, Checkpoint, Damaged, checkpoints_in, state_checksum
 from rlhf.redaction import redact

@@ -13,7 +13,7 @@ t = torch.tensor
 
 def test_policy_loss_by_hand():
     ratios, gains = t([1.5, 1.5, 0.5, 0.5, 1.1]), t([2.0, -2.0, 2.0, -2.0, 1.0])
-    loss, clipped = losses.clipped_policy_loss(ratios.log() - 3, torch.full((5,), -3.0), gains, 0.2)
+    loss, clipped = losses.clipped_policy_loss(ratios.log(), gains, 0.2)
     assert loss.tolist() == approx([-2.4, 3.0, -1.0, 1.6, -1.1])
     assert clipped.tolist() == [True, False, False, True, False]
 
@@ -21,7 +21,7 @@ def test_policy_loss_by_hand():
 @given(numbers, numbers, st.floats(0.05, 0.5))
 def test_policy_loss_is_pessimistic_and_has_no_gradient_where_clipped(log_ratio, advantage, clip):
     logprob = t([log_ratio], requires_grad=True)
-    loss, clipped = losses.clipped_policy_loss(logprob, t([0.0]), t([advantage]), clip)
+    loss, clipped = losses.clipped_policy_loss(logprob, t([advantage]), clip)
     loss.backward()
     unclipped = -advantage * math.exp(log_ratio)
     assert loss.item() >= unclipped - 1e-3
