@@ -35,7 +35,7 @@ INLINE void store_halves(uint16_t* to, Bits values) {
 }
 
 // In assembly, or the compiler reorders a tile's steps and runs out of registers.
-INLINE void add_matmul(Floats& sums, Floats a, Floats b) {
+INLINE void add_product(Floats& sums, Floats a, Floats b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 }
 

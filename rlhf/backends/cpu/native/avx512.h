@@ -28,7 +28,7 @@ INLINE void store_halves(uint16_t* to, Bits values) {
     _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)values));
 }
 
-INLINE void add_matmul(Floats& sums, Floats a, Floats b) {
+INLINE void add_product(Floats& sums, Floats a, Floats b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 INLINE void add_pair_products(Floats& sums, Floats a, Floats b) {

@@ -16,6 +16,6 @@ INLINE void accumulate(Tile<VECTORS>& tile, const float* left, Size row_step, co
     UNROLLED for (int part = 0; part < VECTORS; part++) columns[part] = load(right + part * part_step);
     EACH_IN_TILE(row, part, VECTORS) {
         if (PAIRS) add_pair_products(tile[row][part], splat(left[row * row_step]), columns[part]);
-        else add_matmul(tile[row][part], splat(left[row * row_step]), columns[part]);
+        else add_product(tile[row][part], splat(left[row * row_step]), columns[part]);
     }
 }
