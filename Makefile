@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Many containers forbid bytecode files, and then each process that a test starts would compile the source again.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install demo pins lint test test-unit test-long gpu-check bench
+.PHONY: install demo pins lint test test-unit test-long gpu-check bench bench-learning
 
 install: .venv/installed
 
@@ -68,3 +68,6 @@ gpu-check: install
 
 bench: install .venv-trl-ppo/installed .venv-trl/installed
 	$(BIN)/python benchmarks/run.py $(BENCH)
+
+bench-learning: install
+	$(BIN)/python benchmarks/learning.py $(BENCH)
