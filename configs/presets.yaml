@@ -27,7 +27,7 @@ pythia_rlhf:
     value_clip_range: 0.4
     clip_reward: 4
   train: {batch_size: 48}
-  optimizer: {lr: 1e-6, head_lr: null, betas: [0.9, 0.95], weight_decay: 1e-6}
+  optimizer: {lr: 1e-6, betas: [0.9, 0.95], weight_decay: 1e-6}
   memory: {decode_rows: 16, micro_batch_tokens: 4096, gradient_checkpointing: true, offload_reference: true}
 
 # After pythia_rlhf, for GPUs of 40 GB: fewer tokens at once, and the reward model waits in host memory too.

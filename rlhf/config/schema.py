@@ -177,7 +177,7 @@ class RL(Section):
     kl_in: Literal["reward", "loss"] = "reward"
     watch_kl: Switch = False
     gamma: Share = 1.0
-    lam: Share = 1.0
+    lam: Share | Literal["auto"] = "auto"
     clip_range: Positive = 0.2
     clip_range_high: Positive | None = None
     surrogate: Literal["clipped", "cispo"] = "clipped"
@@ -189,10 +189,10 @@ class RL(Section):
     staleness: Natural = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     logged_rollouts: Natural = 16
-    value_clip_range: Positive | None = 0.2
+    value_clip_range: Positive | None = None
     value_coef: NonNegative = 1.0
     whiten_advantages: Switch = True
-    scale_reward: Literal["none", "running", "fixed"] = "none"
+    scale_reward: Literal["auto", "none", "running", "fixed"] = "auto"
     reward_std: Positive | None = None
     clip_reward: Positive | None = None
     no_eos_penalty: NonNegative = 0.0

@@ -206,7 +206,7 @@ class Job(ABC, Generic[E]):
 
     @property
     def critic_size(self) -> int:
-        """The number of parameters in a separate critic."""
+        """The number of parameters in the critic."""
         return 0
 
     @property
@@ -249,6 +249,8 @@ class Job(ABC, Generic[E]):
                     defaults.keep(stored, self.checkpoint.data_rules)
                 self.choose_lengths(defaults)
                 defaults.for_optimizer(self.trainer)
+                if self.trainer.samples and self.config.rl.objective.uses_critic:
+                    defaults.for_critic()
                 return defaults.config, defaults.choices
         return None
 

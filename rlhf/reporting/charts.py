@@ -31,7 +31,10 @@ _CHARTS = {
     "Entropy (nats a token)": [("", "step", "policy/entropy")],
     "Share of tokens clipped": [("", "step", "policy/clipfrac")],
     "Policy loss": [("", "step", "losses/policy_loss")],
-    "Variance that the critic explains": [("", "step", "critic/explained_variance")],
+    "Variance that the critic explains": [
+        ("of the returns", "step", "critic/explained_variance"),
+        ("beyond its first value", "step", "critic/foresight"),
+    ],
     "Value loss": [("", "step", "losses/value_loss")],
     "Loss": [("training", "step", "train/loss"), ("held out", "step", "eval/loss")],
     "Held-out accuracy": [("model", "step", "eval/accuracy"), ("pick the longer", "step", "eval/longer_accuracy")],

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rlhf.errors import InputError, brief
 from rlhf.json_lines import rows_of
+from rlhf.reporting.traces import Trace, traces_of
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Response:
     finished: bool
     passages: list[Passage]
     ending: str = ""
+    trace: Trace | None = None
 
 
 @dataclass
@@ -45,6 +47,10 @@ class Group:
 class Rollouts:
     iterations: dict[int, list[Group]] = field(default_factory=dict)
     stride: int = 1  # one logged iteration in this many is shown
+
+    @property
+    def has_traces(self) -> bool:
+        return any(each.trace for groups in self.iterations.values() for group in groups for each in group.responses)
 
 
 def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
@@ -69,6 +75,7 @@ def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
 
 def _groups(rows: list[dict[str, Json]]) -> list[Group]:
     groups = defaultdict(list)
+    rows = [row | {"trace": trace} for row, trace in zip(rows, traces_of(rows), strict=True)]
     for row in rows:
         groups[row["group"]].append(row)
     # With one response to each prompt, as in PPO, the entire iteration is shown as one group.
@@ -86,6 +93,7 @@ def _group(rows: list[dict[str, Json]]) -> Group:
             row["finished"],
             _passages(row["messages"][shared:]),
             row.get("ending", ""),
+            row["trace"],
         )
         for row in rows
     ]

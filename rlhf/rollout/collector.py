@@ -24,14 +24,16 @@ from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.executors import BackgroundExecutor, Work
 from rlhf.rollout.interaction import Interaction, roll_out
+from rlhf.rollout.reference_answer import answer_ids
 from rlhf.rollout.references import Reference, ShardedReference
 from rlhf.rollout.sampling import Response, Sampler, kept_states
 from rlhf.rollout.transcript import Segment, Transcript
-from rlhf.types import Floats, Metrics, Prompt, Tokens
+from rlhf.types import Floats, Ints, Metrics, Prompt, Tokens
 from rlhf.worker import result_of
 from rlhf.world import World, gathers_weights
 
 T = TypeVar("T")
+_NO_ANSWER = np.empty(0, int)
 
 
 class Request(NamedTuple):
@@ -132,10 +134,14 @@ class Collector:
             scored = self.world.locally(lambda: result_of(batch.results, self.poll))
         is_on_policy = batch.version == version and not self.sampler.is_remote
         segments = [segment for transcript, _ in scored for segment in transcript.segments]
+        answers = [self._answer(policy, transcript) for transcript, _ in scored]
+        repeated = [answer for (each, _), answer in zip(scored, answers, strict=True) for _ in each.segments]
         with _timed(batch.seconds, "reference"):
-            by_segment = iter(self.world.locally(lambda: self._logprobs_and_values(policy, segments, is_on_policy)))
+            by_segment = iter(
+                self.world.locally(lambda: self._logprobs_and_values(policy, segments, repeated, is_on_policy))
+            )
         episodes = []
-        for (transcript, earned), group in zip(scored, batch.groups, strict=True):
+        for (transcript, earned), group, answer in zip(scored, batch.groups, answers, strict=True):
             stats = TokenStats(*np.hstack(list(itertools.islice(by_segment, len(transcript.segments)))))
             episode = Episode(
                 segments=[segment.tokens for segment in transcript.segments],
@@ -149,6 +155,7 @@ class Collector:
                 kl=stats.kl,
                 reference_logprobs=stats.reference_logprobs,
                 sampler_logprobs=None if is_on_policy else transcript.logprobs,
+                answer=answer,
             )
             episodes.append(episode)
         episodes = self.world.collect(episodes)
@@ -171,9 +178,12 @@ class Collector:
         (future := futures.Future[T]()).set_result(work(self.world, self.poll))
         return future
 
+    def _answer(self, policy: Policy, transcript: Transcript) -> Ints:
+        return answer_ids(transcript.sample.prompt.record, self.chat) if policy.has_value_head else _NO_ANSWER
+
     @torch.no_grad()
     def _logprobs_and_values(
-        self, policy: Policy, segments: list[Segment], is_on_policy: bool
+        self, policy: Policy, segments: list[Segment], answers: list[Ints], is_on_policy: bool
     ) -> list[TokenStats[Floats]]:
         micro_batches = by_token_budget([len(segment.tokens) for segment in segments], self.token_budget)
         # Each pass over sharded weights is a collective, so all ranks must make as many.
@@ -181,16 +191,17 @@ class Collector:
         dummy, on_device = [Tokens.of([0], [0])], list[Tensor]()
         with self.reference.in_use() if self.reference else nullcontext():
             for _ in range(self.world.padding_passes(len(micro_batches)) if in_lockstep else 0):
-                self._forward(policy, dummy, [])
+                self._forward(policy, dummy, [_NO_ANSWER], [])
             for indices in micro_batches:
                 if not in_lockstep:
                     self.poll()
                 turns = [turn for index in indices for turn in segments[index].turns] if is_on_policy else []
+                batch = [segments[index].tokens for index in indices]
                 try:
-                    on_device.append(torch.stack(self._forward(policy, [segments[i].tokens for i in indices], turns)))
+                    on_device.append(torch.stack(self._forward(policy, batch, [answers[i] for i in indices], turns)))
                 except ToolkitError:  # a served reference failed, and the other ranks still need this one's passes
                     for _ in micro_batches[len(on_device) + 1 :] if in_lockstep else ():
-                        replace(self, reference=None)._forward(policy, dummy, [])
+                        replace(self, reference=None)._forward(policy, dummy, [_NO_ANSWER], [])
                     raise
         found = {}
         for indices, stacked in zip(micro_batches, on_device, strict=True):
@@ -198,7 +209,9 @@ class Collector:
             found.update({index: TokenStats(*part.numpy()) for index, part in zip(indices, parts, strict=True)})
         return [found[index] for index in range(len(segments))]
 
-    def _forward(self, policy: Policy, batch: list[Tokens], turns: list[Response]) -> TokenStats[Tensor]:
+    def _forward(
+        self, policy: Policy, batch: list[Tokens], answers: list[Ints], turns: list[Response]
+    ) -> TokenStats[Tensor]:
         """`turns` are given if these weights sampled them here. Their log-probs and hidden states then save a pass."""
         model, distribution = policy.language_model, self.sampler.distribution
         truncates = self.sampler.settings.truncates
@@ -211,7 +224,7 @@ class Collector:
             prediction = model(batch)
             hidden, logprobs = prediction.hidden, prediction.logprobs(distribution)
         penalty = kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
-        values = zeros if hidden is None else policy.values(batch, hidden)
+        values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
         if self.reference:
             reference = self.reference.predict(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from rlhf.types import Floats, Ints, Message, Tokens
 
 def _unset() -> Floats:
     return np.empty(0)
+
+
+class ValueScale(NamedTuple):
+    """A value is `mean + std * output`, so that the value head learns alike whatever the size of the rewards."""
+
+    mean: float = 0.0
+    std: float = 1.0
 
 
 @dataclass
@@ -30,7 +38,9 @@ class Episode:
     sampler_logprobs: Floats | None = None  # only if a server or older weights sampled the episode
     rewards: Floats = field(default_factory=_unset)  # the score, scaled and clipped, without the KL penalty
     advantages: Floats = field(default_factory=_unset)
-    returns: Floats = field(default_factory=_unset)  # the critic's targets
+    returns: Floats = field(default_factory=_unset)  # the rewards still to come, after the KL penalty
+    answer: Ints = field(default_factory=lambda: np.empty(0, int))  # ids that the critic sees, and the policy does not
+    value_scale: ValueScale = field(default_factory=ValueScale)
 
     @property
     def dataset(self) -> str:

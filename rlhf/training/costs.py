@@ -149,7 +149,7 @@ def estimate_memory(
     frozen: Sequence[float] = (),
     critic: int = 0,
 ) -> Estimate:
-    """`tokens` is the longest sequence, `frozen` each reward model's bytes, `critic` a separate critic's size."""
+    """`tokens` is the longest sequence, `frozen` each reward model's bytes, `critic` the critic's parameters."""
     memory, ranks, sharding = config.memory, setup.ranks, setup.sharding
     sharded = sharding == Sharding.WEIGHTS
     itemsize, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)

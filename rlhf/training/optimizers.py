@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlhf.backends import backend_for
 from rlhf.config.fields import AUTO
 from rlhf.config.schema import Optimizer
+from rlhf.models.value_head import ValueHead
 
 _HEADS = ("score", "out_proj", "classifier")
 
@@ -16,10 +17,11 @@ _HEADS = ("score", "out_proj", "classifier")
 def parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, Any]]:
     """Biases and norms get no weight decay. A scalar head, which starts untrained, may have its own learning rate."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    value_heads = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, ValueHead))
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             *outer, module, _ = ["", *name.split(".")]
-            is_head = module in _HEADS and not any(part.isdecimal() for part in outer)
+            is_head = name.startswith(value_heads) or (module in _HEADS and not any(map(str.isdecimal, outer)))
             lr = settings.head_lr if is_head and settings.head_lr not in (None, AUTO) else settings.lr
             groups.setdefault((lr, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
     return [

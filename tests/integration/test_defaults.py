@@ -222,7 +222,7 @@ def test_the_logs_and_rlhf_data_show_what_the_model_gets(model_with, train, cli)
         ("sft", {"model__lora": {}}, (2e-4, "auto")),
         ("dpo", {"model__lora": {}}, (1e-4, "auto")),
         ("rm", {}, (1e-5, 1e-3)),
-        ("rl", {}, (1e-5, 1e-3)),
+        ("rl", {}, (1e-5, 2e-3)),
         ("rl", {"optimizer__lr": 0}, (0, None)),
         ("rl", {"optimizer__head_lr": None}, (1e-5, None)),
     ],
@@ -237,7 +237,8 @@ def test_a_large_policy_and_its_wide_head_get_lower_rates(tiny, monkeypatch):
     sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 12}
     transformers.AutoConfig.from_pretrained(shutil.copytree(tiny("llama"), "large"), **sizes).save_pretrained("large")
     optimizer = checked("rl", "large", kit.PROMPTS).config.optimizer
-    assert (optimizer.lr, optimizer.head_lr) == (1e-6, 1.3e-4)
+    assert (optimizer.lr, optimizer.head_lr) == (1e-6, 2e-3)  # the value head allows for the width itself
+    assert checked("rm", "large", kit.PAIRS).config.optimizer.head_lr == 1.3e-4
 
 
 def test_a_run_of_the_last_release_resumes_with_its_own_values_and_its_own_split(tiny, monkeypatch):
@@ -265,9 +266,11 @@ def test_a_run_of_the_last_release_resumes_with_its_own_values_and_its_own_split
 def test_the_dialects_keep_their_own_defaults():
     foreign = {"method": {"name": "ppoconfig"}, "model": {"model_path": "m"}, "train": {"seq_length": 64}}
     config = load_config([foreign])
-    assert (config.rl.lam, config.optimizer.lr, config.optimizer.head_lr) == (0.95, 1e-5, None)
+    assert (config.rl.lam, config.optimizer.lr, config.optimizer.head_lr) == (0.95, 1e-5, "auto")
+    assert (config.rl.scale_reward, config.rl.value_clip_range) == ("none", 0.2)
     config = load_config([{"model_name": "m", "peft_model": True}], trainer="sft")
     assert (config.optimizer.lr, config.train.max_tokens, config.train.export) == (1e-5, 512, "last")
+    assert config.optimizer.head_lr is None
 
 
 @pytest.mark.parametrize(("every", "counted"), [(1, True), (0, False)])

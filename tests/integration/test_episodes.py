@@ -93,7 +93,7 @@ def test_gae_runs_over_the_policys_tokens_with_a_reward_at_each_turn(train):
         "    for episode, found in zip(episodes, advantages := from_critic(episodes, settings)):\n"
         "        ends = np.cumsum(episode.sample.turns.lengths) - 1\n"
         "        assert set(np.flatnonzero(episode.rewards)) <= set(ends) and len(found) == ends[-1] + 1\n"
-        "        assert np.allclose(found, np.cumsum(episode.rewards[::-1])[::-1], atol=1e-4)\n"
+        "        assert np.allclose(found + episode.values, np.cumsum(episode.rewards[::-1])[::-1], atol=1e-4)\n"
         "    return advantages\n"
     )
     result = train(**GAME, **ONCE, rl__advantage="spy.py:advantage", rl__lam=1, rl__whiten_advantages=False)

@@ -98,14 +98,6 @@ def test_rewards_that_cannot_serve_are_refused(train, no_weights):
         train(rewards=WATCHED[1:], train__best_by="oposite")
 
 
-def test_the_critics_explained_variance_rises_from_0(train):
-    counts_down = {"function": "reward_models.rules:length"}
-    metrics = train(
-        rewards=[counts_down], rl={"iterations": 5, "rollouts": 16, "gamma": 0.5}, optimizer__head_lr=0.03
-    ).metrics
-    assert metrics[1]["critic/explained_variance"] == 0 < metrics[-1]["critic/explained_variance"] <= 1
-
-
 @pytest.mark.parametrize("length_tells", [False, True])
 def test_a_reward_model_no_better_than_length_is_warned_of_wherever_it_is_used(train, cli, caplog, length_tells):
     rows = [

@@ -365,10 +365,13 @@ def test_a_sweep_of_an_earlier_release_goes_on_with_that_releases_defaults(confi
     cli(*command, "--trials", 1)
     journal = Path("sweep/sweep.jsonl")
     text = journal.read_text().replace(f'"version": "{rlhf.__version__}"', '"other": 0')
-    journal.write_text(text.replace(r"\"lam\": 1.0", r"\"lam\": 0.95").replace(r"\"max_environments\": 4096, ", ""))
+    for key, then in {"lam": "0.95", "scale_reward": r"\"none\""}.items():
+        text = text.replace(rf"\"{key}\": \"auto\"", rf"\"{key}\": {then}")
+    journal.write_text(text.replace(r"\"max_environments\": 4096, ", ""))
     assert "another config" in cli(*command, "--trials", 2, "--rl.lam", 0.5, status=2)
     cli(*command, "--trials", 2)
-    assert "lam: 0.95" in Path("sweep/trial_002/config.yaml").read_text()
+    stored = Path("sweep/trial_002/config.yaml").read_text()
+    assert "lam: 0.95" in stored and "scale_reward: none" in stored
 
 
 def test_two_commands_never_write_to_one_output(trained):

@@ -72,7 +72,9 @@ def test_reward_rises(train, algorithm):
 
 def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
     loop = assembled(
-        optimizer={"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5}, train__batch_size=8, rl__value_coef=0.7
+        optimizer={"name": "sgd", "lr": 0.1, "max_grad_norm": 0.5},
+        train__batch_size=8,
+        rl={"value_coef": 0.7, "value_clip_range": 0.2},
     )
     policy, ((term,), _) = loop.algorithm.model, kit.first_step(loop)
     batch = kit.episodes_of(term)
@@ -81,7 +83,7 @@ def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
             parameter.add_(torch.randn_like(parameter) * 0.05)
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny()).eval()
     model.load_state_dict(policy.language_model.model.state_dict())
-    head, terms = copy.deepcopy(policy.critic.score), []
+    head, terms = copy.deepcopy(policy.critic), []
     for item in batch:
         old, old_values, advantages, returns = torch.tensor(
             np.stack([item.logprobs, item.values, item.advantages, item.returns])
@@ -89,9 +91,10 @@ def test_a_step_equals_textbook_ppo_on_padded_tensors(assembled, tiny):
         ids, at = torch.tensor(item.tokens.ids).long(), item.tokens.targets
         output = model(ids[None], output_hidden_states=True)
         ratio = (output.logits[0, at - 1, :320].log_softmax(-1)[range(len(at)), ids[at]] - old).exp()
-        values = head(torch.nn.functional.layer_norm(output.hidden_states[-1][0, at - 1], (32,)))[:, 0]
+        mean, std = item.value_scale
+        values = mean + std * head([item.tokens], output.hidden_states[-1][0, at - 1], [item.answer])
         near = old_values + (values - old_values).clamp(-0.2, 0.2)
-        critic = 0.5 * torch.max((values - returns) ** 2, (near - returns) ** 2)
+        critic = 0.5 * torch.max((values - returns) ** 2, (near - returns) ** 2) / std**2
         terms.append(-torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) + 0.7 * critic)
     torch.cat(terms).mean().backward()
     parameters = [*model.parameters(), *head.parameters()]
@@ -137,8 +140,8 @@ def test_the_score_lands_on_the_last_sampled_token_and_no_eos_is_added(assembled
     for item in batch:
         response = item.tokens.ids[item.tokens.targets]
         assert response[-1] in ends or len(response) == 8
-        assert item.advantages.tolist() == [0] * (len(response) - 1) + [2 if response[-1] in ends else 1.5]
-    assert {(1, 2), (8, 1.5)} <= {(len(item.logprobs), item.advantages[-1]) for item in batch}
+        assert item.returns.tolist() == [0] * (len(response) - 1) + [2 if response[-1] in ends else 1.5]
+    assert {(1, 2), (8, 1.5)} <= {(len(item.logprobs), item.returns[-1]) for item in batch}
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
@@ -166,7 +169,7 @@ def test_the_kl_penalty_is_charged_token_by_token(assembled):
     loop.algorithm.model.language_model.head.weight.data.mul_(1.5)
     for item in first_batch(loop):
         reference = loop.algorithm.collector.reference.predict([item.tokens]).logprobs(Distribution(320)).numpy()
-        assert item.advantages == approx(-0.3 * (item.logprobs - reference), abs=1e-5)
+        assert item.advantages + item.values == approx(-0.3 * (item.logprobs - reference), abs=1e-5)
         assert np.abs(item.advantages).max() > 0.01
 
 
@@ -216,7 +219,7 @@ def test_the_updates_peak_memory_follows_the_micro_batch(assembled):
         return np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
 
     few = peak(8, 128)
-    assert peak(64, 128) < 1.3 * few < peak(64, 4096) / 3
+    assert peak(96, 128) < 1.3 * few < peak(96, 4096) / 3
 
 
 @pytest.mark.parametrize(

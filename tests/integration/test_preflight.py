@@ -149,11 +149,12 @@ def test_too_little_disk(train, no_weights, monkeypatch):
         train()
 
 
-def test_a_separate_critic_counts_on_the_disk(recipe, tiny, no_weights, monkeypatch):
+def test_either_critic_counts_on_the_disk(recipe, tiny, no_weights, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(300_000))
-    checked_job("rl", recipe(model__lora={}))
-    with pytest.raises(InputError, match="free some space"):
-        checked_job("rl", recipe(model__lora={}, rl__critic=tiny(labels=1)))
+    checked_job("rl", recipe(model__lora={}, rl__algorithm="reinforce_pp"))
+    for critic in (None, tiny(labels=1)):
+        with pytest.raises(InputError, match="free some space"):
+            checked_job("rl", recipe(model__lora={}, rl__critic=critic))
 
 
 def test_the_settings_that_the_disk_check_names_do_need_less(monkeypatch):

@@ -242,7 +242,7 @@ def test_the_report_is_one_offline_file_with_text_escaped(train, cli, charts):
     train(output="<i>$a$", datasets=[kit.write_lines(Path("a.jsonl"), [attack])], sampling__max_prompt_tokens=64)
     train("sft", "other")
     page = Page("<i>$a$/report.html")
-    assert page.tags.count("svg") == 12 and attack in page.text
+    assert page.tags.count("svg") == 12 + 8 and attack in page.text
     cli("report", "<i>$a$", "other")
     both = Page("report.html")
     assert all(

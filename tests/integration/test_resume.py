@@ -11,20 +11,26 @@ import time
 from pathlib import Path
 
 import kit
+import numpy as np
 import pytest
 import sample_environments
 import torch
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.algorithms.rl.controls import Moments
 from rlhf.algorithms.rl.iteration import OnPolicy
 from rlhf.algorithms.supervised.sft import SFT
 from rlhf.errors import InputError, RunError
+from rlhf.models.io.checkpoint import Checkpoint
+from rlhf.models.value_head import ValueHead
 from rlhf.training.checkpoints import store as checkpoints
 from rlhf.training.engines.base import Engine, LossModule
+from rlhf.types import Tokens
 
 STATEFUL = {"rl": {"kl_target": 0.01, "kl_horizon": 16, "scale_reward": "running"}, "optimizer__warmup_steps": 20}
 FIXTURE = kit.ROOT / "tests/fixtures/format_1"
+OLD = FIXTURE / "run/checkpoints/000002"
 
 
 def rounds(trainer, count):
@@ -366,6 +372,14 @@ def test_collapsed_responses_are_warned_of(recipe, caplog):
     assert "collapsed in length" in caplog.text and "collapsed in variety" in caplog.text
 
 
+def assert_goes_on_as_its_release_did(run):
+    """That release's critic also trained the policy's body, so only the direction of the next updates is the same."""
+    stored, weights, theirs = Checkpoint.open(OLD), kit.weights(run), load_file("after_4_iterations.safetensors")
+    start = {name: stored.tensor(f"weight/language_model.model.{name}") for name in theirs}
+    moves = [torch.cat([(end[name] - start[name]).flatten() for name in theirs]) for end in (weights, theirs)]
+    assert torch.cosine_similarity(*moves, dim=0) > 0.8
+
+
 def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
     """The fixture was written by the first release. Never regenerate it: add one beside it for a new format."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
@@ -373,10 +387,10 @@ def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
         rlhf.train("run/config.yaml", overrides={"train.resume": True, "model.template_options.a": 1})
     result = rlhf.train("run/config.yaml", overrides={"train.resume": True, "rl.iterations": 4})
     assert [row["iteration"] for row in result.metrics] == [0, 1, 2, 3, 4]
-    torch.testing.assert_close(kit.weights("run"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)
+    assert_goes_on_as_its_release_did("run")
 
 
-def test_a_format_2_checkpoint_resumes(monkeypatch, tmp_path):
+def test_a_format_2_checkpoint_resumes_with_every_tensor_and_its_linear_critic(monkeypatch, tmp_path):
     """The same run as format 1's, written by two ranks of FSDP2, so that each tensor lies in two files."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
     shutil.rmtree("run/checkpoints")
@@ -384,7 +398,17 @@ def test_a_format_2_checkpoint_resumes(monkeypatch, tmp_path):
     assert '"shape"' in Path("run/checkpoints/000002/state.json").read_text()
     overrides = {"train.resume": "run/checkpoints/000002", "rl.iterations": 4, "output_dir": "resumed"}
     rlhf.train("run/config.yaml", overrides=overrides)
-    torch.testing.assert_close(kit.weights("resumed"), load_file("after_4_iterations.safetensors"), atol=1e-4, rtol=0)
+    assert_goes_on_as_its_release_did("resumed")
+
+    old, new = (Checkpoint.open(Path(run, "checkpoints/000002")) for run in ("run", "resumed"))
+    policy = [key for key in old.state["tensors"] if "/critic." not in key]
+    assert len(policy) > 30 and all(torch.equal(old.tensor(key), new.tensor(key)) for key in policy)
+    weight, bias = (old.tensor(f"weight/critic.score.{part}") for part in ("weight", "bias"))
+    head = ValueHead(weight.shape[1], len(new.tensor("weight/critic.token.weight")))
+    head.load_state_dict({name: new.tensor(f"weight/critic.{name}") for name in head.state_dict()})
+    hidden, moments = torch.randn(3, weight.shape[1]), Moments(**old.state["algorithm"]["moments"])
+    values = moments.mean / moments.std + head([Tokens.of([1], [2, 3, 4])], hidden, [np.arange(2)])
+    torch.testing.assert_close(values, (torch.layer_norm(hidden, hidden.shape[1:]) @ weight.T + bias)[:, 0])
 
 
 def test_a_newer_format_is_refused(train, trained):

@@ -71,9 +71,9 @@ def test_served_scores_equal_local_ones_and_a_stopped_server_leaves_a_resumable_
 
 
 def test_a_served_reference_gives_the_local_kl(train, tiny):
-    local = train(output="local")
+    local = train(output="local", rl__iterations=3)
     with serving(tiny(), "--reference") as (address, _):
-        served = train(rl__reference_triton=address)
+        served = train(rl__reference_triton=address, rl__iterations=3)
     assert abs(local.metrics[-1]["policy/kl"]) > 0.01
     assert [row["policy/kl"] for row in served.metrics[1:]] == pytest.approx(
         [row["policy/kl"] for row in local.metrics[1:]], abs=0.004

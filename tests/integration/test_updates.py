@@ -29,7 +29,8 @@ def test_ppo_credits_the_first_token_of_a_long_response_like_the_last(recipe):
         [(e.advantages[0], e.advantages[-1], e.score.total) for e in kit.episodes_of(term)]
     )
     assert first == pytest.approx(last, abs=1e-3) and np.corrcoef(first, scores)[0, 1] > 0.999
-    assert [episode.returns[0] for episode in kit.episodes_of(term)] == pytest.approx(scores, abs=1e-3)
+    scaled = scores / scores.std(ddof=1)
+    assert [episode.returns[0] for episode in kit.episodes_of(term)] == pytest.approx(scaled, abs=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int16", "bf16"])

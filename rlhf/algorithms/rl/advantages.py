@@ -6,9 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlhf.algorithms.rl.critic import bootstrapped_share, discounted_sums, penalized_rewards
 from rlhf.config.schema import RL
 from rlhf.rollout.episode import Episode, by_group
 from rlhf.types import Floats, Ints
+
+_SHORT_LAM = 0.8
 
 
 def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> list[Episode]:
@@ -28,17 +31,20 @@ def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> l
 def with_advantages(
     episodes: Sequence[Episode], advantage: Callable[[Sequence[Episode], RL], list[Floats]], settings: RL
 ) -> list[Episode]:
-    """Adds the advantages and the critic's targets. `advantage` is the user's own, or a `from_` function below."""
-    has_critic = settings.objective.uses_critic
-    return [
-        replace(e, advantages=advantages, returns=e.values + (episode_gae(e, settings) if has_critic else 0))
-        for e, advantages in zip(episodes, advantage(episodes, settings), strict=True)
-    ]
+    """`advantage` is the user's own function, or a `from_` function below."""
+    return [replace(e, advantages=found) for e, found in zip(episodes, advantage(episodes, settings), strict=True)]
 
 
 def from_critic(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
     """PPO: GAE from the critic's values, whitened over the iteration's tokens."""
-    advantages = [episode_gae(episode, settings) for episode in episodes]
+    if settings.lam == "auto":
+        # GAE with a short horizon has little noise, but passes on only what the critic knows. The rest keeps lambda 1.
+        share = bootstrapped_share(episodes)
+        advantages = [
+            share * episode_gae(e, settings, _SHORT_LAM) + (1 - share) * episode_gae(e, settings, 1.0) for e in episodes
+        ]
+    else:
+        advantages = [episode_gae(episode, settings, settings.lam) for episode in episodes]
     return whiten(advantages, _scored(episodes)) if settings.whiten_advantages else advantages
 
 
@@ -59,21 +65,12 @@ def from_group_mean(episodes: Sequence[Episode], settings: RL) -> Floats:
 
 def from_returns(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
     """REINFORCE++ (Hu et al. 2025): the return from each token on, whitened over the iteration."""
-    monte_carlo = settings.model_copy(update={"lam": 1.0})
-    return whiten([episode_gae(episode, monte_carlo) for episode in episodes], _scored(episodes))
+    return whiten([episode_gae(episode, settings, 1.0) for episode in episodes], _scored(episodes))
 
 
-def episode_gae(episode: Episode, settings: RL) -> Floats:
+def episode_gae(episode: Episode, settings: RL, lam: float) -> Floats:
     """GAE of the rewards after the KL penalty."""
-    rewards = episode.rewards - settings.kl_coef * episode.penalty
-    return generalized_advantages(rewards, episode.values, settings.gamma, settings.lam)
-
-
-def explained_variance(episodes: Sequence[Episode], settings: RL) -> float:
-    """The share of the returns' variance that the values explain: 1 for a perfect critic, and 0 for a constant one."""
-    errors = np.concatenate([episode_gae(episode, settings.model_copy(update={"lam": 1.0})) for episode in episodes])
-    variance = np.var(errors + np.concatenate([episode.values for episode in episodes]))
-    return float(1 - errors.var() / variance) if variance > 1e-12 else 0.0
+    return generalized_advantages(penalized_rewards(episode, settings), episode.values, settings.gamma, lam)
 
 
 def _within_groups(episodes: Sequence[Episode], settings: RL, compare: Callable[[Floats, Floats], Floats]) -> Floats:
@@ -92,12 +89,7 @@ def _scored(episodes: Sequence[Episode]) -> list[bool]:
 
 def generalized_advantages(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
     """GAE (Schulman et al. 2016) for one response: [tokens], [tokens] -> [tokens]. Its last token is terminal."""
-    errors = rewards + gamma * np.append(values[1:], 0.0) - values
-    advantages = np.empty_like(errors)
-    later = 0.0
-    for position in reversed(range(len(errors))):
-        advantages[position] = later = errors[position] + gamma * lam * later
-    return advantages
+    return discounted_sums(rewards + gamma * np.append(values[1:], 0.0) - values, gamma * lam)
 
 
 def whiten(responses: Sequence[Floats], counted: Sequence[bool] | None = None) -> list[Floats]:

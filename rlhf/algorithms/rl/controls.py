@@ -36,7 +36,7 @@ class Moments:
 
 def reward_divisor(settings: RL, moments: Moments, first_std: float | None) -> float:
     """What `rl.scale_reward` divides by. A constant reward has no scale, and dividing by its rounding would be huge."""
-    std = {"none": 1.0, "running": moments.std, "fixed": settings.reward_std or first_std or 0.0}[settings.scale_reward]
+    std = {"running": moments.std, "fixed": settings.reward_std or first_std or 0.0}.get(settings.scale_reward, 1.0)
     return std if std > 1e-6 * max(1.0, abs(moments.mean)) else 1.0
 
 

@@ -7,6 +7,7 @@ from reward_models.contract import Score, TrainerState
 from rlhf.algorithms.base import Algorithm, InferenceContext, RoundResult, Step
 from rlhf.algorithms.rl.advantages import with_advantages, with_rewards
 from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor, settings_with_kl
+from rlhf.algorithms.rl.critic import with_returns, with_scaled_values
 from rlhf.algorithms.rl.evaluation import Evaluator
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.learning_signal import has_signal, uniform_groups
@@ -39,7 +40,7 @@ class State:
     prompts_drawn: int = 0
     ahead: tuple[int, ...] = ()  # the positions in the data order of prompts that are drawn and not yet trained on
     moments: Moments = field(default_factory=Moments)  # of the scores so far, without resampled ones
-    first_std: float | None = None  # of the first iteration's scores
+    first_std: float | None = None  # of the scores up to the first iteration in which they differed
     has_had_signal: bool = False
 
 
@@ -81,7 +82,10 @@ class OnPolicy(Algorithm):
             # Advantages. PPO's function is `advantages.from_critic`, which subtracts the KL penalty and runs GAE.
             divisor = reward_divisor(settings, state.moments, state.first_std)
             kl_settings = settings_with_kl(settings, state.kl_coef)
-            episodes = with_advantages(with_rewards(rollouts.episodes, settings, divisor), self.advantage, kl_settings)
+            episodes = with_returns(with_rewards(rollouts.episodes, settings, divisor), kl_settings)
+            if policy.has_value_head:
+                episodes = with_scaled_values(episodes, settings, state.moments.std / divisor)
+            episodes = with_advantages(episodes, self.advantage, kl_settings)
             learns = state.has_had_signal or has_signal(episodes, settings, state.moments)
             batches = self.update.batches(episodes, policy, index, seeds, learns)
 
@@ -98,7 +102,7 @@ class OnPolicy(Algorithm):
         coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
         self.state = replace(state, kl_coef=coef, weights_version=index + 1, has_had_signal=learns)
         self._in_flight = in_flight
-        return RoundResult(metrics, episode_rows(episodes, settings.logged_rollouts))
+        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat))
 
     def _draw(self, state: State, offset: int, seeds: Seeds) -> tuple[State, list[Request]]:
         """The prompts of the iteration that comes `offset` after this one. After a resume, they are drawn already."""
@@ -184,5 +188,5 @@ def _after_scoring(state: State, rollouts: Rollouts) -> State:
     state = replace(state, ahead=state.ahead[len(by_group(rollouts.episodes)) :])
     if scores := [episode.score.total for episode in rollouts.episodes if episode.score.scored]:
         state.moments = state.moments.including(scores)
-        state.first_std = state.moments.std if state.first_std is None else state.first_std
+        state.first_std = state.first_std or (state.moments.std if max(scores) > min(scores) else None)
     return state

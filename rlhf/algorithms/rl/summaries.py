@@ -8,10 +8,12 @@ import numpy as np
 
 from reward_models.contract import Sample
 from reward_models.totals import score_means
-from rlhf.algorithms.rl.advantages import explained_variance
 from rlhf.algorithms.rl.controls import Moments
+from rlhf.algorithms.rl.critic import bootstrapped_share, explained_variance, foresight
 from rlhf.algorithms.rl.learning_signal import uniform_groups
+from rlhf.algorithms.rl.traces import trace
 from rlhf.config.schema import RL
+from rlhf.data.templates.chat import ChatFormat
 from rlhf.rollout.collector import Rollouts
 from rlhf.rollout.episode import Episode, by_group
 from rlhf.rollout.running_episode import ENDINGS
@@ -108,7 +110,10 @@ def advantage_metrics(episodes: Sequence[Episode], settings: RL, divisor: float)
         clipped = [np.abs(episode.score.per_token).max() > limit * divisor for episode in scored]
         metrics["rollout/saturated"] = float(np.mean(clipped or [0]))
     if settings.objective.uses_critic and scored:
-        metrics["critic/explained_variance"] = explained_variance(scored, settings)
+        metrics["critic/explained_variance"] = explained_variance(scored)
+        metrics["critic/foresight"] = foresight(scored)
+        if settings.lam == "auto":
+            metrics["critic/bootstrapped_share"] = bootstrapped_share(scored)
     return metrics
 
 
@@ -125,9 +130,12 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     return {key: float(value) for key, value in metrics.items()}
 
 
-def episode_rows(episodes: Sequence[Episode], count: int) -> list[dict[str, Json]]:
-    """The lines for rollouts.jsonl: the first `count` episodes, and the rest of their groups."""
-    groups = {episode.group for episode in episodes[:count]}
+def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) -> list[dict[str, Json]]:
+    """The lines for rollouts.jsonl. With a critic, the two best and the two worst of them have a trace."""
+    groups = {episode.group for episode in episodes[: settings.logged_rollouts]}
+    logged = [episode for episode in episodes if episode.group in groups]
+    ranked = sorted((episode for episode in logged if episode.score.scored), key=lambda episode: episode.score.total)
+    traced = {id(episode) for episode in ranked[:2] + ranked[-2:] if settings.objective.uses_critic}
     return [
         {
             "group": episode.group,
@@ -137,7 +145,7 @@ def episode_rows(episodes: Sequence[Episode], count: int) -> list[dict[str, Json
             "finished": episode.sample.finished,
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
+            **({"trace": trace(episode, chat)} if id(episode) in traced else {}),
         }
-        for episode in episodes
-        if episode.group in groups
+        for episode in logged
     ]

@@ -48,7 +48,7 @@ class TokenInputs(NamedTuple, Generic[T]):
 
     old_logprobs: T
     advantages: T
-    old_values: T
+    old_values: T  # this and `returns` are in the units of the critic's output
     returns: T
     reference_logprobs: T
     sequence: T  # its position in the micro-batch
@@ -164,8 +164,10 @@ class Update:
             statistics["losses/entropy"] = prediction.loss_of_logits(entropy)
             total = total - settings.entropy_coef * statistics["losses/entropy"]
         if self.policy.critic is not None:
-            values = self.policy.values(segments, prediction.hidden)
-            errors = losses.clipped_value_loss(values, given.old_values, given.returns, settings.value_clip_range)
+            answers = [sequence.episode.answer for sequence in micro_batch for _ in sequence.segments]
+            values = self.policy.values(segments, prediction.hidden, answers)
+            clip = settings.value_clip_range and settings.value_clip_range / micro_batch[0].episode.value_scale.std
+            errors = losses.clipped_value_loss(values, given.old_values, given.returns, clip)
             statistics["losses/value_loss"] = (errors * given.weight).sum()
             total = total + settings.value_coef * statistics["losses/value_loss"]
         return total, statistics | {"losses/total_loss": total}
@@ -176,6 +178,7 @@ def _token_inputs(micro_batch: list[TrainingSequence], settings: RL, device: tor
     stacked = []
     for position, sequence in enumerate(micro_batch):
         episode, rows, old = sequence.episode, sequence.rows, sequence.old_logprobs
+        mean, std = episode.value_scale
         inputs = TokenInputs[Floats | float](
             sequence=position,
             old_logprobs=old,
@@ -183,8 +186,8 @@ def _token_inputs(micro_batch: list[TrainingSequence], settings: RL, device: tor
             reference_logprobs=episode.reference_logprobs[rows],
             importance=importance_weights(old, episode.sampled_logprobs[rows], settings.importance_cap),
             advantages=episode.advantages[rows],
-            old_values=episode.values[rows],
-            returns=episode.returns[rows],
+            old_values=(episode.values[rows] - mean) / std,
+            returns=(episode.returns[rows] - mean) / std,
             weight=sequence.weight,
             entropy_weight=sequence.entropy_weight,
         )

@@ -78,7 +78,7 @@ def translate(foreign: Merged, native: Merged, trainer: str, folder: Path) -> No
     if (log_wandb := t.get("log_wandb", bool)) is not None:
         t.track_with("wandb", "log_wandb") if log_wandb else t.put("tracking.wandb", False, "log_wandb")
     t.ignore(*sorted(KEYS | SHARED_KEYS))
-    t.finish()
+    t.finish(trainer)
 
 
 def _rl(t: Translation, base_file: Path) -> None:

@@ -79,10 +79,13 @@ class Translation:
             if read_number(read_switch(self.get(key))) not in harmless:
                 self.problems.add(f"{self.source(key)} is {self.peek(key)!r}, which is not supported. Remove it.")
 
-    def keep_defaults(self) -> None:
+    def keep_defaults(self, trainer: str) -> None:
         """Fills unset keys with the defaults that the dialect's users expect, instead of our derived ones."""
-        defaults: dict[str, Json] = {"rl.lam": 0.95, "optimizer.head_lr": None, "train.max_tokens": 512}
-        defaults |= {"train.truncation_side": "left", "train.export": "last"}
+        defaults: dict[str, Json] = {"train.max_tokens": 512, "train.truncation_side": "left", "train.export": "last"}
+        if trainer == "rl":  # the value head keeps its own rate, since the policy's body does not learn values for it
+            defaults |= {"rl.lam": 0.95, "rl.value_clip_range": 0.2, "rl.scale_reward": "none"}
+        else:
+            defaults["optimizer.head_lr"] = None
         known = flatten(self.native.values)
         file = known.get("train.deepspeed") or launcher.setting("DEEPSPEED_CONFIG_FILE")
         theirs = flatten(launcher.read_deepspeed_file(Path(file))) if file and "optimizer.lr" not in known else {}
@@ -102,8 +105,8 @@ class Translation:
                 tracker,
             )
 
-    def finish(self) -> None:
-        self.keep_defaults()
+    def finish(self, trainer: str) -> None:
+        self.keep_defaults(trainer)
         for key in self._unread():
             self.problems.add(f"{self.source(key)} is not a key of {self.dialect}. {suggest(key, self._read)}")
         self.problems.raise_any()

@@ -71,7 +71,7 @@ def translate(foreign: Merged, native: Merged, trainer: str) -> None:
     ):
         if t.get(f"train.{theirs}"):
             t.put(f"train.{ours}", math.ceil(t.count(f"train.{theirs}", 1) * factor / batches), f"train.{theirs}")
-    t.finish()
+    t.finish(trainer)
 
 
 def _run(t: Translation) -> None:

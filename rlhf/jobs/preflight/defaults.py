@@ -30,10 +30,14 @@ _DOCUMENT_TOKENS = 4096  # plain text is split into chunks, so longer ones would
 _ASSUMED_CONTEXT = 8192  # for a model with no context limit
 _PROMPTS_TO_MEASURE = 256
 _LARGE_MODEL = 1e9  # parameters
+_VALUE_HEAD_RATE = 2e-3
 
 # A resumed run takes these from its checkpoint: derived keys, and keys whose default changed between releases.
 _KEPT = """sampling.max_prompt_tokens sampling.max_new_tokens sampling.max_episode_tokens sampling.stop train.max_tokens
-    train.truncation_side train.export optimizer.lr optimizer.head_lr rl.lam rl.mask_truncated""".split()  # noqa: SIM905
+    train.truncation_side train.export optimizer.lr optimizer.head_lr rl.lam rl.value_clip_range
+    rl.scale_reward rl.mask_truncated""".split()  # noqa: SIM905
+# The rewards stay unscaled if one of these `rl` keys is set, since its meaning depends on their size.
+_IN_REWARD_UNITS = ("kl_coef", "clip_reward", "no_eos_penalty", "value_clip_range", "critic", "advantage")
 _RESPONSE_LIMITS = ("sampling.max_new_tokens", "evaluation.max_new_tokens")
 
 
@@ -137,9 +141,18 @@ class Defaults:
             is_new = not (config.rl.critic if has_critic else self.description.is_classifier)
             # One step of Adam moves a linear head's output by up to the learning rate times its width.
             fast = float(f"{1e-3 * min(1, 512 / output_width(self.description.config)):.1e}")
+            fast = _VALUE_HEAD_RATE if has_critic else fast  # the value head allows for the width itself
             if is_new and 0 < rate < fast and config.optimizer.name != "sgd":
                 self._choose("optimizer.head_lr", fast, "the head is newly initialized")
             self._choose("optimizer.head_lr", None, "the head learns at the rate of the other weights")
+
+    def for_critic(self) -> None:
+        settings = self.config.rl
+        if settings.advantage:
+            self._choose("rl.lam", 1.0, "your advantage function gets a number")
+        if keys := [key for key in _IN_REWARD_UNITS if key in settings.model_fields_set and getattr(settings, key)]:
+            self._choose("rl.scale_reward", "none", f"`rl.{keys[0]}` is set, and depends on the reward's own units")
+        self._choose("rl.scale_reward", "running", "so that the KL penalty weighs the same for any reward")
 
     def _choose_response(
         self, prompts: list[Prompt], context: int, holder: str, readers: Sequence[Reader], tools: Sequence[Json]

@@ -32,9 +32,10 @@ from rlhf.jobs.trainers.servers import Servers
 from rlhf.models.io import loading
 from rlhf.models.io.checkpoint import rewards_digest
 from rlhf.models.io.descriptions import describe
-from rlhf.models.policy import Policy, ValueHead
+from rlhf.models.policy import Policy
 from rlhf.models.scalar import ScalarModel
 from rlhf.models.structure import output_width
+from rlhf.models.value_head import ValueHead
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
@@ -104,7 +105,11 @@ class RLJob(Job[Prompt]):
 
     @property
     def critic_size(self) -> int:
-        return _parameters(self.critic.config) if self.config.rl.critic else 0
+        if not self.config.rl.objective.uses_critic:
+            return 0
+        if self.config.rl.critic:
+            return _parameters(self.critic.config)
+        return sum(weight.numel() for weight in self._value_head().parameters())
 
     @property
     def longest_episode(self) -> int:
@@ -297,12 +302,15 @@ class RLJob(Job[Prompt]):
         if self.critic.config.num_labels != 1:
             raise InputError(f"`rl.critic` {name} must be a reward model with one score.")
 
+    def _value_head(self) -> ValueHead:
+        return ValueHead(output_width(self.description.config), len(self.chat.tokenizer))
+
     def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
         if not self.config.rl.objective.uses_critic:
             return None
         critic: ValueHead | ScalarModel
         if not self.config.rl.critic:
-            critic = ValueHead(output_width(self.description.config))
+            critic = self._value_head()
         else:
             model = loading.load_classifier(self.critic, precision.weight_dtype)
             if self.config.memory.gradient_checkpointing:

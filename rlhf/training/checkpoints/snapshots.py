@@ -16,6 +16,7 @@ from rlhf.config.schema import Train
 from rlhf.errors import FileError, InputError, RunError, explain_file_errors
 from rlhf.models.io.checkpoint import SCORE, Checkpoint, Damaged
 from rlhf.reporting.reporter import Reporter
+from rlhf.training.checkpoints.migration import tensor_reader
 from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.checkpoints.writer import Writer
 from rlhf.training.engines.base import Engine
@@ -157,7 +158,7 @@ class Snapshots:
             self.algorithm.load_state_dict(self._starting_state)
             progress = Progress()
         else:
-            self._load(checkpoint.tensor, checkpoint.state["engine"])
+            self._load(tensor_reader(checkpoint, self.engine.shapes), checkpoint.state["engine"])
             self.algorithm.load_state_dict(checkpoint.state["algorithm"])
             progress = Progress.from_stored(checkpoint.state["progress"])
             if not checkpoint.scored_under(self.header.get("evaluation")):
@@ -217,7 +218,7 @@ class Snapshots:
                 "the run was resumed from another, `rlhf export` that one.",
                 *(highest, best.state[SCORE]),
             )
-        self._load(best.tensor, {})
+        self._load(tensor_reader(best, self.engine.shapes), {})
         self.algorithm.forget_evaluations()  # they measured the last weights
         return Progress.from_stored(best.state["progress"])
 
