@@ -250,7 +250,7 @@ class Job(ABC, Generic[E]):
                 self.choose_lengths(defaults)
                 defaults.for_optimizer(self.trainer)
                 if self.trainer.samples and self.config.rl.objective.uses_critic:
-                    defaults.for_critic()
+                    defaults.for_critic(bool(self.checkpoint and self.checkpoint.has_linear_critic))
                 return defaults.config, defaults.choices
         return None
 

@@ -15,6 +15,8 @@ from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
+_PIECE_BYTES = 90  # what a piece of a trace takes on the page, beyond its size in the log
+
 
 class Passage(NamedTuple):
     css_class: str
@@ -57,9 +59,10 @@ def read_rollouts(path: Path, max_bytes: int) -> Rollouts:
     """Above `max_bytes`, keeps evenly spaced iterations and the last one, so that the page still opens."""
     if not path.is_file():
         return Rollouts()
-    stride = max(1, math.ceil(path.stat().st_size / max_bytes))
     rows: dict[int, list[dict[str, Json]]] = {}
     try:
+        pieces = sum(len(row["trace"]["ends"]) for row, _ in rows_of(path) if "trace" in row)
+        stride = max(1, math.ceil((path.stat().st_size + pieces * _PIECE_BYTES) / max_bytes))
         seen = 0
         for row, _ in rows_of(path):
             if (iteration := int(row["iteration"])) not in rows:

@@ -1,6 +1,7 @@
 """PPO's default critic in whole runs: what it learns, what it may see, and what the report shows of it."""
 
 import html
+import itertools
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import kit
 import numpy as np
 import pytest
 from pytest import approx
+from tokenizers import Tokenizer, decoders, models
 
 import rlhf
 from rlhf.algorithms.rl.traces import trace
@@ -52,7 +54,7 @@ def test_it_reads_the_answer_that_the_policy_never_sees(recipe):
 def test_an_answer_is_the_short_values_of_any_columns(recipe):
     chat = checked_job("rl", recipe()).chat
     odd = {"solution": "x" * 101, "image": b"y", "none": None, "empty": " ", "deep": [{"n": 7}], "half": "\ud83d"}
-    assert set(chat.decode(answer_ids(Record([], columns=odd), chat).tolist())) == set(" 7?")
+    assert set(chat.decode(answer_ids(Record([], columns=odd), chat).tolist())) == set(" 7")
     assert not answer_ids(Record([]), chat).size
 
 
@@ -75,12 +77,20 @@ def test_a_run_is_the_same_whatever_the_unit_of_its_reward(recipe):
         ({"clip_reward": 4}, ("none", "auto")),
         ({"clip_reward": None, "no_eos_penalty": 0}, ("running", "auto")),
         ({"algorithm": "grpo"}, ("auto", "auto")),
-        ({"advantage": "rlhf.algorithms.rl.advantages:from_critic"}, ("none", 1)),
+        ({"advantage": "rlhf.algorithms.rl.advantages:from_critic"}, ("none", "auto")),
     ],
 )
 def test_rewards_are_scaled_unless_a_key_in_their_unit_is_set(recipe, settings, chosen):
     found = checked_job("rl", recipe(rl=settings)).config.rl
     assert (found.scale_reward, found.lam) == chosen
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce_pp"])
+def test_a_users_function_gets_lambda_as_a_number(train, algorithm):
+    Path("own.py").write_text(
+        "def loss(inputs, settings):\n    return inputs.logprobs, {'lam': inputs.logprobs * 0 + settings.lam}"
+    )
+    assert train(rl={"algorithm": algorithm, "loss": "own.py:loss"}).metrics[-1]["policy/lam"] == approx(1)
 
 
 def test_a_fixed_scale_waits_for_scores_that_differ(recipe):
@@ -102,6 +112,25 @@ def test_a_trace_keeps_characters_and_turns_whole_and_the_strongest_advantage(re
     assert found["text"] == first + "\n the plot" and found["ends"][-1] == len(found["text"])
     assert 4 < len(found["ends"]) == len(found["values"]) == len(found["advantages"]) <= 258
     assert (found["values"][0], found["advantages"][0], found["advantages"][-1]) == (0.125, 0.5, -9)
+
+
+def with_byte_fallback(chat):
+    """The decoder of Llama 2, which drops a leading space and spoils a run of bytes that starts inside a character."""
+    vocabulary = {"▁the": 256, "▁key": 257} | {f"<0x{byte:02X}>": byte for byte in range(256)}
+    chat._backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    chat._backend.decoder = decoders.Sequence(steps)
+    return chat
+
+
+@pytest.mark.parametrize("model", ["gpt_neox", "t5"])
+def test_a_trace_keeps_spaces_and_characters_that_are_runs_of_bytes(recipe, tiny, model):
+    chat = with_byte_fallback(checked_job("rl", recipe(model__name=tiny(model))).chat)
+    tokens, zeros = Tokens.of([256], [256, 257, *"鬱鬱😀\n😀".encode(), 256]), np.zeros(18)
+    found = trace(SimpleNamespace(tokens=tokens, advantages=zeros, values=zeros), chat)
+    pieces = [found["text"][start:end] for start, end in itertools.pairwise([0, *found["ends"]])]
+    assert pieces == ["the", " key", *"鬱鬱😀\n😀", " the"]
+    assert chat.decode([*"猫".encode()], after=[256, *"鬱鬱".encode()]) == "猫"
 
 
 def test_the_report_draws_the_best_and_the_worst_with_text_as_text_and_no_secret(train, monkeypatch):

@@ -390,6 +390,13 @@ def test_a_format_1_checkpoint_resumes(monkeypatch, tmp_path):
     assert_goes_on_as_its_release_did("run")
 
 
+def test_a_converted_critic_gets_its_own_rate_and_keeps_it(monkeypatch, tmp_path):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))
+    for iterations in (3, 4):
+        overrides = {"train.resume": True, "rl.iterations": iterations, "optimizer.lr": 1e-5}
+        assert rlhf.train("run/config.yaml", overrides=overrides).config.optimizer.head_lr == 2e-3
+
+
 def test_a_format_2_checkpoint_resumes_with_every_tensor_and_its_linear_critic(monkeypatch, tmp_path):
     """The same run as format 1's, written by two ranks of FSDP2, so that each tensor lies in two files."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "fixture"))

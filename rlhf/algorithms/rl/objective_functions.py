@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlhf.algorithms.rl.losses import LossInputs
+from rlhf.config.fields import AUTO
 from rlhf.config.schema import RL
 from rlhf.errors import RunError, ToolkitError, excerpt, raised
 from rlhf.plugins import import_callable
@@ -64,8 +65,8 @@ def _imported(reference: str, kind: str, first_argument: str) -> Callable[[objec
     def explained(given: object, settings: RL) -> object:
         import torch
 
-        try:
-            return function(given, settings)
+        try:  # the user's function may compute with lambda, so it gets a number
+            return function(given, settings.model_copy(update={"lam": 1.0}) if settings.lam == AUTO else settings)
         except (ToolkitError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -1,6 +1,7 @@
 """A response's text with the advantage and the value along it, for the report to draw."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,19 +19,26 @@ def trace(episode: Episode, chat: ChatFormat) -> dict[str, Json]:
     size, text, ends, starts = math.ceil(len(tokens.targets) / _MOST_PIECES), "", [], []
     for turn in np.split(np.arange(len(tokens.targets)), np.flatnonzero(tokens.steps == 0)[1:]):
         text += "\n" if text else ""
-        start, stop = (int(position) for position in (tokens.targets[turn[0]], tokens.targets[turn[-1]] + 1))
-        while start < stop:
-            before = tokens.ids[max(0, start - _LONGEST_CHARACTER) : start].tolist()
-            for end in range(min(start + size, stop), min(start + size + _LONGEST_CHARACTER, stop + 1)):
-                piece = chat.decode(tokens.ids[start:end].tolist(), before, keep_special=True)
-                if not piece.endswith("\ufffd"):
-                    break
-            text += piece
-            ends.append(len(text))
-            starts.append(int(np.searchsorted(tokens.targets, start)))
-            start = end
+        ids, length = tokens.ids[tokens.targets[turn]].tolist(), len(text)
+        text += chat.decode(ids, keep_special=True)
+        for start, characters in _pieces(ids, size, chat):
+            length += characters
+            starts.append(int(turn[start]))
+            ends.append(min(length, len(text)))
+        ends[-1] = len(text)
     advantages = [max(part, key=abs) for part in np.split(episode.advantages, starts[1:])]
     return {"text": text, "ends": ends, "advantages": _rounded(advantages), "values": _rounded(episode.values[starts])}
+
+
+def _pieces(ids: list[int], size: int, chat: ChatFormat) -> Iterator[tuple[int, int]]:
+    """Each piece's first token and its number of characters. It is decoded after the one before, to keep its space."""
+    previous = start = 0
+    while start < len(ids):
+        for end in range(start + size, start + size + _LONGEST_CHARACTER):
+            if not (both := chat.decode(ids[previous:end], keep_special=True)).endswith("\ufffd"):
+                break
+        yield start, max(0, len(both) - len(chat.decode(ids[previous:start], keep_special=True)))
+        previous, start = start, end
 
 
 def _rounded(numbers: Json) -> list[float]:

@@ -201,7 +201,9 @@ class ChatFormat:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
         decode = partial(self._backend.decode, skip_special_tokens=not keep_special)
         is_new_reply = self.templated and (not after or after[-1] == self._last_prompt_token)  # and not a prefill
-        context = [] if is_new_reply else list(after[-4:])
+        # A context that starts inside a character would spoil the byte tokens that follow it.
+        whole = (count for count in range(4, 8) if not decode(list(after[-count:])).startswith("\ufffd"))
+        context = [] if is_new_reply or not after else list(after[-next(whole, 4) :])
         head, full = decode(context), decode([*context, *ids])
         return full[len(head) :] if full.startswith(head) else decode(list(ids))
 

@@ -9,7 +9,7 @@ from rlhf.config.fields import AUTO
 from rlhf.config.layers import Layer, Merged, flatten
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.rewards.model import ModelReward, TokenizedReward
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, Optimizer
 from rlhf.config.trainers import Trainer
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus
@@ -137,19 +137,20 @@ class Defaults:
             self._choose("optimizer.lr", rate, f"for {weights}{what}")
         has_critic = trainer.samples and config.rl.objective.uses_critic
         if has_critic or trainer.trains_classifier:
-            rate = self.config.optimizer.lr
             is_new = not (config.rl.critic if has_critic else self.description.is_classifier)
             # One step of Adam moves a linear head's output by up to the learning rate times its width.
             fast = float(f"{1e-3 * min(1, 512 / output_width(self.description.config)):.1e}")
             fast = _VALUE_HEAD_RATE if has_critic else fast  # the value head allows for the width itself
-            if is_new and 0 < rate < fast and config.optimizer.name != "sgd":
+            if is_new and _suits_new_head(self.config.optimizer, fast):
                 self._choose("optimizer.head_lr", fast, "the head is newly initialized")
             self._choose("optimizer.head_lr", None, "the head learns at the rate of the other weights")
 
-    def for_critic(self) -> None:
-        settings = self.config.rl
-        if settings.advantage:
-            self._choose("rl.lam", 1.0, "your advantage function gets a number")
+    def for_critic(self, is_converted: bool) -> None:
+        """`is_converted` is set if the run resumes from a linear critic, which relied on the policy's body to learn."""
+        settings, optimizer = self.config.rl, self.config.optimizer
+        if is_converted and optimizer.head_lr is None and _suits_new_head(optimizer, _VALUE_HEAD_RATE):
+            self.choices = [choice for choice in self.choices if choice.key != "optimizer.head_lr"]
+            self._apply([Choice("optimizer.head_lr", _VALUE_HEAD_RATE, "the checkpoint's critic gains new layers")])
         if keys := [key for key in _IN_REWARD_UNITS if key in settings.model_fields_set and getattr(settings, key)]:
             self._choose("rl.scale_reward", "none", f"`rl.{keys[0]}` is set, and depends on the reward's own units")
         self._choose("rl.scale_reward", "running", "so that the KL penalty weighs the same for any reward")
@@ -236,6 +237,10 @@ def reward_readers(config: Config, rewards: Sequence[RewardSettings]) -> list[Re
         else:
             readers.append(Reader(name, limit * 9 // 10, reads_prompt))
     return readers
+
+
+def _suits_new_head(optimizer: Optimizer, rate: float) -> bool:
+    return 0 < optimizer.lr < rate and optimizer.name != "sgd"
 
 
 def _limit_in_release_1(reward: ModelReward) -> int | None:

@@ -73,6 +73,12 @@ class Checkpoint:
         return self.state.get("data_rules", 1)
 
     @property
+    def has_linear_critic(self) -> bool:
+        """Release 0.1's value head was one linear layer."""
+        stored = self.state["tensors"]
+        return "weight/critic.score.weight" in stored and "weight/critic.token.weight" not in stored
+
+    @property
     def stored_config(self) -> Config | None:
         """The config as its run had it, or None for a format 1 checkpoint that was moved out of its run."""
         if "config" not in self.state and not (self.run / "config.yaml").is_file():

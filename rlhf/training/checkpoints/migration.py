@@ -13,15 +13,16 @@ from rlhf.models.value_head import ValueHead, linear_gain
 
 def tensor_reader(checkpoint: Checkpoint, shapes: Mapping[str, torch.Size]) -> Callable[[str], Tensor]:
     """Returns `checkpoint.tensor`, but for an old critic. `shapes` are those of the parameters that train now."""
-    stored, state = checkpoint.state["tensors"], checkpoint.state["algorithm"]
-    if "weight/critic.score.weight" not in stored or "weight/critic.token.weight" in stored:
+    if not checkpoint.has_linear_critic:
         return checkpoint.tensor
+    stored, state = checkpoint.state["tensors"], checkpoint.state["algorithm"]
     hidden_size, vocabulary = shapes["critic.score.weight"][1], shapes["critic.token.weight"][0]
     fresh = dict(ValueHead(hidden_size, vocabulary).named_parameters("critic"))
     # The old layer gave the return itself. It becomes the new one's linear part, in deviations from the mean score.
     moments, config = Moments(**state["moments"]), checkpoint.stored_config
     divisor = reward_divisor(config.rl if config else RL(), moments, state.get("first_std"))
-    mean, unit = moments.mean / divisor, (moments.std / divisor or 1.0) * linear_gain(hidden_size)
+    deviation = reward_divisor(RL(scale_reward="running"), moments, None)  # 1 if all scores were equal
+    mean, unit = moments.mean / divisor, deviation / divisor * linear_gain(hidden_size)
 
     def read(key: str) -> Tensor:
         kind, _, name = key.partition("/")

@@ -89,6 +89,12 @@ def test_the_report_shows_a_group_from_best_to_worst_as_text():
     assert '"said">no<' in middle and "cut off" in worst and "cut off" not in best + middle
 
 
+def test_traces_count_at_their_size_on_the_page():
+    trace = {"text": "a" * 100, "ends": list(range(1, 101)), "advantages": [1] * 100, "values": [0] * 100}
+    path = Path(kit.write_lines(Path("log"), [{"iteration": index, "trace": trace} | rollout() for index in range(9)]))
+    assert list(read_rollouts(path, 3 * path.stat().st_size).iterations) == [0, 3, 6, 8]
+
+
 def test_a_large_log_is_thinned_and_a_strange_one_left_out(caplog):
     path = Path(kit.write_lines(Path("log"), [{"iteration": 1 + index // 2} | rollout() for index in range(16)]))
     found = read_rollouts(path, path.stat().st_size // 3 + 1)
