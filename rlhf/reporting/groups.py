@@ -100,9 +100,8 @@ def _group(rows: list[dict[str, Json]]) -> Group:
         )
         for row in rows
     ]
-    return Group(
-        _passages(first[:shared]), sorted(responses, key=lambda each: math.inf if each.reward is None else -each.reward)
-    )
+    responses.sort(key=lambda each: (math.inf if each.reward is None else -each.reward, each.trace is None))
+    return Group(_passages(first[:shared]), responses)
 
 
 def _passages(messages: list[dict[str, Json]]) -> list[Passage]:

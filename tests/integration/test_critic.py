@@ -133,6 +133,12 @@ def test_a_trace_keeps_spaces_and_characters_that_are_runs_of_bytes(recipe, tiny
     assert chat.decode([*"猫".encode()], after=[256, *"鬱鬱".encode()]) == "猫"
 
 
+def test_a_traces_values_are_in_the_rewards_units(recipe):
+    rlhf.train(recipe(rl__iterations=1), rewards=lambda outputs: [100 * (at % 2) for at in range(len(outputs))])
+    values = [row["trace"]["values"] for row in kit.read_lines("run/rollouts.jsonl") if "trace" in row]
+    assert np.concatenate(values) == approx(50, abs=2)  # an untrained critic expects the mean
+
+
 def test_the_report_draws_the_best_and_the_worst_with_text_as_text_and_no_secret(train, monkeypatch):
     train()
     rows = [row for row in kit.read_lines("run/rollouts.jsonl") if row["iteration"] == 2]

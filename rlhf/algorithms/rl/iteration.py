@@ -102,7 +102,7 @@ class OnPolicy(Algorithm):
         coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
         self.state = replace(state, kl_coef=coef, weights_version=index + 1, has_had_signal=learns)
         self._in_flight = in_flight
-        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat))
+        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat, divisor))
 
     def _draw(self, state: State, offset: int, seeds: Seeds) -> tuple[State, list[Request]]:
         """The prompts of the iteration that comes `offset` after this one. After a resume, they are drawn already."""

@@ -130,7 +130,7 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     return {key: float(value) for key, value in metrics.items()}
 
 
-def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) -> list[dict[str, Json]]:
+def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat, divisor: float) -> list[dict[str, Json]]:
     """The lines for rollouts.jsonl. With a critic, the two best and the two worst of them have a trace."""
     groups = {episode.group for episode in episodes[: settings.logged_rollouts]}
     logged = [episode for episode in episodes if episode.group in groups]
@@ -145,7 +145,7 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) ->
             "finished": episode.sample.finished,
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
-            **({"trace": trace(episode, chat)} if id(episode) in traced else {}),
+            **({"trace": trace(episode, chat, divisor)} if id(episode) in traced else {}),
         }
         for episode in logged
     ]

@@ -13,8 +13,11 @@ _MOST_PIECES = 256  # a longer response has several tokens in each piece, so tha
 _LONGEST_CHARACTER = 4  # in tokens, since a token may be one byte of it
 
 
-def trace(episode: Episode, chat: ChatFormat) -> dict[str, Json]:
-    """The text stays in one string, so that a secret in it is redacted. `ends` says where each piece stops."""
+def trace(episode: Episode, chat: ChatFormat, divisor: float = 1.0) -> dict[str, Json]:
+    """The text stays in one string, so that a secret in it is redacted. `ends` says where each piece stops.
+
+    `divisor` is what the scores were scaled by. It is undone, so that a value can be read beside the reward.
+    """
     tokens = episode.tokens
     size, text, ends, starts = math.ceil(len(tokens.targets) / _MOST_PIECES), "", [], []
     for turn in np.split(np.arange(len(tokens.targets)), np.flatnonzero(tokens.steps == 0)[1:]):
@@ -27,7 +30,8 @@ def trace(episode: Episode, chat: ChatFormat) -> dict[str, Json]:
             ends.append(min(length, len(text)))
         ends[-1] = len(text)
     advantages = [max(part, key=abs) for part in np.split(episode.advantages, starts[1:])]
-    return {"text": text, "ends": ends, "advantages": _rounded(advantages), "values": _rounded(episode.values[starts])}
+    values = episode.values[starts] * divisor
+    return {"text": text, "ends": ends, "advantages": _rounded(advantages), "values": _rounded(values)}
 
 
 def _pieces(ids: list[int], size: int, chat: ChatFormat) -> Iterator[tuple[int, int]]:
