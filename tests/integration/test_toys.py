@@ -37,7 +37,7 @@ def add_the_toys():
 def test_the_toys_train(recipe):
     add_the_toys()
     rl, sft = (recipe(trainer, trainer).model_dump(exclude_unset=True) for trainer in ("rl", "sft"))
-    rl["rl"] |= {"algorithm": "baseline", "iterations": 12, "rollouts": 32}
+    rl["rl"] |= {"algorithm": "baseline", "iterations": 18, "rollouts": 32}
     rl["rewards"] = [{"count": "e", "most": 5}]
     sft["train"] |= {"epochs": 3}
     kit.run([sys.executable, "-c", PROGRAM, json.dumps([["rl", rl], ["focal", sft]]), Path.cwd()], cwd=Path.cwd())
