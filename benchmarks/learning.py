@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 
 import rlhf
 from rlhf.json_lines import read_lines
+from rlhf.reporting.run_folder import RunFolder
 
 ROLLOUTS = 64  # in an iteration, which is the default
 STUDENT_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}  # for a 95% interval, by the number of seeds
@@ -49,7 +50,8 @@ def train_all(options):
 
 
 def is_finished(folder):
-    return (folder / "model").exists() and not (folder / ".unfinished").exists()
+    run = RunFolder(folder)
+    return run.model.exists() and not run.unfinished.exists()
 
 
 def column(runs, key, where="reward/mean"):

@@ -65,7 +65,7 @@ def from_group_mean(episodes: Sequence[Episode], settings: RL) -> Floats:
 
 def from_returns(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
     """REINFORCE++ (Hu et al. 2025): the return from each token on, whitened over the iteration."""
-    return whiten([episode_gae(episode, settings, 1.0) for episode in episodes], _scored(episodes))
+    return whiten([episode.returns for episode in episodes], _scored(episodes))
 
 
 def episode_gae(episode: Episode, settings: RL, lam: float) -> Floats:
