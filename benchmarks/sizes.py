@@ -19,7 +19,13 @@ WORK = {
     "sampling": {"max_prompt_tokens": 1024, "max_new_tokens": 1024},
     "rl": {"rollouts": 128},
     "train": {"batch_size": 64},
-    "memory": {"decode_rows": 16, "gradient_checkpointing": True},
+    "memory": {
+        "decode_rows": 16,
+        "micro_batch_tokens": 2048,
+        "gradient_checkpointing": True,
+        "offload_reference": False,
+        "offload_rewards": False,
+    },
 }
 LAUNCHERS = {
     "none": {},

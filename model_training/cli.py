@@ -106,6 +106,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--trials", type=_count, default=20, metavar="N", help="in all (default: %(default)s)")
 
     sub = command("selftest", "check this machine's fast paths against the reference code", commands.selftest)
+    sub.add_argument("names", nargs="*", metavar="NAME", help="run only the checks whose names begin with these")
+    sub.add_argument("--speed", action="store_true", help="also time decoding and updates, beside plain transformers")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
 
     sub = command("init", "write trainer_rl.py and the launcher files", commands.init)

@@ -70,7 +70,7 @@ def sweep(options: Namespace, load: LoadConfig) -> None:
 def selftest(options: Namespace) -> None:
     from rlhf.selftest.report import print_selftest
 
-    print_selftest(options.json)
+    print_selftest(options.json, options.speed, options.names)
 
 
 def init(options: Namespace) -> None:

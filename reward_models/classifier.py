@@ -15,6 +15,8 @@ from reward_models import verdict
 from reward_models.contract import RewardContext, Sample
 from rlhf.backends import backend_for
 from rlhf.backends.attention import by_similar_length
+from rlhf.backends.out_of_memory import each_batch
+from rlhf.config.fields import AUTO
 from rlhf.config.rewards.model import ModelReward, TokenizedReward
 from rlhf.config.schema import Memory
 from rlhf.data.batching import by_token_budget
@@ -133,17 +135,18 @@ class ClassifierScorer:
         self.render = Renderer(self.description.tokenizer, spec, self.description.context, is_open_assistants)
 
     def load(self, device: torch.device, memory: Memory) -> None:
-        name, backend = self.spec.precision, backend_for(device)
+        """Outside a run, `memory` may still say `auto`."""
+        name, backend, offload = self.spec.precision, backend_for(device), memory.offload_rewards is True
         # A CPU keeps fp32 weights: it has the memory, and 16-bit activations are slow and coarse there.
         options = (
             frozen_options(name, device) if backend.prefers_half else [FP32 if name == "auto" else Precision(name)]
         )
         model, precision = load_classifier(self.description, stored_dtype(self.description, options)), options[0]
         if backend.prefers_half and precision != FP32:
-            precision = self._choose_precision(model, options, device, memory.offload_rewards)
+            precision = self._choose_precision(model, options, device, offload)
         cast_weights(model, precision.weight_dtype)
-        self.frozen = FrozenModel(as_scalar_model(model, precision), device, memory.offload_rewards)
-        self.token_budget = memory.micro_batch_tokens
+        self.frozen = FrozenModel(as_scalar_model(model, precision), device, offload)
+        self.token_budget = backend.micro_batch_tokens() if (size := memory.micro_batch_tokens) == AUTO else size
 
     def _choose_precision(
         self, model: PreTrainedModel, options: list[Precision], device: torch.device, offload: bool
@@ -174,13 +177,12 @@ class ClassifierScorer:
             for part in alike
             for group in by_token_budget([lengths[index] for index in part], self.token_budget)
         ]
+
+        def read(group: Sequence[int]) -> torch.Tensor:
+            return self.frozen.model([ids[i] for i in group], segments and [segments[i] for i in group])
+
         with self.frozen.in_use():
-            logits = torch.cat(
-                [
-                    self.frozen.model([ids[i] for i in group], segments and [segments[i] for i in group])
-                    for group in groups
-                ]
-            )
+            logits = torch.cat([part for _, part in each_batch(read, groups)])
         order = np.argsort([index for group in groups for index in group])
         return self._scores(logits.cpu()[order]).tolist()
 

@@ -46,6 +46,10 @@ class BadSettings(RunError):
     """The run failed because of its settings, so it would fail again with them."""
 
 
+class OutOfMemory(BadSettings):
+    """The device ran out of memory, and no smaller size is left to try."""
+
+
 class FileError(RunError):
     """A file could not be read or written, as on a full disk. Trying again later may work."""
 

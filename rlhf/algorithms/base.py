@@ -104,6 +104,9 @@ class Algorithm(ABC):
     def evaluated_examples(self) -> int | None:
         return None
 
+    def follow_token_budget(self, tokens: int) -> None:  # noqa: B027
+        """Called after each step with the size of the engine's micro-batches, which shrinks if memory runs out."""
+
     def forget_evaluations(self, rewards_changed: bool = False) -> None:  # noqa: B027
         """Called when later evaluations cannot be compared with the earlier ones."""
 

@@ -15,6 +15,8 @@ from torch.nn import functional as F
 from rlhf import backends
 from rlhf.types import Ints
 
+_LEAST_BLOCK = 512  # queries
+
 
 class Attend(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor: ...
@@ -47,9 +49,16 @@ class PaddedAttention:
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
 
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        width = query.shape[2]
-        mask = visible(torch.arange(width, device=query.device), width, window) if width > (window or width) else None
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale)
+        if not window or (width := query.shape[2]) <= window:
+            return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+        # A mask saves no work, so each block of queries is given only the keys that its windows cover.
+        outputs, block = [], max(window, _LEAST_BLOCK)
+        for start in range(0, width, block):
+            first, end = max(0, start + 1 - window), min(start + block, width)
+            mask = visible(torch.arange(start - first, end - first, device=query.device), end - first, window)
+            parts = query[:, :, start:end], key[:, :, first:end], value[:, :, first:end]
+            outputs.append(F.scaled_dot_product_attention(*parts, mask, scale=scale))
+        return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
 
 class KVCache:
@@ -57,6 +66,7 @@ class KVCache:
 
     positions: Tensor  # of the current step's tokens
     overruns = False  # whether a row may step past `max_tokens`, with meaningless results
+    token_limit = 2**62  # of all slots together. It allocates more only if they need it.
 
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         self.backend, self.slots, self.max_tokens = backends.backend_for(device), slots, max_tokens
@@ -67,9 +77,13 @@ class KVCache:
     def take_over(self, earlier: "KVCache") -> None:
         """Reuses the memory and CUDA graphs of a finished cache. The model's tensors must not have moved since."""
 
-    def is_worth_keeping(self) -> bool:
-        """Whether to keep this cache for the next one's `take_over`."""
+    def finish(self) -> bool:
+        """Frees what is not worth keeping, and returns whether anything is left for the next cache's `take_over`."""
         return False
+
+    def held_tokens(self) -> int:
+        """Returns how many tokens take up memory."""
+        return sum(self.lengths)
 
     def make_room(self, tokens: int) -> None:
         """Makes room for sequences this long. If never called, slots hold `max_tokens`, which episodes seldom need."""

@@ -17,9 +17,14 @@ from torch import Tensor, nn
 
 from rlhf.backends import logits as plain
 from rlhf.backends.attention import Attend, KVCache, PaddedAttention
-from rlhf.backends.modules import PackedWeight, Repeats, rotated
+from rlhf.backends.modules import PackedWeight, Repeats
 from rlhf.types import Ints
 
+CHUNK_LOGITS = 1 << 25  # on a CPU
+GPU_BYTES_PER_CHUNK_LOGIT = 256  # of all its memory
+BYTES_PER_SAMPLED_LOGIT = 16  # at the peak of a decoding step
+
+T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., object])
 
 
@@ -51,7 +56,7 @@ def fast_path(name: str) -> Callable[[Method], Method]:
 class Backend:
     """A method whose name ends in `_` overwrites its first tensor.
 
-    Only `attention`, `rms_norm` and `install` involve autograd.
+    Only `attention` and `install` involve autograd.
     """
 
     is_gpu = False  # sets the defaults of the traits below
@@ -105,6 +110,17 @@ class Backend:
         finally:
             state.only = before
 
+    @contextmanager
+    def without(self, names: Sequence[str]) -> Iterator[None]:
+        """Turns off these paths inside the block. It skips those of other devices."""
+        off = switches[self.name].off
+        added = set(names).intersection(self.paths) - off
+        off |= added
+        try:
+            yield
+        finally:
+            off -= added
+
     def switch_state(self) -> Hashable:
         """Returns a value that changes whenever a path is switched on or off."""
         return frozenset(switches[self.name].off), switches[self.name].only
@@ -142,6 +158,14 @@ class Backend:
         """Returns how many bytes an offloaded model may load onto the device, leaving room for activations."""
         return 0
 
+    def free_memory(self) -> int | None:
+        """Returns the bytes that a KV cache may grow into, or None if nothing should depend on that."""
+        return None
+
+    def logits_per_chunk(self) -> int:
+        """Returns how many logits the output head computes at once."""
+        return CHUNK_LOGITS
+
     def parked(self, tensor: Tensor) -> Tensor:
         """Moves a tensor to host memory, pinned if that makes copies to the device faster."""
         return tensor.cpu()
@@ -159,6 +183,10 @@ class Backend:
 
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(np.asarray(values)).to(self.device, dtype)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host. The result waits for that copy alone, and not for work that is queued later."""
+        return tensor.cpu
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Like `torch.empty`, for a large tensor that is allocated repeatedly. A backend may recycle the memory."""
@@ -210,16 +238,17 @@ class Backend:
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return KVCache(self.device, slots, max_tokens)
 
-    def decode_rows(self, bytes_per_row: int | None) -> int:
-        """Returns the value to use for `memory.decode_rows: auto`."""
+    def decode_rows(self, vocabulary: int) -> int:
+        """Returns the value of `memory.decode_rows: auto` for a model on the fast path."""
         return 64
 
-    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        exact = hidden.float()
-        return (exact * (exact.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(hidden.dtype)
+    def micro_batch_tokens(self) -> int:
+        """Returns the value of `memory.micro_batch_tokens: auto`, if the model leaves room for it."""
+        return 2048
 
-    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-        return rotated(heads, cos, sin, dtype)
+    def fused(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls a function of `layer_math`, which a backend may compile."""
+        return function(*arguments)
 
     def repeats_in(self, ids: Ints) -> Repeats | None:
         """Finds the repeated tokens, if it pays to run token-wise modules once for each distinct token."""

@@ -22,14 +22,6 @@ class FunctionCtx(Protocol):
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-    """Applies RoPE to the first 2 * pairs dimensions of [tokens, heads, head size]. Tables are [tokens, 1, pairs]."""
-    pairs = cos.shape[2]
-    first, second = heads[..., :pairs].float(), heads[..., pairs : 2 * pairs].float()
-    parts = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
-    return torch.cat([part.to(dtype) for part in parts], -1)
-
-
 def replace_module(model: nn.Module, name: str, kind: Callable[..., nn.Module], *arguments: object) -> nn.Module:
     """Replaces the module at `name` by `kind(*arguments)`, keeping its parameters and children, and so any ties."""
     old = model.get_submodule(name)

@@ -54,11 +54,13 @@ if TYPE_CHECKING:
     AutoLength = int
     AutoRate = float
     AutoSide = Literal["left", "right", "none"]
+    AutoSwitch = bool
 else:
     AutoCount = Count | Literal["auto"]
     AutoLength = Annotated[int, Field(ge=2)] | Literal["auto"]
     AutoRate = NonNegative | Literal["auto"]
     AutoSide = Literal["auto", "left", "right", "none"]
+    AutoSwitch = Switch | Literal["auto"]
 
 
 class Section(BaseModel):

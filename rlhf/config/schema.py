@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rlhf.config.fields import (
     ADDRESS,
@@ -12,6 +12,7 @@ from rlhf.config.fields import (
     AutoLength,
     AutoRate,
     AutoSide,
+    AutoSwitch,
     BelowOne,
     Count,
     Encoding,
@@ -31,6 +32,7 @@ from rlhf.config.fields import (
 )
 from rlhf.config.objectives import OBJECTIVES, POLICY_LOSS, Objective, defaults_of
 from rlhf.config.rewards import Rewards, RewardSettings
+from rlhf.errors import suggest
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
@@ -304,15 +306,20 @@ class Optimizer(Section):
     final_lr_ratio: NonNegative = 0.0
 
 
-DecodeRows = Count | Literal["auto"]
-
-
 class Memory(Section):
-    decode_rows: DecodeRows = 64
-    micro_batch_tokens: Count = 2048
-    gradient_checkpointing: Switch = False
-    offload_reference: Switch = False
-    offload_rewards: Switch = False
+    decode_rows: AutoCount = AUTO
+    micro_batch_tokens: AutoCount = AUTO
+    gradient_checkpointing: AutoSwitch = AUTO
+    offload_reference: AutoSwitch = AUTO
+    offload_rewards: AutoSwitch = AUTO
+
+
+# The fast paths of every device, so that one config suits them all.
+FAST_PATHS = (
+    *("flash_attention", "fp32_sums", "fused_layers", "merged_weights", "paged_cache", "paged_attention"),
+    *("cuda_graphs", "softmax", "divergences", "nucleus"),
+    *("matmuls", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu", "adamw"),
+)
 
 
 class Pipeline(Section):
@@ -377,6 +384,7 @@ class Config(Section):
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     memory: Memory = Memory()
+    fast_paths_off: Names = []
     parallel: Parallel = Parallel()
     pipeline: Pipeline = Pipeline()
     guards: Guards = Guards()
@@ -387,6 +395,13 @@ class Config(Section):
     def eval_sampling(self) -> Sampling:
         own = self.evaluation.model_dump(exclude={"greedy"}, exclude_none=True)
         return self.sampling.model_copy(update=own | ({"top_k": 1} if self.evaluation.greedy else {}))
+
+    @field_validator("fast_paths_off")
+    @classmethod
+    def _paths_exist(cls, names: list[str]) -> list[str]:
+        for name in (name for name in names if name not in FAST_PATHS):
+            raise ValueError(f"there is no fast path `{name}`. {suggest(name, FAST_PATHS)}")
+        return names
 
     @model_validator(mode="after")
     def _evaluation_is_ordered(self) -> Self:

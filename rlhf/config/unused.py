@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from rlhf.config.catalog import PRESET_FILE
-from rlhf.config.fields import Section
+from rlhf.config.fields import AUTO, Section
 from rlhf.config.layers import Merged
 from rlhf.config.schema import Config
 from rlhf.config.trainers import TRAINERS
@@ -70,5 +70,5 @@ def _changed(section: Section, prefix: str = "") -> Iterator[str]:
     for name, field in type(section).model_fields.items():
         if isinstance(value := getattr(section, name), Section):
             yield from _changed(value, f"{prefix}{name}.")
-        elif value != field.default:
+        elif value != field.default and not (value is False and field.default == AUTO):
             yield prefix + name

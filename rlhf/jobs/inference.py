@@ -12,6 +12,7 @@ from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
 from rlhf.jobs.preflight.defaults import Defaults, reward_readers
+from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.models.io.descriptions import describe
 from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
 from rlhf.models.io.loading import as_language_model, cast_weights, check_family, load_language_model
@@ -45,7 +46,8 @@ class InferenceModel:
         )
         defaults = Defaults(config, self.description, self.chat, corpus)
         defaults.for_sampling(reward_readers(config, rewards), tool_schemas(config, columns))
-        self.config = config = defaults.config
+        memory = fastest_memory(config, self.description.config)
+        self.config = config = defaults.config.model_copy(update={"memory": memory})
         self.choices = defaults.choices
         settings = config.sampling.model_copy(update={"server": [], "server_weights": "auto"})  # sample locally
         self.prompt_limit = min(
@@ -65,14 +67,18 @@ class InferenceModel:
             self.encoder = self.interaction.encoder
 
     def load(self, device: torch.device, precision: Precision | None = None) -> None:
+        backend = backend_for(device)
+        for name in set(self.config.fast_paths_off).intersection(backend.paths):
+            backend.switch_off(name)
         if precision:
             model = load_language_model(self.description, precision.weight_dtype).to(device)
         else:
-            options = frozen_options(self.precision, device) if backend_for(device).prefers_half else [FP32]
+            options = frozen_options(self.precision, device) if backend.prefers_half else [FP32]
             model = load_language_model(self.description, stored_dtype(self.description, options)).to(device)
-            precision = choose(
-                options, lambda option: error_of(option, model, as_language_model, self._read), "nats a token"
-            )
+            with backend.only():  # so that nothing is compiled for a precision that is not chosen
+                precision = choose(
+                    options, lambda option: error_of(option, model, as_language_model, self._read), "nats a token"
+                )
         cast_weights(model, precision.weight_dtype)
         self.model = as_language_model(model, precision)
 

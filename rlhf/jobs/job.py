@@ -18,7 +18,7 @@ from rlhf.data.corpus import Corpus, Examples
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
-from rlhf.jobs.preflight import machine
+from rlhf.jobs.preflight import machine, sizes
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
 from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
@@ -174,7 +174,8 @@ class Job(ABC, Generic[E]):
         self.size = self._size_with(self.config)
         engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
         sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
-        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding)
+        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding, self._device_bytes())
+        self._choose_memory()
         start = self.description
         if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
             log.warning(
@@ -191,14 +192,33 @@ class Job(ABC, Generic[E]):
     def _size_with(self, config: Config) -> costs.Size:
         return costs.Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
 
+    def _device_bytes(self) -> int:
+        """The memory of the fullest GPU, less what other processes hold."""
+        backend = self.world.backend
+        free = None if self.config.train.deterministic else backend.free_memory()
+        return min(self.world.gather(min(backend.total_memory(), int(free + costs.CUDA_BYTES) if free else 2**62)))
+
+    def _choose_memory(self) -> None:
+        def estimate(config: Config) -> costs.Estimate:
+            other = copy.copy(self)
+            other.config = config
+            return other.estimate(self.setup)
+
+        config = self.config
+        memory = self.world.on_main(
+            lambda: sizes.choose_memory(config, self.description.config, self.world, self.setup, estimate)
+        )
+        report_choices(list(sizes.explained(config, memory, self.name, self.setup)))
+        self.config = config.model_copy(update={"memory": memory})
+
     def memory_advice(self, ran_out: bool = False) -> str:
-        sizes = {self.config.model.lora is None: self.size}
+        known = {self.config.model.lora is None: self.size}
 
         def estimate(config: Config) -> costs.Estimate:
-            if (trains_all := config.model.lora is None) not in sizes:
-                sizes[trains_all] = self._size_with(config)
+            if (trains_all := config.model.lora is None) not in known:
+                known[trains_all] = self._size_with(config)
             other = copy.copy(self)
-            other.config, other.size = config, sizes[trains_all]
+            other.config, other.size = config, known[trains_all]
             return other.estimate(self.setup)
 
         can_quantize = not self.engine_choice.manages_weights and machine.is_quantizable(self.description.config)

@@ -15,14 +15,14 @@ import torch
 from rlhf import __version__
 from rlhf.config.schema import Config
 from rlhf.config.trainers import TRAINERS
-from rlhf.errors import BadSettings, FileError, InputError, RunError, add_to, brief, explain_file_errors
+from rlhf.errors import BadSettings, FileError, InputError, OutOfMemory, RunError, add_to, brief, explain_file_errors
 from rlhf.intervals import beats_clearly
 from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
-from rlhf.jobs.preflight.path_check import NEW_TOKENS, Probe, agree_on_paths, check_paths
+from rlhf.jobs.preflight.path_check import CPU_TOKENS, GPU_TOKENS, NEW_TOKENS, Probe, agree_on_paths, check_paths
 from rlhf.jobs.trainee import Trainee
 from rlhf.models.io.prompting import Prompting
 from rlhf.models.io.trained import model_prefix
@@ -38,6 +38,7 @@ from rlhf.training.checkpoints import resume
 from rlhf.training.checkpoints.snapshots import Progress, Snapshots
 from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.loop import Loop
+from rlhf.training.threads import share_cores
 from rlhf.types import Json
 from rlhf.world import World, explain_lost_ranks
 
@@ -48,6 +49,7 @@ def checked_job(trainer: str, config: Config, given: Given | None = None, data: 
     hide_library_bars()
     with explain_lost_ranks(), explain_file_errors():
         job = pkgutil.resolve_name(TRAINERS[trainer].job)(trainer, config, World.join(config.train.timeout), given)
+        share_cores(job.world.local_size)
         job.preflight(data)
     return job
 
@@ -58,6 +60,7 @@ def run(job: Job) -> RunFolder:
         with explain_lost_ranks(), explain_file_errors(), ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(folder.locked()))
             stack.callback(world.backend.release_buffers)
+            stack.enter_context(world.backend.without(config.fast_paths_off))
             if config.train.deterministic:
                 stack.enter_context(_deterministic())
             trainee = load(job)
@@ -77,7 +80,9 @@ def run(job: Job) -> RunFolder:
             f"The GPU ran out of memory. {job.memory_advice(ran_out=True)} Any checkpoints are intact: continue "
             f"with --train.resume true. ({brief(error)})"
         ) from None
-    except (FileError, KeyboardInterrupt) as error:
+    except (FileError, KeyboardInterrupt, OutOfMemory) as error:
+        if isinstance(error, OutOfMemory):
+            add_to(error, job.memory_advice(ran_out=True))
         if "--train.resume" not in str(error):  # the loop says so itself if it could save
             add_to(error, "Earlier checkpoints are intact; continue with --train.resume true.")
         raise
@@ -122,9 +127,11 @@ def load(job: Job) -> Trainee:
 
 def _probe(job: Job, trainee: Trainee, model: LanguageModel | ScalarModel) -> Probe:
     model = trainee.first_layers(job.world.device) if trainee.lazy else model
-    config, precision, text = job.config, trainee.precision, max(job.probe_texts(), key=len)
+    config, texts, on_gpu = job.config, job.probe_texts(), job.world.backend.is_gpu
+    text = np.concatenate(texts) if on_gpu else max(texts, key=len)
     text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
-    return Probe(model, precision, text, job.chat, config.optimizer, job.local_sampling, job.compares_distributions)
+    uses = config.optimizer, job.local_sampling, job.compares_distributions
+    return Probe(model, trainee.precision, text, job.chat, *uses, GPU_TOKENS if on_gpu else CPU_TOKENS)
 
 
 def assemble(job: Job, trainee: Trainee) -> Loop:

@@ -10,6 +10,8 @@ import transformers
 
 from reward_models.contract import Sample, Score
 from reward_models.reward_set import RewardSet, score
+from rlhf.backends import backend_for
+from rlhf.config.fields import AUTO
 from rlhf.config.paths import Paths
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.schema import Config
@@ -119,7 +121,7 @@ class Scoring:
     @property
     def batch_size(self) -> int:
         """Enough responses to keep the sampler busy, but bounded: each keeps its hidden states until its batch ends."""
-        return 4 * (256 if (rows := self.config.memory.decode_rows) == "auto" else rows)
+        return 4 * (backend_for().decode_rows(1) if (rows := self.config.memory.decode_rows) == AUTO else rows)
 
     def sample(
         self, model: InferenceModel, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]

@@ -55,8 +55,8 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def decoder(self, rows: int, max_tokens: int) -> Decoder: ...
 
-    def bytes_per_row(self, max_tokens: int) -> int | None:
-        """Returns the peak memory for decoding one sequence, if that is known."""
+    def bytes_per_token(self, with_states: bool) -> int | None:
+        """Returns the memory that a token takes while its sequence is decoded, if that is known."""
         return None
 
     def forward(self, batch: Sequence[Tokens], hidden: Tensor | None = None) -> Prediction:

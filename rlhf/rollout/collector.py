@@ -15,6 +15,7 @@ from torch import Tensor
 from reward_models.contract import Reward, Score, TrainerState
 from reward_models.reward_set import score
 from rlhf.backends import to_device
+from rlhf.backends.out_of_memory import each_batch
 from rlhf.data.batching import by_token_budget
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Diverged, ToolkitError
@@ -94,6 +95,8 @@ class Collector:
         weight_seconds = seconds if self.sampler.is_remote else {}
         if executor and self.sampler.settings.server_weights == "nccl":  # these weights take effect at once
             executor.drain()
+        needs_logits = bool(self.reference and (self.kl_distribution or self.sampler.settings.truncates))
+        self.sampler.keeps_states = policy.critic is not None or needs_logits
         with _timed(weight_seconds, "weights"):
             self.sampler.load_weights(policy.language_model, version)
         pinned = self.sampler.pinned()
@@ -188,23 +191,27 @@ class Collector:
         micro_batches = by_token_budget([len(segment.tokens) for segment in segments], self.token_budget)
         # Each pass over sharded weights is a collective, so all ranks must make as many.
         in_lockstep = gathers_weights(policy) or isinstance(self.reference, ShardedReference)
-        dummy, on_device = [Tokens.of([0], [0])], list[Tensor]()
+        dummy, on_device = [Tokens.of([0], [0])], list[tuple[Sequence[int], Tensor]]()
+
+        def forward(indices: Sequence[int]) -> Tensor:
+            if not in_lockstep:
+                self.poll()
+            turns = [turn for index in indices for turn in segments[index].turns] if is_on_policy else []
+            batch = [segments[index].tokens for index in indices]
+            return torch.stack(self._forward(policy, batch, [answers[index] for index in indices], turns))
+
         with self.reference.in_use() if self.reference else nullcontext():
             for _ in range(self.world.padding_passes(len(micro_batches)) if in_lockstep else 0):
                 self._forward(policy, dummy, [_NO_ANSWER], [])
-            for indices in micro_batches:
-                if not in_lockstep:
-                    self.poll()
-                turns = [turn for index in indices for turn in segments[index].turns] if is_on_policy else []
-                batch = [segments[index].tokens for index in indices]
-                try:
-                    on_device.append(torch.stack(self._forward(policy, batch, [answers[i] for i in indices], turns)))
-                except ToolkitError:  # a served reference failed, and the other ranks still need this one's passes
-                    for _ in micro_batches[len(on_device) + 1 :] if in_lockstep else ():
-                        replace(self, reference=None)._forward(policy, dummy, [_NO_ANSWER], [])
-                    raise
+            try:
+                for done in each_batch(forward, micro_batches, can_split=not in_lockstep):
+                    on_device.append(done)
+            except ToolkitError:  # a served reference failed, and the other ranks still need this one's passes
+                for _ in micro_batches[len(on_device) + 1 :] if in_lockstep else ():
+                    replace(self, reference=None)._forward(policy, dummy, [_NO_ANSWER], [])
+                raise
         found = {}
-        for indices, stacked in zip(micro_batches, on_device, strict=True):
+        for indices, stacked in on_device:
             parts = stacked.cpu().double().split([len(segments[index].tokens.targets) for index in indices], 1)
             found.update({index: TokenStats(*part.numpy()) for index, part in zip(indices, parts, strict=True)})
         return [found[index] for index in range(len(segments))]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from reward_models.contract import Sample
-from rlhf.config.schema import DecodeRows, Sampling
+from rlhf.config.schema import Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
@@ -91,12 +91,13 @@ class Sampler(Protocol):
     settings: Sampling
     distribution: Distribution  # the distribution that the returned log-probs must follow
     stops: StopRules
-    rows: DecodeRows  # how many responses to decode at once
+    rows: int  # how many responses to decode at once
     model: LanguageModel
     version: int = 0
+    keeps_states: bool = True  # whether the trainer has any use for `Response.hidden`
     is_remote: bool = False  # it has weights of its own, so it can sample while the trainer's change
 
-    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows) -> None:
+    def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
         self.settings, self.rows = settings, rows
         self.distribution = Distribution(len(chat.tokenizer), settings.temperature, end_ids, settings.min_new_tokens)
         self.stops = StopRules(chat, end_ids, settings.stop, settings.min_new_tokens, settings.max_new_tokens)

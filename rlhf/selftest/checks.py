@@ -1,6 +1,8 @@
 """The checks. Each returns a short description of its result, or raises."""
 
 import functools
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -8,24 +10,38 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf.api import Result, train
 from rlhf.backends.base import Backend
 from rlhf.config import load_config
-from rlhf.errors import RunError
-from rlhf.jobs.preflight.path_check import Probe, verdicts
+from rlhf.config.yaml_files import dump_yaml
+from rlhf.errors import RunError, brief, excerpt
+from rlhf.jobs.preflight.path_check import GPU_TOKENS, Probe, verdicts
+from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.jobs.trainee import Trainee
+from rlhf.json_lines import Row, append_lines, read_lines
 from rlhf.models.io.descriptions import describe
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers.quantization import can_quantize
-from rlhf.models.weights.precision import TOLERANCE, Precision
+from rlhf.models.prediction import Distribution
+from rlhf.models.weights.precision import FP32, TOLERANCE, Precision, candidates
 from rlhf.reporting.run_folder import RunFolder
-from rlhf.types import Json
+from rlhf.selftest.workload import byte_tokenizer
+from rlhf.types import Json, Tokens
 from rlhf.world import World
 
-Check = Callable[[], str]
+Check = Callable[[], str | Row]
 
-FAMILIES: dict[str, dict[str, int]] = {"llama": {"num_key_value_heads": 1}, "gpt_neox": {}}
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}
+FAMILIES: dict[str, dict[str, Json]] = {
+    "llama": {"num_key_value_heads": 1},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 128, **_WINDOWS},
+    "gpt_neox": {},
+}
+TWO_RANKS = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "rlhf"),
+]
 _SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
 _PROMPTS = [f"Count to {number}:" + " and on" * (number % 3) for number in range(24)]
 _ROWS = {
@@ -35,20 +51,20 @@ _ROWS = {
 }
 
 
-def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
-    symbols = ["<|end|>", "<|padding|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=symbols[0], pad_token=symbols[1])
-
-
 class Checks:
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.backend, self.folder = backend, folder
+        self._text = np.random.default_rng(0).integers(2, 256, GPU_TOKENS)
 
-    def of_paths(self) -> Iterator[tuple[str, Check]]:
+    def all(self) -> Iterator[tuple[str, Check]]:
         for name in self.backend.fast_paths():
             yield f"path/{name}", functools.partial(self._path, name)
+        for family in FAMILIES:
+            yield f"transformers/{family}", functools.partial(self._like_transformers, family)
+        yield from self.of_trainers()
+        if self.backend.is_gpu and torch.accelerator.device_count() > 1:
+            for engine in ("ddp", "fsdp2"):
+                yield f"two_ranks/{engine}", functools.partial(self.on_two_ranks, engine)
 
     def of_trainers(self) -> Iterator[tuple[str, Check]]:
         grpo = {"rl.algorithm": "grpo", "model.lora": {}, "memory.gradient_checkpointing": True}
@@ -62,27 +78,82 @@ class Checks:
             yield f"trainer/{name}", functools.partial(self._trainer, name, trainer, changes)
         yield "resume", self._resume
 
+    def on_two_ranks(self, engine: str) -> str:
+        """The same iteration must give the same gradient on two ranks as on one."""
+        data = self.folder / f"{engine}.jsonl"
+        append_lines(data, _ROWS["rl"])
+        inputs = {"datasets": [{"path": str(data)}], "rewards": [{"function": f"{__name__}:distinct_characters"}]}
+        settings: Row = self._settings(f"{engine}_2", "rl") | inputs
+        settings["model"]["precision"], settings["rl"]["iterations"] = "fp32", 1
+        alone = train(settings, overrides={"output_dir": str(self.folder / f"{engine}_1")}).metrics[-1]["grad_norm"]
+        settings["parallel"] = {"fsdp": engine == "fsdp2"}
+        (file := self.folder / f"{engine}.yaml").write_text(dump_yaml(settings), encoding="utf-8")
+        ran = subprocess.run([*TWO_RANKS, "rl", "--configs", file], capture_output=True, text=True, errors="replace")
+        print(ran.stderr)  # which may say that a fast path was switched off
+        if ran.returncode:
+            error = RunFolder(settings["output_dir"]).path / "error.txt"
+            raise RunError(excerpt((error.read_text("utf-8") if error.exists() else ran.stderr)[-400:], 400))
+        together = read_lines(RunFolder(settings["output_dir"]).metrics)[-1]["grad_norm"]
+        if not abs(together - alone) <= 0.01 * alone:
+            raise RunError(f"the gradient's norm is {together:.4g}, and on one rank {alone:.4g}")
+        return f"gradient norm {together:.3g}, as on one rank"
+
     def _path(self, name: str) -> str:
         tried = {case: found[name] for case, found in self._verdicts.items() if name in found}
         if faults := [f"on {case}, {cause}" for case, cause in tried.items() if cause]:
             raise RunError("; ".join(faults))
+        if not tried and self.backend.is_gpu:
+            raise RunError("no model reached it, so it was not tested")
         return f"agrees on {', '.join(tried)}" if tried else "not used by these models on this machine"
 
     @functools.cached_property
     def _verdicts(self) -> dict[str, dict[str, str | None]]:
-        found = {}
+        """fp32 shows the smallest faults, and the other precision is the one that a run starts with."""
+        found: dict[str, dict[str, str | None]] = {}
         for family in FAMILIES:
-            # fp32 shows the smallest faults, and some GPU paths run only in 16 bits.
-            for name in ["fp32", *self.backend.fast_precisions()[:1]]:
-                config = load_config([{"model": {"name": self._model(family)}, "sampling": {"top_p": 0.9}}])
-                description, precision = describe(config.model_name), Precision(name)
-                chat = description.chat_format("plain", has_conversations=False)
-                trainee = Trainee(config, description, False, [precision])
-                trainee.settle_precision([], World(self.backend.device), measure=False)
-                text = np.array(description.tokenizer.encode("Pack my box with five dozen jugs."))
-                probe = Probe(trainee.trainable(), precision, text, chat, config.optimizer, config.sampling, True)
-                found[f"{family} in {name}"] = verdicts(self.backend, probe)
+            for precision in dict.fromkeys([FP32, self._usual_precision]):
+                try:
+                    found[f"{family} in {precision.name}"] = verdicts(self.backend, self._probe(family, precision))
+                except Exception as error:  # the other cases still tell something
+                    cause = f"the reference code failed with {brief(error)}"
+                    found[f"{family} in {precision.name}"] = dict.fromkeys(self.backend.fast_paths(), cause)
         return found
+
+    @property
+    def _usual_precision(self) -> Precision:
+        return candidates(load_config([{}]).model, self.backend.device, has_masters=False)[0]
+
+    def _probe(self, family: str, precision: Precision, adapts: bool = True) -> Probe:
+        lora: Json = {} if adapts and family == "llama" else None
+        config = load_config([{"model": {"name": self._model(family), "lora": lora}, "sampling": {"top_p": 0.9}}])
+        description = describe(config.model_name)
+        config = config.model_copy(update={"memory": fastest_memory(config, description.config)})
+        trainee = Trainee(config, description, False, [precision])
+        trainee.settle_precision([], World(self.backend.device), measure=False)
+        model, chat = trainee.trainable(), description.chat_format("plain", has_conversations=False)
+        for weight in (weight for name, weight in model.named_parameters() if "lora_B" in name):
+            weight.data.copy_(torch.randn(weight.shape) / 20)  # at 0, the adapters would hide any fault
+        return Probe(model, precision, self._text, chat, config.optimizer, config.sampling, True, GPU_TOKENS)
+
+    def _like_transformers(self, family: str) -> str:
+        """The paths' checks share the layers' code with what they check, and this one does not."""
+        ours = self._probe(family, self._usual_precision, adapts=False).model
+        assert isinstance(ours, LanguageModel)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(self._model(family), attn_implementation="eager")
+        ids = torch.as_tensor(self._text)
+        expected = theirs(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        expected.sum().backward()
+        prediction = ours([Tokens.of(ids[:1].tolist(), ids[1:].tolist())])
+        loss, logprobs = prediction.loss(Distribution(ours.vocabulary), lambda chunk, _: chunk.sum())
+        loss.backward()
+        gap, pairs = float((logprobs.cpu() - expected.detach()).abs().mean()), []
+        for name, weight in theirs.named_parameters():
+            pairs.append((ours.model.get_parameter(name).grad.to_dense().cpu().flatten(), weight.grad.flatten()))
+        found, right = map(torch.cat, zip(*pairs, strict=True))
+        error = float((found - right).norm() / right.norm())
+        if not (gap <= TOLERANCE and error <= 0.1):
+            raise RunError(f"the log-probs are off by {gap:.3g} nats, and the gradient by {error:.1%}")
+        return f"log-probs within {gap:.1e} nats of fp32, and the gradient within {error:.1%}"
 
     def _trainer(self, name: str, trainer: str, changes: Mapping[str, Json]) -> str:
         last = self._train(name, trainer, changes).metrics[-1]
@@ -101,18 +172,20 @@ class Checks:
             raise RunError(f"the weights differ by up to {gap:.1e} from an unbroken run's")
         return "bit for bit"
 
-    def _train(self, name: str, trainer: str, changes: Mapping[str, Json]) -> Result:
-        settings: dict[str, Json] = {
+    def _settings(self, name: str, trainer: str) -> dict[str, Json]:
+        return {
             "output_dir": str(self.folder / name),
             "model": {"name": self._model("llama")},
             "train": {"batch_size": 4, "max_tokens": 64, "max_steps": None if trainer == "rl" else 4},
             "optimizer": {"lr": 1e-4},
-            "sampling": {"max_prompt_tokens": 48, "max_new_tokens": 8},
+            "sampling": {"max_prompt_tokens": 48, "max_new_tokens": 20},
             "rl": {"iterations": 2, "rollouts": 8, "epochs": 1},
             "distill": {"teacher": self._model("gpt_neox")},
         }
-        rows = _ROWS[{"dpo": "rm", "distill": "sft"}.get(trainer, trainer)]
-        reward = _distinct_characters if trainer == "rl" else None
+
+    def _train(self, name: str, trainer: str, changes: Mapping[str, Json]) -> Result:
+        settings, rows = self._settings(name, trainer), _ROWS[{"dpo": "rm", "distill": "sft"}.get(trainer, trainer)]
+        reward = distinct_characters if trainer == "rl" else None
         return train(
             settings, trainer=trainer, overrides=changes, prompts=rows[4:], eval_prompts=rows[:4], rewards=reward
         )
@@ -129,5 +202,5 @@ class Checks:
         return str(folder)
 
 
-def _distinct_characters(outputs: list[str]) -> list[int]:
+def distinct_characters(outputs: list[str]) -> list[int]:
     return [len(set(output)) for output in outputs]

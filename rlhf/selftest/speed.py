@@ -1,102 +1,231 @@
-"""Times decoding and training against plain transformers, and against the machine's peak bandwidth and FLOP/s."""
+"""Times decoding and updates against plain transformers, and against the machine's measured limits."""
 
-import copy
+import gc
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
-import transformers
-from torch import Tensor
+from torch.profiler import DeviceType, profile
+from transformers import PreTrainedModel
 
+from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.backends.base import Backend
-from rlhf.config.schema import Sampling
+from rlhf.config import load_config
+from rlhf.config.schema import Config, Sampling
 from rlhf.data.templates.chat import ChatFormat
-from rlhf.models.io.loading import as_language_model, cast_weights
-from rlhf.models.prediction import Distribution
-from rlhf.models.weights.precision import Precision
+from rlhf.jobs.preflight.sizes import choose_memory
+from rlhf.json_lines import Row
+from rlhf.models.io.loading import as_language_model
+from rlhf.models.language_model import LanguageModel
+from rlhf.models.weights import storage, tuning
+from rlhf.models.weights.precision import Precision, candidates
 from rlhf.rollout.local_sampler import LocalSampler
-from rlhf.selftest.checks import byte_tokenizer
-from rlhf.types import Metrics, Tokens
+from rlhf.rollout.sampling import Response
+from rlhf.selftest import baseline
+from rlhf.selftest.workload import QWEN3, SMALL, Workload, byte_tokenizer
+from rlhf.training import costs
+from rlhf.training.engines.pytorch import TorchEngine
+from rlhf.types import Tokens
+from rlhf.world import World
+
+_GROUP, _TIMED_STEPS, _KERNELS = 4, 4, 10
+_SUMMARY = """{parameters:,} weights, {precision}; limits of {memory_gb_per_second:,.0f} GB/s and \
+{matmul_tflops:,.2f} TFLOP/s
+decoding: {decode_tokens_per_second:,.0f} tokens/s, {decode_share_of_bandwidth:.0%} of the bandwidth limit, \
+{decode_times_transformers:.1f} times transformers
+updates: {train_tokens_per_second:,.0f} tokens/s, {train_share_of_matmul_peak:.0%} of the matmul limit, \
+{train_times_transformers:.1f} times transformers"""
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A Llama's size, how many responses it decodes at once, and the length of each prompt and response."""
-
-    width: int
-    layers: int
-    vocabulary: int
-    rows: int
-    tokens: int
+def workloads(backend: Backend) -> list[Workload]:
+    memory = backend.total_memory() * backend.has_own_memory
+    return [load for load in QWEN3 if load.needs_gib * costs.GIB <= memory] or [SMALL]
 
 
-LLAMA_1B, SMALL = Workload(2048, 16, 128256, 32, 64), Workload(512, 4, 8192, 8, 24)
+def measure(backend: Backend, load: Workload) -> Row:
+    gc.collect()
+    bench = _Bench(backend, load)
+    figures = bench.limits() | bench.compare()
+    kernels = [
+        f"{each['share']:4.0%} of {phase}: {each['name'][:100]}"
+        for phase, listed in figures["kernels"].items()
+        for each in listed
+    ]
+    return {"detail": "\n".join([_SUMMARY.format_map(figures), *kernels]), "figures": figures}
 
 
-def measure(backend: Backend) -> Metrics:
-    """Training is the forward and the backward pass, with no optimizer step."""
-    load = LLAMA_1B if backend.has_own_memory and backend.total_memory() > 32 << 30 else SMALL
-    device, precision = backend.device, Precision([*backend.fast_precisions(), "fp32"][0])
-    dtype = precision.dtype if precision.dtype.is_floating_point else torch.float32
-    config = transformers.LlamaConfig(
-        vocab_size=load.vocabulary,
-        hidden_size=load.width,
-        intermediate_size=4 * load.width,
-        num_hidden_layers=load.layers,
-        num_attention_heads=load.width // 64,
-        num_key_value_heads=max(1, load.width // 256),
-        tie_word_embeddings=True,
-        eos_token_id=None,
-    )
-    with device:
-        plain = transformers.LlamaForCausalLM(config).eval()
-    ours, weights = as_language_model(copy.deepcopy(plain).to(device), precision), plain.num_parameters()
-    cast_weights(plain, dtype)
-    ids = np.random.default_rng(0).integers(2, 256, (load.rows, 2 * load.tokens))
-    on_device, count = backend.upload(ids), load.rows * load.tokens
-    sampler = LocalSampler(ChatFormat(byte_tokenizer()), (), Sampling(max_new_tokens=load.tokens), load.rows)
+class _Bench:
+    def __init__(self, backend: Backend, load: Workload) -> None:
+        self.backend, self.load, self.world = backend, load, World(backend.device)
+        self.config: Config = load_config([load.settings], {"optimizer.lr": 1e-6})
+        self.precision: Precision = candidates(self.config.model, backend.device, has_masters=False)[0]
+        self.dtype = self.precision.dtype if self.precision.dtype.is_floating_point else torch.float32
+        self.chat = ChatFormat(byte_tokenizer(load.vocabulary))
+        distinct = self.chat.tokenizer(load.prompts(load.rollouts // _GROUP))["input_ids"]
+        self.prompts = [ids for ids in distinct for _ in range(_GROUP)]
 
-    def decode() -> None:
-        sampler.sample(ours, ids[:, : load.tokens].tolist(), [np.random.default_rng(row) for row in range(load.rows)])
+    def limits(self) -> Row:
+        """A large matmul's FLOP/s, and a large copy's bytes read and written per second."""
+        side, device = (
+            8192 if self.backend.is_gpu and self.load.width > 512 else 4 * self.load.width,
+            self.backend.device,
+        )
+        square = torch.randn(side, side, device=device, dtype=self.dtype)
+        source, target = torch.randn(2, 4 * side * side, device=device)
+        matmul = partial(self.backend.matmul, square, square, self.precision.name == "int16")
+        best = [min(self._seconds(work, 4) for _ in range(3)) for work in (matmul, lambda: target.copy_(source))]
+        self.flops, self.bandwidth = 2 * side**3 / best[0], 2 * source.nbytes / best[1]
+        return {"matmul_tflops": self.flops / 1e12, "memory_gb_per_second": self.bandwidth / 1e9}
 
-    def generate() -> Tensor:
-        prompts = on_device[:, : load.tokens]
-        options = {"attention_mask": torch.ones_like(prompts), "do_sample": True, "top_k": 0, "pad_token_id": 0}
-        return plain.generate(prompts, max_new_tokens=load.tokens, **options)
+    def compare(self) -> Row:
+        model = self._model()
+        size = costs.Size.of(model.config, self.config.model)
+        baseline.generate(model, self.prompts, 2)
+        generating = self._seconds(partial(baseline.generate, model, self.prompts, self._short))
+        ours = self._fast(model, size)
+        briefly, decoding, responses = self._time_decoding(ours)
+        kernels = {"decoding": self._decoding_kernels(ours)}
 
-    def update() -> None:
-        batch = [Tokens.of(row[:1], row[1:]) for row in ids.tolist()]
-        ours(batch).loss(Distribution(load.vocabulary), lambda logprobs, _: -logprobs.sum() / count)[0].backward()
-        ours.zero_grad()
+        examples, batch = [response.tokens for response in responses], self.config.train.batch_size
+        batches = [examples[start : start + batch] for start in range(0, len(examples), batch)][:_TIMED_STEPS]
+        updating, kernels["updates"] = self._time_updates(ours, batches)
+        del ours, model
+        gc.collect()
+        plain = baseline.trainer(self._model(), self.config.model, self.dtype)
+        timed = [tokens for batch in batches for tokens in batch]
+        return {
+            "parameters": size.total,
+            "precision": str(self.precision),
+            "decode_rows": self.config.memory.decode_rows,
+            "micro_batch_tokens": self.config.memory.micro_batch_tokens,
+            "decode_tokens_per_second": sum(len(response.ids) for response in responses) / decoding,
+            "decode_times_transformers": generating / briefly,
+            "decode_share_of_bandwidth": self._least_bytes(size, responses) / decoding / self.bandwidth,
+            "train_tokens_per_second": sum(map(len, timed)) / updating,
+            "train_times_transformers": self._time_steps(plain, batches) / updating,
+            "train_share_of_matmul_peak": self._least_flops(size, timed) / updating / self.flops,
+            "kernels": kernels,
+        }
 
-    def plain_update() -> None:
-        plain(input_ids=on_device, labels=on_device, use_cache=False).loss.backward()
-        plain.zero_grad()
+    @property
+    def _short(self) -> int:
+        """`generate` is slow, so both sides decode short responses for that comparison."""
+        return max(2, self.load.max_new_tokens // 8)
 
-    def seconds(work: Callable[[], object], repeats: int = 2) -> float:
-        times = []
-        for _ in range(1 + repeats):  # the first one compiles
-            start = time.perf_counter()
+    def _time_decoding(self, model: LanguageModel) -> tuple[float, float, list[Response]]:
+        """Returns the seconds for short responses, the seconds for whole ones, and those."""
+        responses: list[Response] = []
+        self._sample(model, 2)
+        briefly = self._seconds(lambda: self._sample(model, self._short, ends=False))
+        return (
+            briefly,
+            self._seconds(lambda: responses.extend(self._sample(model, self.load.max_new_tokens))),
+            responses,
+        )
+
+    def _time_updates(self, model: LanguageModel, batches: list[list[Tokens]]) -> tuple[float, list[Row]]:
+        engine = TorchEngine(model, self.config, self.world, self.precision)
+
+        def step(batch: list[Tokens]) -> None:
+            engine.step([language_model_term(model, batch)], 1.0)
+
+        seconds = self._time_steps(step, batches)
+        with profile() as profiler:
+            self._seconds(partial(step, batches[0]))
+        return seconds, _dearest(profiler)
+
+    def _model(self) -> PreTrainedModel:
+        return self.load.model(self.backend.device, self.dtype)
+
+    def _fast(self, model: PreTrainedModel, size: costs.Size) -> LanguageModel:
+        """Prepares the model and chooses the sizes as a run would."""
+        backend, tokens = self.backend, self.load.prompt_tokens + self.load.max_new_tokens
+        setup = costs.Setup(1, backend.has_own_memory, self.precision, device_bytes=backend.total_memory())
+        estimate = partial(costs.estimate_memory, size=size, setup=setup, tokens=tokens, samples=True)
+        memory = choose_memory(self.config, model.config, self.world, setup, estimate)
+        self.config = self.config.model_copy(update={"memory": memory})
+        settings = self.config.model
+        tuning.freeze(model, settings, has_new_tokens=False)
+        frozen = storage.downcast_frozen(model, self.dtype, tables=True)
+        if settings.lora:
+            as_language_model(model, self.precision)
+            tuning.add_lora(model, settings.lora, settings)
+        for weight in set(model.parameters()) - frozen:
+            weight.data = weight.data.float()
+        if memory.gradient_checkpointing:
+            tuning.use_gradient_checkpointing(model)
+        return as_language_model(model, self.precision)
+
+    def _sample(
+        self, model: LanguageModel, tokens: int, ends: bool = True, poll: Callable[[], None] = lambda: None
+    ) -> list[Response]:
+        sampler = LocalSampler(
+            self.chat, self.load.end_ids, Sampling(max_new_tokens=tokens), self.config.memory.decode_rows
+        )
+        sampler.keeps_states, sampler.stops = False, sampler.stops if ends else replace(sampler.stops, end_ids=())
+        return sampler.sample(model, self.prompts, list(map(np.random.default_rng, range(len(self.prompts)))), poll)
+
+    def _decoding_kernels(self, model: LanguageModel) -> list[Row]:
+        """Profiles two bursts of steps, a third of the way to the limit."""
+        profiler, bursts, first = profile(), count(), self.load.max_new_tokens // 3 // self.backend.sync_interval
+
+        def poll() -> None:
+            if (burst := next(bursts)) in (first, first + 2):
+                self._wait()
+                (profiler.start if burst == first else profiler.stop)()
+            if burst == first + 2:
+                raise StopIteration
+
+        with suppress(StopIteration):
+            self._sample(model, self.load.max_new_tokens, poll=poll)
+        return _dearest(profiler)
+
+    def _least_bytes(self, size: costs.Size, responses: Sequence[Response]) -> int:
+        """Each step reads the weights and the live rows' KV cache once, with a group's prompt counted once."""
+        lengths = np.array([len(response.ids) for response in responses]).reshape(-1, _GROUP)
+        cached = (lengths * (lengths - 1) // 2).sum() + self.load.prompt_tokens * lengths.max(1).sum()
+        return self.dtype.itemsize * int(
+            lengths.max() * (size.blocks + size.head) + 2 * size.layers * size.kv_width * cached
+        )
+
+    def _least_flops(self, size: costs.Size, examples: Sequence[Tokens]) -> float:
+        """The matmuls and causal attention, with a group's prompt counted once. Frozen weights get no gradient."""
+        prompt, lengths = self.load.prompt_tokens, np.array(list(map(len, examples)))
+        repeats, targets = len(lengths) * (1 - 1 / _GROUP), (lengths - prompt).sum()
+        matmuls = size.blocks * (lengths.sum() - repeats * prompt) + size.head * targets
+        attention = 6 * size.layers * size.query_width * ((lengths**2).sum() - repeats * prompt**2)
+        return float((4 if self.load.lora else 6) * matmuls + attention)
+
+    def _time_steps(self, step: Callable[[list[Tokens]], object], batches: list[list[Tokens]]) -> float:
+        for batch in batches[:2]:  # these compile, and allocate the optimizer's state
+            step(batch)
+        return self._seconds(lambda: list(map(step, batches)))
+
+    def _seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
             work()
-            torch.zeros(1, device=device).item()  # waits for the device
-            times.append(time.perf_counter() - start)
-        return min(times[1:])
+        self._wait()
+        return (time.perf_counter() - start) / repeats
 
-    decoding, generating, updating, plain_updating = map(seconds, (decode, generate, update, plain_update))
-    square = torch.randn(4 * load.width, 4 * load.width, device=device, dtype=dtype)
-    flops = 2 * len(square) ** 3 / seconds(lambda: backend.matmul(square, square, precision.name == "int16"), 3)
-    source, target = torch.ones(2, 64 * load.width**2 // 2, device=device)
-    bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), 5)
-    return {
-        "parameters": weights,
-        "memory_gb_per_second": bandwidth / 1e9,
-        "matmul_tflops": flops / 1e12,
-        "decode_tokens_per_second": count / decoding,
-        "decode_times_transformers": generating / decoding,
-        "decode_share_of_bandwidth": load.tokens * weights * dtype.itemsize / decoding / bandwidth,
-        "train_tokens_per_second": ids.size / updating,
-        "train_times_transformers": plain_updating / updating,
-        "train_share_of_matmul_peak": 6 * weights * ids.size / updating / flops,
-    }
+    def _wait(self) -> None:
+        torch.zeros(1, device=self.backend.device).item()
+
+
+def _dearest(profiler: profile) -> list[Row]:
+    """Returns the kernels that took longest, or on a CPU the operators."""
+    events, times = profiler.events(), Counter[str]()
+    on_device = [each for each in events if each.device_type == DeviceType.CUDA and not each.is_user_annotation]
+    for event in on_device or events:
+        times[event.name] += event.device_time if on_device else event.self_cpu_time_total
+    return [
+        {"name": name, "share": spent / times.total(), "milliseconds": spent / 1000}
+        for name, spent in times.most_common(_KERNELS)
+    ]

@@ -8,12 +8,13 @@ import torch
 import transformers
 
 from rlhf.algorithms.base import Term
+from rlhf.backends.base import BYTES_PER_SAMPLED_LOGIT, CHUNK_LOGITS, GPU_BYTES_PER_CHUNK_LOGIT
 from rlhf.config.schema import Config, Model
 from rlhf.models.families import family_of
 from rlhf.models.forward.packed_model import PREFILL_TOKENS
-from rlhf.models.layers.head import CHUNK_LOGITS
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
+from rlhf.models.layers.projections import MERGED_SHARE
 from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
 from rlhf.models.structure import buildable, key_width, layer_stacks, output_width, text_body, text_config
 from rlhf.models.weights.precision import Precision
@@ -24,7 +25,8 @@ from rlhf.types import Metrics
 
 GIB = 2**30
 _PYTHON_BYTES = 0.55 * GIB  # the interpreter and the libraries
-_CUDA_BYTES = 1.0 * GIB  # the context and NCCL's buffers
+CUDA_BYTES = 1.0 * GIB  # the context and NCCL's buffers
+FILL = 0.85  # the share of a GPU's memory that a run is planned for, since the estimate is rough
 _ACTIVATIONS = 24  # hidden-size vectors that a layer keeps for each token
 
 
@@ -46,6 +48,8 @@ class Size:
     pinned: int  # `total` with each tensor rounded up to a power of two, as pinned host memory is
     mlp_width: int
     gated: bool  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
+    query_width: int
+    is_fused: bool  # whether a GPU runs it with `FusedLayer`
     stored: torch.dtype  # the dtype in the model's files
     shrinks: bool  # whether a GPU may keep its frozen blocks in 16 bits
     tables_shrink: bool  # the same for its embeddings and head, if they are stored in 16 bits
@@ -82,6 +86,8 @@ class Size:
             pinned=sum(map(_power_of_two, [untied, *(p.numel() for p in model.parameters())])),
             mlp_width=inner if isinstance(inner, int) else 4 * width,
             gated=any("gate" in name for name, _ in weights),
+            query_width=heads * (getattr(each[0], "head_dim", None) or width // heads),
+            is_fused=can_pack(config) and any("gate" in name for name, _ in weights),
             stored=config.dtype or torch.float32,
             shrinks=can_pack(config),
             tables_shrink=downcasts_embeddings(config, settings)
@@ -111,6 +117,7 @@ class Setup:
     sharding: Sharding = Sharding.NOTHING
     offloads_optimizer: bool = False
     has_fp32_shards: bool = False  # as under FSDP2, which keeps no 16-bit weights beside them
+    device_bytes: int = 80 * GIB
 
 
 @dataclass
@@ -169,9 +176,9 @@ def estimate_memory(
         weights += (4 - itemsize) * trainable + 4 * outside * (width - 1)
         trainable += outside * (width - 1) * (not config.model.lora)
     resident = {"weights": weights / (ranks if sharded else 1) + copies}
-    host = {"runtime": _PYTHON_BYTES + _CUDA_BYTES * setup.on_gpu}
+    host = {"runtime": _PYTHON_BYTES + CUDA_BYTES * setup.on_gpu}
     if setup.on_gpu:
-        resident["CUDA"] = _CUDA_BYTES
+        resident["CUDA"] = CUDA_BYTES
 
     if setup.offloads_optimizer:
         # Two moments, master weights and gradients. With a GPU the last two are pinned, plus two transfer buffers.
@@ -211,10 +218,11 @@ def estimate_memory(
     else:
         # In the last layer a prompt's tokens skip the MLP, which is about half of it.
         kept = (depth - (1 - targets / batch) / 2 if setup.on_gpu else depth + 1) * layer
-    logits = 4 * min(targets * size.vocabulary, CHUNK_LOGITS) if size.packs else 16 * batch * size.vocabulary
-    accumulates = bool(rows * tokens > batch or sharding)
+    logits = _logit_bytes(config, setup, targets * size.vocabulary) if size.packs else 16 * batch * size.vocabulary
+    accumulates = bool(rows * tokens > batch or sharding or ranks > 1)
+    if ranks > 1 and stages == 1 and not sharding and not setup.has_fp32_shards:  # DDP's buckets are never freed
+        resident["gradients"], gradients = gradients, 0
     if setup.on_gpu:
-        logits += logits * (matmul == 2) // 2  # the matmul's own result
         # The logits are freed before the backward pass reaches a block, whose gradients replace its activations.
         of_head = 4 * head * (not config.model.lora)
         transient = kept + max(logits, layer / 2) + of_head
@@ -232,7 +240,11 @@ def estimate_memory(
             0 if setup.on_gpu else min(setup.precision.dtype.itemsize * (size.blocks + head), MOST_PREPACKED_BYTES)
         )
         states = itemsize * size.width * config.sampling.max_new_tokens * -(-config.rl.rollouts // ranks) * setup.on_gpu
+        states *= bool(critic or (config.uses_reference and config.sampling.truncates))
         decoding, slots = layer, decode_slots(config, ranks)
+        merged = matmul * size.blocks * bool(config.model.lora and not config.model.quantize and not is_served)
+        if setup.on_gpu and size.is_fused and 0 < merged <= MERGED_SHARE * setup.device_bytes and not sharded:
+            resident["merged adapters"] = merged * ("merged_weights" not in config.fast_paths_off)
         if setup.on_gpu:
             prompt = tokens - config.sampling.max_new_tokens
             prefill = min(max(PREFILL_TOKENS, prompt), -(-slots // config.rl.responses_per_prompt) * prompt)
@@ -240,7 +252,7 @@ def estimate_memory(
             a_token = (
                 _layer_bytes(config, size, setup, tokens) - (4 * _attention_bytes(setup) + 2 * itemsize) * size.width
             )
-            decoding = max(a_token * prefill * (1 + 3 / width) / 4, 16 * slots * size.vocabulary)
+            decoding = max(a_token * prefill * (1 + 3 / width) / 4, BYTES_PER_SAMPLED_LOGIT * slots * size.vocabulary)
         cache = 2 * _attention_bytes(setup) * size.layers * size.kv_width * slots * tokens
         phases["sampling"] = gathered + prepacked + cache + states + decoding
         if is_served:
@@ -261,6 +273,10 @@ def estimate_memory(
                 states + own_copies + layer + logits * (1 if setup.on_gpu and not config.sampling.truncates else 2)
             )
             phases["reference pass"] = gathered + streamed * memory.offload_reference + transient
+        if setup.on_gpu and size.shrinks and not (is_served or config.train.deterministic):
+            # The sampler pauses rows while the cache is full, so the cache takes only what is left.
+            excess = sum(resident.values()) + phases["sampling"] - FILL * setup.device_bytes
+            phases["sampling"] -= min(max(excess, 0), cache - cache / slots)
     if setup.on_gpu:
         # A model is loaded on the host and exported from it, but never both at once.
         merges = not (config.model.lora and config.model.lora.export == "adapter")
@@ -336,12 +352,27 @@ def _layer_bytes(config: Config, size: Size, setup: Setup, tokens: int) -> float
     itemsize, matmul = setup.precision.weight_dtype.itemsize, _matmul_bytes(setup)
     if not setup.on_gpu:
         return itemsize * _ACTIVATIONS * size.width + 4 * size.heads * tokens
+    if size.is_fused:
+        inner = _attention_bytes(setup)
+        # The residual stream twice; its two norms; attention's inputs before and after RoPE, and its output; the MLP.
+        vectors = 2 * size.width + 3 * size.query_width + 5 * size.kv_width + 3 * size.mlp_width
+        matmul_inputs = 2 * size.width + size.query_width + size.mlp_width
+        copies = itemsize * matmul_inputs if config.model.quantize else 0  # peft's adapters take fp32
+        return 2 * itemsize * size.width + inner * vectors + copies
     attention, inside = _attention_bytes(setup) * 4 * size.width, 3 if size.gated else 1
     if config.model.lora:  # the norms' inputs, and the adapters'
         return attention + itemsize * (5 * size.width + (inside + 1) * size.mlp_width)
     norms = itemsize * size.width * (4 if size.gated else 2)
     inputs = matmul * size.width * (6 if size.gated and matmul < itemsize else 3)  # each matmul casts its own
     return attention + norms + inputs + matmul * (inside + 1) * size.mlp_width
+
+
+def _logit_bytes(config: Config, setup: Setup, logits: int) -> int:
+    """Returns the memory of the fused head's chunk. A loss that needs every logit makes fp32 copies of it."""
+    if not setup.on_gpu:
+        return 4 * min(logits, CHUNK_LOGITS)
+    reads_all = config.rl.entropy_coef or config.sft.label_smoothing or config.distill.teacher
+    return (20 if reads_all else _matmul_bytes(setup)) * min(logits, setup.device_bytes // GPU_BYTES_PER_CHUNK_LOGIT)
 
 
 def _attention_bytes(setup: Setup) -> int:

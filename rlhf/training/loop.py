@@ -119,6 +119,7 @@ class Loop:
         if not terms:
             return None
         self._guard(result := self.engine.step(terms, steps.lr_factor))
+        self.algorithm.follow_token_budget(self.engine.token_budget)
         steps.terms += terms
         steps.seconds += time.perf_counter() - start
         steps.loss_scale = result.loss_scale

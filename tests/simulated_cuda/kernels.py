@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from unittest import mock
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from rlhf.backends import cuda
-from rlhf.backends.cuda import paged_cache
+from rlhf.backends.cuda import compiled, paged_cache
+from simulated_cuda import device
 
 _HALF = (torch.bfloat16, torch.float16)
 
@@ -68,20 +70,31 @@ def _flash_backward(upstream, query, key, value, _, __, starts, firsts, most_que
     return for_query, for_key, for_value
 
 
-@torch.library.custom_op("simulated_cuda::paged_attention", mutates_args=["pool"])
+_pools = weakref.WeakValueDictionary()
+
+
+def _addresses_of(pool, real=paged_cache.addresses_of):
+    _pools[(addresses := real(pool))[0]] = pool
+    return addresses
+
+
+@torch.library.custom_op("simulated_cuda::paged_attention", mutates_args=[])
 def _paged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    pool: Tensor,
+    addresses: Tensor,
     table: Tensor,
     positions: Tensor,
     scale: float,
     window: int | None,
 ) -> Tensor:
-    return _on_the_host(paged_cache.attend_by_gathering)(
-        query, key, value, pool, table, positions, scale, window
-    ).clone()
+    if (pool := _pools.get(int(addresses[0]))) is None:
+        raise device.DeviceFault("the attention kernel reads a cache that was freed")
+    table = table[:, : int(positions.max()) // paged_cache.PAGE + 1]
+    table = table.where(torch.arange(table.shape[1]) <= positions[:, None] // paged_cache.PAGE, table[:, :1])
+    attend = _on_the_host(paged_cache.attend_by_gathering)
+    return attend(query, key, value, pool, table, positions, scale, window).clone()
 
 
 def _matmul(left, right, out_dtype):
@@ -96,12 +109,15 @@ _aten.impl("addmm.dtype_out", lambda total, *factors, out: out.copy_(total + _ma
 
 
 def _compile(function=None, real=torch.compile, **options):
-    """The compiler would see through the simulation, so our functions run as they are written."""
-    return function if sys._getframe(1).f_globals["__name__"].startswith("rlhf.") else real(function, **options)
+    """The compiler would see through the simulation, so our functions run as written, and count as one kernel."""
+    if not sys._getframe(1).f_globals["__name__"].startswith("rlhf."):
+        return real(function, **options)
+    return functools.partial(device.as_one_kernel, function)
 
 
 PATCHES = {
+    compiled: {"_variants": {}},
     cuda: {"_has_triton": lambda: True},
-    paged_cache: {"attend_by_kernel": _paged_attention},
+    paged_cache: {"attend_by_kernel": _paged_attention, "addresses_of": _addresses_of},
     torch: {"compile": _compile},
 }

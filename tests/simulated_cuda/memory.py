@@ -15,7 +15,7 @@ class LiveBytes:
 
     def add(self, amount):
         self.now += amount
-        self.peak = max(self.peak, self.now)
+        self.peak = self.peak if device._inside_kernel else max(self.peak, self.now)
 
 
 @contextlib.contextmanager

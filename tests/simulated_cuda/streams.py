@@ -8,7 +8,7 @@ import torch
 from torch.distributed import device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_init, _fsdp_param_group, _fsdp_state
 
-from simulated_cuda.device import GPU
+from simulated_cuda.device import GPU, _note, _where
 
 
 class Event:
@@ -24,7 +24,10 @@ class Event:
     def query(self):
         return True
 
-    synchronize = wait = __init__
+    def synchronize(self):
+        _note("waits", _where())
+
+    wait = __init__
 
 
 _CUDA = types.SimpleNamespace(
@@ -36,7 +39,7 @@ _CUDA = types.SimpleNamespace(
     is_initialized=lambda: True,
     is_available=lambda: False,
 )
-PATCHES = {torch.cuda: {"Event": Event}} | {
+PATCHES = {torch.cuda: {name: getattr(_CUDA, name) for name in ("Event", "current_stream", "stream")}} | {
     module: {"_get_device_handle": lambda _="cuda": _CUDA}
     for module in (device_mesh, _fsdp_collectives, _fsdp_init, _fsdp_param_group, _fsdp_state)
 }

@@ -159,6 +159,9 @@ class OnPolicy(Algorithm):
     def evaluated_examples(self) -> int:
         return len(self.evaluator.prompts)
 
+    def follow_token_budget(self, tokens: int) -> None:
+        self.update.token_budget = tokens
+
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.evaluator.peaks = {}
         if rewards_changed:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import torch
 
+from rlhf.backends.out_of_memory import each_batch
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget, micro_batches
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.episode import Episode
 from rlhf.types import Floats, Tokens
-from rlhf.world import World
+from rlhf.world import World, gathers_weights
 
 _NARROW_CLIP = 0.05
 
@@ -27,19 +28,29 @@ def needs_recomputing(config: Config, precision: str) -> bool:
 
 
 def recomputed(
-    batch: Sequence[list[Tokens]], model: LanguageModel, distribution: Distribution, config: Config, world: World
+    batch: Sequence[list[Tokens]],
+    model: LanguageModel,
+    distribution: Distribution,
+    replicas: int,
+    budget: int,
+    world: World,
 ) -> list[Floats]:
     """The log-probs of each item's segments, in the micro-batches that its step will use, so both round alike."""
     if not batch:
         return []
-    lengths, replicas = [sum(map(len, segments)) for segments in batch], world.size // config.parallel.tensor
-    plans = micro_batches(lengths, replicas, config.memory.micro_batch_tokens)
-    mine, found = world.share([indices for plan in plans for indices in plan]), dict[int, Floats]()
+    plans = micro_batches(lengths := [sum(map(len, segments)) for segments in batch], replicas, budget)
+    mine = world.share([indices for plan in plans for indices in plan])
     for _ in range(world.padding_passes(len(mine))):  # a pass may gather weights, so all ranks make as many
         _logprobs([batch[lengths.index(min(lengths))]], model, distribution)
-    for indices in mine:
-        found.update(zip(indices, _logprobs([batch[index] for index in indices], model, distribution), strict=True))
-    found = {index: logprobs for share in world.gather(found) for index, logprobs in share.items()}
+
+    def read(indices: Sequence[int]) -> list[Floats]:
+        return _logprobs([batch[index] for index in indices], model, distribution)
+
+    def own_share() -> dict[int, Floats]:
+        done = each_batch(read, mine, can_split=not gathers_weights(model))
+        return {index: logprobs for indices, results in done for index, logprobs in zip(indices, results, strict=True)}
+
+    found = {index: logprobs for share in world.each(own_share) for index, logprobs in share.items()}
     return [found[index] for index in range(len(batch))]
 
 
@@ -47,7 +58,8 @@ def kl_since(episodes: Sequence[Episode], model: LanguageModel, distribution: Di
     """An estimate of the KL from the policy that sampled the episodes to `model`, in nats a response."""
     segments = [segment for episode in episodes for segment in episode.segments]
     batches = ([segments[index] for index in indices] for indices in by_token_budget(list(map(len, segments)), budget))
-    now = sum(float(_logprobs([batch], model, distribution)[0].sum()) for batch in batches)
+    done = each_batch(lambda batch: _logprobs([list(batch)], model, distribution), batches, not gathers_weights(model))
+    now = sum(float(logprobs.sum()) for _, (logprobs,) in done)
     return (sum(float(episode.logprobs.sum()) for episode in episodes) - now) / len(episodes)
 
 

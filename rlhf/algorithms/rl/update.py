@@ -92,6 +92,7 @@ class Update:
         self.config, self.policy, self.distribution, self.world = config, policy, distribution, world
         self.pretraining, self.policy_loss = pretraining, loss_function(config.rl)
         self.recomputes_logprobs = needs_recomputing(config, precision)
+        self.token_budget = config.memory.micro_batch_tokens  # the engine's
 
     def batches(
         self, episodes: list[Episode], policy: Policy, iteration: int, seeds: Seeds, learns: bool
@@ -107,8 +108,9 @@ class Update:
             return [training_sequences([e for e in each if e.score.scored and learns], self.config) for each in batches]
 
         def with_trainer_logprobs(batch: list[TrainingSequence]) -> list[TrainingSequence]:
-            segments = [sequence.segments for sequence in batch]
-            found = recomputed(segments, policy.language_model, self.distribution, self.config, self.world)
+            segments, replicas = [each.segments for each in batch], self.world.size // self.config.parallel.tensor
+            model = policy.language_model
+            found = recomputed(segments, model, self.distribution, replicas, self.token_budget, self.world)
             return [replace(sequence, old_logprobs=old) for sequence, old in zip(batch, found, strict=True)]
 
         if not self.recomputes_logprobs:

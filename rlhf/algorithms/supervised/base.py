@@ -17,6 +17,7 @@ from rlhf.algorithms.base import (
     note_partial_evaluation,
     with_balancing,
 )
+from rlhf.backends.out_of_memory import each_batch
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.corpus import Examples
@@ -79,6 +80,7 @@ class Supervised(Algorithm):
         # A forward pass may gather weights, so every rank must run the same number of them.
         for _ in range(self.world.padding_passes(len(groups))):
             read([min(examples, key=len)])
-        for group in groups:
-            found.update(zip(group, read([mine[index] for index in group]), strict=True))
+        can_split = self.world.size == 1  # on more ranks, a pass may be a collective
+        for group, results in each_batch(lambda group: read([mine[index] for index in group]), groups, can_split):
+            found.update(zip(group, results, strict=True))
         return self.world.collect([found[index] for index in range(len(mine))])

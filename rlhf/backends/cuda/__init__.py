@@ -3,39 +3,48 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.nn import functional as F
 
 from rlhf.backends.attention import Attend, KVCache
-from rlhf.backends.base import Backend, fast_path
+from rlhf.backends.base import BYTES_PER_SAMPLED_LOGIT, GPU_BYTES_PER_CHUNK_LOGIT, Backend, fast_path
+from rlhf.backends.cuda import logits as fused
+from rlhf.backends.cuda.compiled import run_compiled
 from rlhf.backends.cuda.flash import HALF, FlashAttention
 from rlhf.backends.cuda.paged_cache import PagedCache
-from rlhf.backends.modules import rotated
+from rlhf.backends.layer_math import rotate_heads
 from rlhf.types import Ints
 
-_MAX_ROWS = 256
+T = TypeVar("T")
+_MAX_ROWS, _MAX_TOKENS = 256, 16384  # larger batches are hardly faster
 
 
 class CudaBackend(Backend):
     is_gpu = True
-    sync_interval = 16  # reading tokens back stalls the GPU, so a finished row may run a few extra steps
+    sync_interval = 8  # the host reads one burst of steps while the next runs, so a finished row runs up to 15 more
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for each new shape, and ours seldom repeat
 
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:  # type: ignore[override]
-        ampere = torch.cuda.get_device_properties(self.device).major >= 8
-        triton = ampere and _has_triton()  # `torch.compile` needs it too
+        generation = torch.cuda.get_device_properties(self.device).major
+        ampere, compiles = generation >= 8, generation >= 7 and _has_triton()
         possible = {
             "fp32_sums": ampere,
-            "flash_attention": ampere and torch.__version__ >= "2.13",
-            "rms_norm": True,
-            "rotary": triton,
-            "softmax": triton,
+            "flash_attention": ampere,
+            "fused_layers": compiles,
+            "softmax": compiles,
+            "divergences": compiles,
+            "nucleus": compiles,
+            "merged_weights": True,
             "paged_cache": True,
-            "paged_attention": triton,
+            "paged_attention": ampere and compiles,
             "cuda_graphs": True,
         }
         return tuple(name for name, runs in possible.items() if runs)
@@ -55,8 +64,18 @@ class CudaBackend(Backend):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def spare_memory(self) -> int:
+        return self._unused_memory() - self.total_memory() // 5
+
+    def free_memory(self) -> int | None:
+        return None if torch.are_deterministic_algorithms_enabled() else self._unused_memory()
+
+    def _unused_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return torch.cuda.mem_get_info(self.device)[0] + cached - self.total_memory() // 5
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def logits_per_chunk(self) -> int:
+        """Each chunk reads and writes the head's entire gradient, so it should have thousands of tokens."""
+        return self.total_memory() // GPU_BYTES_PER_CHUNK_LOGIT
 
     def parked(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().pin_memory()
@@ -70,13 +89,22 @@ class CudaBackend(Backend):
     def upload(self, values: ArrayLike, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(np.asarray(values)).to(dtype).pin_memory().to(self.device, non_blocking=True)
 
-    def decode_rows(self, bytes_per_row: int | None) -> int:
-        """Returns a power of two that takes at most half the free memory, even if every row reaches full length."""
-        if not bytes_per_row or torch.are_deterministic_algorithms_enabled():  # the count changes the rounding
-            return super().decode_rows(bytes_per_row)
-        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        fitting = (torch.cuda.mem_get_info(self.device)[0] + unused) // (2 * bytes_per_row)
-        return min(_MAX_ROWS, 1 << max(0, fitting.bit_length() - 1))
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        on_host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def result() -> Tensor:
+            copied.synchronize()
+            return on_host
+
+        return result
+
+    def decode_rows(self, vocabulary: int) -> int:
+        """The logits get a sixteenth of the memory. The KV cache sets no limit, since rows pause while it is full."""
+        return min(_MAX_ROWS, _power_of_two(self.total_memory() // 16 // (BYTES_PER_SAMPLED_LOGIT * vocabulary)))
+
+    def micro_batch_tokens(self) -> int:
+        return min(_MAX_TOKENS, max(2048, _power_of_two(self.total_memory() >> 21)))
 
     def set_matmul(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if self._sums_in_fp32(left, result.dtype):
@@ -107,48 +135,52 @@ class CudaBackend(Backend):
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return PagedCache(self.device, slots, max_tokens)
 
-    @fast_path("rms_norm")
-    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(hidden, weight.shape, weight.to(hidden.dtype), eps)
+    @fast_path("fused_layers")
+    def fused(self, function: Callable[..., T], *arguments: object) -> T:
+        return run_compiled(function, arguments, usual_rows=8192)
 
-    @fast_path("rotary")
-    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._rotated(heads.detach(), cos, sin, dtype)
-
-    @fast_path("rotary")
+    @fast_path("fused_layers")
     def copy_rotated(
         self, parts: Sequence[Tensor], copies: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
     ) -> None:
-        sin = sin if direction > 0 else -sin
-        rotated_parts = (self.rotated(heads, cos, sin, heads.dtype) for heads in parts[:2])
-        for copy, part in zip(copies, (*rotated_parts, parts[2]), strict=True):
+        turned = (self.fused(rotate_heads, part, cos, sin * direction, None, None, 0, 0.0, 0.0) for part in parts[:2])
+        for copy, part in zip(copies, (*turned, parts[2]), strict=True):
             copy.copy_(part)
 
     @fast_path("softmax")
     def score_(
         self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
     ) -> tuple[Tensor, Tensor | float]:
-        scale = torch.full((), 1 / temperature, device=logits.device)  # a float would be compiled in
-        return self._score_(logits, targets, scale, leave_gradient), 1.0
+        arguments = logits, targets, self._number(1 / temperature), leave_gradient
+        return run_compiled(fused.score_, arguments, usual_rows=2048), 1.0
 
-    @functools.cached_property
-    def _rotated(self) -> Callable[..., Tensor]:
-        return torch.compile(rotated, dynamic=True)
+    @fast_path("divergences")
+    def divergences_(
+        self, logits: Sequence[Tensor], vocabulary: int, targets: Tensor, floors: Tensor, temperature: float
+    ) -> Tensor:
+        sides = (side[:, :vocabulary] for side in logits)
+        arguments = *sides, targets[:, None], floors[:, None], self._number(1 / temperature)
+        return run_compiled(fused.divergences, arguments, usual_rows=2048)
 
-    @functools.cached_property
-    def _score_(self) -> Callable[..., Tensor]:
-        return torch.compile(score_, dynamic=True)
+    @fast_path("nucleus")
+    def keep_nucleus_(self, probabilities: Tensor, top_p: float) -> Tensor:
+        """Positive floats sort like their bit patterns, so the cutoff is found digit by digit, with no sort."""
+        needed = top_p * probabilities.sum(-1, keepdim=True)
+        found = torch.zeros_like(needed, dtype=torch.int32)
+        for shift in (*range(30 - fused.DIGIT_BITS, 0, -fused.DIGIT_BITS), 0):  # a probability has 30 bits
+            arguments = probabilities, found, needed, self._number(1 << shift, torch.int32)
+            found = run_compiled(fused.next_digit, arguments, usual_rows=16)
+        cutoffs = torch.minimum(found.view(torch.float32), probabilities.amax(-1, keepdim=True))
+        probabilities.masked_fill_(probabilities < cutoffs, 0)
+        return cutoffs[:, 0]
+
+    def _number(self, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A Python number would be compiled in."""
+        return torch.full((), value, dtype=dtype, device=self.device)
 
 
-def score_(logits: Tensor, targets: Tensor, scale: Tensor, leave_gradient: bool) -> Tensor:
-    """`Backend.score_`, written for `torch.compile`. Once compiled, it makes no fp32 copy of the logits."""
-    shifted = (logits.float() - logits.amax(-1, keepdim=True)) * scale
-    logprobs = shifted - shifted.exp().sum(-1, keepdim=True).log()
-    picked = logprobs.gather(1, targets)
-    if leave_gradient:
-        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-        logits.copy_(torch.where(is_target, picked.expm1(), logprobs.exp()))
-    return picked[:, 0]
+def _power_of_two(limit: int) -> int:
+    return 1 << max(0, limit.bit_length() - 1)
 
 
 def _has_triton() -> bool:

@@ -1,7 +1,9 @@
 """Causal attention over packed sequences, in one call of PyTorch's variable-length flash kernel."""
 
 import functools
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from rlhf.backends.base import Backend
 from rlhf.types import Ints
 
 HALF = (torch.bfloat16, torch.float16)
+# The kernel always takes fewer KV heads than query heads. Newer versions of PyTorch want to be asked.
+_GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & set(inspect.signature(varlen_attn).parameters), True)
 
 
 class FlashAttention:
@@ -36,10 +40,10 @@ class FlashAttention:
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         (query_ends, key_ends), (max_queries, max_keys) = self._bounds, self._longest
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        query, key, value = (part if part.stride(2) == 1 else part.contiguous() for part in (query, key, value))
         arguments = query, key, value, query_ends, key_ends, max_queries, max_keys
         window_size = (window - 1 if window else -1, 0)
-        output = varlen_attn(*arguments, scale=scale, window_size=window_size, enable_gqa=True)
+        output = varlen_attn(*arguments, scale=scale, window_size=window_size, **_GROUPED_HEADS)
         assert isinstance(output, Tensor)
         return output
 

@@ -32,7 +32,8 @@ class Replay:
         if captures:
             graph, pool = torch.cuda.CUDAGraph(), next((other.graph.pool() for other in others if other.graph), None)
             # Capturing runs nothing. Other threads, such as NCCL's watchdog, may use the GPU meanwhile.
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            capturing = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")
+            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # a failed capture stays on its own stream
                 self.outputs = function(*self.inputs)
             self.graph = graph
         return tuple(output[:count] for output in outputs)

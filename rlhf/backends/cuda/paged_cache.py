@@ -11,9 +11,10 @@ from rlhf.backends.attention import KVCache, visible
 from rlhf.backends.cuda.graphs import Replay
 
 PAGE = 16  # tokens
-_WIDTH_STEP = 16  # pages, so that prompts of similar length share their graphs
+_KERNEL_WIDTH = 8192  # pages. The kernel reads only those in use, so one graph serves sequences of any length.
+_LEAST_WIDTH = 16  # pages, when gathering
 _GROWTH = 1.5
-_KEPT_SHARE = 1 / 16  # of GPU memory. A larger cache is freed, with its graphs, to make room for the update.
+_KEPT_SHARE = 1 / 16  # of GPU memory. When gathering, a larger cache is freed with its graphs, for the update.
 
 
 class _Batch:
@@ -35,20 +36,29 @@ class PagedCache(KVCache):
 
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         super().__init__(device, slots, max_tokens)
-        self.table = np.zeros((slots, -(-max_tokens // (PAGE * _WIDTH_STEP)) * _WIDTH_STEP), np.int64)
+        self.table = np.zeros((slots, -(-max_tokens // PAGE)), np.int64)
         self.capacity = 1
+        self._has_kernel = self.backend.uses("paged_attention")
+        self._addresses: dict[int, Tensor] = {}  # where the kernel finds each layer's keys and values
         self._batches: dict[tuple[int, int], _Batch] = {}
+        self._captured: set[Hashable] = set()  # the kinds of step that have a graph for every number of rows
         self._covered: list[int] = []  # the lengths for which `_uploaded` has pages
         self._steps_left = 0  # until the device needs a new table
 
     def take_over(self, earlier: KVCache) -> None:
         assert isinstance(earlier, PagedCache)
-        self.layers, self.capacity, self._batches = earlier.layers, earlier.capacity, earlier._batches
-        for pool in self.layers.values():
+        self.layers, self.capacity = earlier.layers, earlier.capacity
+        self._addresses, self._batches = earlier._addresses, earlier._batches
+        for pool in () if self._has_kernel else self.layers.values():
             pool.zero_()  # a NaN left by rolled-back weights would survive masking
 
-    def is_worth_keeping(self) -> bool:
+    def finish(self) -> bool:
+        if self._has_kernel:
+            self._resize(1)
         return sum(pool.nbytes for pool in self.layers.values()) <= _KEPT_SHARE * self.backend.total_memory()
+
+    def held_tokens(self) -> int:
+        return PAGE * int(self._used_pages().sum())
 
     def make_room(self, tokens: int) -> None:
         """Does nothing, since pages are allocated as tokens arrive."""
@@ -59,7 +69,7 @@ class PagedCache(KVCache):
 
     def cache_for(self, layer: int, value: Tensor) -> Tensor:
         if layer not in self.layers:
-            self.layers[layer] = value.new_zeros(2, self.capacity * PAGE, *value.shape[1:])
+            self._place(layer, value.new_zeros(2, self.capacity * PAGE, *value.shape[1:]))
         return self.layers[layer]
 
     def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -92,58 +102,95 @@ class PagedCache(KVCache):
     ) -> tuple[Tensor, ...]:
         if not self._steps_left:
             self._prepare()
-        batch = self._batch
+        live = self._batch
+        if self._has_kernel and self.backend.uses("cuda_graphs") and kind not in self._captured:
+            # Every size is captured now, so that no later iteration stops for one. The largest sets the pool's size.
+            for rows in sorted(set(map(_padded, range(1, self.slots + 1))), reverse=True):
+                if kind not in (batch := self._batch_of(rows, live.table.shape[1])).replays and batch is not live:
+                    for stale in (batch.table, batch.positions, batch.last):
+                        stale.zero_()
+                    self._run(batch, forward, [each[:0] for each in inputs], kind)
+            self._captured.add(kind)
+        outputs = self._run(live, forward, inputs, kind)
+        self.lengths, self._steps_left = [length + 1 for length in self.lengths], self._steps_left - 1
+        return outputs
 
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        pool = self.cache_for(layer, value)
+        inputs, rest = (query.to(pool.dtype), key.to(pool.dtype), value), (self._batch.table, self.positions, scale)
+        if self._has_kernel:
+            return attend_by_kernel(*inputs, self._addresses[layer], *rest, window)
+        return attend_by_gathering(*inputs, pool, *rest, window)
+
+    def _run(
+        self, batch: _Batch, forward: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor], kind: Hashable
+    ) -> tuple[Tensor, ...]:
         def advance(*padded: Tensor) -> tuple[Tensor, ...]:
             outputs = forward(*padded)
             torch.minimum(batch.positions + 1, batch.last, out=batch.positions)
             return outputs
 
+        self._batch, self.positions = batch, batch.positions
         if kind not in batch.replays:
             batch.replays[kind] = Replay(inputs, len(batch.table))
         others = (replay for each in self._batches.values() for replay in each.replays.values())
-        outputs = batch.replays[kind].run(advance, inputs, others, self.backend.uses("cuda_graphs"))
-        self.lengths, self._steps_left = [length + 1 for length in self.lengths], self._steps_left - 1
-        return outputs
+        return batch.replays[kind].run(advance, inputs, others, self.backend.uses("cuda_graphs"))
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        attend = attend_by_kernel if self.backend.uses("paged_attention") else attend_by_gathering
-        pool = self.cache_for(layer, value)
-        return attend(
-            query.to(pool.dtype), key.to(pool.dtype), value, pool, self._batch.table, self.positions, scale, window
-        )
+    def _batch_of(self, rows: int, width: int) -> _Batch:
+        if (rows, width) not in self._batches:
+            self._batches[rows, width] = _Batch(rows, width, self.backend.device)
+        return self._batches[rows, width]
 
     def _prepare(self) -> None:
         """Uploads everything that the device needs for the next `PAGE` steps."""
         self._reserve(PAGE)
-        count, width = len(self.lengths), self.table.shape[1]
-        rows = max(8, 1 << (count - 1).bit_length()) if count <= 64 else -(-count // 64) * 64
-        if (rows, width) not in self._batches:
-            self._batches[rows, width] = _Batch(rows, width, self.backend.device)
-        self._batch = batch = self._batches[rows, width]
-        own, state = self.table[:count], np.zeros((rows, width + 2), np.int64)
-        state[:count, 2:] = np.where(own, own, own[:, :1])  # so that no row reads what the padding rows write
+        count, pages = len(self.lengths), min(max(self.lengths) // PAGE + 2, self.table.shape[1])
+        least, needed = (_KERNEL_WIDTH, self.table.shape[1]) if self._has_kernel else (_LEAST_WIDTH, pages)
+        rows, width = _padded(count), max(least, 1 << (needed - 1).bit_length())
+        self._batch = batch = self._batch_of(rows, width)
+        columns = pages if self._has_kernel else width
+        own, state = self.table[:count, :pages], np.zeros((rows, columns + 2), np.int32)
+        state[:count, 2:] = own[:, :1]  # so that no row reads what the padding rows write
+        state[:count, 2 : pages + 2] = np.where(own, own, own[:, :1])
         state[:count, 0], state[:count, 1] = np.minimum(self.lengths, self.max_tokens - 1), self.max_tokens - 1
-        uploaded = self.backend.upload(state)
-        batch.positions[:], batch.last[:], batch.table[:] = uploaded[:, 0], uploaded[:, 1], uploaded[:, 2:]
-        self.positions, self._steps_left = batch.positions, PAGE
+        uploaded = self.backend.upload(state, torch.int32)
+        batch.positions[:], batch.last[:], batch.table[:, :columns] = uploaded[:, 0], uploaded[:, 1], uploaded[:, 2:]
+        self._steps_left = PAGE
+
+    def _used_pages(self) -> np.ndarray:
+        used = np.zeros(self.capacity, bool)
+        used[0] = used[self.table[: len(self.lengths), : max(self.lengths, default=0) // PAGE + 2]] = True
+        return used
 
     def _reserve(self, ahead: int) -> None:
         """Gives each slot pages for its tokens and for `ahead` more."""
         ends = np.minimum(np.array(self.lengths) + ahead, self.max_tokens)
-        table = self.table[: len(ends)]
+        table = self.table[: len(ends), : -(-ends.max(initial=0) // PAGE)]
         missing = (table == 0) & (np.arange(table.shape[1]) * PAGE < ends[:, None])
-        used = np.union1d(table, [0])
-        if (needed := len(used) + int(missing.sum())) > self.capacity:
-            self._grow(min(int(needed * _GROWTH), self.slots * -(-self.max_tokens // PAGE) + 1))
-        table[missing] = np.setdiff1d(np.arange(self.capacity), used)[: missing.sum()]
+        if (needed := int(self._used_pages().sum() + missing.sum())) > self.capacity:
+            most = min(self.table.size + 1, self.token_limit // PAGE)
+            self._resize(max(needed, min(int(needed * _GROWTH), most)))
+        table[missing] = np.flatnonzero(~self._used_pages())[: missing.sum()]
         self._steps_left = 0
 
-    def _grow(self, capacity: int) -> None:
-        self._batches.clear()  # their graphs hold the old addresses
-        for layer, pool in self.layers.items():
-            self.layers[layer] = F.pad(pool, (0, 0, 0, 0, 0, (capacity - self.capacity) * PAGE))
+    def _resize(self, capacity: int) -> None:
+        if not self._has_kernel:
+            self._batches.clear()  # their graphs hold the old addresses
+        for layer in self.layers:
+            self._place(layer, F.pad(self.layers[layer], (0, 0, 0, 0, 0, (capacity - self.capacity) * PAGE)))
         self.capacity = capacity
+
+    def _place(self, layer: int, pool: Tensor) -> None:
+        self.layers[layer], addresses = pool, self.backend.upload(addresses_of(pool))
+        self._addresses.setdefault(layer, addresses).copy_(addresses)
+
+
+def _padded(rows: int) -> int:
+    return max(8, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+
+
+def addresses_of(pool: Tensor) -> list[int]:
+    return [part.data_ptr() for part in pool]
 
 
 def attend_by_gathering(
@@ -160,8 +207,14 @@ def attend_by_gathering(
     places = (table[:, :, None].long() * PAGE + torch.arange(PAGE, device=table.device)).flatten(1)
     new = places.gather(1, positions[:, None])[:, 0]
     pool[0, new], pool[1, new] = key, value
+    if window and window < places.shape[1]:  # only the window is gathered
+        first = (positions + 1 - window).clamp(min=0)
+        places, positions = (
+            places.gather(1, first[:, None] + torch.arange(window, device=first.device)),
+            positions - first,
+        )
     keys, values = pool[:, places].transpose(2, 3)
-    grouped, mask = query.unflatten(1, (key.shape[1], -1)), visible(positions, places.shape[1], window)
+    grouped, mask = query.unflatten(1, (key.shape[1], -1)), visible(positions, places.shape[1], None)
     return F.scaled_dot_product_attention(grouped, keys, values, mask[:, None, None], scale=scale).flatten(1, 2)
 
 
@@ -169,17 +222,22 @@ def attend_by_kernel(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    pool: Tensor,
+    addresses: Tensor,
     table: Tensor,
     positions: Tensor,
     scale: float,
     window: int | None,
 ) -> Tensor:
-    from rlhf.backends.cuda import paged_attention  # Triton may be missing
+    from rlhf.backends.cuda import paged_attention as kernels  # Triton may be missing
 
-    output = torch.empty_like(query := query.contiguous())
-    tensors = query, key.contiguous(), value.contiguous(), *pool.unbind(), table, positions, output
-    sizes = paged_attention.constants(query.shape[1], key.shape[1], key.shape[2], pool.element_size(), PAGE)
-    numbers = float(scale), table.shape[1], window or table.shape[1] * PAGE
-    paged_attention.attend[len(query), key.shape[1]](*tensors, *numbers, **sizes, **paged_attention.OPTIONS)
+    (rows, query_heads, size), heads = query.shape, key.shape[1]
+    inputs = [part if part.stride()[1:] == (size, 1) else part.contiguous() for part in (query, key, value)]
+    sizes, splits = kernels.constants(query_heads, heads, size, key.element_size(), PAGE), kernels.splits(rows * heads)
+    output, log_totals = query.new_empty(query.shape), query.new_empty(rows, query_heads, splits, dtype=torch.float32)
+    parts = output if splits == 1 else log_totals.new_empty(*log_totals.shape, size)
+    numbers = float(scale), *(part.stride(0) for part in inputs), table.shape[1], window or table.shape[1] * PAGE
+    tensors = *inputs, addresses, table, positions, parts, log_totals
+    kernels.attend[heads, rows, splits](*tensors, *numbers, **sizes, **kernels.OPTIONS)
+    if splits > 1:
+        kernels.combine[(rows * query_heads,)](parts, log_totals, output, splits, size, sizes["COLUMNS"], num_warps=1)
     return output

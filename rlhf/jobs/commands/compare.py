@@ -71,7 +71,7 @@ def compare_models(
             name: win_rate(np.array(a[name], float), np.array(b[name], float), trees) for name in reward_sets
         },
         "means": {name: [float(np.nanmean(np.array(side[name], float))) for side in (a, b)] for name in a},
-        "kl": _kl(models[0], models[1], transcripts, config.memory.micro_batch_tokens),
+        "kl": _kl(models[0], models[1], transcripts, models[0].config.memory.micro_batch_tokens),
         "samples": [
             {
                 "prompt": prompt.as_seen.text,

@@ -30,7 +30,8 @@ from rlhf.world import World
 
 log = logging.getLogger(__name__)
 
-_TOKENS, NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
+GPU_TOKENS = 300  # several blocks of an attention kernel
+CPU_TOKENS, NEW_TOKENS, _ROWS, _GRADIENTS = 24, 3, 4, 4
 _LARGE_GAP = 0.1  # nats a token, in fp32
 
 
@@ -52,9 +53,10 @@ class Probe:
     optimizer: Optimizer
     sampling: Sampling | None = None  # None for a run that decodes nothing
     compares_distributions: bool = False
+    tokens: int = CPU_TOKENS
 
     def read(self) -> Readings:
-        ids, found = self.text[:_TOKENS].tolist(), Readings()
+        ids, found = self.text[: self.tokens].tolist(), Readings()
         half = len(ids) // 2
         # Fast paths exploit uneven lengths, shared prefixes and repeated tokens, so the batch has all three.
         batch = [Tokens.of(ids[:half], ids[half:]), Tokens.of(ids[:half], ids[:half]), Tokens.of(ids[-1:], ids[:half])]
@@ -86,7 +88,7 @@ class Probe:
         kind = self.model.model.config.model_type
         advice = "Train another model, or sample this one on a server, with `sampling.server`."
         try:
-            responses = self._sample(self.model, self.sampling, self.text[:_TOKENS].tolist())
+            responses = self._sample(self.model, self.sampling, self.text[:CPU_TOKENS].tolist())
             distribution = Distribution(len(self.chat.tokenizer), self.sampling.temperature)
             trained = self.model([response.tokens for response in responses]).logprobs(distribution).cpu()
         except (AttributeError, TypeError, ValueError, IndexError) as error:

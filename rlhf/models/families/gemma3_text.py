@@ -4,20 +4,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.backends import backend_for
 from rlhf.models.families import Family
-from rlhf.models.layers.fused_layers import FusedNorm, fuse_layers
+from rlhf.models.layers.fused_layers import FusedLayer, FusedNorm, fuse_layers
 
 
-class _OffsetNorm(FusedNorm):
-    eps: float
+class _NormedBranches(FusedLayer):
+    pre_feedforward_layernorm: FusedNorm
+    post_feedforward_layernorm: FusedNorm
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return backend_for(hidden.device).rms_norm(hidden.float(), 1 + self.weight.float(), self.eps).to(hidden.dtype)
+    def after_attention(self, hidden: Tensor, mixed: Tensor) -> Tensor:
+        _, branch = self.post_attention_layernorm(mixed, None, hidden.dtype)
+        hidden, normed = self.pre_feedforward_layernorm(hidden, branch, self.mlp_dtype(hidden, mixed))
+        return hidden + self.post_feedforward_layernorm(self.mlp(normed), None, hidden.dtype)[1]
 
 
 def _streamline(model: PreTrainedModel) -> None:
-    fuse_layers(model, norm=_OffsetNorm)
+    fuse_layers(model, kind=_NormedBranches, norm_offset=1.0)
     # The scale was created in the dtype that the weights loaded in, and they may have been upcast since.
     embedding = model.get_input_embeddings()
     for module in (module for module in embedding.modules() if hasattr(module, "scalar_embed_scale")):

@@ -3,19 +3,10 @@
 import copy
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedConfig
 
 from rlhf.models.families import Family
-from rlhf.models.layers.fused_layers import FusedAttention, fuse_layers
-
-
-class _FusedQKVAttention(FusedAttention):
-    config: PreTrainedConfig
-
-    def project(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        heads = self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2
-        return self.get_submodule("qkv_proj")(hidden).split([count * self.head_dim for count in heads], -1)
+from rlhf.models.layers.fused_layers import fuse_layers
 
 
 def _fused_projections(config: PreTrainedConfig) -> dict[str, list[int]]:
@@ -35,5 +26,5 @@ FAMILY = Family(
     share_heads=_shard_heads,
     mlp_inputs=("mlp.gate_up_proj",),
     token_wise=lambda config: ("self_attn.qkv_proj",),
-    streamline=lambda model: fuse_layers(model, lambda _: model.config.sliding_window, _FusedQKVAttention),
+    streamline=lambda model: fuse_layers(model, lambda _: model.config.sliding_window),
 )

@@ -24,7 +24,6 @@ from rlhf.models.structure import key_width, text_body, text_config
 from rlhf.types import Ints, Tokens
 
 PREFILL_TOKENS = 2048
-_BYTES_PER_LOGIT = 32  # the peak memory of top-p sampling
 
 Past = dict[int, Tensor]  # the result of `KVCache.read`
 
@@ -52,10 +51,10 @@ class PackedModel(LanguageModel):
         hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
         return hidden, self.features(hidden)
 
-    def bytes_per_row(self, max_tokens: int) -> int:
+    def bytes_per_token(self, with_states: bool) -> int:
         config = text_config(self.model.config)
         cached = 2 * config.num_hidden_layers * key_width(config) * (self.attention_dtype or self.model.dtype).itemsize
-        return max_tokens * (cached + 4 * config.hidden_size) + _BYTES_PER_LOGIT * self.head.width
+        return cached + (8 * config.hidden_size if with_states else 0)
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
         longrope = rotary_settings(self.model.config, "longrope")
@@ -131,8 +130,8 @@ class CachedDecoder:
         self.cache.keep(rows)
 
     def finish(self) -> None:
-        """Keeps the cache and its CUDA graphs for the model's next decoder."""
-        if self.cache.is_worth_keeping():
+        """Keeps the CUDA graphs for the model's next decoder."""
+        if self.cache.finish():
             _finished[self._owner] = self.cache, self._addresses()
 
     def _addresses(self) -> list[Hashable]:

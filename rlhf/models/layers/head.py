@@ -10,8 +10,6 @@ from rlhf.backends.modules import FunctionCtx
 from rlhf.models.layers.linear import ComputeCopy
 from rlhf.world import is_sharded
 
-CHUNK_LOGITS = 1 << 25
-
 # Takes logits [n, vocabulary] of any dtype, which it may overwrite, and their slice of the tokens. Returns the summed
 # loss, and its gradient with respect to the logits as `matrix * factors[:, None]`: scaling is cheaper after the matmul.
 Objective = Callable[[Tensor, slice], tuple[Tensor, Tensor, Tensor]]
@@ -21,7 +19,7 @@ Reader = Callable[[Tensor, slice], Tensor]
 
 
 def chunks(tokens: int, vocabulary: int) -> Iterator[slice]:
-    count = -(-tokens // max(128, CHUNK_LOGITS // vocabulary))
+    count = -(-tokens // max(128, backend_for().logits_per_chunk() // vocabulary))
     return (slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count))
 
 

@@ -35,6 +35,8 @@ class ComputeCopy:
         self.keeps = True  # False for a sharded weight, which is gathered only briefly
         self.stale = False  # the weight has changed, so the tensor must be overwritten
         self.prepacked: PackedWeight | None = None  # only while sampling
+        self.merged: Tensor | None = None  # the weights of the layers that share this one's input, with their adapters
+        self.is_merged = False  # `merged` is up to date only while sampling
 
     def of(self, weight: Tensor, centred: bool = False) -> Tensor:
         if self.tensor is not None and not self.stale:
@@ -58,13 +60,14 @@ def copy_holders(model: nn.Module) -> list[Any]:
 
 
 def compute_copies(model: nn.Module) -> list[Tensor]:
-    return [layer.compute_copy.tensor for layer in copy_holders(model) if layer.compute_copy.tensor is not None]
+    copies = (layer.compute_copy for layer in copy_holders(model))
+    return [tensor for copy in copies for tensor in (copy.tensor, copy.merged) if tensor is not None]
 
 
 def drop_compute_copies(model: nn.Module, frozen_too: bool = True) -> None:
     for layer in copy_holders(model):
         if frozen_too or layer.weight.requires_grad:
-            layer.compute_copy.tensor = None
+            layer.compute_copy.tensor = layer.compute_copy.merged = None
 
 
 def refresh_compute_copies(model: nn.Module) -> None:
@@ -113,14 +116,10 @@ class _Matmul(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_inputs = backend.matmul(cast, ctx.layer.matrix(), int16)
         left, right = (rows, cast) if isinstance(ctx.layer, Conv1D) else (cast, rows)
-
-        def weight_gradient() -> Tensor:
-            return backend.converted(backend.matmul(left.t(), right, int16), layer.weight.dtype)
-
         if ctx.needs_input_grad[1] and layer.postpone:
-            layer.postpone(layer.weight, weight_gradient)
+            layer.postpone(layer.weight, lambda: layer.weight_gradient(left.t(), right))
         elif ctx.needs_input_grad[1]:
-            grad_weight = weight_gradient()
+            grad_weight = layer.weight_gradient(left.t(), right)
         return grad_inputs, grad_weight, gradient.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -131,6 +130,17 @@ class _MixedLayer:
     uses_compute_copy = True
     output_dtype: torch.dtype | None = None  # by default, that of the input
     postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # defers computing the weight's gradient
+    accumulates = False  # set by an engine that needs no hook on the weight's gradient
+
+    def weight_gradient(self, left: Tensor, right: Tensor) -> Tensor | None:
+        """Returns `left @ right`, or None if the matmul has added it to the weight's gradient."""
+        backend, weight = backend_for(left.device), self.weight
+        if self.accumulates and weight.grad is not None:
+            backend.add_matmul(weight.grad, left, right)
+            return None
+        if backend.prefers_half:
+            return backend.set_matmul(left.new_empty(len(left), right.shape[1], dtype=weight.dtype), left, right)
+        return backend.converted(backend.matmul(left, right, self.compute_copy.int16), weight.dtype)
 
     def matrix(self) -> Tensor:
         """Returns the weight as [out, in], in the compute dtype."""

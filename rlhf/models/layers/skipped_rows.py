@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.backends import backend_for
 from rlhf.models.families import family_of
 from rlhf.models.structure import text_body, text_config
 
@@ -43,6 +44,9 @@ class _DistinctTokens(_ReadRows):
 
 def skip_rows(model: PreTrainedModel) -> None:
     config, family = text_config(model.config), family_of(model.config)
+    if backend_for().is_launch_bound:  # there, a hook on a matmul would cost more than it saves
+        _attach(_ReadRows(), model, -1, (family.mlp,))
+        return
     # The first layer's token-wise modules run once for each distinct token, unless it is also the last layer.
     if config.num_hidden_layers > 1:
         _attach(_DistinctTokens(), model, 0, family.token_wise(config))

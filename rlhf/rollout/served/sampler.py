@@ -8,7 +8,7 @@ from concurrent import futures
 import numpy as np
 
 from reward_models.event_loop import gathered, user_loop
-from rlhf.config.schema import DecodeRows, Sampling
+from rlhf.config.schema import Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.calls import run_best_effort, run_to_end
@@ -23,9 +23,7 @@ class ServedSampler(Sampler):
     is_remote = True
     weights: Weights
 
-    def __init__(
-        self, pool: Pool, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: DecodeRows
-    ) -> None:
+    def __init__(self, pool: Pool, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
         super().__init__(chat, end_ids, settings, rows)
         self.pool = pool
 

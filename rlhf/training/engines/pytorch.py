@@ -2,13 +2,19 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rlhf.algorithms.base import Term
+from rlhf.backends.out_of_memory import attempt, report_retry
 from rlhf.config.schema import Config
+from rlhf.data.batching import micro_batches
+from rlhf.errors import OutOfMemory
+from rlhf.models.layers.linear import copy_holders
 from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import WEIGHT, Engine, LossArguments, LossModule
 from rlhf.training.optimizers import fastest_optimizer, parameter_groups, total_norm
@@ -27,7 +33,14 @@ class TorchEngine(Engine):
     def __init__(self, model: nn.Module, config: Config, world: World, precision: Precision) -> None:
         super().__init__(model, config, world)
         self.module: Any = LossModule(model)
-        if self._uses_ddp and world.size > 1:
+        self._has_buckets = self._uses_ddp and world.size > 1
+        # A rank can redo its passes only if it has begun no all-reduce, so on a GPU that comes after them all.
+        self._retries = self._uses_ddp and world.backend.has_own_memory
+        for layer in copy_holders(model) if self._retries else ():
+            layer.accumulates = True
+        if self._has_buckets:
+            for parameter in self.parameters.values():
+                parameter.grad = torch.zeros_like(parameter)  # DDP makes it a view of its bucket, and not a second copy
             self.module = DistributedDataParallel(self.module, broadcast_buffers=False, gradient_as_bucket_view=True)
         # The optimizer updates these handles in place of the parameters, which a subclass may shard or swap.
         self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
@@ -56,8 +69,37 @@ class TorchEngine(Engine):
         *values, self._scaled_norm = torch.cat([statistics, norm[None]]).tolist()
         return values
 
+    def _accumulate(self, terms: list[Term]) -> dict[str, Tensor]:
+        """If any rank runs out of memory, all start the step again with micro-batches half as large."""
+        passes = partial(super()._accumulate, terms)
+        if not self._retries:
+            return passes()
+        while True:
+            sums = attempt(passes)
+            failures = [each for each in self.world.gather(sums if isinstance(sums, OutOfMemory) else None) if each]
+            if not (failures or isinstance(sums, OutOfMemory)):
+                break
+            self.optimizer.zero_grad(set_to_none=not self._has_buckets)
+            if not (largest := self._largest_divisible(terms)):
+                raise OutOfMemory.everywhere(str(failures[0]))
+            self.token_budget = largest // 2
+            report_retry("a training step", f"micro-batches of {self.token_budget:,} tokens")
+        if self._has_buckets:  # a pass that adds 0 to every gradient makes DDP average them
+            total = torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum()
+            self.module(lambda _: (total, {}), [], 0.0, {}).backward()
+        return sums
+
+    def _largest_divisible(self, terms: list[Term]) -> int:
+        """Returns the tokens in the largest micro-batch of any rank that has several examples, or 0."""
+        sizes = [0]
+        for lengths in ([len(example) for example in term.examples] for term in terms):
+            groups = (group for plan in micro_batches(lengths, self.replicas, self.token_budget) for group in plan)
+            sizes += [sum(lengths[index] for index in group) for group in groups if len(group) > 1]
+        return max(sizes)
+
     def _backward(self, arguments: LossArguments, last: bool) -> None:
-        with nullcontext() if last or self.world.size == 1 else self.module.no_sync():
+        reduces = last and not self._retries
+        with nullcontext() if reduces or self.world.size == 1 else self.module.no_sync():
             (self.module(*arguments) * self.scale).backward()
 
     def _update(self) -> float | None:
@@ -71,7 +113,7 @@ class TorchEngine(Engine):
             else:
                 torch._foreach_div_(self._gradients(), divisor)
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self._has_buckets)
         if self.scales:
             self.clean_steps = self.clean_steps + 1 if finite else 0
             growth = 0.5 if not finite else 2 if self.clean_steps % _GROWTH_INTERVAL == 0 else 1

@@ -10,7 +10,7 @@ from rlhf.backends.cpu import matmuls
 from rlhf.config.schema import Model
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe
-from rlhf.models.layers import head, linear
+from rlhf.models.layers import linear
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import FP32, Precision
 
@@ -49,7 +49,7 @@ def test_16_bit_products_stay_near_fp32(tiny, kind, name, tolerance, monkeypatch
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "llama", "gemma2"])
 def test_int16_products_stay_nearer_still(tiny, kind, monkeypatch, cpp):
     monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 2000)
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr("rlhf.backends.base.CHUNK_LOGITS", 1)
     errors = compare_with_plain(load(tiny(kind), Precision("int16")), plain(tiny(kind)), kit.random_batch(2, count=30))
     assert 1e-5 < max(errors) < 1e-3
 

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from rlhf.backends.cpu import matmuls
 from rlhf.models.forward.packed_model import PackedModel
-from rlhf.models.layers import head
 from rlhf.models.layers.layout import shared_rows
 from rlhf.models.prediction import Distribution
 from rlhf.models.weights import tuning
@@ -19,7 +18,7 @@ from rlhf.types import Tokens
 @pytest.mark.parametrize("kind", kit.ARCHITECTURES)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_logprobs_and_gradients_equal_transformers(tiny, kind, checkpointing, monkeypatch, either_kernels):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)  # several chunks
+    monkeypatch.setattr("rlhf.backends.base.CHUNK_LOGITS", 1)  # several chunks
     monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 5000)  # and several blocks in each
     ours = load(tiny(kind))
     assert isinstance(ours, PackedModel) == (kind not in ("gemma2", "opt", "t5", "bart"))
@@ -38,7 +37,7 @@ def test_sharing_a_beginning_changes_no_logprob_or_gradient(tiny, kind, either_k
 
 @pytest.mark.parametrize("silent", [slice(None, None, 2), slice(200), slice(None)], ids=["some", "a chunk", "all"])
 def test_tokens_whose_loss_is_flat_are_left_out_of_the_gradient(tiny, monkeypatch, silent):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr("rlhf.backends.base.CHUNK_LOGITS", 1)
     ours, theirs, batch = load(tiny()), plain(tiny()), kit.random_batch(1, count=60)
     weights = torch.ones(sum(len(tokens.targets) for tokens in batch))
     assert len(weights) > 220

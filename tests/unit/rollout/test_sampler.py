@@ -15,7 +15,6 @@ from rlhf.backends.logits import nucleus_by_histograms
 from rlhf.config.schema import Sampling
 from rlhf.data.order import Seeds
 from rlhf.data.templates.chat import ChatFormat
-from rlhf.models.layers import head
 from rlhf.models.prediction import Distribution
 from rlhf.models.weights.precision import Precision
 from rlhf.rollout.divergence import exact_kl, truncated_kl
@@ -147,7 +146,7 @@ def test_a_broken_model_gives_logprobs_that_show_it(tiny, settings, either_kerne
 
 
 def test_the_exact_kl_is_the_same_in_chunks_and_blocks(tiny, monkeypatch, either_kernels):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr("rlhf.backends.base.CHUNK_LOGITS", 1)
     monkeypatch.setattr(matmuls, "_CACHED_NUMBERS", 5000)
     batch, distribution = kit.random_batch(1, count=60), Distribution(320, 0.8)
     with torch.no_grad():

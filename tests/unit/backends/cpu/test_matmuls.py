@@ -11,7 +11,6 @@ from rlhf.backends import backend_for
 from rlhf.backends.cpu import matmuls
 from rlhf.backends.cpu.matmuls import OwnPrepacked, own_matmul
 from rlhf.backends.cpu.native import library
-from rlhf.models.layers import head
 
 SIZES = [1, 2, 5, 6, 7, 16, 17, 63, 64, 65, 97, 130, 641, 1027, 1300]  # around every tile and block
 
@@ -90,7 +89,7 @@ def test_what_the_kernel_cannot_take_goes_to_pytorch(
 @pytest.mark.parametrize("onednn", [False, True])
 def test_mkl_and_onednn_give_the_same_gradient(tiny, monkeypatch, onednn, no_cpp):
     monkeypatch.setattr(matmuls, "_prefers_onednn", lambda left: onednn)
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr("rlhf.backends.base.CHUNK_LOGITS", 1)
     assert max(kit.comparison_for(tiny(), 3, 30)(load(tiny()))) < 1e-4
 
 

@@ -14,8 +14,8 @@ from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
 from rlhf.backends.attention import PaddedAttention
 from rlhf.backends.base import Backend
-from rlhf.backends.cuda import score_
-from rlhf.backends.modules import rotated
+from rlhf.backends.cuda.logits import score_
+from rlhf.backends.layer_math import rotated
 from rlhf.config.rewards.model import ModelReward
 from rlhf.config.schema import Memory, Model
 from rlhf.jobs.inference import InferenceModel
@@ -84,7 +84,7 @@ def test_the_compiled_functions_trace_whole_and_equal_their_twins(cpu):
     assert_close(logits, twin)
     heads, angles = torch.randn(3, 5, 2, 8), torch.randn(5, 1, 3)
     Backend(cpu).copy_rotated(heads, copies := torch.empty_like(heads), angles.cos(), angles.sin(), 1.0)
-    assert_close(torch.compile(rotated, **options)(heads[0], angles.cos(), angles.sin(), torch.float32), copies[0])
+    assert_close(torch.compile(rotated, **options)(heads[0], angles.cos(), angles.sin()), copies[0])
 
 
 def sharpen(model):
