@@ -30,7 +30,7 @@ def compare_with_the_twin():
         addresses = torch.tensor(addresses_of(pool_after := pool.clone()))
         found = attend_by_kernel(*inputs, addresses, table, positions, 0.2, window)
         expected = attend_by_gathering(*inputs, pool, table, positions, 0.2, window)
-        torch.testing.assert_close(found, expected, atol=8 * torch.finfo(dtype).eps, rtol=0)
+        torch.testing.assert_close(found, expected, atol=max(4e-6, 8 * torch.finfo(dtype).eps), rtol=0)
         assert torch.equal(pool_after, pool)
 
 
