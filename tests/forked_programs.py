@@ -13,6 +13,7 @@ from pathlib import Path
 
 import kit
 from accelerate.commands.launch import launch_command, launch_command_parser
+from starving import PLACES, running_out
 
 import rlhf
 from model_training.cli import main
@@ -69,6 +70,18 @@ def train_each_on_a_simulated_gpu(*jobs):
         if kit.HAS_DEEPSPEED:
             zero.install()
         train_each(*jobs)
+
+
+def train_short_of_memory_on_rank_1(*jobs):
+    """Each kind of work fails once in each iteration."""
+    step = Loop._train_round
+
+    def starved(loop):
+        with running_out(*PLACES if os.environ["RANK"] == "1" else ()):
+            return step(loop)
+
+    Loop._train_round = starved
+    train_each_on_a_simulated_gpu(*jobs)
 
 
 def train_saving_in_the_background(*jobs):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -24,9 +25,11 @@ def attempt(work: Callable[[], T]) -> T | OutOfMemory:
     return failure
 
 
-def report_retry(what: str, smaller: str) -> None:
+def report_retry(what: str, smaller: str, on_all_ranks: bool = False) -> None:
     rounding = " Rounding will differ from another run's." if torch.are_deterministic_algorithms_enabled() else ""
-    log.warning("The GPU ran out of memory in %s, which is done again with %s.%s", what, smaller, rounding)
+    gpu = "A GPU" if on_all_ranks else f"Rank {os.environ['RANK']}'s GPU" if "RANK" in os.environ else "The GPU"
+    message = f"{gpu} ran out of memory in {what}, which is done again with {smaller}.{rounding}"
+    log.warning(message, extra={"of_one_rank": not on_all_ranks})
 
 
 def each_batch(

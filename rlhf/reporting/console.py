@@ -62,7 +62,9 @@ def set_up_logging() -> None:
     logger = logging.getLogger("rlhf")
     if any(isinstance(handler, _Handler) for handler in logger.handlers):
         return
-    logger.addHandler(_Handler(logging.INFO if is_main_process() else logging.CRITICAL))
+    handler, is_main = _Handler(logging.INFO), is_main_process()
+    handler.addFilter(lambda record: is_main or getattr(record, "of_one_rank", False))  # which rank 0 cannot know of
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)  # on every rank, since the one that fills the cache stores its warnings in it
     logger.propagate = False
     if os.environ.get("RLHF_DEBUG"):

@@ -51,8 +51,9 @@ class Workload:
         letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz"), (count, self.prompt_tokens))
         return list(map("".join, letters))
 
-    def model(self, device: torch.device, dtype: torch.dtype) -> transformers.PreTrainedModel:
-        config = transformers.Qwen3Config(
+    @property
+    def config(self) -> transformers.PreTrainedConfig:
+        return transformers.Qwen3Config(
             vocab_size=self.vocabulary,
             hidden_size=self.width,
             intermediate_size=self.mlp_width,
@@ -62,10 +63,13 @@ class Workload:
             head_dim=self.head_size,
             tie_word_embeddings=self.ties_embeddings,
             eos_token_id=list(self.end_ids),
+            dtype=torch.bfloat16,
         )
+
+    def model(self, device: torch.device, dtype: torch.dtype) -> transformers.PreTrainedModel:
         torch.manual_seed(0)
         with device:
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()
 
 
 QWEN3 = (

@@ -4,15 +4,12 @@ import pytest
 import torch
 from simulated_cuda.memory import live_bytes
 
-from rlhf.selftest import speed
-
 
 @pytest.fixture(autouse=True)
-def peak_bytes(request, monkeypatch):
+def peak_bytes(request):
     """Every test here needs a GPU. Gives the most that its tensors have taken so far."""
     if os.environ.get("RLHF_SIMULATE_GPU"):  # for whoever edits these tests without one
         request.getfixturevalue("gpu")
-        monkeypatch.setattr(speed, "LLAMA_1B", speed.Workload(64, 1, 300, 2, 2))
         with live_bytes() as live:
             yield lambda: live.peak
         return

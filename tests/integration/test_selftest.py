@@ -7,10 +7,14 @@ from pathlib import Path
 import kit
 import pytest
 import torch
+from simulated_cuda import counting, simulated_gpu
 
 from rlhf.backends import backend_for
 from rlhf.backends.cpu.native import library
-from rlhf.selftest import checks, speed
+from rlhf.config.schema import FAST_PATHS
+from rlhf.json_lines import append_lines
+from rlhf.selftest import checks, report, speed, worker
+from rlhf.selftest.workload import Workload
 from rlhf.training.engines.base import Engine
 
 SHORT = {"rl__iterations": 1, "rl__epochs": 1, "sampling__top_p": 0.8}
@@ -90,26 +94,81 @@ def test_deterministic_holds_for_the_run_and_no_longer(train, monkeypatch, asked
     assert seen == [asked] and not torch.are_deterministic_algorithms_enabled()
 
 
-def test_selftest_names_a_wrong_kernel(plant, capsys, monkeypatch):
-    from model_training.cli import main
+def test_one_key_turns_any_fast_path_off_for_the_run(train, tiny, cpp):
+    on_cpu = set(backend_for().paths)
+    with simulated_gpu():
+        assert set(FAST_PATHS) == on_cpu | set(backend_for().paths)
+        model = {"name": tiny("llama"), "precision": "bf16"}
+        with counting() as tally:
+            train("sft", model=model, train__max_steps=1, fast_paths_off=["flash_attention", "gelu"])
+        assert tally.launches["gate"] and not tally.launches["_varlen_attn"] and backend_for().uses("flash_attention")
+    assert "flash_attention" not in recorded_paths("run")
 
+
+def outcomes_of(*names, speed=False):
+    """Runs the selftest's worker in this process, where a fault can be planted."""
+    append_lines(journal := Path("journal.jsonl").absolute(), [{"speed": speed, "names": list(names)}])
+    worker.work(journal)
+    return {row["name"]: row for row in kit.read_lines(journal) if "ok" in row}
+
+
+def test_selftest_names_a_wrong_kernel_and_goes_on(plant, monkeypatch):
     monkeypatch.setattr(checks, "FAMILIES", {"gpt_neox": {}})
-    monkeypatch.setattr(checks.Checks, "of_trainers", lambda _: [])
-    monkeypatch.setattr(speed, "SMALL", speed.Workload(64, 1, 300, 2, 2))
+    sizes = {"kv_heads": 1, "head_size": 16, "vocabulary": 300, "rollouts": 4, "prompt_tokens": 4, "max_new_tokens": 9}
+    monkeypatch.setattr(speed, "SMALL", Workload("small", 32, 64, 1, 2, **sizes))
     plant("backward")
-    assert main(["selftest", "--json"]) == 1
-    printed = capsys.readouterr()
-    report = json.loads(printed.out)
-    assert (report["device"], report["ok"]) == ("cpu", False) and "path/gelu" in printed.err
-    assert [check["name"] for check in report["checks"] if not check["ok"]] == ["path/gelu"]
-    assert min(report["speed"].values()) > 0
+    outcomes = outcomes_of("path", "speed", speed=True)
+    assert [name for name, row in outcomes.items() if not row["ok"]] == ["path/gelu"]
+    figures = outcomes["speed/small"]["figures"]
+    assert [len(listed) for listed in figures["kernels"].values()] == [10, 10]
+    assert min(value for value in figures.values() if isinstance(value, float)) > 0
+
+
+_FAKE_WORKER = """
+import json, os, sys, time
+def note(**row):
+    with open(sys.argv[1], "a") as file:
+        print(json.dumps(row), file=file)
+started = [json.loads(line).get("started") for line in open(sys.argv[1])]
+for name, check in {"crashes": lambda: os._exit(9), "hangs": lambda: time.sleep(99), "passes": int}.items():
+    if name not in started:
+        note(started=name)
+        check()
+        note(name=name, ok=True, detail="")
+note(finished=True)
+"""
+
+
+def test_a_check_that_crashes_or_hangs_hides_no_other(cli, monkeypatch):
+    monkeypatch.setattr(report, "WORKER", [sys.executable, "-c", _FAKE_WORKER])
+    monkeypatch.setattr(report, "CHECK_SECONDS", 1.5)
+    printed = " ".join(cli("selftest", status=1).split())
+    assert "FAILED crashes its process ended with status 9" in printed and "ok passes" in printed
+    assert "FAILED hangs its process gave no result" in printed and "These checks failed: crashes, hangs" in printed
+
+
+def simulated_selftest(*names, status=0, **variables):
+    command = [sys.executable, "-m", "simulated_cuda", "rlhf", "selftest", "--json", *names]
+    printed = kit.run(command, status, HF_HUB_OFFLINE=1, PYTHONPATH=f"{kit.ROOT}:{kit.ROOT}/tests", **variables)
+    (found,) = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+    assert found["device"] == "cuda"
+    return {check["name"]: check for check in found["checks"]}
 
 
 @pytest.mark.long
-def test_selftest_passes_offline_without_deepspeed_or_datasets():
-    script = "import sys; sys.modules.update(deepspeed=None, datasets=None); from rlhf.__main__ import main; main()"
-    printed = kit.run([sys.executable, "-c", script, "selftest", "--json"], HF_HUB_OFFLINE=1)
-    report = json.loads(printed)
-    assert report["ok"] and {"trainer/ppo", "trainer/distill", "resume", "speed"} < {
-        c["name"] for c in report["checks"]
-    }
+def test_selftest_passes_on_a_bare_gpu_machine():
+    outcomes = simulated_selftest()
+    assert {"trainer/ppo", "trainer/distill", "resume", "two_ranks/ddp", "two_ranks/fsdp2"} < set(outcomes)
+    assert "bf16" in outcomes["path/flash_attention"]["detail"] and "trainer/grpo_qlora" not in outcomes
+
+
+@pytest.mark.long
+def test_selftest_catches_a_flash_kernel_that_is_wrong_only_on_long_sequences():
+    outcomes = simulated_selftest("path", status=1, WRONG_FLASH=1)
+    assert [name for name, check in outcomes.items() if not check["ok"]] == ["path/flash_attention"]
+
+
+@pytest.mark.long
+def test_selftest_passes_offline_on_this_machine():
+    found = json.loads(kit.run([sys.executable, "-m", "rlhf", "selftest", "--json", "--speed"], HF_HUB_OFFLINE=1))
+    assert found["ok"] and {"trainer/ppo", "resume"} < {check["name"] for check in found["checks"]} and found["speed"]

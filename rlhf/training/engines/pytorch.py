@@ -1,6 +1,7 @@
 """The engine for one process, which needs no launcher, and for DDP."""
 
 import math
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -41,7 +42,9 @@ class TorchEngine(Engine):
         if self._has_buckets:
             for parameter in self.parameters.values():
                 parameter.grad = torch.zeros_like(parameter)  # DDP makes it a view of its bucket, and not a second copy
-            self.module = DistributedDataParallel(self.module, broadcast_buffers=False, gradient_as_bucket_view=True)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.11 has only the old name
+                options: dict[str, Any] = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+                self.module = DistributedDataParallel(self.module, **options)
         # The optimizer updates these handles in place of the parameters, which a subclass may shard or swap.
         self.handles = {parameter: self._handle(parameter) for parameter in self.parameters.values()}
         groups = [
@@ -83,7 +86,7 @@ class TorchEngine(Engine):
             if not (largest := self._largest_divisible(terms)):
                 raise OutOfMemory.everywhere(str(failures[0]))
             self.token_budget = largest // 2
-            report_retry("a training step", f"micro-batches of {self.token_budget:,} tokens")
+            report_retry("a training step", f"micro-batches of {self.token_budget:,} tokens", on_all_ranks=True)
         if self._has_buckets:  # a pass that adds 0 to every gradient makes DDP average them
             total = torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum()
             self.module(lambda _: (total, {}), [], 0.0, {}).backward()

@@ -7,7 +7,7 @@ import torch
 from simulated_cuda import DeviceFault, counting, simulated_gpu
 
 from rlhf.backends import backend_for
-from rlhf.backends.cuda import paged_cache
+from rlhf.backends.cuda import CudaBackend, paged_cache
 from rlhf.config.schema import Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.forward import packed_model
@@ -57,15 +57,52 @@ def test_draws_are_the_same_as_rows_come_and_go_and_the_cache_grows(tiny, monkey
             torch.testing.assert_close(ours.hidden.cpu(), right.hidden.clone().cpu(), atol=1e-4, rtol=0)
 
 
-def test_the_host_waits_once_in_16_steps_and_launches_little(tiny, gpu):
+def test_the_device_never_waits_for_the_host_which_launches_little(tiny, gpu):
     model = kit.load(tiny("llama"), FAST).to(gpu)
     sample(model, [[5, 6]], max_new_tokens=32)
     with counting() as tally:
-        sample(model, [[5, 6]], max_new_tokens=32)
-    assert tally.launches["graph"] == 32 and tally.syncs.total() == 2
+        sample(model, [[5, 6]], max_new_tokens=32, top_p=0.9, stop=["no such text"])
+    assert not [place for place in tally.syncs if "capture" not in place] and tally.waits.total() == 32 // 8
     with counting() as tally:
-        sample(model, [[5]], max_new_tokens=32)  # which has no prefill
-    assert tally.launches.total() < 12 * 32
+        sample(model, [[5]], max_new_tokens=32, top_p=0.9)  # which has no prefill
+    assert tally.launches["graph"] == 32 and tally.launches.total() < 12 * 32
+
+
+def test_every_graph_is_captured_in_the_first_call(tiny, gpu, monkeypatch):
+    monkeypatch.setattr(paged_cache, "PAGE", 4)
+    model = kit.load(tiny("llama"), FAST).to(gpu)
+    with counting() as first:
+        sample(model, [[5]] * 17, 32, max_new_tokens=1)
+    with counting() as later:
+        lengths = [len(r.ids) for r in sample(model, PROMPTS * 3, 32, tuple(range(0, 320, 4)), max_new_tokens=20)]
+    assert (first.launches["capture"], later.launches["capture"]) == (3, 0) and max(lengths) > 8
+
+
+def test_rows_pause_while_the_cache_is_full_and_draw_the_same_tokens(tiny, monkeypatch):
+    prompts, held = [LONG[index:] for index in range(6)], []
+    expected = sample(kit.load(tiny("llama")), prompts, max_new_tokens=60)
+    with simulated_gpu() as gpu:
+        model, add = kit.load(tiny("llama")).to(gpu), packed_model.CachedDecoder.add
+        monkeypatch.setattr(CudaBackend, "free_memory", lambda _: 400 * model.bytes_per_token(True))
+        monkeypatch.setattr(packed_model.CachedDecoder, "add", lambda self, new: add(self, new) or held.extend(new))
+        monkeypatch.setattr(paged_cache.PagedCache, "finish", lambda cache: held.append(cache.capacity))
+        responses = sample(model, prompts, max_new_tokens=60)
+    assert_same(responses, expected)
+    assert held.pop() * paged_cache.PAGE <= 400 and any(len(context) > len(LONG) for context in held)
+    assert [len(response.hidden) for response in responses] == [60] * 6
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mistral"])
+def test_a_gpu_without_the_kernel_gathers_only_what_it_can_see(tiny, monkeypatch, kind):
+    folder = tiny(kind, **{"sliding_window": 5} if kind == "mistral" else {})
+    expected = sample(kit.load(folder), max_new_tokens=60, end_ids=tuple(range(0, 320, 3)))
+    monkeypatch.setattr(paged_cache, "_LEAST_WIDTH", 1)
+    with simulated_gpu() as gpu:
+        backend_for().switch_off("paged_attention")
+        model = kit.load(folder).to(gpu)
+        with counting() as tally:
+            assert_same(sample(model, max_new_tokens=60, end_ids=tuple(range(0, 320, 3))), expected)
+    assert max(keys[2] for _, queries, keys, _ in tally.attention if queries[0] == 8) == (64 if kind == "gpt2" else 5)
 
 
 @pytest.mark.parametrize("change", ["update", "moved weights", "new copies", "switch"])
@@ -76,7 +113,7 @@ def test_graphs_outlive_an_update_and_nothing_else(tiny, gpu, change):
         weight.data = weight.data * 1.5 if change == "moved weights" else weight.data.mul_(1.5)
     (drop_compute_copies if change == "new copies" else refresh_compute_copies)(model)
     if change == "switch":
-        backend_for().switch_off("rotary")
+        backend_for().switch_off("fused_layers")
     with counting() as tally:
         after = sample(model)
     assert tally.launches["capture"] == (change != "update")
@@ -98,24 +135,16 @@ def test_a_group_shares_its_prompt_in_16_bits_and_pages_come_back(tiny, gpu):
     assert cache.capacity == capacity < 24
 
 
-def test_a_large_cache_is_given_back(tiny, gpu, monkeypatch):
+def test_the_cache_is_given_back_for_the_update(tiny, gpu, monkeypatch):
     model = kit.load(tiny("llama"), FP32).to(gpu)
     sample(model, max_new_tokens=1)
-    assert model in packed_model._finished
+    assert packed_model._finished[model][0].capacity == 1
+    backend_for().switch_off("paged_attention")  # now the graphs hold the cache's address, so a small one stays
+    sample(model, max_new_tokens=1)
+    assert packed_model._finished[model][0].capacity > 1
     monkeypatch.setattr(paged_cache, "_KEPT_SHARE", 1e-9)
     sample(model, max_new_tokens=1)
     assert model not in packed_model._finished
-
-
-@pytest.mark.parametrize(("room", "rows"), [(0, 1), (9, 4), (10**6, 12)])
-def test_auto_decodes_as_many_rows_as_half_the_free_memory_holds(tiny, gpu, monkeypatch, room, rows):
-    model, asked = kit.load(tiny("llama")).to(gpu), []
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (room * model.bytes_per_row(2), 0))
-    for name in ("memory_reserved", "memory_allocated"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    monkeypatch.setattr(model, "decoder", lambda *sizes, real=model.decoder: asked.append(sizes) or real(*sizes))
-    sample(model, [[5]] * 12, "auto", max_new_tokens=1)
-    assert asked == [(rows, 2)]
 
 
 @pytest.mark.parametrize("fault", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: backend_for().upload([1])])

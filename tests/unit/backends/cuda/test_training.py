@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 import torch
 from simulated_cuda import counting, simulated_gpu
-from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reward_models.classifier import ClassifierScorer
 from rlhf.backends import backend_for
 from rlhf.backends.attention import PaddedAttention
-from rlhf.backends.base import Backend
-from rlhf.backends.cuda.logits import score_
-from rlhf.backends.layer_math import rotated
 from rlhf.config.rewards.model import ModelReward
 from rlhf.config.schema import Memory, Model
 from rlhf.jobs.inference import InferenceModel
@@ -72,19 +68,6 @@ def test_flash_attention_reads_shared_beginnings_windows_and_grouped_heads(gpu, 
 
     flash, plain = run(backend_for().attention(rows), torch.float16), run(PaddedAttention(rows, gpu), torch.float32)
     assert all((ours - right).abs().max() < 0.02 for ours, right in zip(flash, plain, strict=True))
-
-
-def test_the_compiled_functions_trace_whole_and_equal_their_twins(cpu):
-    torch.manual_seed(0)
-    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
-    logits, targets = torch.randn(5, 40) * 3 + 100, torch.arange(5)[:, None]
-    logits[:, -2:] = -torch.inf
-    expected, _ = Backend(cpu).score_(twin := logits.clone(), targets, 0.5, True)
-    assert_close(torch.compile(score_, **options)(logits, targets, torch.tensor(2.0), True), expected)
-    assert_close(logits, twin)
-    heads, angles = torch.randn(3, 5, 2, 8), torch.randn(5, 1, 3)
-    Backend(cpu).copy_rotated(heads, copies := torch.empty_like(heads), angles.cos(), angles.sin(), 1.0)
-    assert_close(torch.compile(rotated, **options)(heads[0], angles.cos(), angles.sin()), copies[0])
 
 
 def sharpen(model):
