@@ -3,9 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A worker for each core. Threads that spin while they wait would take the other workers' time.
 # Many containers forbid bytecode files, and then each process that a test starts would compile the source again.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install demo pins lint test test-unit test-long gpu-check bench bench-learning
+.PHONY: install demo pins lint test test-unit test-long test-oldest gpu-check bench bench-learning
 
 install: .venv/installed
 
@@ -44,9 +44,22 @@ test: install .venv-triton/installed
 test-unit: install
 	$(PYTEST) tests/unit
 
-test-long: install .venv-trl/installed .venv-llama/installed
+test-long: install .venv-trl/installed .venv-llama/installed test-oldest
 	$(PIP) --editable '.[openenv,reasoning-gym]'
 	$(BIN)/pytest -m long
+
+# The code that depends most on torch's version, on the oldest torch that setup.cfg allows.
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/installed
+	$(PYTEST) -m 'long or not long' tests/unit/backends/cuda \
+		$(addprefix tests/integration/test_,selftest.py simulated_gpu.py gpu_sizes.py)
+	$(PYTEST) tests/unit/backends/cpu tests/unit/models tests/unit/rollout tests/integration/test_ranks.py
+
+.venv-oldest/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "torch==$$(sed -n 's/^ *torch>=\([0-9.]*\).*/\1/p' setup.cfg).*"
+	$(@D)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
 
 # A real server for the judge, and the package that writes its model files.
 .venv-llama/installed: | .venv/installed

@@ -78,7 +78,9 @@ def train_short_of_memory_on_rank_1(*jobs):
 
     def starved(loop):
         with running_out(*PLACES if os.environ["RANK"] == "1" else ()):
-            return step(loop)
+            step(loop)
+        buckets = {weight.grad.untyped_storage().data_ptr() for weight in loop.engine.parameters.values()}
+        print(f"The gradients lie in {len(buckets)} buffers.")
 
     Loop._train_round = starved
     train_each_on_a_simulated_gpu(*jobs)

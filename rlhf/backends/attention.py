@@ -51,8 +51,8 @@ class PaddedAttention:
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if not window or (width := query.shape[2]) <= window:
             return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-        # A mask saves no work, so each block of queries is given only the keys that its windows cover.
-        outputs, block = [], max(window, _LEAST_BLOCK)
+        # A mask saves no work, so on a GPU each block of queries gets only the keys that its windows cover.
+        outputs, block = [], width if query.is_cpu else max(window, _LEAST_BLOCK)
         for start in range(0, width, block):
             first, end = max(0, start + 1 - window), min(start + block, width)
             mask = visible(torch.arange(start - first, end - first, device=query.device), end - first, window)

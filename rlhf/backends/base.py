@@ -139,6 +139,9 @@ class Backend:
             raise ValueError(f"{self.name} has no fast path {min(unknown)!r}. It has: {', '.join(self.paths)}.")
         return names
 
+    def device_count(self) -> int:
+        return torch.accelerator.device_count() if self.is_gpu else 1
+
     def adopt_thread(self) -> None:
         """Selects this rank's GPU in the calling thread, since a new thread starts on the host's first GPU."""
         if self.is_gpu and self.device.index is not None:
@@ -279,6 +282,10 @@ class Backend:
             if leave_gradient:
                 logits[block] = plain.probabilities_(logprobs).scatter_(1, targets[block], picked[-1].expm1())
         return torch.cat(picked)[:, 0], 1.0
+
+    def draw(self, logits: Tensor, noise: Tensor, temperature: float, block: int) -> tuple[Tensor, Tensor] | None:
+        """May return the tokens that `rollout.draws.draw` gives, and their log-probs, straight from the logits."""
+        return None
 
     def live_rows_(self, gradient: Tensor, factors: Tensor) -> tuple[Tensor, Tensor | slice]:
         """May drop rows whose factor is 0. Returns the remaining rows and their indices."""

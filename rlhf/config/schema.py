@@ -316,7 +316,7 @@ class Memory(Section):
 
 # The fast paths of every device, so that one config suits them all.
 FAST_PATHS = (
-    *("flash_attention", "fp32_sums", "fused_layers", "merged_weights", "paged_cache", "paged_attention"),
+    *("flash_attention", "fp32_sums", "fused_layers", "merged_weights", "paged_cache", "paged_attention", "draws"),
     *("cuda_graphs", "softmax", "divergences", "nucleus"),
     *("matmuls", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu", "adamw"),
 )

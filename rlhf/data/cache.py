@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import BinaryIO, Generic, NamedTuple, TypeVar, cast
@@ -95,7 +95,8 @@ def _code() -> list[str]:
     """Hashes the toolkit's source, since a version bump can be forgotten."""
     root = Path(__file__).parents[2]
     sources = sorted(path for package in ("rlhf", "reward_models") for path in (root / package).rglob("*.py"))
-    return [sys.version, *map(version, _LIBRARIES), *map(_file_digest, sources)]
+    installed = (f"{name} {each.version}" for name in _LIBRARIES for each in distributions(name=name))
+    return [sys.version, *installed, *map(_file_digest, sources)]
 
 
 def _file_digest(path: Path) -> str:

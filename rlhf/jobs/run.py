@@ -130,8 +130,9 @@ def _probe(job: Job, trainee: Trainee, model: LanguageModel | ScalarModel) -> Pr
     config, texts, on_gpu = job.config, job.probe_texts(), job.world.backend.is_gpu
     text = np.concatenate(texts) if on_gpu else max(texts, key=len)
     text = np.resize(text, max(len(text), 8))[: (job.description.context or 2**31) - NEW_TOKENS]
+    tokens = min(GPU_TOKENS, max(CPU_TOKENS, job.longest_example)) if on_gpu else CPU_TOKENS
     uses = config.optimizer, job.local_sampling, job.compares_distributions
-    return Probe(model, trainee.precision, text, job.chat, *uses, GPU_TOKENS if on_gpu else CPU_TOKENS)
+    return Probe(model, trainee.precision, text, job.chat, *uses, tokens)
 
 
 def assemble(job: Job, trainee: Trainee) -> Loop:

@@ -20,9 +20,14 @@ class Choice:
     truncation: tuple[int, float] | None  # top-k and top-p
 
     def __call__(self, logits: Tensor, steps: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        probabilities = self.distribution.probabilities_(logits, steps)
-        cutoffs = truncate_(probabilities, *self.truncation) if self.truncation else logits.new_zeros(len(logits))
-        tokens = draw(probabilities, noise).clamp_(max=self.distribution.vocabulary - 1)
+        distribution, backend = self.distribution, backend_for(logits.device)
+        if backend.is_launch_bound and not self.truncation:
+            banned = distribution.ban_(logits, steps)
+            if drawn := backend.draw(banned, noise, distribution.temperature, _BLOCK):
+                return drawn[0].clamp_(max=distribution.vocabulary - 1), drawn[1], noise.new_zeros(len(noise))
+        probabilities = distribution.probabilities_(logits.float(), steps)
+        cutoffs = truncate_(probabilities, *self.truncation) if self.truncation else noise.new_zeros(len(noise))
+        tokens = draw(probabilities, noise).clamp_(max=distribution.vocabulary - 1)
         return tokens, probabilities.gather(1, tokens[:, None])[:, 0].log(), cutoffs
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rlhf.backends import backend_for
 from rlhf.config.schema import Model
 from rlhf.models.forward.plain import pad
 from rlhf.models.weights.tuning import add_lora
@@ -33,7 +34,7 @@ def trainer(model: PreTrainedModel, settings: Model, dtype: torch.dtype) -> Call
         by_length = sorted((tokens.ids for tokens in batch), key=len)
         for start in range(0, len(batch), _MICRO_BATCH):
             ids, mask = pad(by_length[start : start + _MICRO_BATCH], device)
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            with torch.autocast(backend_for(device).name, dtype, enabled=dtype != torch.float32):
                 loss = model(input_ids=ids, labels=ids.masked_fill(mask == 0, -100), use_cache=False).loss
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)

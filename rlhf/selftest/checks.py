@@ -33,9 +33,10 @@ from rlhf.world import World
 Check = Callable[[], str | Row]
 
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}
+_WIDE = {"hidden_size": 1024, "initializer_range": 0.03}  # the compiler makes other kernels for a real width
 FAMILIES: dict[str, dict[str, Json]] = {
     "llama": {"num_key_value_heads": 1},
-    "qwen3": {"num_key_value_heads": 1, "head_dim": 128, **_WINDOWS},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 128, **_WINDOWS, **_WIDE},
     "gpt_neox": {},
 }
 TWO_RANKS = [
@@ -62,7 +63,7 @@ class Checks:
         for family in FAMILIES:
             yield f"transformers/{family}", functools.partial(self._like_transformers, family)
         yield from self.of_trainers()
-        if self.backend.is_gpu and torch.accelerator.device_count() > 1:
+        if self.backend.device_count() > 1:
             for engine in ("ddp", "fsdp2"):
                 yield f"two_ranks/{engine}", functools.partial(self.on_two_ranks, engine)
 
@@ -125,7 +126,8 @@ class Checks:
 
     def _probe(self, family: str, precision: Precision, adapts: bool = True) -> Probe:
         lora: Json = {} if adapts and family == "llama" else None
-        config = load_config([{"model": {"name": self._model(family), "lora": lora}, "sampling": {"top_p": 0.9}}])
+        sampling = {"top_p": 1.0 if family == "qwen3" else 0.9}
+        config = load_config([{"model": {"name": self._model(family), "lora": lora}, "sampling": sampling}])
         description = describe(config.model_name)
         config = config.model_copy(update={"memory": fastest_memory(config, description.config)})
         trainee = Trainee(config, description, False, [precision])
@@ -195,7 +197,7 @@ class Checks:
             torch.manual_seed(0)
             tokenizer = byte_tokenizer()
             # Weights this large keep the distributions far from uniform, where a fault would not show.
-            values = _SIZES | FAMILIES[family] | {"initializer_range": 0.08, "bos_token_id": 0, "eos_token_id": 0}
+            values = _SIZES | {"initializer_range": 0.08, "bos_token_id": 0, "eos_token_id": 0} | FAMILIES[family]
             config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **values)
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
             tokenizer.save_pretrained(folder)

@@ -50,7 +50,7 @@ def workloads(backend: Backend) -> list[Workload]:
 
 def measure(backend: Backend, load: Workload) -> Row:
     gc.collect()
-    bench = _Bench(backend, load)
+    bench = Bench(backend, load)
     figures = bench.limits() | bench.compare()
     kernels = [
         f"{each['share']:4.0%} of {phase}: {each['name'][:100]}"
@@ -60,7 +60,7 @@ def measure(backend: Backend, load: Workload) -> Row:
     return {"detail": "\n".join([_SUMMARY.format_map(figures), *kernels]), "figures": figures}
 
 
-class _Bench:
+class Bench:
     def __init__(self, backend: Backend, load: Workload) -> None:
         self.backend, self.load, self.world = backend, load, World(backend.device)
         self.config: Config = load_config([load.settings], {"optimizer.lr": 1e-6})
@@ -84,11 +84,11 @@ class _Bench:
         return {"matmul_tflops": self.flops / 1e12, "memory_gb_per_second": self.bandwidth / 1e9}
 
     def compare(self) -> Row:
-        model = self._model()
+        model = self.random_model()
         size = costs.Size.of(model.config, self.config.model)
         baseline.generate(model, self.prompts, 2)
         generating = self._seconds(partial(baseline.generate, model, self.prompts, self._short))
-        ours = self._fast(model, size)
+        ours = self.prepared(model, size)
         briefly, decoding, responses = self._time_decoding(ours)
         kernels = {"decoding": self._decoding_kernels(ours)}
 
@@ -97,7 +97,7 @@ class _Bench:
         updating, kernels["updates"] = self._time_updates(ours, batches)
         del ours, model
         gc.collect()
-        plain = baseline.trainer(self._model(), self.config.model, self.dtype)
+        plain = baseline.trainer(self.random_model(), self.config.model, self.dtype)
         timed = [tokens for batch in batches for tokens in batch]
         return {
             "parameters": size.total,
@@ -140,10 +140,10 @@ class _Bench:
             self._seconds(partial(step, batches[0]))
         return seconds, _dearest(profiler)
 
-    def _model(self) -> PreTrainedModel:
+    def random_model(self) -> PreTrainedModel:
         return self.load.model(self.backend.device, self.dtype)
 
-    def _fast(self, model: PreTrainedModel, size: costs.Size) -> LanguageModel:
+    def prepared(self, model: PreTrainedModel, size: costs.Size) -> LanguageModel:
         """Prepares the model and chooses the sizes as a run would."""
         backend, tokens = self.backend, self.load.prompt_tokens + self.load.max_new_tokens
         setup = costs.Setup(1, backend.has_own_memory, self.precision, device_bytes=backend.total_memory())
@@ -203,7 +203,7 @@ class _Bench:
         return float((4 if self.load.lora else 6) * matmuls + attention)
 
     def _time_steps(self, step: Callable[[list[Tokens]], object], batches: list[list[Tokens]]) -> float:
-        for batch in batches[:2]:  # these compile, and allocate the optimizer's state
+        for batch in batches:  # these compile, and allocate all the memory
             step(batch)
         return self._seconds(lambda: list(map(step, batches)))
 

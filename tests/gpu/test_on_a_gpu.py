@@ -1,5 +1,6 @@
 """What only a real GPU can show. `make gpu-check` runs these."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -9,7 +10,10 @@ import pytest
 import torch
 
 from model_training.cli import main
+from rlhf.backends.cuda.paged_cache import PagedCache
 from rlhf.jobs import run
+from rlhf.models.layers.quantization import can_quantize
+from rlhf.training.loop import Loop
 
 pytestmark = pytest.mark.long
 
@@ -39,6 +43,8 @@ def test_ppo_learns_with_its_frozen_models_offloaded(train, tiny, caplog, precis
 
 @pytest.mark.parametrize("tuning", [{}, {"lora": {}}, {"lora": {}, "quantize": "4bit"}])
 def test_the_memory_estimate_is_within_a_quarter_of_the_peak(recipe, tiny, peak_bytes, tuning):
+    if "quantize" in tuning and not can_quantize():
+        pytest.skip("bitsandbytes is not installed")
     width = 128 if os.environ.get("RLHF_SIMULATE_GPU") else 1024  # enough to dwarf the libraries' own workspaces
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
     name = tiny("llama", **sizes, num_hidden_layers=width // 128 + 2, initializer_range=0.02)
@@ -53,3 +59,40 @@ def test_the_memory_estimate_is_within_a_quarter_of_the_peak(recipe, tiny, peak_
     run.run(job)
     estimate = job.estimate(job.setup)
     assert estimate.device_peak - estimate.resident["CUDA"] == pytest.approx(peak_bytes(), rel=0.25)
+
+
+real = pytest.mark.skipif(bool(os.environ.get("RLHF_SIMULATE_GPU")), reason="it needs CUDA's own allocator and graphs")
+
+
+@real
+def test_a_run_whose_memory_is_taken_away_gives_the_same_update(train, tiny, monkeypatch, request, caplog):
+    sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 4, "head_dim": 256}
+    settings = {
+        "model__name": tiny("qwen3", **sizes, initializer_range=0.02, max_position_embeddings=512),
+        "rl": {"algorithm": "grpo", "iterations": 1, "rollouts": 64, "epochs": 1},
+        "sampling": {"max_new_tokens": 256, "min_new_tokens": 256},
+        "train__batch_size": 64,
+    }
+    whole, step = train(output="whole", **settings).metrics[-1], Loop._train_round
+
+    def starved(loop):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved() + (500 << 20)) / loop.world.backend.total_memory()
+        )
+        step(loop)
+
+    monkeypatch.setattr(Loop, "_train_round", starved)
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    assert train(**settings).metrics[-1]["grad_norm"] == pytest.approx(whole["grad_norm"], rel=0.01)
+    assert all(f"memory in {work}" in caplog.text for work in ("decoding", "a pass", "a training step"))
+
+
+@real
+def test_a_run_goes_on_after_a_capture_has_failed(train, tiny, monkeypatch, caplog):
+    attend = PagedCache.attend
+    monkeypatch.setattr(PagedCache, "attend", lambda cache, *rest: attend(cache, *rest) + 0 * int(cache.positions[0]))
+    assert train(model__name=tiny("llama")).metrics[-1]["grad_norm"] > 0
+    assert caplog.text.count("is switched off") == 1 and "`cuda_graphs` is switched off" in caplog.text
+    assert torch.cuda.current_stream() == torch.cuda.default_stream() and torch.rand(1, device="cuda").isfinite()

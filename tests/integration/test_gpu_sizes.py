@@ -1,6 +1,8 @@
 """A run's sizes follow the GPU, and shrink when its memory runs out."""
 
 import json
+import re
+import runpy
 from pathlib import Path
 
 import kit
@@ -78,6 +80,16 @@ def test_no_graph_is_captured_after_the_first_iteration(train, tiny, gpu, monkey
     assert 0 < captures[0] == captures[-1] == tally.launches["capture"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("load", "seconds"), list(zip(QWEN3, (12, 15, 40), strict=True)))
+def test_the_calculated_time_of_an_iteration_has_not_grown(load, seconds):
+    assert (
+        seconds / 2
+        < runpy.run_path(kit.ROOT / "benchmarks/gpu_calculated.py")["calculate"](load)["iteration"]
+        <= seconds
+    )
+
+
 @pytest.fixture
 def short(tiny):
     rewards = [kit.reward("by_first_token"), {"model": tiny(labels=1), "precision": "fp32"}]
@@ -91,6 +103,7 @@ def test_one_rank_of_two_runs_out_of_memory_and_the_weights_are_the_same(recipe,
     assert [json.loads(Path(f"outcomes-{rank}.json").read_text()) for rank in (0, 1)] == [["done"]] * 2
     assert second.count("memory in a pass") == 2 and "Rank 1's GPU ran out of memory in decoding" in second
     assert "memory in a training step" in first and "training step" not in second
+    assert re.search("lie in [12] buffers", first)  # which are DDP's, so the retry has made no second copy
     train("rl", "whole", **short)
     assert kit.largest_gap("starved", "whole") < 2e-5
     assert kit.untimed("starved")[-1]["grad_norm"] == pytest.approx(kit.untimed("whole")[-1]["grad_norm"], rel=1e-3)
@@ -105,6 +118,6 @@ def test_only_the_smallest_size_fails_with_advice(train, gpu, short, monkeypatch
             return step(loop)
 
     monkeypatch.setattr(Loop, "_train_round", starved)
-    with pytest.raises(rlhf.RunError, match=r"(?s)even for one sequence.*more ranks.*--train.resume"):
+    with pytest.raises(rlhf.RunError, match=r"(?s)even for one sequence.*more ranks") as caught:
         train(**short)
-    assert "which is done again" in caplog.text
+    assert "--train.resume" in str(caught.value) and "which is done again" in caplog.text

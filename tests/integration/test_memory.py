@@ -24,6 +24,8 @@ from rlhf.training import costs
 from rlhf.training.engines.base import Engine
 
 SHAPE = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "dtype": "bfloat16"}
+SIZES = {"decode_rows": 64, "micro_batch_tokens": 2048}
+SETTLED = {"memory": SIZES | dict.fromkeys(["gradient_checkpointing", "offload_reference", "offload_rewards"], False)}
 SEVEN_B = {
     "llama": transformers.LlamaConfig(**SHAPE, intermediate_size=11008, vocab_size=32000),
     "mistral": transformers.MistralConfig(**SHAPE, intermediate_size=14336, num_key_value_heads=8),
@@ -46,8 +48,9 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
         "train": {"batch_size": 8},
         "memory": {"gradient_checkpointing": True, "micro_batch_tokens": 1024},
     }
-    config = load_config([settings])
-    size, setup = costs.Size.of(SEVEN_B[family], config.model), costs.Setup(1, True, Precision("bf16", False, True))
+    config = load_config([SETTLED, settings])
+    size = costs.Size.of(SEVEN_B[family], config.model)
+    setup = costs.Setup(1, True, Precision("bf16", False, True), device_bytes=limit * costs.GIB)
     estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
     print(estimate.summary(True))
     assert limit / 2 < estimate.device_peak / costs.GIB <= limit
@@ -60,7 +63,7 @@ def test_ppo_on_70b_is_estimated_to_fit_16_gpus_only_with_a_server():
 
 
 def test_pinned_blocks_are_counted_as_powers_of_two():
-    config = load_config([{"memory": {"offload_reference": True}, "sampling": {"max_new_tokens": 32}}])
+    config = load_config([SETTLED, {"memory": {"offload_reference": True}, "sampling": {"max_new_tokens": 32}}])
     size, setup = costs.Size.of(SEVEN_B["llama"], Model()), costs.Setup(8, True, Precision("bf16", True), 2, True)
     host = costs.estimate_memory(config, size, setup, 1024, samples=True).host
     assert host["reference"] == 2 * (32 * (4 * 2**24 + 3 * 2**26 + 2 * 2**12) + 2 * 2**27 + 2**12)
@@ -171,7 +174,7 @@ def test_running_out_of_memory_gives_advice_and_keeps_the_checkpoint(train, monk
 def test_a_teacher_that_the_ranks_share_out_is_counted_by_its_share():
     size, precision = costs.Size.of(SEVEN_B["llama"], Model()), Precision("bf16", True)
     one, sixteen = (
-        costs.teacher_bytes(load_config([]), size, costs.Setup(ranks, True, precision, stage))
+        costs.teacher_bytes(load_config([SETTLED]), size, costs.Setup(ranks, True, precision, stage))
         for ranks, stage in ((1, 0), (16, 3))
     )
     assert one == 2 * size.total and one / 16 < sixteen < one / 6

@@ -1,5 +1,6 @@
 """Whole runs on the simulated GPU, which raises wherever CUDA would."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def test_each_trainer_gives_the_cpus_update(train, tiny, trainer, caplog):
     assert kit.largest_gap("gpu", "cpu") < 1e-4 and kit.untimed("gpu")[-1]["grad_norm"] > 0
 
 
-def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
+def test_each_engine_runs_on_two_gpus(recipe, fork_ranks, tiny):
     def job(name, trainer, stage=0, offload=False, **overrides):
         if stage:
             kit.need_deepspeed()
@@ -37,7 +38,7 @@ def test_each_engine_runs_on_two_gpus(recipe, fork_ranks):
         "DDP": job("ddp", "rl", model__lora={}),
         "ZeRO-1": job("zero1", "rm", 1),
         "ZeRO-2": job("zero2", "distill", 2, offload=True),
-        "ZeRO-3": job("zero3", "rl", 3),
+        "ZeRO-3": job("zero3", "rl", 3, model__name=tiny("qwen3")),
         "pipeline": job("pipeline", "sft", pipeline__stages=2),
     }
     printed = "".join(rank.finish() for rank in fork_ranks("train_each_on_a_simulated_gpu", *jobs.values()))
@@ -65,3 +66,15 @@ def test_each_way_to_split_a_model_gives_the_cpus_update(on_two_ranks, job, alon
     printed = on_two_ranks(gpu, half, program="train_each_on_a_simulated_gpu")
     assert printed.count("world size 2 on cuda") == 2 and "switched off" not in printed
     assert kit.largest_gap("cpu", "gpu") < 1e-4 and kit.untimed("half")[-1]["grad_norm"] > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("engine", "lora"), [*itertools.product(["zero2", "zero3", "fsdp2", "tensor"], [None, {}]), ("zero_bubble", None)]
+)
+def test_fused_layers_give_the_cpus_update_under_each_engine(on_two_ranks, job, alone, tiny, engine, lora):
+    trainer = "sft" if engine == "zero_bubble" else "rl"
+    settings = {"length": 2, "model": {"name": tiny("qwen3"), "precision": "fp32", "lora": lora}}
+    alone("cpu", trainer, **settings)
+    printed = on_two_ranks(job("gpu", engine, trainer, **settings), program="train_each_on_a_simulated_gpu")
+    assert "fused_layers" in printed and "switched off" not in printed and kit.largest_gap("cpu", "gpu") < 1e-4

@@ -3,8 +3,11 @@
 import os
 import runpy
 import sys
+from importlib.metadata import Distribution
 
-sys.modules.update(dict.fromkeys(["datasets", "deepspeed", "bitsandbytes"]))
+MISSING, discover = ("datasets", "deepspeed", "bitsandbytes"), Distribution.discover
+sys.modules.update(dict.fromkeys(MISSING))
+Distribution.discover = lambda **query: iter(()) if query.get("name") in MISSING else discover(**query)
 
 from rlhf.backends.cuda import flash  # noqa: E402
 from rlhf.selftest import checks, report  # noqa: E402

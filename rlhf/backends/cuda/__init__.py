@@ -42,6 +42,7 @@ class CudaBackend(Backend):
             "softmax": compiles,
             "divergences": compiles,
             "nucleus": compiles,
+            "draws": compiles,
             "merged_weights": True,
             "paged_cache": True,
             "paged_attention": ampere and compiles,
@@ -151,8 +152,16 @@ class CudaBackend(Backend):
     def score_(
         self, logits: Tensor, targets: Tensor, temperature: float, leave_gradient: bool
     ) -> tuple[Tensor, Tensor | float]:
-        arguments = logits, targets, self._number(1 / temperature), leave_gradient
-        return run_compiled(fused.score_, arguments, usual_rows=2048), 1.0
+        scale = self._number(1 / temperature)
+        picked, *normalisers = run_compiled(fused.score, (logits, targets, scale), usual_rows=2048)
+        if leave_gradient:
+            run_compiled(fused.probabilities_, (logits, *normalisers, scale), usual_rows=2048)
+            logits.scatter_(1, targets, picked.expm1().to(logits.dtype))
+        return picked[:, 0], 1.0
+
+    @fast_path("draws")
+    def draw(self, logits: Tensor, noise: Tensor, temperature: float, block: int) -> tuple[Tensor, Tensor] | None:
+        return run_compiled(fused.draw, (logits.contiguous(), noise.contiguous(), temperature, block), usual_rows=128)
 
     @fast_path("divergences")
     def divergences_(

@@ -2,18 +2,33 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 DIGIT_BITS = 4
 
 
-def score_(logits: Tensor, targets: Tensor, scale: Tensor, leave_gradient: bool) -> Tensor:
-    """See `Backend.score_`. `scale` is 1 / temperature."""
-    logprobs = _logprobs(logits, scale)
-    picked = logprobs.gather(1, targets)
-    if leave_gradient:
-        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-        logits.copy_(torch.where(is_target, picked.expm1(), logprobs.exp()))
-    return picked[:, 0]
+def score(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the targets' log-probs, and each row's largest logit and log-partition. `scale` is 1 / temperature."""
+    peak = logits.amax(-1, keepdim=True).float()
+    shifted = (logits - peak) * scale
+    partition = shifted.exp().sum(-1, keepdim=True).log()
+    return shifted.gather(1, targets) - partition, peak, partition
+
+
+def probabilities_(logits: Tensor, peak: Tensor, partition: Tensor, scale: Tensor) -> None:
+    """It is apart from `score`, since the compiler may overwrite the logits before it gathers from them."""
+    logits.copy_(((logits - peak) * scale - partition).exp())
+
+
+def draw(logits: Tensor, noise: Tensor, temperature: float, block: int) -> tuple[Tensor, Tensor]:
+    """See `Backend.draw`. It reads the logits once, for the log of each block's mass."""
+    padded = F.pad(logits, (0, -logits.shape[1] % block), value=-torch.inf)
+    masses = (padded.float() / temperature).unflatten(1, (-1, block)).logsumexp(-1)
+    gumbel = -noise.clamp(min=1e-30).log()
+    first = (masses + gumbel[:, block:]).argmax(-1, keepdim=True) * block
+    within = padded.gather(1, first + torch.arange(block, device=logits.device)).float() / temperature
+    offset = (within + gumbel[:, :block]).argmax(-1, keepdim=True)
+    return (first + offset)[:, 0], within.gather(1, offset)[:, 0] - masses.logsumexp(-1)
 
 
 def divergences(policy: Tensor, reference: Tensor, targets: Tensor, floors: Tensor, scale: Tensor) -> Tensor:

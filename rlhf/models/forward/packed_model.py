@@ -112,7 +112,7 @@ class CachedDecoder:
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         self._check(tokens, may_overrun=False)
         hidden, logits = self.cache.step(self._forward, tokens)
-        return hidden, logits
+        return hidden, logits.float()
 
     def step_and_choose(
         self, choose: Callable[..., tuple[Tensor, ...]], tokens: Tensor, *extras: Tensor
@@ -150,7 +150,7 @@ class CachedDecoder:
 
     def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         hidden = run_body(self.model, tokens, self.cache)
-        return hidden, self.head(self.features(hidden)).float()
+        return hidden, self.head(self.features(hidden))
 
 
 class _Prefill(Packed):

@@ -171,23 +171,23 @@ def fuse_layers(
         return
     body = text_body(model)
     activation = getattr(body.config, "hidden_activation", None) or body.config.hidden_act
-    for module in body.modules():
+    for name, module in list(body.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
-            _become(module, FusedNorm, eps=body.config.rms_norm_eps, offset=norm_offset)
-    for layer in body.layers:
-        attention, mlp = layer.self_attn, layer.mlp
-        inputs = ("qkv_proj",) if hasattr(attention, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
-        _become(attention, FusedAttention, projections=(inputs, ("o_proj",)), window=window(attention))
+            _replace(body, name, FusedNorm, eps=body.config.rms_norm_eps, offset=norm_offset)
+    for index, layer in enumerate(body.layers):
+        inputs = ("qkv_proj",) if hasattr(layer.self_attn, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
+        _replace(layer, "self_attn", FusedAttention, projections=(inputs, ("o_proj",)), window=window(layer.self_attn))
         if activation in layer_math.GATES:
-            gates = ("gate_up_proj",) if hasattr(mlp, "gate_up_proj") else ("gate_proj", "up_proj")
-            _become(mlp, FusedMlp, projections=(gates, ("down_proj",)), activation=activation)
-        _become(layer, kind)
+            gates = ("gate_up_proj",) if hasattr(layer.mlp, "gate_up_proj") else ("gate_proj", "up_proj")
+            _replace(layer, "mlp", FusedMlp, projections=(gates, ("down_proj",)), activation=activation)
+        _replace(body.layers, str(index), kind)
 
 
-def _become(module: nn.Module, ours: type[nn.Module], **attributes: object) -> None:
-    if not isinstance(module, ours):
-        module.__class__ = _mixed(ours, type(module))
-        vars(module).update(attributes)
+def _replace(parent: nn.Module, name: str, ours: type[nn.Module], **attributes: object) -> None:
+    """The new module has the old one's state, and its class as a base, for the calls that are not packed."""
+    if not isinstance(old := parent.get_submodule(name), ours):
+        vars(new := object.__new__(_mixed(ours, type(old)))).update(vars(old), **attributes)
+        parent.set_submodule(name, new)
 
 
 _mixed: Callable[[type, type], type[nn.Module]] = functools.cache(

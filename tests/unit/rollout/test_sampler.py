@@ -213,3 +213,14 @@ def test_a_stop_string_ends_decoding_at_the_token_that_completes_it(text, stop, 
     end = next(count for count in range(1, len(ids) + 1) if rules.ending(prompt, ids[:count]))
     assert (rules.ending(prompt, ids[:end]), CHAT.tokenizer.decode(ids[:end])) == ("stop", read)
     assert rules.text(prompt, ids[:end], "stop") == output
+
+
+@pytest.mark.parametrize("stop", ["the ", " a", "é!", "\n\n", "日本"])
+def test_most_tokens_need_no_decoding_and_no_stop_string_is_missed(stop, monkeypatch):
+    pieces = np.random.default_rng(0).choice([*stop, stop, "xyz", " story", "q#"], 100)
+    ids, rules = CHAT.tokenizer("".join(pieces))["input_ids"], StopRules(CHAT, (0,), [stop], 0, 999)
+    (unfiltered := StopRules(CHAT, (0,), [stop], 0, 999))._may_complete.update(dict.fromkeys(ids, True))
+    found, expected = ([each.ending([5], ids[: end + 1]) for end in range(len(ids))] for each in (rules, unfiltered))
+    assert found == expected and "stop" in found
+    monkeypatch.setattr(type(CHAT), "decode", lambda *_, **__: pytest.fail("it decoded"))
+    assert rules.ending([5], [*ids, CHAT.tokenizer("#")["input_ids"][0]]) is None

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from rlhf.backends import backend_for, layer_math
 from rlhf.backends.base import Backend
 from rlhf.backends.cuda import compiled, logits
+from rlhf.rollout.draws import draw, noise_size
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
 
@@ -19,9 +20,15 @@ def call(request, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(compiled, "_variants", {})
     if request.param == "eager":
-        real = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend="eager", **rest))
-    return lambda function, *arguments: compiled.run_compiled(function, arguments, usual_rows=64)
+        monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+
+    def twice(function, *arguments):
+        """The second call skips the tracer, and must use its own tensors."""
+        others = [torch.rand_like(each) if getattr(each, "dtype", 0) == torch.float32 else each for each in arguments]
+        compiled.run_compiled(function, tuple(others), usual_rows=8192)
+        return compiled.run_compiled(function, arguments, usual_rows=8192)
+
+    return twice
 
 
 def leaves(*shapes):
@@ -65,8 +72,19 @@ def test_scores_and_divergences(call, cpu):
     found = call(logits.divergences, *sides, targets[:, None], floors[:, None], torch.tensor(2.0))
     close(found, Backend(cpu).divergences_(sides.clone(), 40, targets, floors, 0.5))
     expected, _ = Backend(cpu).score_(twin := sides[0].clone(), targets[:, None], 0.5, True)
-    close(call(logits.score_, ours := sides[0].clone(), targets[:, None], torch.tensor(2.0), True), expected)
-    close(ours, twin)
+    picked, *normalisers = call(logits.score, ours := sides[0].clone(), targets[:, None], torch.tensor(2.0))
+    call(logits.probabilities_, ours, *normalisers, torch.tensor(2.0))
+    close(picked[:, 0], expected)
+    close(ours, twin + torch.eye(5, 40))
+
+
+@pytest.mark.parametrize("width", [256, 300])
+def test_a_draw_from_the_logits_is_that_from_the_probabilities(call, width):
+    scores, noise = torch.randn(200, width) * 2, torch.empty(200, noise_size(width)).exponential_()
+    scores[:, 250:] = -torch.inf
+    tokens, logprobs = call(logits.draw, scores, noise, 0.7, 128)
+    assert torch.equal(tokens, draw((scores / 0.7).softmax(-1), noise))
+    close(logprobs, (scores / 0.7).log_softmax(-1)[range(200), tokens])
 
 
 def test_any_number_of_tokens_shares_one_compilation_and_shapes_have_no_limit(call):

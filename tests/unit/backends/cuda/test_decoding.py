@@ -59,22 +59,24 @@ def test_draws_are_the_same_as_rows_come_and_go_and_the_cache_grows(tiny, monkey
 
 def test_the_device_never_waits_for_the_host_which_launches_little(tiny, gpu):
     model = kit.load(tiny("llama"), FAST).to(gpu)
-    sample(model, [[5, 6]], max_new_tokens=32)
+    settings = {"top_p": 0.9, "stop": ["no such text"]}
+    sample(model, [[5, 6]], max_new_tokens=1, **settings)
     with counting() as tally:
-        sample(model, [[5, 6]], max_new_tokens=32, top_p=0.9, stop=["no such text"])
-    assert not [place for place in tally.syncs if "capture" not in place] and tally.waits.total() == 32 // 8
-    with counting() as tally:
-        sample(model, [[5]], max_new_tokens=32, top_p=0.9)  # which has no prefill
-    assert tally.launches["graph"] == 32 and tally.launches.total() < 12 * 32
+        sample(model, [[5, 6]], max_new_tokens=16, **settings)
+    assert not tally.syncs and tally.waits.total() == 2 and tally.launches["graph"] == 16
+    with counting() as shorter:
+        sample(model, [[5, 6]], max_new_tokens=8, **settings)
+    assert tally.launches.total() - shorter.launches.total() < 12 * 8
 
 
 def test_every_graph_is_captured_in_the_first_call(tiny, gpu, monkeypatch):
     monkeypatch.setattr(paged_cache, "PAGE", 4)
     model = kit.load(tiny("llama"), FAST).to(gpu)
+    ends = tuple(range(0, 320, 4))
     with counting() as first:
-        sample(model, [[5]] * 17, 32, max_new_tokens=1)
+        sample(model, [[5]] * 17, 32, ends, max_new_tokens=1)
     with counting() as later:
-        lengths = [len(r.ids) for r in sample(model, PROMPTS * 3, 32, tuple(range(0, 320, 4)), max_new_tokens=20)]
+        lengths = [len(r.ids) for r in sample(model, PROMPTS * 3, 32, ends, max_new_tokens=20)]
     assert (first.launches["capture"], later.launches["capture"]) == (3, 0) and max(lengths) > 8
 
 

@@ -35,6 +35,7 @@ def compare_with_the_twin():
 
 
 def test_the_kernel_equals_its_twin_in_the_interpreter():
+    pytest.importorskip("triton", "3.7", "older interpreters do not run with today's NumPy")
     kit.run([sys.executable, __file__], TRITON_INTERPRET=1, PYTHONPATH=":".join(sys.path))  # read as Triton is imported
 
 

@@ -70,6 +70,15 @@ def test_flash_attention_reads_shared_beginnings_windows_and_grouped_heads(gpu, 
     assert all((ours - right).abs().max() < 0.02 for ours, right in zip(flash, plain, strict=True))
 
 
+def test_without_flash_a_sliding_window_still_saves_work(gpu, cpu, monkeypatch):
+    monkeypatch.setattr("rlhf.backends.attention._LEAST_BLOCK", 8)
+    rows, inputs = [np.arange(30)], torch.randn(3, 30, 2, 8)
+    with counting() as tally:
+        found = PaddedAttention(rows, gpu)(*inputs.to(gpu), 0.4, 5)
+    assert max(keys[2] for _, _, keys, _ in tally.attention) == 8 + 4
+    torch.testing.assert_close(found.cpu(), PaddedAttention(rows, cpu)(*inputs, 0.4, 5))
+
+
 def sharpen(model):
     """Like Pythia's: a large part that all keys share, which 16 bits round the rest away against."""
     for layer in model.base_model.layers:
