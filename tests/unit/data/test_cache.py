@@ -107,7 +107,7 @@ def test_a_change_to_the_toolkit_or_a_library_is_another_key(monkeypatch):
     keys = set()
     for code, version in ["a1", "a1", "b1", "b2"]:
         Path("copy/rlhf/data/templates/chat.py").write_text(code)
-        monkeypatch.setattr(cache, "version", Mock(return_value=version))
+        monkeypatch.setattr(cache, "distributions", Mock(return_value=[Mock(version=version)]))
         keys.add(keep("same").key)
     assert len(keys) == 3
 
