@@ -107,9 +107,7 @@ def time_model(load):
 def calculate(load):
     """Returns each phase's seconds. Every response is charged for its prompt, although a group shares it."""
     seconds, config = time_model(load), Bench(backend_for(), load).config
-    quantiles = (np.arange(load.rollouts) + 0.5) / load.rollouts
-    unlimited = np.ceil(np.log(quantiles) / np.log1p(-len(load.end_ids) / load.vocabulary))
-    lengths, prompt = unlimited.clip(max=load.max_new_tokens), load.prompt_tokens
+    lengths, prompt = load.lengths, load.prompt_tokens
     tokens = int((lengths + prompt).sum())
     passes, steps = -(-tokens // MICRO_BATCH_TOKENS), load.rollouts // config.train.batch_size
     attention = 2 * load.layers * load.heads * load.head_size * float(((lengths + prompt) ** 2).sum()) / ATTENTION_FLOPS

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import torch
@@ -84,21 +84,23 @@ class Bench:
         return {"matmul_tflops": self.flops / 1e12, "memory_gb_per_second": self.bandwidth / 1e9}
 
     def compare(self) -> Row:
-        model = self.random_model()
-        size = costs.Size.of(model.config, self.config.model)
-        baseline.generate(model, self.prompts, 2)
-        generating = self._seconds(partial(baseline.generate, model, self.prompts, self._short))
-        ours = self.prepared(model, size)
-        briefly, decoding, responses = self._time_decoding(ours)
-        kernels = {"decoding": self._decoding_kernels(ours)}
-
-        examples, batch = [response.tokens for response in responses], self.config.train.batch_size
-        batches = [examples[start : start + batch] for start in range(0, len(examples), batch)][:_TIMED_STEPS]
-        updating, kernels["updates"] = self._time_updates(ours, batches)
-        del ours, model
+        """The profiler slows every later launch in its process, so it runs last."""
+        batches = self._batches()
+        generating, plain_updating = self._time_transformers(batches)
         gc.collect()
-        plain = baseline.trainer(self.random_model(), self.config.model, self.dtype)
-        timed = [tokens for batch in batches for tokens in batch]
+        size = costs.Size.of(self.load.config, self.config.model)
+        model = self.prepared(self.random_model(), size)
+        briefly, decoding, responses = self._time_decoding(model)
+        engine, timed = TorchEngine(model, self.config, self.world, self.precision), list(chain(*batches))
+
+        def step(batch: list[Tokens]) -> None:
+            engine.step([language_model_term(model, batch)], 1.0)
+
+        updating = self._time_steps(step, batches)
+        with profile() as profiler:
+            self._seconds(partial(step, batches[0]))
+        engine.optimizer.state.clear()  # which makes room for the cache
+        kernels = {"decoding": self._decoding_kernels(model), "updates": _dearest(profiler)}
         return {
             "parameters": size.total,
             "precision": str(self.precision),
@@ -108,7 +110,7 @@ class Bench:
             "decode_times_transformers": generating / briefly,
             "decode_share_of_bandwidth": self._least_bytes(size, responses) / decoding / self.bandwidth,
             "train_tokens_per_second": sum(map(len, timed)) / updating,
-            "train_times_transformers": self._time_steps(plain, batches) / updating,
+            "train_times_transformers": plain_updating / updating,
             "train_share_of_matmul_peak": self._least_flops(size, timed) / updating / self.flops,
             "kernels": kernels,
         }
@@ -129,16 +131,16 @@ class Bench:
             responses,
         )
 
-    def _time_updates(self, model: LanguageModel, batches: list[list[Tokens]]) -> tuple[float, list[Row]]:
-        engine = TorchEngine(model, self.config, self.world, self.precision)
+    def _batches(self) -> list[list[Tokens]]:
+        random, size = np.random.default_rng(0), self.config.train.batch_size
+        pairs = zip(self.prompts, random.permutation(self.load.lengths), strict=True)
+        examples = [Tokens.of(ids, list(random.integers(self.load.vocabulary, size=count))) for ids, count in pairs]
+        return [examples[start : start + size] for start in range(0, len(examples), size)][:_TIMED_STEPS]
 
-        def step(batch: list[Tokens]) -> None:
-            engine.step([language_model_term(model, batch)], 1.0)
-
-        seconds = self._time_steps(step, batches)
-        with profile() as profiler:
-            self._seconds(partial(step, batches[0]))
-        return seconds, _dearest(profiler)
+    def _time_transformers(self, batches: list[list[Tokens]]) -> tuple[float, float]:
+        baseline.generate(model := self.random_model(), self.prompts, 2)
+        generating = self._seconds(partial(baseline.generate, model, self.prompts, self._short))
+        return generating, self._time_steps(baseline.trainer(model, self.config.model, self.dtype), batches)
 
     def random_model(self) -> PreTrainedModel:
         return self.load.model(self.backend.device, self.dtype)

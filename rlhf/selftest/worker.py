@@ -24,7 +24,7 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "triton", "bitsandb
 
 
 def work(journal: Path) -> None:
-    """The journal's first row says what to run. Returns early if a failure has left the device unusable."""
+    """The journal's first row says what to run. Returns early if the next check needs a fresh process."""
     (request, *rows), backend = read_lines(journal), backend_for()
     append_lines(journal, [_machine(backend)])
     hide_library_bars()
@@ -32,10 +32,12 @@ def work(journal: Path) -> None:
     for load in speed.workloads(backend) if request["speed"] else ():
         checks[f"speed/{load.name}"] = partial(speed.measure, backend, load)
     started = {row.get("started") for row in rows}
-    for name in (name for name in checks if name not in started and name.startswith(tuple(request["names"]) or "")):
+    names = [name for name in checks if name not in started and name.startswith(tuple(request["names"]) or "")]
+    for name in names:
         append_lines(journal, [{"started": name}])
         append_lines(journal, [outcome := _outcome(name, checks[name])])
-        if not outcome["ok"] and backend.is_gpu and not _responds(backend):
+        has_profiled = name.startswith("speed/") and name != names[-1]  # which would slow the next timings
+        if has_profiled or (not outcome["ok"] and backend.is_gpu and not _responds(backend)):
             return
     append_lines(journal, [{"finished": True}])
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rlhf.types import Json
+from rlhf.types import Ints, Json
 
 _ENDS_PER_LIMIT = 1.2  # then a response has 58% of the limit on average, and three in ten reach it
 
@@ -37,6 +37,13 @@ class Workload:
         """A random model draws all tokens about equally often, so the number of end tokens sets a response's length."""
         count = math.ceil(_ENDS_PER_LIMIT * self.vocabulary / self.max_new_tokens)
         return 0, *range(self.vocabulary - count + 1, self.vocabulary)
+
+    @property
+    def lengths(self) -> Ints:
+        """The responses' lengths, as evenly spaced quantiles of what the model draws."""
+        quantiles = (np.arange(self.rollouts) + 0.5) / self.rollouts
+        unlimited = np.log(quantiles) / np.log1p(-len(self.end_ids) / self.vocabulary)
+        return np.ceil(unlimited).clip(max=self.max_new_tokens).astype(np.int64)
 
     @property
     def settings(self) -> dict[str, Json]:

@@ -67,6 +67,7 @@ real = pytest.mark.skipif(bool(os.environ.get("RLHF_SIMULATE_GPU")), reason="it 
 @real
 def test_a_run_whose_memory_is_taken_away_gives_the_same_update(train, tiny, monkeypatch, request, caplog):
     sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 4, "head_dim": 256}
+    sizes |= {"num_key_value_heads": 4}  # so that the cache takes 600 MB
     settings = {
         "model__name": tiny("qwen3", **sizes, initializer_range=0.02, max_position_embeddings=512),
         "rl": {"algorithm": "grpo", "iterations": 1, "rollouts": 64, "epochs": 1},
@@ -96,3 +97,7 @@ def test_a_run_goes_on_after_a_capture_has_failed(train, tiny, monkeypatch, capl
     assert train(model__name=tiny("llama")).metrics[-1]["grad_norm"] > 0
     assert caplog.text.count("is switched off") == 1 and "`cuda_graphs` is switched off" in caplog.text
     assert torch.cuda.current_stream() == torch.cuda.default_stream() and torch.rand(1, device="cuda").isfinite()
+    torch.empty(1 << 28, device="cuda")
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < held

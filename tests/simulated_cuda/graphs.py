@@ -122,4 +122,4 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     cuda_graph.calls = recorder.calls
 
 
-PATCHES = {torch.cuda: {"CUDAGraph": CUDAGraph, "graph": graph}}
+PATCHES = {torch.cuda: {"CUDAGraph": CUDAGraph, "graph": graph, "graph_pool_handle": lambda: (0, 1)}}

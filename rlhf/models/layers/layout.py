@@ -84,7 +84,7 @@ class Packed:
         self.read_rows: Tensor | None = None  # if set, the output is valid only in these rows
         self._attend = self._attend_last = backend.attention(self.rows)
         if reads:
-            read = np.unique(self.rows_at(reads))
+            read = np.flatnonzero(np.bincount(self.rows_at(reads)))
             self.read_rows = backend.upload(read) if len(read) < _WORTH_SKIPPING * len(ids) else None
             self._attend_last = backend.attention(self.rows, [min(within) for within in reads])
 
