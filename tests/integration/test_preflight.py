@@ -255,7 +255,7 @@ def test_the_launcher_is_never_overruled_silently(train, monkeypatch, variable, 
 
 @pytest.mark.parametrize(("extra", "limit"), [([], 80e9), (["gpu_40gb"], 40e9)])
 def test_the_12b_job_is_estimated_to_fit(extra, limit):
-    config = load_config(["defaults_rlhf", "pythia_rlhf", *extra])
+    config = load_config(["defaults_rlhf", {"memory": {"offload_rewards": False}}, "pythia_rlhf", *extra])
     shape = {
         "hidden_size": 5120,
         "num_hidden_layers": 36,
