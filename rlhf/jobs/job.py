@@ -3,7 +3,7 @@
 import copy
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic
 
@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from rlhf.algorithms.base import Algorithm
+from rlhf.config.fields import AUTO
 from rlhf.config.schema import Config, Sampling
 from rlhf.config.show import public_values
 from rlhf.config.trainers import TRAINERS
@@ -57,6 +58,7 @@ class Job(ABC, Generic[E]):
     precisions: list[Precision]
     size: costs.Size
     digest: str  # identifies the user's request; only rank 0 has it
+    _chosen_memory: Sequence[str] = ()  # the keys that were `auto`
 
     def __init__(self, name: str, config: Config, world: World, given: Given | None = None) -> None:
         self.name, self.trainer = name, TRAINERS[name]
@@ -82,7 +84,9 @@ class Job(ABC, Generic[E]):
 
     @property
     def stored_config(self) -> Config:
-        return self.given.paths.as_typed(self.config)
+        """`memory` keys stay `auto`, since the next start may be on another device."""
+        memory = self.config.memory.model_copy(update=dict.fromkeys(self._chosen_memory, AUTO))
+        return self.given.paths.as_typed(self.config.model_copy(update={"memory": memory}))
 
     def own_code(self) -> list[Callable[..., Json]]:
         """The user's functions and classes that the result depends on."""
@@ -209,7 +213,7 @@ class Job(ABC, Generic[E]):
             lambda: sizes.choose_memory(config, self.description.config, self.world, self.setup, estimate)
         )
         report_choices(list(sizes.explained(config, memory, self.name, self.setup)))
-        self.config = config.model_copy(update={"memory": memory})
+        self.config, self._chosen_memory = config.model_copy(update={"memory": memory}), sizes.open_keys(config)
 
     def memory_advice(self, ran_out: bool = False) -> str:
         known = {self.config.model.lora is None: self.size}

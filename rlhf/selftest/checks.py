@@ -166,7 +166,7 @@ class Checks:
         return f"{last['step']} steps, gradient norm {last['grad_norm']:.3g}"
 
     def _resume(self) -> str:
-        changes = {"train.deterministic": True}
+        changes = {"train.deterministic": True, "memory.gradient_checkpointing": True}
         self._train("resumed", "rl", changes | {"rl.iterations": 1})
         runs = self._train("resumed", "rl", changes | {"train.resume": True}), self._train("unbroken", "rl", changes)
         resumed, unbroken = (load_file(RunFolder(run.run_dir).model / "model.safetensors") for run in runs)

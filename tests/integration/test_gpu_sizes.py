@@ -58,6 +58,11 @@ def test_a_small_gpu_recomputes_and_offloads_only_as_it_must(qwen3, monkeypatch,
     assert "would not fit without it" in caplog.text
 
 
+def test_the_stored_config_leaves_the_next_device_its_own_choice(qwen3):
+    memory = qwen3("0.6B", **{"memory.decode_rows": 8}).stored_config.memory
+    assert (memory.decode_rows, memory.micro_batch_tokens, memory.gradient_checkpointing) == (8, "auto", "auto")
+
+
 def test_a_deterministic_run_has_the_sizes_of_every_device(qwen3):
     memory = qwen3("0.6B", **{"train.deterministic": True}).config.memory
     assert (memory.decode_rows, memory.micro_batch_tokens) == (64, 2048)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from reward_models.rules import repetition
+from rlhf.backends.out_of_memory import each_batch
 from rlhf.config.rewards import RewardSettings, reward_names
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
@@ -107,13 +108,15 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcrip
         or first.prompt_limit < second.prompt_limit
     ):
         return None
-    total = 0.0
     segments = [segment for response in responses for segment in response.segments]
-    for group in by_token_budget([len(segment.tokens) for segment in segments], budget):
+
+    def summed(group: Sequence[int]) -> float:
         batch = [segments[index].tokens for index in group]
         own = second.model(batch, kept_states([turn for index in group for turn in segments[index].turns]))
-        total += float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
-    return total / len(responses)
+        return float(exact_kl(own, first.model(batch), second.sampler.distribution).sum())
+
+    groups = by_token_budget([len(segment.tokens) for segment in segments], budget)
+    return sum(total for _, total in each_batch(summed, groups)) / len(responses)
 
 
 def print_comparison(result: dict[str, Any]) -> None:

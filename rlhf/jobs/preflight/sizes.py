@@ -32,7 +32,7 @@ def fastest_memory(config: Config, model: PreTrainedConfig) -> Memory:
         "micro_batch_tokens": backend.micro_batch_tokens(),
         **dict.fromkeys(_SWITCHES, False),
     }
-    return config.memory.model_copy(update={key: fastest[key] for key in _open_keys(config)})
+    return config.memory.model_copy(update={key: fastest[key] for key in open_keys(config)})
 
 
 def choose_memory(
@@ -56,7 +56,7 @@ def explained(config: Config, chosen: Memory, trainer: str, setup: costs.Setup) 
     """Yields the choices that are worth a line: a GPU's sizes, and each switch that is turned on."""
     unused = unused_keys(config.model_copy(update={"memory": chosen}), trainer)
     room = f"for {setup.device_bytes / costs.GIB:.0f} GiB of GPU memory"
-    for key in (key for key in _open_keys(config) if f"memory.{key}" not in unused):
+    for key in (key for key in open_keys(config) if f"memory.{key}" not in unused):
         if (value := getattr(chosen, key)) is True:
             yield Choice(f"memory.{key}", value, "the run would not fit without it")
         elif key not in _SWITCHES and setup.on_gpu:
@@ -65,7 +65,7 @@ def explained(config: Config, chosen: Memory, trainer: str, setup: costs.Setup) 
 
 def _candidates(config: Config, fastest: Memory, on_gpu: bool) -> Iterator[Memory]:
     """Yields settings from the fastest to the smallest. On a CPU, only what leaves the result as it is may vary."""
-    keys = _open_keys(config)
+    keys = open_keys(config)
     switches = [key for key in _SWITCHES[: None if on_gpu else 1] if key in keys]
     sizes = [fastest.micro_batch_tokens]
     while on_gpu and not config.train.deterministic and "micro_batch_tokens" in keys and sizes[-1] > _LEAST_TOKENS:
@@ -76,5 +76,5 @@ def _candidates(config: Config, fastest: Memory, on_gpu: bool) -> Iterator[Memor
             yield fastest.model_copy(update=dict(zip(switches, values, strict=True)) | {"micro_batch_tokens": size})
 
 
-def _open_keys(config: Config) -> list[str]:
+def open_keys(config: Config) -> list[str]:
     return [key for key, value in config.memory if value == AUTO]

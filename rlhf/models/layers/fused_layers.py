@@ -187,6 +187,8 @@ def _replace(parent: nn.Module, name: str, ours: type[nn.Module], **attributes: 
     """The new module has the old one's state, and its class as a base, for the calls that are not packed."""
     if not isinstance(old := parent.get_submodule(name), ours):
         vars(new := object.__new__(_mixed(ours, type(old)))).update(vars(old), **attributes)
+        if isinstance(wrapper := old.forward, functools.partial) and wrapper.args == (old,):  # gradient checkpointing
+            new.forward = functools.partial(wrapper.func, new)
         parent.set_submodule(name, new)
 
 

@@ -18,7 +18,7 @@ from rlhf.jobs.inference import InferenceModel
 from rlhf.models.io import loading
 from rlhf.models.layers.layout import shared_rows
 from rlhf.models.prediction import Distribution
-from rlhf.models.weights import precision
+from rlhf.models.weights import precision, tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.training.engines.base import Engine
 from rlhf.types import Prompt, Record, Tokens
@@ -68,6 +68,15 @@ def test_flash_attention_reads_shared_beginnings_windows_and_grouped_heads(gpu, 
 
     flash, plain = run(backend_for().attention(rows), torch.float16), run(PaddedAttention(rows, gpu), torch.float32)
     assert all((ours - right).abs().max() < 0.02 for ours, right in zip(flash, plain, strict=True))
+
+
+def test_checkpointing_that_comes_before_the_fusing_keeps_attention_in_16_bits(tiny, gpu):
+    """A resumed run and a separate critic take the two in this order."""
+    tuning.use_gradient_checkpointing(body := kit.plain(tiny("llama")).to(gpu))
+    model = loading.as_language_model(body, Precision("bf16", half_attention=True))
+    with counting() as tally:
+        model(BATCH).loss(Distribution(320), lambda chunk, _: chunk.sum())[0].backward()
+    assert tally.launches["_varlen_attn"] == 4 and not tally.attention
 
 
 def test_without_flash_a_sliding_window_still_saves_work(gpu, cpu, monkeypatch):
