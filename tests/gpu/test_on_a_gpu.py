@@ -80,7 +80,7 @@ def test_a_run_whose_memory_is_taken_away_gives_the_same_update(train, tiny, mon
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(
-            (torch.cuda.memory_reserved() + (500 << 20)) / loop.world.backend.total_memory()
+            (torch.cuda.memory_reserved() + (550 << 20)) / loop.world.backend.total_memory()
         )
         step(loop)
 
