@@ -399,8 +399,9 @@ class Config(Section):
     @field_validator("fast_paths_off")
     @classmethod
     def _paths_exist(cls, names: list[str]) -> list[str]:
-        for name in (name for name in names if name not in FAST_PATHS):
-            raise ValueError(f"there is no fast path `{name}`. {suggest(name, FAST_PATHS)}")
+        for name in names:
+            if name not in FAST_PATHS:
+                raise ValueError(f"there is no fast path `{name}`. {suggest(name, FAST_PATHS)}")
         return names
 
     @model_validator(mode="after")

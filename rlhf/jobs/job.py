@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Generic
 
 import numpy as np
@@ -178,7 +179,8 @@ class Job(ABC, Generic[E]):
         self.size = self._size_with(self.config)
         engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
         sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
-        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding, self._device_bytes())
+        device_bytes = sizes.device_bytes(self.config, self.world)
+        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding, device_bytes)
         self._choose_memory()
         start = self.description
         if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
@@ -196,19 +198,13 @@ class Job(ABC, Generic[E]):
     def _size_with(self, config: Config) -> costs.Size:
         return costs.Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
 
-    def _device_bytes(self) -> int:
-        """The memory of the fullest GPU, less what other processes hold."""
-        backend = self.world.backend
-        free = None if self.config.train.deterministic else backend.free_memory()
-        return min(self.world.gather(min(backend.total_memory(), int(free + costs.CUDA_BYTES) if free else 2**62)))
+    def _estimate_with(self, size: costs.Size, config: Config) -> costs.Estimate:
+        other = copy.copy(self)
+        other.config, other.size = config, size
+        return other.estimate(self.setup)
 
     def _choose_memory(self) -> None:
-        def estimate(config: Config) -> costs.Estimate:
-            other = copy.copy(self)
-            other.config = config
-            return other.estimate(self.setup)
-
-        config = self.config
+        config, estimate = self.config, partial(self._estimate_with, self.size)
         memory = self.world.on_main(
             lambda: sizes.choose_memory(config, self.description.config, self.world, self.setup, estimate)
         )
@@ -221,9 +217,7 @@ class Job(ABC, Generic[E]):
         def estimate(config: Config) -> costs.Estimate:
             if (trains_all := config.model.lora is None) not in known:
                 known[trains_all] = self._size_with(config)
-            other = copy.copy(self)
-            other.config, other.size = config, known[trains_all]
-            return other.estimate(self.setup)
+            return self._estimate_with(known[trains_all], config)
 
         can_quantize = not self.engine_choice.manages_weights and machine.is_quantizable(self.description.config)
         return advice(self.config, self.world, estimate, self.longest_example, can_quantize, ran_out)

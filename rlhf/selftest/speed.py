@@ -84,7 +84,7 @@ class Bench:
         return {"matmul_tflops": self.flops / 1e12, "memory_gb_per_second": self.bandwidth / 1e9}
 
     def compare(self) -> Row:
-        """The profiler slows every later launch in its process, so it runs last."""
+        """The profiler seems to slow every later launch in its process, so it runs last."""
         batches = self._batches()
         generating, plain_updating = self._time_transformers(batches)
         gc.collect()

@@ -49,7 +49,6 @@ class Size:
     mlp_width: int
     gated: bool  # whether the MLP is gated, and so multiplies two vectors of `mlp_width`
     query_width: int
-    is_fused: bool  # whether a GPU runs it with `FusedLayer`
     stored: torch.dtype  # the dtype in the model's files
     shrinks: bool  # whether a GPU may keep its frozen blocks in 16 bits
     tables_shrink: bool  # the same for its embeddings and head, if they are stored in 16 bits
@@ -87,12 +86,16 @@ class Size:
             mlp_width=inner if isinstance(inner, int) else 4 * width,
             gated=any("gate" in name for name, _ in weights),
             query_width=heads * (getattr(each[0], "head_dim", None) or width // heads),
-            is_fused=can_pack(config) and any("gate" in name for name, _ in weights),
             stored=config.dtype or torch.float32,
             shrinks=can_pack(config),
             tables_shrink=downcasts_embeddings(config, settings)
             and type(body.get_input_embeddings()) is torch.nn.Embedding,
         )
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether a GPU runs it with `FusedLayer`."""
+        return self.shrinks and self.gated
 
     def throughput(self, terms: list[Term], seconds: float, extra_passes: float) -> Metrics:
         """FLOPs are those of the weights' matmuls: forward, backward, and `extra_passes` more forward passes.
@@ -312,8 +315,7 @@ def teacher_bytes(config: Config, size: Size, setup: Setup) -> float:
 
 def decode_slots(config: Config, ranks: int) -> int:
     """Returns the most responses that a rank decodes at once."""
-    rows, rollouts = config.memory.decode_rows, -(-config.rl.rollouts // ranks)
-    return min(rows, rollouts) if isinstance(rows, int) else rollouts
+    return min(config.memory.decode_rows, -(-config.rl.rollouts // ranks))
 
 
 def _trained(config: Config, size: Size) -> tuple[int, int]:

@@ -102,10 +102,10 @@ class CudaBackend(Backend):
 
     def decode_rows(self, vocabulary: int) -> int:
         """The logits get a sixteenth of the memory. The KV cache sets no limit, since rows pause while it is full."""
-        return min(_MAX_ROWS, _power_of_two(self.total_memory() // 16 // (BYTES_PER_SAMPLED_LOGIT * vocabulary)))
+        return min(_MAX_ROWS, _floor_power_of_two(self.total_memory() // 16 // (BYTES_PER_SAMPLED_LOGIT * vocabulary)))
 
     def micro_batch_tokens(self) -> int:
-        return min(_MAX_TOKENS, max(2048, _power_of_two(self.total_memory() >> 21)))
+        return min(_MAX_TOKENS, max(2048, _floor_power_of_two(self.total_memory() >> 21)))
 
     def set_matmul(self, result: Tensor, left: Tensor, right: Tensor, int16: bool = False) -> Tensor:
         if self._sums_in_fp32(left, result.dtype):
@@ -188,7 +188,7 @@ class CudaBackend(Backend):
         return torch.full((), value, dtype=dtype, device=self.device)
 
 
-def _power_of_two(limit: int) -> int:
+def _floor_power_of_two(limit: int) -> int:
     return 1 << max(0, limit.bit_length() - 1)
 
 

@@ -21,6 +21,12 @@ _SWITCHES = ("gradient_checkpointing", "offload_reference", "offload_rewards")  
 _EFFICIENT_TOKENS, _LEAST_TOKENS = 4096, 512  # below the first, recomputing activations is the smaller loss
 
 
+def device_bytes(config: Config, world: World) -> int:
+    """Returns the memory of the fullest GPU, less what other processes hold. Every rank must call this."""
+    total, free = world.backend.total_memory(), None if config.train.deterministic else world.backend.free_memory()
+    return min(world.gather(min(total, int(free + costs.CUDA_BYTES)) if free else total))
+
+
 def fastest_memory(config: Config, model: PreTrainedConfig) -> Memory:
     """Returns the settings for a device with room to spare."""
     device = backend_for()
