@@ -76,7 +76,7 @@ gpu-check: install
 .venv-trl-ppo/installed .venv-trl/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch
-	$(@D)/bin/python -m pip install --quiet $(TRL)
+	$(@D)/bin/python -m pip install --quiet $(TRL) peft
 	touch $@
 
 bench: install .venv-trl-ppo/installed .venv-trl/installed

@@ -109,8 +109,12 @@ def ours(name, data, scorer, precision, options, folder):
             "kl_coef": workloads.KL_COEF,
             **({"algorithm": "grpo", "group_size": work.group} if work.group else {"lam": 0.95}),
         }
-    if work and work.verifiable:
-        config["model"] = {"name": workloads.CHAT_POLICY, "precision": precision}
+    if work and work.chat_model:
+        config["model"] = {
+            "name": work.chat_model,
+            "precision": precision,
+            "lora": workloads.LORA if work.lora else None,
+        }
         config["rewards"] = [{"function": f"{workloads.__file__}:correct_sum"}]
         config["sampling"]["min_new_tokens"] = config["rl"]["kl_coef"] = 0
     (folder / "config.yaml").write_text(json.dumps(config))

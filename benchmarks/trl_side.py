@@ -8,6 +8,7 @@ import time
 
 os.environ.update(WANDB_MODE="disabled", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
 
+import peft
 import torch
 import transformers
 import trl
@@ -63,6 +64,13 @@ def scalar_model(name):
     return AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, pad_token_id=1, dtype=torch.float32)
 
 
+def lora_config():
+    """The adapters that `all-linear` gives on our side."""
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    rank, alpha = workloads.LORA["r"], workloads.LORA["alpha"]
+    return peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", target_parameters=experts)
+
+
 def ppo_trainer(options, rows, tokenizer, common, stopwatch):
     from trl.experimental import ppo
 
@@ -105,8 +113,8 @@ def ppo_trainer(options, rows, tokenizer, common, stopwatch):
 def grpo_trainer(options, rows, tokenizer, common, stopwatch):
     work = workloads.RL[options.workload]
     stopwatch.steps_per_round = work.epochs * work.rollouts // work.batch
-    if work.verifiable:
-        policy, tokenizer = workloads.CHAT_POLICY, AutoTokenizer.from_pretrained(workloads.CHAT_POLICY)
+    if work.chat_model:
+        policy, tokenizer = work.chat_model, AutoTokenizer.from_pretrained(work.chat_model)
         rewards, settings = {"reward_funcs": workloads.correct_sum}, {"beta": 0.0}
     else:
         prompts = [tokenizer(row["prompt"])["input_ids"][-workloads.MAX_PROMPT_TOKENS :] for row in rows]
@@ -129,6 +137,7 @@ def grpo_trainer(options, rows, tokenizer, common, stopwatch):
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         callbacks=[stopwatch],
+        peft_config=lora_config() if work.lora else None,
         **rewards,
     )
     stopwatch.mark_return(trainer, "_generate", "sampled")

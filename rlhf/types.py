@@ -94,6 +94,7 @@ class Tokens:
 
     ids: Ints
     targets: Ints
+    routes: Ints | None = None  # the experts that each input token must go to: [tokens, layers with experts, k]
 
     @classmethod
     def of(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> Self:

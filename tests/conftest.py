@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+import families
 import kit
 import pytest
 import torch
@@ -110,6 +111,17 @@ def charts():
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny model, made once for each set of arguments."""
     return functools.cache(lambda *args, **options: kit.make_model(tmp_path_factory.mktemp("model"), *args, **options))
+
+
+@pytest.fixture(scope="session")
+def recent(tmp_path_factory):
+    """Like `tiny`, for a case of `families.RECENT`, or a family of `families.FAMILIES`."""
+
+    def make(case, **changes):
+        kind, options = families.RECENT.get(case, (case, {}))
+        return families.make_family(tmp_path_factory.mktemp("model"), kind, **options | changes)
+
+    return functools.cache(make)
 
 
 @pytest.fixture(scope="session")

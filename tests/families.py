@@ -51,14 +51,40 @@ FAMILIES = {
     "rwkv": {},
 }
 
-WITHOUT_LORA = {"mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"}
+_GEMMA_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, "num_experts": 4, "moe_intermediate_size": 16}
+_SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _SLIDING["layer_types"] * 2}
+
+# The families with experts, recurrent layers or unusual attention that are on the fast path, with their options on.
+RECENT = {
+    "qwen3_moe": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
+    "granitemoe": ("granitemoe", {"logits_scaling": 0.5, "residual_multiplier": 0.6, "embedding_multiplier": 3.0}),
+    "mixtral": ("mixtral", {}),
+    "glm4_moe": ("glm4_moe", {"n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 1.5, "use_qk_norm": True}),
+    "gpt_oss": ("gpt_oss", {"max_position_embeddings": 131072}),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"layer_types": ["full_attention", "linear_attention"]}),
+    "gemma4": ("gemma4_text", _SHARED_KEYS | {"final_logit_softcapping": 2.0}),
+    "gemma4 with experts": ("gemma4_text", _GEMMA_EXPERTS | {"attention_k_eq_v": True}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "olmo3": ("olmo3", {}),
+}
 
 
-def make_family(folder, kind):
+def config_of(kind, **changes):
     kind_of_config = transformers.CONFIG_MAPPING[kind]
     known = kind_of_config().to_dict()
+    return kind_of_config(**{key: value for key, value in _SIZES.items() if key in known} | FAMILIES[kind] | changes)
+
+
+def make_family(folder, kind, dtype=torch.float32, **changes):
+    """Norms, biases and scales are random too, since their usual zeros and ones would hide a mistake."""
     torch.manual_seed(0)
-    config = kind_of_config(**{key: value for key, value in _SIZES.items() if key in known} | FAMILIES[kind])
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config_of(kind, **changes))
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("bias")):
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif not tensor.any():  # some routers start at zero, where every expert ties
+            tensor.normal_(std=0.15)
+    model.to(dtype).save_pretrained(folder)
     kit.make_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -199,6 +199,19 @@ def comparison_for(folder, seed, count=5):
     return comparison_with(plain(folder), random_batch(seed, count))
 
 
+@torch.no_grad()
+def decoding_error(ours, theirs, batch, steps=6):
+    """Feeds each sequence's last tokens one at a time, after a prefill of the rest."""
+    sequences = [tokens.ids.tolist() for tokens in batch if len(tokens) > steps]
+    decoder = ours.decoder(len(sequences), max(map(len, sequences)))
+    decoder.add([ids[: 1 - steps] for ids in sequences])
+    found = torch.stack(
+        [decoder.step(column)[1] for column in torch.tensor([ids[-steps:] for ids in sequences]).t().to(ours.device)], 1
+    )
+    expected = torch.stack([theirs(input_ids=torch.tensor([ids])).logits[0, -steps:] for ids in sequences])
+    return float((found.cpu().log_softmax(-1) - expected.log_softmax(-1)).abs().max())
+
+
 def matrix(random, rows, columns, transposed=False):
     """A view into NaNs, so that reading or writing outside it shows."""
     if transposed:

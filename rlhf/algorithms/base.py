@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.data.order import Seeds
-from rlhf.models.layers.experts import balancing_coef, recording_balance
+from rlhf.models.layers.balancing import balancing_coef, recording_balance
 from rlhf.models.prediction import Distribution, Prediction, TokenLoss
 from rlhf.types import Evaluation, Json, Metrics
 

@@ -15,8 +15,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from rlhf.backends import delta_rule
 from rlhf.backends import logits as plain
-from rlhf.backends.attention import Attend, KVCache, PaddedAttention
+from rlhf.backends.attention import Attend, AttendWithSinks, KVCache, PaddedAttention
+from rlhf.backends.delta_rule import DeltaInputs
+from rlhf.backends.groups import Groups
 from rlhf.backends.modules import PackedWeight, Repeats
 from rlhf.types import Ints
 
@@ -56,7 +59,7 @@ def fast_path(name: str) -> Callable[[Method], Method]:
 class Backend:
     """A method whose name ends in `_` overwrites its first tensor.
 
-    Only `attention` and `install` involve autograd.
+    Only attention, `delta_rule` and `install` involve autograd.
     """
 
     is_gpu = False  # sets the defaults of the traits below
@@ -230,6 +233,20 @@ class Backend:
         result = self.matmul(rows, weight.t(), int16).to(dtype)
         return result if bias is None else result.add_(bias)
 
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, groups: Groups, int16: bool = False) -> Tensor:
+        """Multiplies each group's rows by its own matrix of `weights` [groups, in, out]."""
+        result = self.empty((len(rows), weights.shape[2]), rows.dtype)
+        for group, span in groups.spans:
+            self.set_matmul(result[span], rows[span], weights[group], int16)
+        return result
+
+    def grouped_outer(self, left: Tensor, right: Tensor, groups: Groups, int16: bool = False) -> Tensor:
+        """Returns `left.T @ right` over the rows of each group, which is the gradient of its matrix."""
+        result = self.empty((groups.count, left.shape[1], right.shape[1]), left.dtype).zero_()
+        for group, span in groups.spans:
+            self.set_matmul(result[group], left[span].t(), right[span], int16)
+        return result
+
     def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:
         """Packs a weight [out, in] for repeated matmuls with few rows. Returns None if that would not help."""
         return None
@@ -238,11 +255,21 @@ class Backend:
         """Plans attention for packed sequences. Outputs before position `first_read[i]` of sequence i may be wrong."""
         return PaddedAttention(rows, self.device)
 
+    def attention_with_sinks(self, rows: Sequence[Ints]) -> AttendWithSinks:
+        return PaddedAttention(rows, self.device)
+
+    def delta_rule(self, inputs: DeltaInputs, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Runs linear attention on sequences that lie end to end. Returns the outputs, and each one's last state."""
+        return delta_rule.scan(inputs, lengths)
+
+    def delta_rule_step_(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
+        return delta_rule.step_(states, inputs)
+
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:
         return KVCache(self.device, slots, max_tokens)
 
-    def decode_rows(self, vocabulary: int) -> int:
-        """Returns the value of `memory.decode_rows: auto` for a model on the fast path."""
+    def decode_rows(self, vocabulary: int, state_bytes: int = 0) -> int:
+        """Returns `memory.decode_rows: auto` on the fast path. `state_bytes` is a row's recurrent state."""
         return 64
 
     def micro_batch_tokens(self) -> int:

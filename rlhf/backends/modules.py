@@ -1,5 +1,6 @@
 """Building blocks for the faster modules that replace a model's own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -31,3 +32,19 @@ def replace_module(model: nn.Module, name: str, kind: Callable[..., nn.Module], 
         setattr(new, key, member)
     model.set_submodule(name, new)
     return new
+
+
+def mix_in(parent: nn.Module, name: str, ours: type[nn.Module], **attributes: object) -> Any:
+    """Replaces a module by one of class `ours` that has its state. Its own class stays as a base, for other calls."""
+    if isinstance(old := parent.get_submodule(name), ours):
+        return old
+    vars(new := object.__new__(_mixed(ours, type(old)))).update(vars(old), **attributes)
+    if isinstance(wrapper := old.forward, functools.partial) and wrapper.args == (old,):  # gradient checkpointing
+        new.forward = functools.partial(wrapper.func, new)
+    parent.set_submodule(name, new)
+    return new
+
+
+_mixed: Callable[[type, type], type[nn.Module]] = functools.cache(
+    lambda ours, theirs: type(f"Fused{theirs.__name__}", (ours, theirs), {})
+)

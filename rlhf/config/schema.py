@@ -190,6 +190,7 @@ class RL(Section):
     resample: Natural = 0
     staleness: Natural = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    replay_routing: Switch = True
     logged_rollouts: Natural = 16
     value_clip_range: Positive | None = None
     value_coef: NonNegative = 1.0
@@ -317,7 +318,7 @@ class Memory(Section):
 # The fast paths of every device, so that one config suits them all.
 FAST_PATHS = (
     *("flash_attention", "fp32_sums", "fused_layers", "merged_weights", "paged_cache", "paged_attention", "draws"),
-    *("cuda_graphs", "softmax", "divergences", "nucleus"),
+    *("cuda_graphs", "softmax", "divergences", "nucleus", "grouped_matmuls", "linear_attention"),
     *("matmuls", "attention", "kv_cache", "repeated_tokens", "rotary", "gelu", "adamw"),
 )
 

@@ -16,9 +16,7 @@ from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.models.io.descriptions import describe
 from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
 from rlhf.models.io.loading import as_language_model, cast_weights, check_family, load_language_model
-from rlhf.models.language_model import LanguageModel
-from rlhf.models.prediction import Distribution
-from rlhf.models.weights.precision import FP32, Precision, choose, error_of
+from rlhf.models.weights.precision import FP32, Precision, choose, error_of, logprobs_reader
 from rlhf.plugins import import_callable
 from rlhf.rollout.interaction import Interaction, roll_out, tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
@@ -75,16 +73,14 @@ class InferenceModel:
         else:
             options = frozen_options(self.precision, device) if backend.prefers_half else [FP32]
             model = load_language_model(self.description, stored_dtype(self.description, options)).to(device)
+            texts = probe_texts(self.chat)
+            read = logprobs_reader([Tokens.of(ids[:1], ids[1 : self.description.context]) for ids in texts])
             with backend.only():  # so that nothing is compiled for a precision that is not chosen
                 precision = choose(
-                    options, lambda option: error_of(option, model, as_language_model, self._read), "nats a token"
+                    options, lambda option: error_of(option, model, as_language_model, read), "nats a token"
                 )
         cast_weights(model, precision.weight_dtype)
         self.model = as_language_model(model, precision)
-
-    def _read(self, model: LanguageModel) -> torch.Tensor:
-        batch = [Tokens.of(ids[:1], ids[1 : self.description.context]) for ids in probe_texts(self.chat)]
-        return model(batch).logprobs(Distribution(model.vocabulary))
 
     def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
         """Samples one episode for each prompt, with the config's tools and environment."""

@@ -29,7 +29,7 @@ from rlhf.jobs.trainee import Trainee
 from rlhf.models.io.checkpoint import Checkpoint
 from rlhf.models.io.descriptions import Description, describe
 from rlhf.models.io.loading import check_family, check_lora_targets
-from rlhf.models.layers.experts import balancing_coef
+from rlhf.models.layers.balancing import balancing_coef
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.structure import text_config
 from rlhf.models.weights.precision import Precision

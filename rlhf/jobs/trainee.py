@@ -22,12 +22,11 @@ from rlhf.models.io.prompting import Prompting, set_template_defaults
 from rlhf.models.io.streaming import Named, merged_weights, write_weights
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers import quantization
-from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import layer_stacks, text_body, text_config
+from rlhf.models.structure import layer_kinds, layer_stacks, text_body
 from rlhf.models.weights import storage, tuning
 from rlhf.models.weights.offload import move_all_but_blocks
-from rlhf.models.weights.precision import FP32, Precision, choose, error_of
+from rlhf.models.weights.precision import FP32, Precision, choose, error_of, logprobs_reader
 from rlhf.training.checkpoints.store import is_finite
 from rlhf.types import Ints, Tokens
 from rlhf.world import World
@@ -94,14 +93,14 @@ class Trainee:
             return
         if self.config.model.quantize:
             dtype = self.precision.dtype if self.precision.dtype.is_floating_point else torch.float32
-            quantization.quantize(layer_stacks(text_body(self.model))[-1], world.device, dtype)
+            quantization.quantize(text_body(self.model), world.device, dtype)
         self.store(self.model)
         self.model.to(world.device)
 
     def store(self, model: PreTrainedModel) -> PreTrainedModel:
         """Casts each weight of this model, its reference or its teacher to the dtype that the run keeps it in."""
         downcast: set[Tensor] = set()
-        if self._downcasts(self.precision, model):
+        if self._downcasts(self.precision):
             tables = storage.downcasts_embeddings(model.config, self.config.model)
             downcast = storage.downcast_frozen(model, self.precision.dtype, tables)
         for parameter in model.parameters():
@@ -120,9 +119,11 @@ class Trainee:
     def first_layers(self, device: torch.device) -> Any:
         """Returns a model of only the first layers, to test the fast paths when the full model would not fit."""
         model = self._load()
-        stack = layer_stacks(text_body(model))[-1]
-        del stack[_SAMPLE_LAYERS:]
-        text_config(model.config).num_hidden_layers = len(stack)
+        stack, kinds = (
+            layer_stacks(text_body(model))[-1],
+            [(k.mixer == "linear", k.mlp) for k in layer_kinds(model.config)],
+        )
+        del stack[max(_SAMPLE_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)) :]  # one of each kind stays
         loading.cast_weights(model.requires_grad_(False), self.precision.weight_dtype)
         stack.requires_grad_(True)
         return self._wrap(model.to(device), self.precision)
@@ -214,9 +215,8 @@ class Trainee:
         for path in self.description.processor_files() if model.config.sub_configs else ():
             shutil.copyfile(path, folder / path.name)
 
-    def _downcasts(self, precision: Precision, model: PreTrainedModel | None = None) -> bool:
-        config = self.description.config if model is None else model.config
-        return self.may_downcast and storage.downcasts(config, self.config.model, precision)
+    def _downcasts(self, precision: Precision) -> bool:
+        return self.may_downcast and storage.downcasts(self.config.model, precision)
 
     def _wrap(self, model: PreTrainedModel, precision: Precision) -> Any:
         return (loading.as_scalar_model if self.scores else loading.as_language_model)(model, precision)
@@ -229,7 +229,7 @@ class Trainee:
                 batch.append(Tokens.of(ids[:1].tolist(), ids[1:_PROBE_LENGTH].tolist()))
         batch = batch or [Tokens.of([0], range(1, 8))]
         if not self.scores:
-            return lambda model: model(batch).logprobs(Distribution(model.vocabulary))
+            return logprobs_reader(batch)
 
         def read(model: ScalarModel) -> Tensor:
             hidden = model.states(batch).float()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -49,11 +50,16 @@ class LanguageModel(nn.Module, ABC):
         return getattr(self.model, "token_count", self.head.width)
 
     @abstractmethod
-    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states and the head's features at the position before each target."""
+    def read(self, batch: Sequence[Tokens]) -> Prediction:
+        """Runs the body."""
 
     @abstractmethod
     def decoder(self, rows: int, max_tokens: int) -> Decoder: ...
+
+    @property
+    def bytes_per_row(self) -> int:
+        """The memory that a sequence takes while it is decoded, whatever its length."""
+        return 0
 
     def bytes_per_token(self, with_states: bool) -> int | None:
         """Returns the memory that a token takes while its sequence is decoded, if that is known."""
@@ -62,16 +68,21 @@ class LanguageModel(nn.Module, ABC):
     def forward(self, batch: Sequence[Tokens], hidden: Tensor | None = None) -> Prediction:
         """Pass the sampler's `hidden` states to skip the body. They are ignored unless the head is fused."""
         if hidden is None or not isinstance(self.head, FusedHead):
-            hidden, features = self.read(batch)
-        else:
-            features = hidden
-        return prediction_of(batch, hidden, features, self.head)
+            return self.read(batch)
+        return prediction_of(batch, hidden, hidden, self.head)
 
 
 def prediction_of(batch: Sequence[Tokens], hidden: Tensor, features: Tensor, head: FusedHead | OwnLogits) -> Prediction:
     targets = to_device(np.concatenate([tokens.ids[tokens.targets] for tokens in batch]), hidden.device)
     steps = to_device(np.concatenate([tokens.steps for tokens in batch]), hidden.device)
     return Prediction(hidden, features, targets, steps, head)
+
+
+def with_routes_of(batch: Sequence[Tokens], prediction: Prediction) -> list[Tokens]:
+    """Returns the batch with the routes that `prediction` took, so that a later pass differs only by rounding."""
+    if not prediction.routing or prediction.rerouted is not None:
+        return list(batch)
+    return [replace(each, routes=routes) for each, routes in zip(batch, prediction.routing.download()(), strict=True)]
 
 
 def inputs_of(tokens: Tokens) -> Ints:

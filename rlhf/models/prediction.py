@@ -9,6 +9,7 @@ from torch import Tensor
 from rlhf.backends import backend_for
 from rlhf.backends.logits import logprobs_
 from rlhf.models.layers.head import FusedHead, OwnLogits, chunks
+from rlhf.models.layers.routing import Routing
 
 # Takes the log-probs of some target tokens, and their slice of all targets. Returns their summed loss.
 TokenLoss = Callable[[Tensor, slice], Tensor]
@@ -49,6 +50,8 @@ class Prediction:
     targets: Tensor
     steps: Tensor
     head: FusedHead | OwnLogits
+    routing: Routing | None = None  # of a mixture of experts on the fast path
+    rerouted: Tensor | None = None  # if routes were replayed, whether that overruled a router at each row
 
     def chunks(self) -> Iterator[slice]:
         return chunks(len(self.targets), self.head.width)

@@ -1,11 +1,16 @@
 """Where a Hugging Face model keeps its sizes, its text model and its blocks."""
 
 import copy
+import functools
+import inspect
+import re
 
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.families import family_of
+from rlhf.models.families import Layer, family_of
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -27,11 +32,29 @@ def output_width(config: PreTrainedConfig) -> int:
     return family_of(config).head_width(text_config(config))
 
 
-def key_width(config: PreTrainedConfig) -> int:
-    """Returns the size of a token's keys in one layer, given the text model's config or that layer's own."""
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
+def layer_kinds(config: PreTrainedConfig) -> list[Layer]:
+    """Describes each layer of the text model."""
+    text = text_config(config)
+    return [family_of(config).layer(text, index) for index in range(text.num_hidden_layers)]
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    """Whether its family's file describes routed experts."""
+    return any(layer.mlp != "dense" for layer in layer_kinds(config))
+
+
+def state_bytes(config: PreTrainedConfig) -> int:
+    """Returns the size of one sequence's recurrent state."""
+    return 4 * sum(layer.state for layer in layer_kinds(config))
+
+
+def language_model_loader(config: PreTrainedConfig) -> str:
+    """Returns the name of the Auto class that loads it. Some multimodal models load only with their wrapper."""
+    if config.is_encoder_decoder:
+        return "AutoModelForSeq2SeqLM"
+    is_wrapped = hasattr(config, "text_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    needs_wrapper = is_wrapped and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return "AutoModelForImageTextToText" if needs_wrapper else "AutoModelForCausalLM"
 
 
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
@@ -47,3 +70,46 @@ def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
         if outermost and isinstance(module, nn.ModuleList) and any(any(block.children()) for block in module):
             stacks[name] = module
     return list(stacks.values())
+
+
+def expert_stacks(module: nn.Module) -> tuple[str, ...]:
+    """If the module holds experts in transformers' common form, returns the names of its two stacked weights."""
+    if not hasattr(module, "is_concatenated") or getattr(module, "has_post_expert_norm", False):
+        return ()
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def read_directly(module: nn.Module) -> list[nn.Module]:
+    """Returns the children whose weight the module's own code reads without calling them, as Mamba's does."""
+    names = _weights_read_by(type(module))  # type: ignore[arg-type]
+    return [child for name, child in module.named_children() if name in names]
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> set[str]:
+    """Only the source shows this, since a forward pass takes just one of its branches."""
+    if not _is_a_models_own(kind):
+        return set()
+    methods = (method for name, method in inspect.getmembers(kind, inspect.isfunction) if name in vars(kind))
+    sources = (inspect.getsource(method) for method in methods if "init" not in method.__name__)
+    return {name for source in sources for name in re.findall(r"self\.(\w+)\.weight\b(?!\.device)", source)}
+
+
+def block_matmuls(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Returns the blocks' weights that only our own matmuls read, each as its module and its name there.
+
+    These can be stored in a smaller form. Routers are left out, since rounding changes their choices.
+    """
+    found: list[tuple[nn.Module, str]] = []
+    for stack in layer_stacks(model):
+        exposed = {child for module in stack.modules() for child in read_directly(module)}
+        for path, module in stack.named_modules():
+            found += [(module, name) for name in expert_stacks(module)]
+            is_ordinary = isinstance(module, nn.Linear | Conv1D) and not _is_a_models_own(type(module))
+            if is_ordinary and module not in exposed and not re.search(r"router|[._]gate$", path):
+                found.append((module, "weight"))
+    return found
+
+
+def _is_a_models_own(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")

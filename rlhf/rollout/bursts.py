@@ -9,8 +9,12 @@ from torch import Tensor
 from rlhf.backends import backend_for
 from rlhf.models.forward.packed_model import CachedDecoder
 from rlhf.models.language_model import Decoder
+from rlhf.models.layers.routing import compact
 from rlhf.rollout.draws import Choice
 from rlhf.rollout.sampling import Response
+from rlhf.types import Ints
+
+_DRAWN = 3  # a draw gives an id, its log-prob and a cutoff
 
 
 class Burst:
@@ -42,13 +46,15 @@ class Burst:
                 tokens, *rest = choose(logits, steps + offset, noise[:, offset])
             drawn.append((hidden, tokens, *rest))
         self._states, *columns = (torch.stack(column, 1) for column in zip(*drawn, strict=True))
+        self._routes = backend.download(columns.pop()) if len(columns) > _DRAWN else None
         self._last, self._table = tokens, backend.download(torch.stack(columns, 1))  # fp32 holds an id exactly
 
-    def read(self, with_states: bool) -> Iterator[tuple[Response, Tensor | None, list[list[float]]]]:
-        """Yields each row's hidden states, and its ids, log-probs and cutoffs."""
+    def read(self, with_states: bool) -> Iterator[tuple[Response, Tensor | None, Ints | None, list[list[float]]]]:
+        """Yields each row's hidden states, its routes, and its ids, log-probs and cutoffs."""
         if self.turns:
             states = self._states.unbind() if with_states else [None] * len(self.turns)
-            yield from zip(self.turns, states, self._table().tolist(), strict=True)
+            routes = compact(self._routes().numpy()) if self._routes else [None] * len(self.turns)
+            yield from zip(self.turns, states, routes, self._table().tolist(), strict=True)
 
 
 NO_BURST = Burst((), 0)

@@ -19,6 +19,7 @@ from rlhf.backends.out_of_memory import each_batch
 from rlhf.data.batching import by_token_budget
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Diverged, ToolkitError
+from rlhf.models.language_model import with_routes_of
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.divergence import exact_kl, truncated_kl
@@ -84,6 +85,7 @@ class Collector:
     token_budget: int
     poll: Callable[[], None] = lambda: None
     keeps_reference_logprobs: bool = False
+    replays_routing: bool = False
     kl_distribution: Distribution | None = None  # if the KL is not measured under the sampler's
     interaction: Interaction | None = None
     executors: dict[str, BackgroundExecutor] = field(default_factory=dict)  # for `generate` and `score`
@@ -139,6 +141,8 @@ class Collector:
         segments = [segment for transcript, _ in scored for segment in transcript.segments]
         answers = [self._answer(policy, transcript) for transcript, _ in scored]
         repeated = [answer for (each, _), answer in zip(scored, answers, strict=True) for _ in each.segments]
+        for segment in segments if self.replays_routing else ():
+            segment.tokens = replace(segment.tokens, routes=segment.routes())
         with _timed(batch.seconds, "reference"):
             by_segment = iter(
                 self.world.locally(lambda: self._logprobs_and_values(policy, segments, repeated, is_on_policy))
@@ -198,7 +202,10 @@ class Collector:
                 self.poll()
             turns = [turn for index in indices for turn in segments[index].turns] if is_on_policy else []
             batch = [segments[index].tokens for index in indices]
-            return torch.stack(self._forward(policy, batch, [answers[index] for index in indices], turns))
+            stats, batch = self._forward(policy, batch, [answers[index] for index in indices], turns)
+            for index, tokens in zip(indices, batch, strict=True):
+                segments[index].tokens = tokens
+            return torch.stack(stats)
 
         with self.reference.in_use() if self.reference else nullcontext():
             for _ in range(self.world.padding_passes(len(micro_batches)) if in_lockstep else 0):
@@ -218,8 +225,11 @@ class Collector:
 
     def _forward(
         self, policy: Policy, batch: list[Tokens], answers: list[Ints], turns: list[Response]
-    ) -> TokenStats[Tensor]:
-        """`turns` are given if these weights sampled them here. Their log-probs and hidden states then save a pass."""
+    ) -> tuple[TokenStats[Tensor], list[Tokens]]:
+        """`turns` are given if these weights sampled them here. Their log-probs and hidden states then save a pass.
+
+        Also returns the batch. If the sampler reported no routes, it now has those of the pass that gave the log-probs.
+        """
         model, distribution = policy.language_model, self.sampler.distribution
         truncates = self.sampler.settings.truncates
         if turns:
@@ -230,11 +240,12 @@ class Collector:
         else:
             prediction = model(batch)
             hidden, logprobs = prediction.hidden, prediction.logprobs(distribution)
+            batch = with_routes_of(batch, prediction) if self.replays_routing else batch
         penalty = kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
         values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
         if self.reference:
-            reference = self.reference.predict(batch)
+            reference = self.reference.predict([replace(tokens, routes=None) for tokens in batch])  # it routes itself
             if self.kl_distribution:
                 penalty = kl = exact_kl(model(batch, hidden), reference, self.kl_distribution)
             elif not truncates:
@@ -247,7 +258,7 @@ class Collector:
                     penalty = kl = exact_kl(model(batch, hidden), reference, distribution)
                 if self.keeps_reference_logprobs:
                     reference_logprobs = reference.logprobs(distribution)
-        return TokenStats(logprobs, values, penalty, kl, reference_logprobs)
+        return TokenStats(logprobs, values, penalty, kl, reference_logprobs), batch
 
 
 def _finite(transcripts: list[Transcript], idle_seconds: float) -> tuple[list[Transcript], float]:

@@ -54,7 +54,8 @@ class LocalSampler(Sampler):
 
         def run() -> None:
             with prepacking(model), merging(model):
-                scheduler.run(min(self.rows, len(rows)), max_tokens, self._token_limit(model, has_turns), poll)
+                slots = min(self.rows, len(rows))
+                scheduler.run(slots, max_tokens, self._token_limit(model, slots, has_turns), poll)
 
         while failure := attempt(run):
             scheduler.recover()
@@ -63,7 +64,9 @@ class LocalSampler(Sampler):
             self.rows, self._cache_share = slots // 2, self._cache_share * CACHE_SHARE
             report_retry("decoding", f"{self.rows} rows at once")
 
-    def _token_limit(self, model: LanguageModel, has_turns: bool) -> int | None:
+    def _token_limit(self, model: LanguageModel, slots: int, has_turns: bool) -> int | None:
         """With turns, half of the memory is for the caches of the dialogues that wait."""
         free, size = backend_for(model.device).free_memory(), model.bytes_per_token(self.keeps_states)
-        return None if free is None or not size else max(1, int(self._cache_share * free) // size // (1 + has_turns))
+        if free is None or not size:
+            return None
+        return max(1, int(self._cache_share * (free - slots * model.bytes_per_row)) // size // (1 + has_turns))

@@ -16,7 +16,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.stops import Ending, StopRules
-from rlhf.types import Prompt, Tokens
+from rlhf.types import Ints, Prompt, Tokens
 from rlhf.world import World
 
 
@@ -30,6 +30,9 @@ class Response:
     ending: Ending | None = None
     text: str = ""
     hidden: Tensor | None = None  # optional: [tokens, size], which saves the trainer a forward pass
+    routes: Ints | None = (
+        None  # optional: the experts of the input tokens, or of the last ones if a cache held the rest
+    )
     version: int = 0  # the version of the weights that sampled it
     limit: int = 2**31  # the tokens that its episode has left
 

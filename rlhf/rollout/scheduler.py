@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.models.forward.packed_model import CachedDecoder, Past
+from rlhf.models.forward.packed_model import CachedDecoder, Past, Routes
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.bursts import NO_BURST, Burst
 from rlhf.rollout.draws import Choice, noise_size
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
+from rlhf.types import Ints
 
 # Shares of the KV cache. The gap between them keeps a paused row from coming straight back.
 _ADMIT_BELOW, _PAUSE_UNTIL = 0.75, 0.9
@@ -25,6 +27,8 @@ class Row:
     dialogue: Dialogue | None = None
     past: Past | None = None  # the KV cache of its earlier turns
     states: list[Tensor] = field(default_factory=list)
+    prompt_routes: Routes | None = None
+    step_routes: list[Ints] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._first_draw = self.turn.generator.bit_generator.state
@@ -33,8 +37,17 @@ class Row:
         return len(self.turn.prompt) + len(self.turn.ids)
 
     def start_over(self) -> None:
-        turn, self.past, self.states = self.turn, None, []
+        turn, self.past, self.states, self.prompt_routes, self.step_routes = self.turn, None, [], None, []
         turn.ids, turn.logprobs, turn.cutoffs, turn.generator.bit_generator.state = [], [], [], self._first_draw
+
+    def finish(self) -> None:
+        """Gives the turn what was recorded for it. The last burst may have run past its end."""
+        turn, count = self.turn, len(self.turn.ids)
+        turn.hidden, self.states = torch.cat(self.states)[:count] if self.states else None, []
+        if self.step_routes:
+            prefilled = [self.prompt_routes()] if self.prompt_routes else []
+            turn.routes = np.concatenate([*prefilled, np.concatenate(self.step_routes)[:count]])
+        self.prompt_routes, self.step_routes = None, []
 
 
 class Scheduler:
@@ -113,6 +126,9 @@ class Scheduler:
             self.decoder.add([[*row.turn.prompt, *row.turn.ids] for row in new])
         for row in resumed:
             row.past = None
+        for slot, routes in self.decoder.take_routes().items() if isinstance(self.decoder, CachedDecoder) else ():
+            if not self.live[slot].turn.ids:  # a paused row keeps the routes that it was sampled with
+                self.live[slot].prompt_routes = routes
 
     def _step(self) -> None:
         turns, earlier = [row.turn for row in self.live], self.unread
@@ -135,17 +151,18 @@ class Scheduler:
 
     def _read(self, burst: Burst) -> None:
         rows, stops = {id(row.turn): row for row in self.live}, self.sampler.stops
-        for turn, states, (ids, logprobs, cutoffs) in burst.read(self.sampler.keeps_states):
+        for turn, states, routes, (ids, logprobs, cutoffs) in burst.read(self.sampler.keeps_states):
             if turn.ending:
                 continue
             row = rows[id(turn)]
             row.states += [] if states is None else [states]
+            row.step_routes += [] if routes is None else [routes]
             for token, logprob, cutoff in zip(ids, logprobs, cutoffs, strict=True):
                 turn.ids.append(int(token))
                 turn.logprobs.append(logprob)
                 turn.cutoffs.append(cutoff)
                 if ending := stops.ending(turn.prompt, turn.ids) or ("length" if len(turn.ids) == turn.limit else None):
-                    turn.hidden, row.states = torch.cat(row.states)[: len(turn.ids)] if row.states else None, []
+                    row.finish()
                     turn.ending, turn.text = ending, stops.text(turn.prompt, turn.ids, ending)
                     break
 
@@ -165,7 +182,7 @@ class Scheduler:
             pasts = (*self.pasts.values(), *(row.past for row in self.queue if row.past))
             if length + sum(past[0].shape[1] for past in pasts) > self.token_limit:
                 return
-        if self.cache:
+        if self.cache and not self.cache.states:  # a recurrent state has run on past the turn's end
             self.pasts[id(dialogue)] = self.cache.read(slot, length)
 
     def _excess_tokens(self) -> int:

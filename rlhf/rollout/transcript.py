@@ -21,6 +21,17 @@ class Segment:
         targets = [np.arange(len(turn.prompt), len(turn.prompt) + len(turn.ids)) for turn in self.turns]
         return Tokens(self.turns[-1].tokens.ids, np.concatenate(targets, dtype=np.int32))
 
+    def routes(self) -> Ints | None:
+        """Returns the experts of each input token, if the sampler reported them. A token's first pass counts."""
+        parts, known = [], 0
+        for turn in self.turns:
+            end = len(turn.prompt) + len(turn.ids) - 1
+            if turn.routes is None or len(turn.routes) < end - known:
+                return None
+            parts.append(turn.routes[len(turn.routes) - (end - known) :])
+            known = end
+        return np.concatenate(parts)
+
     def is_extended_by(self, turn: Response) -> bool:
         so_far = [*self.turns[-1].prompt, *self.turns[-1].ids]
         return list(turn.prompt[: len(so_far)]) == so_far

@@ -16,7 +16,7 @@ from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import MOST_PREPACKED_BYTES
 from rlhf.models.layers.projections import MERGED_SHARE
 from rlhf.models.layers.quantization import BYTES_PER_WEIGHT
-from rlhf.models.structure import buildable, key_width, layer_stacks, output_width, text_body, text_config
+from rlhf.models.structure import buildable, layer_kinds, layer_stacks, output_width, text_body, text_config
 from rlhf.models.weights.precision import Precision
 from rlhf.models.weights.storage import downcasts_embeddings
 from rlhf.training.engines.choice import Sharding
@@ -77,7 +77,7 @@ class Size:
             trainable = blocks * top // layers + head
         # Gemma 4's sizes differ by layer.
         each = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-        kv_width = sum(map(key_width, each)) // len(each)
+        kv_width = sum(k.kv_width for k in layer_kinds(config)) // layers
         packs = can_pack(config) and not family_of(config).logit_cap(text)
         inner = getattr(text, "intermediate_size", None) or getattr(text, "ffn_dim", None)
         return cls(

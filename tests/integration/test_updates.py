@@ -94,11 +94,7 @@ QUICK = ["mamba", "rwkv", "recurrent_gemma", "gemma4_text"]
 )
 def test_each_family_samples_what_it_trains_and_exports_what_it_learnt(train, kind, lora):
     name, rl = families.make_family(kind, kind), {"iterations": 1, "epochs": 1}
-    try:
-        result = train(model={"name": name, "lora": lora}, rl=rl, train__batch_size=8)
-    except rlhf.InputError as error:
-        assert lora == {} and kind in families.WITHOUT_LORA and "`model.lora` does not fit" in str(error)
-        return
+    result = train(model={"name": name, "lora": lora}, rl=rl, train__batch_size=8)
     assert result.metrics[-1]["policy/sampler_drift"] < 1e-4 and moved(name, "run")
     batch = kit.random_batch(0)
     ours = kit.load("run/checkpoints/000001")(batch).logprobs(Distribution(320))

@@ -162,6 +162,8 @@ class Update:
             "policy/approx_kl": losses.approximate_kl(logprobs, given.old_logprobs).sum(),
             "policy/sampler_drift": (logprobs - given.sampled_logprobs).abs().sum(),
         }
+        if prediction.rerouted is not None:
+            statistics["policy/rerouted"] = prediction.rerouted.sum(dtype=torch.float32)
         if settings.entropy_coef:
             statistics["losses/entropy"] = prediction.loss_of_logits(entropy)
             total = total - settings.entropy_coef * statistics["losses/entropy"]

@@ -51,10 +51,19 @@ class _Fused(torch.autograd.Function):
 
 
 class CpuCache(KVCache):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if library.takes(value):
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if library.takes(value) and sinks is None:
             return attend_to_cache(query, key, value, self.cache_for(layer, value), self.positions, scale, window)
-        return super().attend(layer, query, key, value, scale, window)
+        return super().attend(layer, query, key, value, scale, window, sinks)
 
     def _slot_groups(self) -> list[slice]:
         """Reading the cache dominates the time, so slots are grouped and each group reads only to its longest row."""

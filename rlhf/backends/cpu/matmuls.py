@@ -5,14 +5,17 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rlhf.backends.base import Backend, fast_path
 from rlhf.backends.cpu.buffers import recycled
 from rlhf.backends.cpu.native import library
 from rlhf.backends.cpu.native.library import cpu_capabilities as _cpu
+from rlhf.backends.groups import Groups, suits_grouped_mm
 from rlhf.backends.modules import PackedWeight
 
 _FEW_ROWS = 128
+_THIN = 64  # a matmul with an adapter's factor takes less time than a call from Python
 _CACHED_NUMBERS = 1 << 20
 _PREPACKED_NUMBERS = 1 << 22  # small enough for `malloc` to reuse memory
 
@@ -78,6 +81,12 @@ class CpuMatmuls(Backend):
         if _prefers_own(rows, int16) and dtype == rows.dtype:
             return own_matmul(rows.new_empty(len(rows), len(weight)), rows, weight.t(), bias, int16=int16)
         return super().affine(rows, weight, bias, dtype, int16)
+
+    @fast_path("matmuls")
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, groups: Groups, int16: bool = False) -> Tensor:
+        if min(weights.shape[1:]) <= _THIN and suits_grouped_mm(rows, weights):
+            return F.grouped_mm(rows, weights, offs=groups.ends)
+        return super().grouped_matmul(rows, weights, groups, int16)
 
     @fast_path("matmuls")
     def prepack(self, weight: Tensor, int16: bool = False) -> PackedWeight | None:

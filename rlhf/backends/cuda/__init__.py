@@ -9,18 +9,23 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional as F
 
-from rlhf.backends.attention import Attend, KVCache
+from rlhf.backends.attention import Attend, AttendWithSinks, KVCache
 from rlhf.backends.base import BYTES_PER_SAMPLED_LOGIT, GPU_BYTES_PER_CHUNK_LOGIT, Backend, fast_path
+from rlhf.backends.cuda import linear_attention
 from rlhf.backends.cuda import logits as fused
 from rlhf.backends.cuda.compiled import run_compiled
 from rlhf.backends.cuda.flash import HALF, FlashAttention
 from rlhf.backends.cuda.paged_cache import PagedCache
+from rlhf.backends.delta_rule import DeltaInputs
+from rlhf.backends.groups import Groups, suits_grouped_mm
 from rlhf.backends.layer_math import rotate_heads
 from rlhf.types import Ints
 
 T = TypeVar("T")
 _MAX_ROWS, _MAX_TOKENS = 256, 16384  # larger batches are hardly faster
+_FEW_TOKENS = 512  # for these, reading every expert's weights takes about as long as multiplying by them
 
 
 class CudaBackend(Backend):
@@ -38,6 +43,8 @@ class CudaBackend(Backend):
         possible = {
             "fp32_sums": ampere,
             "flash_attention": ampere,
+            "grouped_matmuls": generation in (9, 10),  # on the others, PyTorch loops over the groups on the host
+            "linear_attention": ampere and compiles and linear_attention.is_installed(),
             "fused_layers": compiles,
             "softmax": compiles,
             "divergences": compiles,
@@ -100,9 +107,13 @@ class CudaBackend(Backend):
 
         return result
 
-    def decode_rows(self, vocabulary: int) -> int:
-        """The logits get a sixteenth of the memory. The KV cache sets no limit, since rows pause while it is full."""
-        return min(_MAX_ROWS, _floor_power_of_two(self.total_memory() // 16 // (BYTES_PER_SAMPLED_LOGIT * vocabulary)))
+    def decode_rows(self, vocabulary: int, state_bytes: int = 0) -> int:
+        """The logits get a sixteenth of the memory, and recurrent states a sixth.
+
+        The KV cache sets no limit, since rows pause while it is full.
+        """
+        a_row = max(16 * BYTES_PER_SAMPLED_LOGIT * vocabulary, 6 * state_bytes)
+        return min(_MAX_ROWS, _floor_power_of_two(self.total_memory() // a_row))
 
     def micro_batch_tokens(self) -> int:
         return min(_MAX_TOKENS, max(2048, _floor_power_of_two(self.total_memory() >> 21)))
@@ -125,12 +136,42 @@ class CudaBackend(Backend):
         result = torch.mm(rows, weight.t(), out_dtype=dtype)
         return result if bias is None else result.add_(bias)
 
+    def grouped_matmul(self, rows: Tensor, weights: Tensor, groups: Groups, int16: bool = False) -> Tensor:
+        if self._has_grouped_kernel(rows, weights):
+            return F.grouped_mm(rows, weights, offs=groups.ends)
+        if groups.tokens > _FEW_TOKENS and not torch.cuda.is_current_stream_capturing():
+            return super().grouped_matmul(rows, weights, groups)
+        # With room for every token in every group, the shapes are fixed and nothing waits for the host.
+        padded = rows.new_zeros(groups.count * groups.tokens, rows.shape[1]).index_copy_(0, groups.padded_rows, rows)
+        return (padded.unflatten(0, (groups.count, -1)) @ weights).flatten(0, 1).index_select(0, groups.padded_rows)
+
+    def grouped_outer(self, left: Tensor, right: Tensor, groups: Groups, int16: bool = False) -> Tensor:
+        if self._has_grouped_kernel(left, right):
+            return F.grouped_mm(left.t(), right, offs=groups.ends)
+        return super().grouped_outer(left, right, groups)
+
+    def _has_grouped_kernel(self, left: Tensor, right: Tensor) -> bool:
+        return left.dtype == torch.bfloat16 and suits_grouped_mm(left, right) and self.uses("grouped_matmuls")
+
     def _sums_in_fp32(self, factor: Tensor, result: torch.dtype) -> bool:
         """cuBLAS can output its fp32 accumulators directly, which avoids rounding to 16 bits and casting back."""
         return factor.dtype in HALF and result == torch.float32 and self.uses("fp32_sums")
 
     def attention(self, rows: Sequence[Ints], first_read: Sequence[int] | None = None) -> Attend:
         return FlashAttention(rows, self)
+
+    def attention_with_sinks(self, rows: Sequence[Ints]) -> AttendWithSinks:
+        return FlashAttention(rows, self)
+
+    def delta_rule(self, inputs: DeltaInputs, lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+        if inputs.value.dtype not in HALF or not self.uses("linear_attention"):
+            return super().delta_rule(inputs, lengths)
+        bounds = np.cumsum([0, *lengths])
+        return linear_attention.scan(inputs, self.upload(bounds), torch.from_numpy(bounds))
+
+    @fast_path("linear_attention")
+    def delta_rule_step_(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
+        return linear_attention.step_(states, inputs)
 
     @fast_path("paged_cache")
     def kv_cache(self, slots: int, max_tokens: int) -> KVCache:

@@ -1,20 +1,21 @@
 """A KV cache in pages, whose decoding step has fixed shapes and is replayed as a CUDA graph."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rlhf.backends.attention import KVCache, visible
+from rlhf.backends.attention import KVCache, masked_attention, visible
 from rlhf.backends.cuda.graphs import Replay
 
 PAGE = 16  # tokens
 _KERNEL_WIDTH = 8192  # pages. The kernel reads only those in use, so one graph serves sequences of any length.
 _LEAST_WIDTH = 16  # pages, when gathering
 _GROWTH = 1.5
-_KEPT_SHARE = 1 / 16  # of GPU memory. When gathering, a larger cache is freed with its graphs, for the update.
+_KEPT_SHARE = 1 / 16  # of GPU memory. Pages or states beyond it are freed with their graphs, for the update.
 
 
 class _Batch:
@@ -23,6 +24,7 @@ class _Batch:
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
         self.table = torch.zeros(rows, width, dtype=torch.int32, device=device)
         self.positions, self.last = (torch.zeros(rows, dtype=torch.long, device=device) for _ in range(2))
+        self.is_live = torch.zeros(rows, dtype=torch.bool, device=device)
         self.replays: dict[Hashable, Replay] = {}
 
 
@@ -37,7 +39,7 @@ class PagedCache(KVCache):
     def __init__(self, device: torch.device, slots: int, max_tokens: int) -> None:
         super().__init__(device, slots, max_tokens)
         self.table = np.zeros((slots, -(-max_tokens // PAGE)), np.int64)
-        self.capacity = 1
+        self.capacity, self.state_rows = 1, _padded(slots)
         self._has_kernel = self.backend.uses("paged_attention")
         self._addresses: dict[int, Tensor] = {}  # where the kernel finds each layer's keys and values
         self._batches: dict[tuple[int, int], _Batch] = {}
@@ -47,7 +49,11 @@ class PagedCache(KVCache):
 
     def take_over(self, earlier: KVCache) -> None:
         assert isinstance(earlier, PagedCache)
+        if earlier.states and earlier.state_rows < self.state_rows:
+            return
         self.layers, self.capacity = earlier.layers, earlier.capacity
+        if earlier.states:
+            self.states, self.state_rows = earlier.states, earlier.state_rows
         self._addresses, self._batches = earlier._addresses, earlier._batches
         for pool in () if self._has_kernel else self.layers.values():
             pool.zero_()  # a NaN left by rolled-back weights would survive masking
@@ -55,7 +61,8 @@ class PagedCache(KVCache):
     def finish(self) -> bool:
         if self._has_kernel:
             self._resize(1)
-        return sum(pool.nbytes for pool in self.layers.values()) <= _KEPT_SHARE * self.backend.total_memory()
+        held = chain(self.layers.values(), *self.states.values())
+        return sum(tensor.nbytes for tensor in held) <= _KEPT_SHARE * self.backend.total_memory()
 
     def held_tokens(self) -> int:
         return PAGE * int(self._used_pages().sum())
@@ -82,6 +89,7 @@ class PagedCache(KVCache):
 
     def fork(self, pairs: list[tuple[int, int]]) -> None:
         """Shares the full pages. Each fork gets its own copy of the last, partial page, which it goes on writing."""
+        self.copy_states(pairs)
         for source, slot in pairs:
             full = self.lengths[source] // PAGE
             self.table[slot, :full], self.lengths[slot] = self.table[source, :full], self.lengths[source]
@@ -93,6 +101,7 @@ class PagedCache(KVCache):
                 pages[:, copies] = pages[:, sources]
 
     def keep(self, rows: Sequence[int]) -> None:
+        self.copy_states([(source, slot) for slot, source in enumerate(rows) if source != slot])
         kept, self.table = self.table[list(rows)], np.zeros_like(self.table)
         self.table[: len(rows)], self.lengths = kept, [self.lengths[row] for row in rows]
         self._covered, self._steps_left = [], 0
@@ -107,7 +116,7 @@ class PagedCache(KVCache):
             # Every size is captured now, so that no later iteration stops for one. The largest sets the pool's size.
             for rows in sorted(set(map(_padded, range(1, self.slots + 1))), reverse=True):
                 if kind not in (batch := self._batch_of(rows, live.table.shape[1])).replays and batch is not live:
-                    for stale in (batch.table, batch.positions, batch.last):
+                    for stale in (batch.table, batch.positions, batch.last, batch.is_live):
                         stale.zero_()
                     self._run(batch, forward, [each[:0] for each in inputs], kind)
             self._captured.add(kind)
@@ -115,12 +124,21 @@ class PagedCache(KVCache):
         self.lengths, self._steps_left = [length + 1 for length in self.lengths], self._steps_left - 1
         return outputs
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         pool = self.cache_for(layer, value)
         inputs, rest = (query.to(pool.dtype), key.to(pool.dtype), value), (self._batch.table, self.positions, scale)
         if self._has_kernel:
-            return attend_by_kernel(*inputs, self._addresses[layer], *rest, window)
-        return attend_by_gathering(*inputs, pool, *rest, window)
+            return attend_by_kernel(*inputs, self._addresses[layer], *rest, window, sinks)
+        return attend_by_gathering(*inputs, pool, *rest, window, sinks)
 
     def _run(
         self, batch: _Batch, forward: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor], kind: Hashable
@@ -130,7 +148,7 @@ class PagedCache(KVCache):
             torch.minimum(batch.positions + 1, batch.last, out=batch.positions)
             return outputs
 
-        self._batch, self.positions = batch, batch.positions
+        self._batch, self.positions, self.is_live = batch, batch.positions, batch.is_live
         if kind not in batch.replays:
             batch.replays[kind] = Replay(inputs, len(batch.table))
         others = (replay for each in self._batches.values() for replay in each.replays.values())
@@ -155,6 +173,7 @@ class PagedCache(KVCache):
         state[:count, 0], state[:count, 1] = np.minimum(self.lengths, self.max_tokens - 1), self.max_tokens - 1
         uploaded = self.backend.upload(state, torch.int32)
         batch.positions[:], batch.last[:], batch.table[:, :columns] = uploaded[:, 0], uploaded[:, 1], uploaded[:, 2:]
+        batch.is_live[:count], batch.is_live[count:] = True, False
         self._steps_left = PAGE
 
     def _used_pages(self) -> np.ndarray:
@@ -202,6 +221,7 @@ def attend_by_gathering(
     positions: Tensor,
     scale: float,
     window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The kernel's reference implementation. It writes one token for each row of `table` to `pool`, and attends."""
     places = (table[:, :, None].long() * PAGE + torch.arange(PAGE, device=table.device)).flatten(1)
@@ -215,7 +235,8 @@ def attend_by_gathering(
         )
     keys, values = pool[:, places].transpose(2, 3)
     grouped, mask = query.unflatten(1, (key.shape[1], -1)), visible(positions, places.shape[1], None)
-    return F.scaled_dot_product_attention(grouped, keys, values, mask[:, None, None], scale=scale).flatten(1, 2)
+    sinks = None if sinks is None else sinks.view(key.shape[1], -1, 1)
+    return masked_attention(grouped, keys, values, mask[:, None, None], scale, sinks).flatten(1, 2)
 
 
 def attend_by_kernel(
@@ -227,6 +248,7 @@ def attend_by_kernel(
     positions: Tensor,
     scale: float,
     window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     from rlhf.backends.cuda import paged_attention as kernels  # Triton may be missing
 
@@ -240,4 +262,4 @@ def attend_by_kernel(
     kernels.attend[heads, rows, splits](*tensors, *numbers, **sizes, **kernels.OPTIONS)
     if splits > 1:
         kernels.combine[(rows * query_heads,)](parts, log_totals, output, splits, size, sizes["COLUMNS"], num_warps=1)
-    return output
+    return output if sinks is None else output.mul_((log_totals.logsumexp(2) - sinks).sigmoid()[..., None])

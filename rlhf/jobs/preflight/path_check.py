@@ -15,7 +15,7 @@ from rlhf.config.schema import Optimizer, Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, brief
 from rlhf.models.forward.plain import PlainModel
-from rlhf.models.language_model import LanguageModel
+from rlhf.models.language_model import LanguageModel, with_routes_of
 from rlhf.models.layers.linear import drop_compute_copies
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
@@ -54,6 +54,7 @@ class Probe:
     sampling: Sampling | None = None  # None for a run that decodes nothing
     compares_distributions: bool = False
     tokens: int = CPU_TOKENS
+    _routed: list[Tokens] = field(default_factory=list)  # the batch, with the routes that its first reading took
 
     def read(self) -> Readings:
         ids, found = self.text[: self.tokens].tolist(), Readings()
@@ -61,7 +62,7 @@ class Probe:
         # Fast paths exploit uneven lengths, shared prefixes and repeated tokens, so the batch has all three.
         batch = [Tokens.of(ids[:half], ids[half:]), Tokens.of(ids[:half], ids[:half]), Tokens.of(ids[-1:], ids[:half])]
         try:
-            self._train(batch, found)
+            self._train(self._routed or batch, found)
             if self.sampling and isinstance(self.model, LanguageModel):
                 found.responses = self._sample(self.model, self.sampling, ids)
         finally:
@@ -112,6 +113,7 @@ class Probe:
             loss = (states * _slopes(states)).sum()
         else:
             prediction, distribution = self.model(batch), Distribution(self.model.vocabulary)
+            self._routed = with_routes_of(batch, prediction)
             slopes = _slopes(prediction.targets).clamp(min=0)  # with zeros, as where PPO clips
             loss, logprobs = prediction.loss(distribution, lambda chunk, rows: (chunk * slopes[rows]).sum())
             found.nats["log-probs"] = logprobs.detach().cpu()

@@ -13,7 +13,7 @@ from rlhf.config.unused import unused_keys
 from rlhf.jobs.preflight.defaults import Choice
 from rlhf.jobs.preflight.machine import memory_needs
 from rlhf.models.layers.layout import can_pack
-from rlhf.models.structure import text_config
+from rlhf.models.structure import state_bytes, text_config
 from rlhf.training import costs
 from rlhf.world import World
 
@@ -33,8 +33,9 @@ def fastest_memory(config: Config, model: PreTrainedConfig) -> Memory:
     # The sizes change the rounding, so a deterministic run takes those that every device has.
     backend = Backend(device.device) if config.train.deterministic else device
     pages = can_pack(model) and "paged_cache" not in config.fast_paths_off
+    a_row = text_config(model).vocab_size, state_bytes(model) if pages else 0
     fastest = {
-        "decode_rows": (backend if pages else Backend(device.device)).decode_rows(text_config(model).vocab_size),
+        "decode_rows": backend.decode_rows(*a_row) if pages else Backend(device.device).decode_rows(*a_row),
         "micro_batch_tokens": backend.micro_batch_tokens(),
         **dict.fromkeys(_SWITCHES, False),
     }

@@ -255,6 +255,7 @@ class RLJob(Job[Prompt]):
             memory.micro_batch_tokens,
             self.stop.poll,
             keeps_reference_logprobs=config.rl.kl_in == "loss",
+            replays_routing=config.rl.replay_routing,
             interaction=self.interaction,
             executors=executors,
         )
@@ -268,7 +269,7 @@ class RLJob(Job[Prompt]):
         else:
             log.info("No prompts are held out, so evaluation uses training prompts.")
         watched = [reward for reward in self.reward_set.rewards if reward.watched]
-        collector = replace(collector, rewards=[*collector.rewards, *watched])
+        collector = replace(collector, rewards=[*collector.rewards, *watched], replays_routing=False)
         if config.eval_sampling != config.sampling:
             # A low temperature would magnify the KL, so the KL is still measured at the training temperature.
             own = self.sampler_class(

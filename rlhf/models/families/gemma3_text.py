@@ -18,12 +18,15 @@ class _NormedBranches(FusedLayer):
         return hidden + self.post_feedforward_layernorm(self.mlp(normed), None, hidden.dtype)[1]
 
 
+def restore_embedding_scales(model: PreTrainedModel) -> None:
+    """A scale was created in the dtype that the weights loaded in, and they may have been upcast since."""
+    for module in (module for module in model.modules() if hasattr(module, "scalar_embed_scale")):
+        module.embed_scale = torch.tensor(module.scalar_embed_scale, device=module.embed_scale.device)
+
+
 def _streamline(model: PreTrainedModel) -> None:
     fuse_layers(model, kind=_NormedBranches, norm_offset=1.0)
-    # The scale was created in the dtype that the weights loaded in, and they may have been upcast since.
-    embedding = model.get_input_embeddings()
-    for module in (module for module in embedding.modules() if hasattr(module, "scalar_embed_scale")):
-        module.embed_scale = torch.tensor(module.scalar_embed_scale, device=module.embed_scale.device)
+    restore_embedding_scales(model)
 
 
 FAMILY = Family(

@@ -27,5 +27,6 @@ FAMILY = Family(
     fused_projections=lambda config: {"attn.c_attn": [config.hidden_size] * 3},
     share_heads=_shard_heads,
     transposed_weights=True,
+    quantizes=False,
     streamline=_streamline,
 )

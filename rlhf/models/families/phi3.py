@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from rlhf.models.families import Family
+from rlhf.models.families import Family, windowed_layer
 from rlhf.models.layers.fused_layers import fuse_layers
 
 
@@ -22,6 +22,7 @@ def _shard_heads(attention: Any, ranks: int) -> None:
 
 
 FAMILY = Family(
+    layer=windowed_layer,
     fused_projections=_fused_projections,
     share_heads=_shard_heads,
     mlp_inputs=("mlp.gate_up_proj",),

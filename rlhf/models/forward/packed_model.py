@@ -1,5 +1,6 @@
 """The fast path: packed sequences, a fused head, and a KV cache that is allocated once."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from rlhf.backends import backend_for, to_device
@@ -16,19 +17,32 @@ from rlhf.backends.attention import KVCache
 from rlhf.data.batching import by_token_budget
 from rlhf.models.families import family_of
 from rlhf.models.forward.plain import PlainDecoder
-from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
-from rlhf.models.layers.head import FusedHead, OwnLogits
-from rlhf.models.layers.layout import ATTENTION, Packed, enable_packing, rotary_settings, run_body
+from rlhf.models.language_model import Decoder, LanguageModel, inputs_of, prediction_of
+from rlhf.models.layers.head import FusedHead, OwnLogits, fused_head
+from rlhf.models.layers.layout import ATTENTION, Packed, can_pack, enable_packing, rotary_settings, run_body
 from rlhf.models.layers.linear import compute_copies
-from rlhf.models.structure import key_width, text_body, text_config
+from rlhf.models.layers.logit_transform import LogitTransform, observed_transform
+from rlhf.models.layers.routing import Routing
+from rlhf.models.layers.skipped_rows import skipping_layer
+from rlhf.models.prediction import Prediction
+from rlhf.models.structure import layer_kinds, state_bytes, text_body, text_config
 from rlhf.types import Ints, Tokens
 
 PREFILL_TOKENS = 2048
 
 Past = dict[int, Tensor]  # the result of `KVCache.read`
+Routes = Callable[[], Ints]  # waits for the routes of a row's prefilled tokens
 
 # Each model's last cache and its tensors' addresses. It is stored here so that copying a model does not copy it.
 _finished: WeakKeyDictionary[nn.Module, tuple[KVCache, list[Hashable]]] = WeakKeyDictionary()
+
+
+def logit_transform(config: PreTrainedConfig) -> LogitTransform | None:
+    """Returns None if only the model itself can compute its logits."""
+    if not can_pack(config):
+        return observed_transform(config)
+    family, text = family_of(config), text_config(config)
+    return LogitTransform(family.logit_scale(text), family.logit_cap(text))
 
 
 class PackedModel(LanguageModel):
@@ -36,37 +50,53 @@ class PackedModel(LanguageModel):
         super().__init__(model)
         enable_packing(model, attention_dtype)
         self.attention_dtype = attention_dtype
-        head = model.get_output_embeddings()
-        self.logit_cap = family_of(model.config).logit_cap(text_config(model.config))
-        fuses = isinstance(head, nn.Linear) and not self.logit_cap  # a head with an adapter is no `nn.Linear`
-        self.head = FusedHead(head, dtype) if fuses else OwnLogits(head.out_features)
+        head, self.transform = model.get_output_embeddings(), logit_transform(model.config) or LogitTransform()
+        self.head = fused_head(head, dtype, self.transform) or OwnLogits(head.out_features)
 
     def features(self, hidden: Tensor) -> Tensor:
         if isinstance(self.head, FusedHead):
             return hidden
-        logits = self.model.get_output_embeddings()(hidden)
-        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
+        return self.transform(self.model.get_output_embeddings()(hidden))
 
-    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-        hidden = packed_states(self.model, [inputs_of(t) for t in batch], [t.targets - 1 for t in batch])
-        return hidden, self.features(hidden)
+    def read(self, batch: Sequence[Tokens]) -> Prediction:
+        routes = [tokens.routes for tokens in batch if tokens.routes is not None]
+        sequences, positions = [inputs_of(t) for t in batch], [t.targets - 1 for t in batch]
+        layout, rows = _layout(self.model, sequences, positions, routes if len(routes) == len(batch) else ())
+        hidden = run_body(self.model, layout.ids, layout).index_select(0, rows)
+        prediction = prediction_of(batch, hidden, self.features(hidden), self.head)
+        if layout.routing.chosen:
+            rerouted = layout.routing.rerouted()
+            prediction.routing, prediction.rerouted = layout.routing, None if rerouted is None else rerouted[rows]
+        return prediction
+
+    @property
+    def bytes_per_row(self) -> int:
+        return state_bytes(self.model.config)
 
     def bytes_per_token(self, with_states: bool) -> int:
-        config = text_config(self.model.config)
-        cached = 2 * config.num_hidden_layers * key_width(config) * (self.attention_dtype or self.model.dtype).itemsize
-        return cached + (8 * config.hidden_size if with_states else 0)
+        keys = sum(layer.kv_width for layer in layer_kinds(self.model.config))
+        cached = 2 * keys * (self.attention_dtype or self.model.dtype).itemsize
+        return cached + (8 * text_config(self.model.config).hidden_size if with_states else 0)
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
         longrope = rotary_settings(self.model.config, "longrope")
         if any(max_tokens > settings["original_max_position_embeddings"] for settings in longrope):
-            return _LongRopeDecoder(self.model, rows)
+            return _LongRopeDecoder(self, rows)
         return CachedDecoder(self, rows, max_tokens)
 
 
 def packed_states(model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints]) -> Tensor:
     """Returns the last hidden states at the given positions of each sequence."""
-    layout = Packed(sequences, model.device, positions, text_config(model.config).num_hidden_layers - 1)
-    return run_body(model, layout.ids, layout).index_select(0, to_device(layout.rows_at(positions), model.device))
+    layout, rows = _layout(model, sequences, positions)
+    return run_body(model, layout.ids, layout).index_select(0, rows)
+
+
+def _layout(
+    model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints], routes: Sequence[Ints] = ()
+) -> tuple[Packed, Tensor]:
+    """Returns the layout, and the rows of the given positions."""
+    layout = Packed(sequences, model.device, positions, skipping_layer(model), routes)
+    return layout, to_device(layout.rows_at(positions), model.device)
 
 
 class CachedDecoder:
@@ -76,6 +106,7 @@ class CachedDecoder:
         self.model, self.head, self.features = language_model.model, language_model.head, language_model.features
         self.cache = backend_for(language_model.device).kv_cache(slots, max_tokens)
         self._owner = language_model
+        self._routes: dict[int, Routes] = {}  # by slot, until `take_routes`
         earlier, addresses = _finished.pop(language_model, (None, None))
         if earlier and addresses == self._addresses():
             self.cache.take_over(earlier)
@@ -86,7 +117,8 @@ class CachedDecoder:
 
     def add(self, prompts: Sequence[Sequence[int]]) -> None:
         first_slot: dict[tuple[int, ...], int] = {}
-        forks = []
+        forks, first = [], len(self.cache.lengths)
+        self.cache.clear_states(slice(first, first + len(prompts)))  # a prompt of one token is not prefilled
         for prompt in prompts:
             slot = len(self.cache.lengths)
             source = first_slot.setdefault(tuple(prompt[:-1]), slot) if len(prompt) > 1 else slot
@@ -96,9 +128,10 @@ class CachedDecoder:
         distinct = list(first_slot)
         for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
             prefixes = [distinct[index] for index in group]
-            prefill = _Prefill(self, prefixes, [first_slot[prefix] for prefix in prefixes])
-            run_body(self.model, prefill.ids, prefill)
+            slots = [first_slot[prefix] for prefix in prefixes]
+            self._prefill(_Prefill(self, prefixes, slots), slots)
         self.cache.fork(forks)
+        self._routes |= {slot: self._routes[source] for source, slot in forks if source in self._routes}
 
     def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past]) -> None:
         """Like `add`, for contexts whose prefix is cached in `pasts`. Only the rest passes through the model."""
@@ -107,21 +140,29 @@ class CachedDecoder:
         unread = [context[past[0].shape[1] : -1] for context, past in zip(contexts, pasts, strict=True)]
         for group in by_token_budget([len(context) for context in contexts], 4 * PREFILL_TOKENS):
             layout = _Resumption(self.cache, {first + index: (pasts[index], unread[index]) for index in group})
-            run_body(self.model, layout.ids, layout)
+            self._prefill(layout, [first + index for index in group])
+
+    def take_routes(self) -> dict[int, Routes]:
+        """Returns the routes of the slots that were prefilled since the last call, if the model has experts."""
+        routes, self._routes = self._routes, {}
+        return routes
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         self._check(tokens, may_overrun=False)
-        hidden, logits = self.cache.step(self._forward, tokens)
+        hidden, logits, *_ = self.cache.step(self._forward, tokens)
         return hidden, logits.float()
 
     def step_and_choose(
         self, choose: Callable[..., tuple[Tensor, ...]], tokens: Tensor, *extras: Tensor
     ) -> tuple[Tensor, ...]:
-        """Like `step`, with `choose(logits, *extras)` in the same graph. Equal `choose`s must give equal results."""
+        """Like `step`, with `choose(logits, *extras)` in the same graph. Equal `choose`s must give equal results.
+
+        If the model has experts, the tokens' routes come last.
+        """
 
         def forward(tokens: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
-            hidden, logits = self._forward(tokens)
-            return hidden, *choose(logits, *extras)
+            hidden, logits, *routes = self._forward(tokens)
+            return hidden, *choose(logits, *extras), *routes
 
         self._check(tokens, self.cache.overruns)
         return self.cache.step(forward, tokens, *extras, kind=choose)
@@ -148,23 +189,45 @@ class CachedDecoder:
         if len(lengths) > cache.slots or (max(lengths) >= cache.width and not may_overrun):
             raise IndexError(f"The cache has room for {cache.slots} sequences of {cache.width} tokens.")
 
-    def _forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def _prefill(self, layout: "_Prefill | _Resumption", slots: list[int]) -> None:
+        run_body(self.model, layout.ids, layout)
+        if layout.routing.chosen:
+            routes = functools.cache(layout.routing.download())
+            self._routes |= {slot: functools.partial(lambda i: routes()[i], i) for i, slot in enumerate(slots)}
+
+    def _forward(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        self.cache.routing = routing = Routing()
         hidden = run_body(self.model, tokens, self.cache)
-        return hidden, self.head(self.features(hidden))
+        return hidden, self.head(self.features(hidden)), *([routing.routes()] if routing.chosen else [])
 
 
 class _Prefill(Packed):
     def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
         reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is needed, but the last layer needs a row
-        device, last_layer = decoder.model.device, text_config(decoder.model.config).num_hidden_layers - 1
+        device, last_layer = decoder.model.device, skipping_layer(decoder.model)
         super().__init__([np.array(prefix) for prefix in prefixes], device, reads, last_layer)
-        self.cache = decoder.cache
+        self.cache, self.own_slots = decoder.cache, slots
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
         self.sources = to_device(np.concatenate(self.rows), device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         self.cache.write(layer, self.slots, *(tensor[self.sources] for tensor in (self.positions, key, value)))
-        return super().attend(layer, query, key, value, scale, window)
+        return super().attend(layer, query, key, value, scale, window, sinks)
+
+    def keep_states(self, layer: int, states: Callable[[], Sequence[Tensor]]) -> None:
+        found, slots = states(), self.cache.backend.upload(self.own_slots)
+        stored = self.cache.states_for(layer, [each.shape[1:] for each in found], [each.dtype for each in found])
+        for state, new in zip(stored, found, strict=True):
+            state[slots] = new
 
 
 class _Resumption:
@@ -179,20 +242,33 @@ class _Resumption:
         self.ids = upload(np.concatenate([ids for _, ids in by_slot.values()]))
         self.positions, self.new_rows = upload(positions[is_new]), upload(np.flatnonzero(is_new))
         self.places = upload(np.repeat(list(by_slot), lengths)), upload(positions)
-        self._attend = cache.backend.attention(np.split(np.arange(len(positions)), lengths.cumsum()[:-1]), known)
+        self.routing = Routing(np.split(np.arange(sum(self.counts)), np.cumsum(self.counts)[:-1]))
+        rows = np.split(np.arange(len(positions)), lengths.cumsum()[:-1])
+        self._attend = cache.backend.attention(rows, known)
+        self._with_sinks = functools.cache(lambda: cache.backend.attention_with_sinks(rows))
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         added = torch.stack([key.to(value.dtype), value]).split(self.counts, 1)
         keys, values = torch.cat([t for past, kv in zip(self.pasts, added, strict=True) for t in (past[layer], kv)], 1)
         self.cache.write(layer, *self.places, keys, values)
         queries = values.new_zeros(len(values), *query.shape[1:]).index_copy_(0, self.new_rows, query.to(value.dtype))
-        return self._attend(queries, keys, values, scale, window)[self.new_rows]
+        inputs = queries, keys, values, scale, window
+        return (self._attend(*inputs) if sinks is None else self._with_sinks()(*inputs, sinks))[self.new_rows]
 
 
 class _LongRopeDecoder(PlainDecoder):
     """Past a certain length, LongRoPE changes the frequencies of the entire batch, so rows cannot join or leave it."""
 
-    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, Tensor, ModelOutput]:
         text_body(self.model).set_attn_implementation("sdpa")
         try:
             return super().run(options)

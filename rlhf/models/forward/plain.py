@@ -1,4 +1,4 @@
-"""The plain path, for any other causal model: padding, and the model's own attention, cache and logits."""
+"""The plain path, for any other causal model: padding, and the model's own attention and cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from rlhf.backends import to_device
 from rlhf.models.families import family_of
-from rlhf.models.language_model import Decoder, LanguageModel, inputs_of
-from rlhf.models.layers.head import OwnLogits
+from rlhf.models.language_model import Decoder, LanguageModel, inputs_of, prediction_of
+from rlhf.models.layers.head import FusedHead, OwnLogits, fused_head
+from rlhf.models.layers.logit_transform import observed_transform
+from rlhf.models.prediction import Prediction
 from rlhf.models.structure import text_config
 from rlhf.types import Ints, Tokens
 
@@ -36,30 +38,51 @@ def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
     return states.flatten(0, 1).index_select(0, to_device(flat, states.device))
 
 
-class PlainModel(LanguageModel):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
-        self.head = OwnLogits(len(model.get_input_embeddings().weight))
+def run_padded(language_model: LanguageModel, **inputs: object) -> tuple[Tensor, Tensor, ModelOutput]:
+    """Returns the hidden states and the head's features, both [sequences, length, size], and the model's output."""
+    model, seen = language_model.model, []
+    if not isinstance(language_model.head, FusedHead):
+        output = model(**inputs | {"output_hidden_states": True})
+        return output.hidden_states[-1], output.logits, output
 
-    def read(self, batch: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+    def divert(head: nn.Module, given: tuple[Tensor]) -> Tensor:
+        """Takes the input of the model's own head, and leaves that head no position to compute."""
+        seen.append(given[0])
+        return given[0].detach()[:, :0].to(language_model.head.weight.dtype)
+
+    with model.get_output_embeddings().register_forward_pre_hook(divert, prepend=True):
+        output = model(**inputs)
+    return seen[0], seen[0], output
+
+
+class PlainModel(LanguageModel):
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        super().__init__(model)
+        fused = fused_head(model.get_output_embeddings(), dtype, observed_transform(model.config))
+        self.head = fused or OwnLogits(len(model.get_input_embeddings().weight))
+
+    def read(self, batch: Sequence[Tokens]) -> Prediction:
         ids, mask = pad([inputs_of(tokens) for tokens in batch], self.device)
-        output = self.model(input_ids=ids, attention_mask=mask, use_cache=False, output_hidden_states=True)
+        hidden, features, _ = run_padded(self, input_ids=ids, attention_mask=mask, use_cache=False)
         positions = [tokens.targets - 1 for tokens in batch]
-        return select(output.hidden_states[-1], positions), select(output.logits, positions)
+        selected = select(hidden, positions)
+        return prediction_of(
+            batch, selected, selected if features is hidden else select(features, positions), self.head
+        )
 
     def decoder(self, rows: int, max_tokens: int) -> Decoder:
         if family_of(self.model.config).has_batch_cache:
-            return PlainDecoder(self.model, rows)
+            return PlainDecoder(self, rows)
         return UncachedDecoder(self, rows)
 
 
 class PlainDecoder:
     """Uses static batching, which suits every kind of cache: finished rows keep running until all have finished."""
 
-    def __init__(self, model: PreTrainedModel, slots: int) -> None:
-        self.model, self.slots = model, slots
+    def __init__(self, language_model: LanguageModel, slots: int) -> None:
+        self.language_model, self.model, self.slots = language_model, language_model.model, slots
         self.live: list[int] = []
-        self.arguments = inspect.signature(model.forward).parameters
+        self.arguments = inspect.signature(self.model.forward).parameters
         self.cache_name = next(
             (name for name in ("cache", "cache_params") if name in self.arguments), "past_key_values"
         )
@@ -75,12 +98,12 @@ class PlainDecoder:
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         live = to_device(self.live, tokens.device)
         self.ids[live, -1] = tokens
-        hidden, output = self.run({self.cache_name: self.cache, "use_cache": True, "output_hidden_states": True})
+        hidden, features, output = self.run({self.cache_name: self.cache, "use_cache": True})
         self.cache = getattr(output, self.cache_name)
         self.ids = self.ids[:, -1:].clone()
-        return hidden[live, -1], output.logits[live, -1].float()
+        return hidden[live, -1], self.language_model.head(features[live, -1]).float()
 
-    def run(self, options: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+    def run(self, options: dict[str, Any]) -> tuple[Tensor, Tensor, ModelOutput]:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         options |= {name: value for name, value in optional.items() if name in self.arguments}
@@ -90,9 +113,9 @@ class PlainDecoder:
         inputs = self.model.prepare_inputs_for_generation(
             self.ids, attention_mask=self.mask, is_first_iteration=self.cache is None, **options
         )
-        output = self.model(**inputs)
+        found = run_padded(self.language_model, **inputs)
         self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], 1)
-        return output.hidden_states[-1], output
+        return found
 
     def keep(self, rows: Sequence[int]) -> None:
         self.live = [self.live[row] for row in rows]
@@ -115,8 +138,8 @@ class UncachedDecoder:
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         for sequence, token in zip(self.sequences, tokens.tolist(), strict=True):
             sequence.append(token)
-        hidden, logits = self.model.read([Tokens.of(sequence, [0]) for sequence in self.sequences])
-        return hidden, logits.float()
+        prediction = self.model([Tokens.of(sequence, [0]) for sequence in self.sequences])
+        return prediction.hidden, prediction.head(prediction.features).float()
 
     def keep(self, rows: Sequence[int]) -> None:
         self.sequences = [self.sequences[row] for row in rows]

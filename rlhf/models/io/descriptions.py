@@ -28,7 +28,7 @@ from rlhf.errors import InputError, brief
 from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice, refusing_damaged
 from rlhf.models.io.prompting import set_template_defaults
 from rlhf.models.io.trained import Trained, chat_format_of
-from rlhf.models.structure import text_config
+from rlhf.models.structure import language_model_loader, text_config
 from rlhf.resources import tolerating
 
 log = logging.getLogger(__name__)
@@ -95,8 +95,7 @@ class Description:
 
     def loader(self, scores: bool) -> str:
         """Returns the name of the transformers Auto class that loads the trained model."""
-        generator = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
-        return "AutoModelForSequenceClassification" if scores else generator
+        return "AutoModelForSequenceClassification" if scores else language_model_loader(self.config)
 
     def processor_files(self) -> list[Path]:
         """Returns the processor files that a multimodal model has beside its tokenizer."""

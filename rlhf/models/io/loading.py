@@ -23,6 +23,7 @@ from rlhf.models.forward.seq2seq import Seq2SeqModel
 from rlhf.models.io.descriptions import Description, optional_file
 from rlhf.models.io.trained import Trained
 from rlhf.models.language_model import LanguageModel
+from rlhf.models.layers.experts import group_experts
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import use_kernels
 from rlhf.models.layers.quantization import import_peft
@@ -43,6 +44,8 @@ def check_family(description: Description, scores: bool) -> None:
         families, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "sequence classifier"
     elif config.is_encoder_decoder:
         families, kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, "text-to-text model"
+    elif description.loader(scores) == "AutoModelForImageTextToText":
+        return
     else:
         families, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "causal language model"
     if type(config) not in families:
@@ -103,17 +106,20 @@ def load_classifier(
 
 
 def as_language_model(model: PreTrainedModel, precision: Precision) -> LanguageModel:
-    use_kernels(model, precision.dtype, precision.weight_dtype)
-    if model.config.is_encoder_decoder:
-        return Seq2SeqModel(model)
-    return (
-        PackedModel(model, precision.dtype, precision.attention_dtype) if can_pack(model.config) else PlainModel(model)
-    )
+    _use_precision(model, precision)
+    if can_pack(model.config):
+        return PackedModel(model, precision.dtype, precision.attention_dtype)
+    return (Seq2SeqModel if model.config.is_encoder_decoder else PlainModel)(model, precision.dtype)
 
 
 def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel:
-    use_kernels(model, precision.dtype, precision.weight_dtype)
+    _use_precision(model, precision)
     return ScalarModel(model, precision.attention_dtype)
+
+
+def _use_precision(model: PreTrainedModel, precision: Precision) -> None:
+    use_kernels(model, precision.dtype, precision.weight_dtype)
+    group_experts(model.base_model, precision.dtype)
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:

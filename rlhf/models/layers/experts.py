@@ -1,41 +1,181 @@
-"""The load-balancing loss for a mixture of experts (Fedus et al. 2021, equations 4 to 6)."""
+"""Routed experts as grouped matmuls over tokens that are sorted by expert, with their LoRA adapters.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+transformers has such a forward pass too, but it needs the weights in the activations' dtype, and peft then adds the
+adapters to a copy of every expert's weights at each call.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from rlhf.models.structure import text_body, text_config
+from rlhf.backends import backend_for, layer_math
+from rlhf.backends.groups import Groups
+from rlhf.backends.modules import FunctionCtx, mix_in
+from rlhf.models.layers.fused_layers import Gate
+from rlhf.models.layers.linear import ComputeCopy
+from rlhf.models.layers.quantization import expert_weights
+from rlhf.models.structure import expert_stacks
 
-
-def balancing_coef(config: PreTrainedConfig) -> float:
-    """Returns the loss's coefficient, which is 0 unless the model's config turns the loss on."""
-    config = text_config(config)
-    if not getattr(config, "output_router_logits", False) or not hasattr(config, "num_experts_per_tok"):
-        return 0.0
-    return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0.0)
-
-
-def balancing_loss(router_logits: Sequence[Tensor], mask: Tensor, chosen: int) -> Tensor:
-    """Takes each layer's router logits [positions, experts] and a padding mask. Even routing gives `chosen`."""
-    probabilities = torch.stack([layer.flatten(0, -2) for layer in router_logits]).float().softmax(-1)
-    picks = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(chosen).indices, 1.0)
-    weights = mask.reshape(-1, 1) / (mask.sum() * len(router_logits))
-    return probabilities.shape[-1] * (picks * weights).sum((0, 1)) @ (probabilities * weights).sum((0, 1))
+_RANK_MULTIPLE = 8  # PyTorch's grouped matmul needs rows of a multiple of 16 bytes
 
 
-@contextmanager
-def recording_balance(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Records the balancing loss of each forward pass of `model`. transformers does not compute it for classifiers."""
-    chosen = text_config(model.config).num_experts_per_tok
-    masks: list[Tensor] = []
-    losses: list[Tensor] = []
-    with (
-        model.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True),
-        text_body(model).register_forward_hook(
-            lambda _, __, output: losses.append(balancing_loss(output.router_logits, masks.pop(), chosen))
-        ),
-    ):
-        yield losses
+class Adapter(NamedTuple):
+    """peft's factors, which hold all the experts."""
+
+    down: Tensor  # [experts * rank, in]
+    up: Tensor  # [out, rank * experts]
+    scale: float
+
+    def by_expert(self, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Returns [experts, rank, in] and [experts, out, rank]."""
+        down, up = self.down.unflatten(0, (experts, -1)), self.up.t().unflatten(0, (-1, experts)).transpose(0, 1)
+        if padding := -down.shape[1] % _RANK_MULTIPLE:
+            down, up = (F.pad(factor, (0, 0, 0, padding)) for factor in (down, up))
+        return down.to(dtype), up.contiguous().to(dtype).mT
+
+
+class Stack(nn.Module):
+    """Holds the compute copy of one projection of all the experts. The parameter stays where transformers put it."""
+
+    def __init__(self, experts: nn.Module, name: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.name, self.compute_copy = name, ComputeCopy(dtype)
+        self._members = experts._parameters  # a reference to the module would be a cycle, and delay freeing the model
+
+    @property
+    def weight(self) -> Any:
+        return self._members[self.name]
+
+    def matrix(self) -> Tensor:
+        return self.compute_copy.of(self.weight)
+
+
+class GroupedExperts(nn.Module):
+    stacks: Any
+    config: Any
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool
+    act_fn: Callable[[Tensor], Tensor]
+    _apply_gate: Callable[[Tensor], Tensor]
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        adapters: Mapping[str, Adapter] | None = None,
+    ) -> Tensor:
+        (up, down), adapters = self.stacks.values(), adapters or {}
+        groups, dtype = Groups(top_k_index, len(up.weight)), up.compute_copy.dtype
+        inner = self._project(up, _Spread.apply(hidden_states, groups, dtype), groups, adapters.get(up.name))
+        if self.has_bias:
+            inner = inner + getattr(self, f"{up.name}_bias").index_select(0, groups.ids)
+        # The weights go in here, since the rows are narrower than after the second projection.
+        inner = self._activated(inner) * top_k_weights.flatten().index_select(0, groups.order)[:, None]
+        output = _Sum.apply(self._project(down, inner.to(dtype), groups, adapters.get(down.name)), groups)
+        if self.has_bias:
+            shares = output.new_zeros(len(output), groups.count).scatter(1, top_k_index, top_k_weights.float())
+            output = output + shares @ getattr(self, f"{down.name}_bias").float()
+        return output.to(hidden_states.dtype)
+
+    def _project(self, stack: Stack, rows: Tensor, groups: Groups, adapter: Adapter | None) -> Tensor:
+        def matrices() -> Tensor:
+            is_quantized = not stack.weight.is_floating_point()
+            stored = expert_weights(self, stack.name, rows.dtype) if is_quantized else stack.matrix()
+            return stored.mT if self.is_transposed else stored
+
+        weight = stack.weight.mT if self.is_transposed else stack.weight
+        output = _GroupedMatmul.apply(rows, weight, groups, matrices, stack.compute_copy.int16)
+        if adapter is None:
+            return output
+        down, up = adapter.by_expert(groups.count, rows.dtype)
+        update = _GroupedMatmul.apply(_GroupedMatmul.apply(rows, down, groups) * adapter.scale, up, groups)
+        return output.float().add_(update)  # in 16 bits, a small update would round away
+
+    def _activated(self, inner: Tensor) -> Tensor:
+        if not self.has_gate:
+            return self.act_fn(inner)
+        activation = getattr(self.config, "hidden_activation", None) or getattr(self.config, "hidden_act", None)
+        if self._apply_gate.__name__ == "_default_apply_gate" and activation in layer_math.GATES:
+            return Gate.apply(inner, activation)
+        return self._apply_gate(inner)
+
+
+class _PassesAdapter(nn.Module):
+    """Goes over peft's wrapper of one stacked parameter, and hands its factors to the experts."""
+
+    base_layer: nn.Module
+    parameter_name: str
+    active_adapters: list[str]
+    lora_A: Any
+    lora_B: Any
+    scaling: dict[str, float]
+
+    def forward(self, *inputs: Tensor, adapters: Mapping[str, Adapter] | None = None, **named: Tensor) -> Tensor:
+        (name,) = self.active_adapters
+        own = Adapter(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
+        return self.base_layer(*inputs, **named, adapters={**(adapters or {}), self.parameter_name: own})
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """`weight` is [experts, out, in]. `matrices` may give it in another form, which is then not saved."""
+
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx,
+        rows: Tensor,
+        weight: Tensor,
+        groups: Groups,
+        matrices: Callable[[], Tensor] | None = None,
+        int16: bool = False,
+    ) -> Tensor:
+        ctx.groups, ctx.matrices, ctx.int16 = groups, matrices, int16
+        ctx.save_for_backward(rows if weight.requires_grad else None, None if matrices else weight)
+        return backend_for(rows.device).grouped_matmul(rows, (matrices() if matrices else weight).mT, groups, int16)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), backend, options = ctx.saved_tensors, backend_for(gradient.device), (ctx.groups, ctx.int16)
+        gradient, grad_rows, grad_weight = gradient.contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            grad_rows = backend.grouped_matmul(gradient, ctx.matrices() if ctx.matrices else weight, *options)
+        if ctx.needs_input_grad[1]:
+            grad_weight = backend.grouped_outer(gradient, rows, *options)
+        return (grad_rows, grad_weight, None, None, None)[: len(ctx.needs_input_grad)]
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, hidden: Tensor, groups: Groups, dtype: torch.dtype) -> Tensor:
+        ctx.groups = groups
+        return groups.spread(hidden.to(dtype))
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.groups.summed(gradient), None, None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, rows: Tensor, groups: Groups) -> Tensor:
+        ctx.groups, ctx.dtype = groups, rows.dtype
+        return groups.summed(rows)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.groups.spread(gradient.to(ctx.dtype)), None
+
+
+def group_experts(body: nn.Module, dtype: torch.dtype) -> None:
+    """Makes the experts multiply in `dtype`. Call it again after adding adapters."""
+    for name, module in list(body.named_modules()):
+        if stacks := expert_stacks(module):
+            experts = mix_in(body, name, GroupedExperts)
+            experts.stacks = nn.ModuleDict({each: Stack(experts, each, dtype) for each in stacks})
+        elif hasattr(module, "parameter_name") and module.parameter_name in expert_stacks(module.get_base_layer()):
+            mix_in(body, name, _PassesAdapter)

@@ -3,7 +3,6 @@
 The residual stream keeps the weights' dtype, and everything between two norms has attention's.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.backends import backend_for, layer_math
-from rlhf.backends.modules import FunctionCtx
+from rlhf.backends.modules import FunctionCtx, mix_in
 from rlhf.models.layers.layout import Layout
 from rlhf.models.layers.projections import project
-from rlhf.models.structure import text_body
+from rlhf.models.structure import layer_kinds, text_body
 
 
 class FusedNorm(nn.Module):
@@ -39,21 +38,27 @@ class FusedAttention(nn.Module):
     num_key_value_groups: int
     scaling: float
     window: int | None
-    attention_dtype: torch.dtype | None
+    repeats_angles: bool  # whether the RoPE tables hold each angle twice
+    head_norms: tuple[str, ...] = ("q_norm", "k_norm")  # if it has them
 
     def forward(
         self, hidden_states: Tensor, *args: object, layout: Layout | None = None, **options: Any
     ) -> tuple[Tensor, None]:
         if layout is None:
             return super().forward(hidden_states, *args, **options)
-        heads = _project(self, 0, hidden_states.squeeze(0)).unflatten(1, (-1, self.head_dim))
-        cos, sin = (table[0, :, None, : table.shape[2] // 2] for table in options["position_embeddings"])
-        norms: list[Any] = [getattr(self, name) for name in ("q_norm", "k_norm") if name in self._modules]
+        tables = options["position_embeddings"]
+        cos, sin = (table[0, :, None, : table.shape[2] // (1 + self.repeats_angles)] for table in tables)
+        mixed = self.mix(_project(self, 0, hidden_states.squeeze(0)), layout, cos, sin)
+        return _project(self, 1, mixed)[None], None
+
+    def mix(self, projected: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:
+        """Does everything between the two matmuls. `projected` holds each token's queries, keys and values."""
+        heads, sinks = projected.unflatten(1, (-1, self.head_dim)), self._parameters.get("sinks")
+        norms: list[Any] = [getattr(self, name) for name in self.head_norms if name in self._modules]
         weights = [norm(None) if norm._forward_pre_hooks else norm.weight for norm in norms] or [None, None]
         constants = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
         query, key, value = _SplitHeads.apply(heads, cos, sin, *weights, self.num_key_value_groups, constants)
-        mixed = layout.attend(self.layer_idx, query, key, value, self.scaling, self.window)
-        return _project(self, 1, mixed.flatten(1))[None], None
+        return layout.attend(self.layer_idx, query, key, value, self.scaling, self.window, sinks).flatten(1)
 
 
 class FusedMlp(nn.Module):
@@ -61,7 +66,7 @@ class FusedMlp(nn.Module):
     activation: str
 
     def forward(self, hidden: Tensor) -> Tensor:
-        inner = _Gate.apply(_project(self, 0, hidden.reshape(-1, hidden.shape[-1])), self.activation)
+        inner = Gate.apply(_project(self, 0, hidden.reshape(-1, hidden.shape[-1])), self.activation)
         return _project(self, 1, inner).view(hidden.shape)
 
 
@@ -70,19 +75,26 @@ class FusedLayer(nn.Module):
     self_attn: FusedAttention
     post_attention_layernorm: FusedNorm
     mlp: nn.Module
+    attention_dtype: torch.dtype | None
 
     def forward(self, hidden_states: Tensor, *args: object, **options: Any) -> Tensor:
         if "layout" not in options:
             return super().forward(hidden_states, *args, **options)
-        dtype = self.self_attn.attention_dtype or hidden_states.dtype
-        hidden, normed = self.input_layernorm(hidden_states, None, dtype)
-        return self.after_attention(hidden, self.self_attn(hidden_states=normed, **options)[0])
+        return self.packed(hidden_states, options)
+
+    def packed(self, hidden: Tensor, options: dict[str, Any]) -> Tensor:
+        hidden, normed = self.input_layernorm(hidden, None, self.attention_dtype or hidden.dtype)
+        return self.after_attention(hidden, self.attend(normed, options))
+
+    def attend(self, normed: Tensor, options: dict[str, Any]) -> Tensor:
+        return self.self_attn(hidden_states=normed, **options)[0]
 
     def after_attention(self, hidden: Tensor, mixed: Tensor) -> Tensor:
         hidden, normed = self.post_attention_layernorm(hidden, mixed, self.mlp_dtype(hidden, mixed))
         return hidden + self.mlp(normed)
 
     def mlp_dtype(self, hidden: Tensor, mixed: Tensor) -> torch.dtype:
+        """A router needs the precision of the residual stream."""
         return mixed.dtype if isinstance(self.mlp, FusedMlp) else hidden.dtype
 
 
@@ -148,7 +160,7 @@ class _SplitHeads(torch.autograd.Function):
         return grad_heads, None, None, *grad_weights, None, None
 
 
-class _Gate(torch.autograd.Function):
+class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, inputs: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(inputs)
@@ -165,33 +177,28 @@ def fuse_layers(
     window: Callable[[nn.Module], int | None] = lambda attention: getattr(attention, "sliding_window", None),
     kind: type[FusedLayer] = FusedLayer,
     norm_offset: float = 0.0,
+    attention: type[FusedAttention] = FusedAttention,
+    repeats_angles: bool = True,
 ) -> None:
     """`window` takes a layer's attention module, and returns its sliding window."""
     if not backend_for().is_launch_bound:
         return
     body = text_body(model)
     activation = getattr(body.config, "hidden_activation", None) or body.config.hidden_act
-    for name, module in list(body.named_modules()):
-        if type(module).__name__.endswith("RMSNorm"):
-            _replace(body, name, FusedNorm, eps=body.config.rms_norm_eps, offset=norm_offset)
-    for index, layer in enumerate(body.layers):
-        inputs = ("qkv_proj",) if hasattr(layer.self_attn, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
-        _replace(layer, "self_attn", FusedAttention, projections=(inputs, ("o_proj",)), window=window(layer.self_attn))
-        if activation in layer_math.GATES:
+    fuse_norms(model, norm_offset)
+    for index, (layer, described) in enumerate(zip(body.layers, layer_kinds(model.config), strict=False)):
+        if described.mixer != "linear":
+            inputs = ("qkv_proj",) if hasattr(layer.self_attn, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
+            settings = {"window": window(layer.self_attn), "repeats_angles": repeats_angles}
+            mix_in(layer, "self_attn", attention, projections=(inputs, ("o_proj",)), **settings)
+        if described.mlp == "dense" and activation in layer_math.GATES:
             gates = ("gate_up_proj",) if hasattr(layer.mlp, "gate_up_proj") else ("gate_proj", "up_proj")
-            _replace(layer, "mlp", FusedMlp, projections=(gates, ("down_proj",)), activation=activation)
-        _replace(body.layers, str(index), kind)
+            mix_in(layer, "mlp", FusedMlp, projections=(gates, ("down_proj",)), activation=activation)
+        mix_in(body.layers, str(index), kind)
 
 
-def _replace(parent: nn.Module, name: str, ours: type[nn.Module], **attributes: object) -> None:
-    """The new module has the old one's state, and its class as a base, for the calls that are not packed."""
-    if not isinstance(old := parent.get_submodule(name), ours):
-        vars(new := object.__new__(_mixed(ours, type(old)))).update(vars(old), **attributes)
-        if isinstance(wrapper := old.forward, functools.partial) and wrapper.args == (old,):  # gradient checkpointing
-            new.forward = functools.partial(wrapper.func, new)
-        parent.set_submodule(name, new)
-
-
-_mixed: Callable[[type, type], type[nn.Module]] = functools.cache(
-    lambda ours, theirs: type(f"Fused{theirs.__name__}", (ours, theirs), {})
-)
+def fuse_norms(model: PreTrainedModel, offset: float = 0.0) -> None:
+    body = text_body(model)
+    for name, module in list(body.named_modules()) if backend_for().is_launch_bound else ():
+        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
+            mix_in(body, name, FusedNorm, eps=body.config.rms_norm_eps, offset=offset)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rlhf.backends import backend_for
 from rlhf.backends.modules import FunctionCtx
 from rlhf.models.layers.linear import ComputeCopy
+from rlhf.models.layers.logit_transform import LogitTransform
 from rlhf.world import is_sharded
 
 # Takes logits [n, vocabulary] of any dtype, which it may overwrite, and their slice of the tokens. Returns the summed
@@ -28,22 +29,23 @@ class FusedHead(nn.Module):
 
     uses_compute_copy = True
 
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype, transform: LogitTransform) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight, self.bias, (self.scale, self.cap) = linear.weight, linear.bias, transform
         self.width = linear.out_features
         self.compute_copy = ComputeCopy(dtype)
 
     def matrix(self) -> Tensor:
         # Subtracting the mean row from every row does not change the softmax. Without it, Pythia's logits are near
-        # 1,000, where bf16 values are 4 apart.
-        return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32)
+        # 1,000, where bf16 values are 4 apart. It would change capped logits.
+        return self.compute_copy.of(self.weight, centred=self.compute_copy.dtype != torch.float32 and not self.cap)
 
     def forward(self, features: Tensor, objective: Objective | None = None, read: Reader | None = None) -> Tensor:
         """Returns `objective`'s differentiable loss, or `read`'s results, or else logits that the caller may overwrite.
 
         One call handles all chunks, since ZeRO-3 gathers the weight at each call and ranks differ in their chunk count.
         """
+        features = features if self.scale == 1 else features.float() * self.scale
         if objective:
             return _FusedLoss.apply(features, self.weight, self.bias, self, objective)
         matrix = self.matrix()
@@ -54,11 +56,22 @@ class FusedHead(nn.Module):
         return self.logits(features, matrix)
 
     def logits(self, features: Tensor, matrix: Tensor) -> Tensor:
+        logits = self._uncapped(features, matrix)
+        return logits.float().div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+    def _uncapped(self, features: Tensor, matrix: Tensor) -> Tensor:
         if prepacked := self.compute_copy.prepacked:
             return prepacked.apply(features, torch.float32, self.bias)
         backend = backend_for(features.device)
         logits = backend.wide_matmul(features.detach().to(matrix.dtype), matrix.t(), self.compute_copy.int16)
         return logits if self.bias is None else logits.float().add_(self.bias.detach())
+
+
+def fused_head(head: nn.Module | None, dtype: torch.dtype, transform: LogitTransform | None) -> FusedHead | None:
+    """Returns None for a head that must run as it is. One with an adapter is no `nn.Linear`."""
+    if transform is None or type(head) is not nn.Linear or (head.bias is not None and transform.scale != 1):
+        return None
+    return FusedHead(head, dtype, transform)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -74,10 +87,12 @@ class _FusedLoss(torch.autograd.Function):
         for rows in chunks(len(hidden), head.width):
             if ctx.deferred:
                 ctx.gradients.add(*ctx.deferred.pop())
-            loss, gradient, factors = objective(head.logits(hidden[rows], ctx.gradients.matrix), rows)
+            logits = head.logits(hidden[rows], ctx.gradients.matrix)
+            slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap else None
+            loss, gradient, factors = objective(logits, rows)
             total += loss
-            ctx.deferred.append((rows, gradient, factors))
-            del gradient
+            ctx.deferred.append((rows, gradient if slopes is None else slopes.mul_(gradient), factors))
+            del logits, slopes, gradient
         if ctx.deferred and not ctx.gradients.can_defer:
             ctx.gradients.add(*ctx.deferred.pop())
         return total

@@ -3,8 +3,9 @@
 The model sees one long row. Its attention layers call back into a `Layout`, which knows where the sequences are.
 """
 
-from collections.abc import Sequence
-from typing import Any, Protocol, cast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from rlhf.backends import backend_for
+from rlhf.backends.attention import AttendWithSinks
 from rlhf.models.families import family_of
+from rlhf.models.layers.routing import RouterHooks, Routing, with_routes_hashed
 from rlhf.models.layers.skipped_rows import skip_rows
-from rlhf.models.structure import text_body, text_config
+from rlhf.models.structure import layer_kinds, text_body, text_config
 from rlhf.types import Ints
 
 ATTENTION = "rlhf_packed"
@@ -24,13 +27,28 @@ _WORTH_SKIPPING = 0.9
 class Layout(Protocol):
     positions: Tensor
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """All tensors are [tokens, heads, head size]."""
 
 
 def can_pack(config: PreTrainedConfig) -> bool:
     # Dynamic rotary embeddings depend on the batches that came before.
     return family_of(config).packs(text_config(config)) and not rotary_settings(config, "dynamic")
+
+
+def can_split(config: PreTrainedConfig) -> bool:
+    """Whether tensor parallelism and pipelines can divide the model."""
+    is_dense = can_pack(config) and all(each.mlp == "dense" and each.mixer != "linear" for each in layer_kinds(config))
+    return is_dense and family_of(config).splits
 
 
 def rotary_settings(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
@@ -43,8 +61,14 @@ def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None =
     """Attention and its cache use `attention_dtype`, or else the activations' dtype."""
     text_body(model).set_attn_implementation(ATTENTION)
     (family := family_of(model.config)).streamline(model)
-    for layer in text_body(model).get_submodule(family.layers):
-        layer.get_submodule(family.attention).attention_dtype = attention_dtype
+    routers = 0
+    for layer, kind in zip(text_body(model).get_submodule(family.layers), layer_kinds(model.config), strict=False):
+        mixer = layer.get_submodule(family.mixer(kind))
+        layer.attention_dtype = mixer.attention_dtype = attention_dtype
+        if kind.mlp != "dense" and not hasattr(layer, "router_hooks"):
+            router = layer.get_submodule(family.router)
+            router = getattr(router, "base_layer", router)  # under an adapter
+            layer.router_hooks, routers = RouterHooks(routers, family.router_weights, mixer, router), routers + 1
     skip_rows(model)
 
 
@@ -69,17 +93,42 @@ def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
     return [rows[index] for index in range(len(sequences))]
 
 
+class Apart(NamedTuple):
+    """Indices that lay the sequences end to end, with nothing shared, for a recurrent layer."""
+
+    lengths: list[int]
+    rows: Tensor  # each token's packed row
+    places: Tensor  # each packed row's place among those tokens
+    spaced: Tensor  # `rows`, with a gap before each sequence that points one past the last packed row
+    unspaced: Tensor  # each token's place in `spaced`
+    tails: Tensor  # [sequences, gap]: the last places of each sequence in `spaced`
+
+
 class Packed:
-    """The layout of complete sequences. `reads` may list each one's positions whose `last_layer` output is needed."""
+    """The layout of complete sequences. `reads` may list each one's positions whose `last_layer` output is needed.
+
+    With `routes` to replay, a prefix is shared only as far as its routes are equal too.
+    """
 
     def __init__(
-        self, sequences: Sequence[Ints], device: torch.device, reads: Sequence[Ints] = (), last_layer: int = -1
+        self,
+        sequences: Sequence[Ints],
+        device: torch.device,
+        reads: Sequence[Ints] = (),
+        last_layer: int = -1,
+        routes: Sequence[Ints] = (),
     ) -> None:
-        self.rows, self._last_layer = shared_rows(sequences), last_layer
+        self.rows = shared_rows(list(map(with_routes_hashed, sequences, routes)) or sequences)
+        self._last_layer, self._apart = last_layer, dict[int, Apart]()
         ids, positions = np.empty((2, max(rows[-1] for rows in self.rows) + 1), np.int64)
         for rows, sequence in zip(self.rows, sequences, strict=True):
             ids[rows], positions[rows] = sequence, np.arange(len(sequence))
-        backend = backend_for(device)
+        self._backend = backend = backend_for(device)
+        self.routing = Routing(self.rows)
+        if routes:
+            replayed = np.empty((len(ids), *routes[0].shape[1:]), np.int16)
+            replayed[np.concatenate(self.rows)] = np.concatenate(routes)
+            self.routing.replayed = backend.upload(replayed, torch.int16)
         self.ids, self.positions, self.repeats = backend.upload(ids), backend.upload(positions), backend.repeats_in(ids)
         self.read_rows: Tensor | None = None  # if set, the output is valid only in these rows
         self._attend = self._attend_last = backend.attention(self.rows)
@@ -91,26 +140,67 @@ class Packed:
     def rows_at(self, positions: Sequence[Ints]) -> Ints:
         return np.concatenate([rows[within] for rows, within in zip(self.rows, positions, strict=True)])
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if sinks is not None:
+            return self._attend_with_sinks(query, key, value, scale, window, sinks)
         return (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale, window)
+
+    def uses(self) -> Tensor:
+        """Returns how many sequences have each row."""
+        return self._backend.upload(np.bincount(np.concatenate(self.rows)))
+
+    def apart(self, gap: int) -> Apart:
+        if gap not in self._apart:
+            rows, lengths = np.concatenate(self.rows), list(map(len, self.rows))
+            unspaced = np.arange(len(rows)) + gap * np.repeat(np.arange(1, len(lengths) + 1), lengths)
+            spaced = np.full(unspaced[-1] + 1, len(self.ids))
+            spaced[unspaced] = rows
+            tails = unspaced[np.cumsum(lengths) - 1, None] + np.arange(1 - gap, 1)
+            indices = rows, np.unique(rows, return_index=True)[1], spaced, unspaced, tails
+            self._apart[gap] = Apart(lengths, *map(self._backend.upload, indices))
+        return self._apart[gap]
+
+    def keep_states(self, layer: int, states: Callable[[], Sequence[Tensor]]) -> None:
+        """A recurrent layer offers each sequence's last states here. Only a prefill takes them."""
+
+    @functools.cached_property
+    def _attend_with_sinks(self) -> AttendWithSinks:
+        return self._backend.attention_with_sinks(self.rows)
 
 
 def attend(
-    module: nn.Module, layout: Layout, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    module: nn.Module,
+    layout: Layout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Runs attention for a layer's attention `module`, in that module's `attention_dtype`."""
-    layer, dtype = cast(int, module.layer_idx), cast("torch.dtype | None", module.attention_dtype)
-    if dtype is None:
-        return layout.attend(layer, query, key, value, scale, window)
-    return layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window).to(value.dtype)
+    # A layer that uses an earlier one's keys and values writes them to that one's cache again, and so needs none.
+    layer = cast(int, vars(module).get("cache_layer", module.layer_idx))
+    if (dtype := cast("torch.dtype | None", module.attention_dtype)) is None:
+        return layout.attend(layer, query, key, value, scale, window, sinks)
+    return layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window, sinks).to(value.dtype)
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    settings = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window"), options.get("s_aux")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attend(module, layout, query, key, value, scale, options.get("sliding_window"))[None], None
+    return attend(module, layout, query, key, value, *settings)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

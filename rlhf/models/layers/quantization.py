@@ -5,13 +5,16 @@ import importlib
 import importlib.util
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.backends.modules import replace_module
+from rlhf.models.structure import block_matmuls
 
 BYTES_PER_WEIGHT = 1 / 2 + 4 / 64
 
@@ -55,28 +58,67 @@ class QuantizedLinear(nn.Linear):
         return bitsandbytes().functional.dequantize_4bit(self.weight.data, self._state(torch.float32))
 
     def _state(self, dtype: torch.dtype) -> object:
-        shape = torch.Size((self.out_features, self.in_features))
-        return bitsandbytes().functional.QuantState(self.scales, shape, blocksize=64, quant_type="nf4", dtype=dtype)
+        return _state(self.scales, self.out_features, self.in_features, dtype)
 
 
-def quantize(blocks: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> None:
-    """Moves and quantizes one linear layer at a time, so the full-size model is never on `device`."""
-    for name, layer in list(blocks.named_modules()):
-        if isinstance(layer, nn.Linear):
-            packed, state = bitsandbytes().functional.quantize_4bit(
-                layer.weight.detach().to(device), blocksize=64, quant_type="nf4"
-            )
-            small = cast(QuantizedLinear, _replace(blocks, name, QuantizedLinear, packed))
-            small.scales, small.compute_dtype = nn.Parameter(state.absmax, requires_grad=False), compute_dtype
+def expert_weights(experts: Any, name: str, dtype: torch.dtype) -> Tensor:
+    """Dequantizes one stacked weight of a module of experts."""
+    shape = experts.quantized_shapes[name]
+    state = _state(getattr(experts, f"{name}_scales"), shape[0] * shape[1], shape[2], dtype)
+    return bitsandbytes().functional.dequantize_4bit(getattr(experts, name).data.view(-1, 1), state).view(shape)
+
+
+def _state(scales: Tensor, rows: int, columns: int, dtype: torch.dtype) -> object:
+    shape = torch.Size((rows, columns))
+    return bitsandbytes().functional.QuantState(scales, shape, blocksize=64, quant_type="nf4", dtype=dtype)
+
+
+def quantize(body: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> None:
+    """Moves and quantizes one of the blocks' weights at a time, so the full-size model is never on `device`."""
+    paths = {module: path for path, module in body.named_modules()}
+    for path, name in [(paths[module], name) for module, name in block_matmuls(body)]:
+        paths.clear()  # so that each old layer is freed when it is replaced
+        module: Any = body.get_submodule(path)
+        weight = getattr(module, name).detach()
+        packed, state = bitsandbytes().functional.quantize_4bit(
+            weight.flatten(0, -2).to(device), blocksize=64, quant_type="nf4"
+        )
+        scales = nn.Parameter(state.absmax, requires_grad=False)
+        if isinstance(module, nn.Linear):
+            small = cast(QuantizedLinear, _replace(body, path, QuantizedLinear, packed))
+            small.scales, small.compute_dtype = scales, compute_dtype
+        else:
+            setattr(module, name, nn.Parameter(packed.view(len(weight), -1, 1), requires_grad=False))
+            setattr(module, f"{name}_scales", scales)
+            module.quantized_shapes = {**getattr(module, "quantized_shapes", {}), name: weight.shape}
 
 
 def dequantize(model: nn.Module) -> None:
-    """Restores ordinary linear layers, on the host, with the dequantized weights."""
-    for name, layer in list(model.named_modules()):
+    """Restores ordinary weights, on the host."""
+    for path, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             weight = layer.dequantized().cpu()
             del layer.scales
-            _replace(model, name, nn.Linear, weight)
+            _replace(model, path, nn.Linear, weight)
+        for name in vars(layer).get("quantized_shapes", ()):
+            getattr(layer, name).data = expert_weights(layer, name, torch.float32).cpu()
+            delattr(layer, f"{name}_scales")
+        vars(layer).pop("quantized_shapes", None)
+
+
+@contextmanager
+def showing_shapes(model: nn.Module) -> Iterator[None]:
+    """Gives quantized experts their full shapes, with no memory behind them, since peft sizes its adapters by those."""
+    packed = {}
+    for module in model.modules():
+        for name, shape in vars(module).get("quantized_shapes", {}).items():
+            weight = getattr(module, name)
+            packed[weight], weight.data = weight.data, torch.zeros((), device=weight.device).expand(shape)
+    try:
+        yield
+    finally:
+        for weight, data in packed.items():
+            weight.data = data
 
 
 def _replace(model: nn.Module, name: str, kind: type[nn.Linear], weight: Tensor) -> nn.Module:

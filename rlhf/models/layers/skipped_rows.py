@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rlhf.backends import backend_for
 from rlhf.models.families import family_of
-from rlhf.models.structure import text_body, text_config
+from rlhf.models.structure import layer_kinds, text_body, text_config
 
 
 class _ReadRows:
@@ -44,22 +44,28 @@ class _DistinctTokens(_ReadRows):
 
 def skip_rows(model: PreTrainedModel) -> None:
     config, family = text_config(model.config), family_of(model.config)
-    if backend_for().is_launch_bound:  # there, a hook on a matmul would cost more than it saves
-        _attach(_ReadRows(), model, -1, (family.mlp,))
-        return
+    layers = list(zip(text_body(model).get_submodule(family.layers), layer_kinds(model.config), strict=False))
+    (first, first_kind), (last, last_kind) = layers[0], layers[-1]
+    on_gpu = backend_for().is_launch_bound  # there, a hook on a matmul would cost more than it saves
     # The first layer's token-wise modules run once for each distinct token, unless it is also the last layer.
-    if config.num_hidden_layers > 1:
-        _attach(_DistinctTokens(), model, 0, family.token_wise(config))
+    if first is not last and not on_gpu:
+        _attach(_DistinctTokens(), first, family.mixer(first_kind), family.token_wise(config))
     # In the last layer, a token whose output is unused needs only its key and value, so prompts skip the rest.
-    _attach(_ReadRows(), model, -1, (family.mlp, family.attention_output))
+    # A router must see every token, since the routes and the balancing loss cover them all.
+    if last_kind.mlp == "dense" and last_kind.mixer != "linear":
+        _attach(_ReadRows(), last, family.attention, [family.mlp] if on_gpu else [family.mlp, family.attention_output])
 
 
-def _attach(hooks: _ReadRows, model: PreTrainedModel, index: int, names: Sequence[str]) -> None:
-    family = family_of(model.config)
-    layer = text_body(model).get_submodule(family.layers)[index]
+def skipping_layer(model: PreTrainedModel) -> int:
+    """Returns the index of the last layer if it skips unread rows, and otherwise -1."""
+    layers = text_body(model).get_submodule(family_of(model.config).layers)
+    return len(layers) - 1 if type(getattr(layers[-1], "row_hooks", None)) is _ReadRows else -1
+
+
+def _attach(hooks: _ReadRows, layer: Any, mixer: str, names: Sequence[str]) -> None:
     if not hasattr(layer, "row_hooks"):
         layer.row_hooks = hooks
-        layer.get_submodule(family.attention).register_forward_pre_hook(hooks.record, with_kwargs=True)
+        layer.get_submodule(mixer).register_forward_pre_hook(hooks.record, with_kwargs=True)
         for module in map(layer.get_submodule, names):
             module.register_forward_pre_hook(hooks.take)
             module.register_forward_hook(hooks.restore)

@@ -8,29 +8,31 @@ from torch import Tensor, nn
 
 from rlhf.backends import backend_for
 from rlhf.models.layers.linear import drop_compute_copies
-from rlhf.models.structure import layer_stacks
+from rlhf.models.structure import layer_stacks, read_directly
 
 
 @contextmanager
 def converted_per_module(modules: Iterable[nn.Module], convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Converts each module's own parameters only while it runs, so a large model is never converted all at once."""
-    originals: dict[nn.Module, list[Tensor]] = {}
+    originals: dict[nn.Module, list[tuple[nn.Parameter, Tensor]]] = {}
+
+    def own(module: nn.Module) -> list[nn.Parameter]:
+        return [weight for part in (module, *read_directly(module)) for weight in part.parameters(recurse=False)]
 
     def swap_in(module: nn.Module, *_: object) -> None:
-        originals[module] = [parameter.data for parameter in module.parameters(recurse=False)]
-        for parameter in module.parameters(recurse=False):
-            parameter.data = convert(parameter.data)
+        originals[module] = [(parameter, parameter.data) for parameter in own(module)]
+        for parameter, original in originals[module]:
+            parameter.data = convert(original)
 
     def restore(module: nn.Module, *_: object) -> None:
-        for parameter, original in zip(module.parameters(recurse=False), originals.pop(module), strict=True):
+        for parameter, original in originals.pop(module):
             parameter.data = original
         drop_compute_copies(module)
 
     with ExitStack() as hooks:
-        for module in modules:
-            if next(module.parameters(recurse=False), None) is not None:
-                hooks.enter_context(module.register_forward_pre_hook(swap_in))
-                hooks.enter_context(module.register_forward_hook(restore, always_call=True))
+        for module in filter(own, modules):
+            hooks.enter_context(module.register_forward_pre_hook(swap_in))
+            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield
 
 

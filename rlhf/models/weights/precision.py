@@ -12,8 +12,11 @@ from transformers import PreTrainedModel
 from rlhf.backends import backend_for
 from rlhf.config.schema import Model
 from rlhf.errors import InputError
+from rlhf.models.language_model import LanguageModel, with_routes_of
 from rlhf.models.layers.linear import drop_compute_copies
+from rlhf.models.prediction import Distribution
 from rlhf.models.weights.offload import converted_per_module
+from rlhf.types import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +112,17 @@ def error_of(
         return result
 
     return float((run(precision) - run(FP32)).abs().mean().nan_to_num(torch.inf, torch.inf))
+
+
+def logprobs_reader(batch: list[Tokens]) -> Callable[[LanguageModel], Tensor]:
+    """Later passes replay the first one's routing, as a run does, so that a near tie does not count as an error."""
+
+    def read(model: LanguageModel) -> Tensor:
+        prediction = model(batch)
+        batch[:] = with_routes_of(batch, prediction)
+        return prediction.logprobs(Distribution(model.vocabulary))
+
+    return read
 
 
 def choose(options: Sequence[Precision], error: Callable[[Precision], float], unit: str) -> Precision:

@@ -2,49 +2,65 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
+from rlhf.backends.modules import mix_in
 from rlhf.config.schema import Model
-from rlhf.models.families import family_of
-from rlhf.models.layers.layout import can_pack
-from rlhf.models.structure import layer_stacks, text_body, text_config
+from rlhf.models.forward.packed_model import logit_transform
+from rlhf.models.structure import block_matmuls, text_body
 from rlhf.models.weights.precision import Precision
+from rlhf.models.weights.tuning import non_text_parts
 
 
-def downcasts(config: PreTrainedConfig, settings: Model, precision: Precision) -> bool:
-    """Whether a GPU may store them in 16 bits. Off the fast path, code outside a layer may read its weight or dtype."""
-    mixed = precision.name in ("bf16", "fp16") and not precision.half_weights
-    return mixed and settings.weights != "fp32" and can_pack(config)
+def downcasts(settings: Model, precision: Precision) -> bool:
+    """Whether a GPU may store them in 16 bits."""
+    return precision.name in ("bf16", "fp16") and not precision.half_weights and settings.weights != "fp32"
 
 
 def downcasts_embeddings(config: PreTrainedConfig, settings: Model) -> bool:
-    """Whether the embeddings and head may be 16-bit too. A capped or adapted head runs unfused, in its stored dtype."""
+    """Whether the embeddings and head may be 16-bit too. A head that is not fused runs in its stored dtype."""
     targets = settings.lora.target_modules if settings.lora else []
     adapted = "lm_head" in targets or "embed_out" in targets
     is_pattern = isinstance(targets, str) and targets not in ("all-linear", "peft_default")
-    return not (adapted or is_pattern or family_of(config).logit_cap(text_config(config)))
+    return not (adapted or is_pattern) and logit_transform(config) is not None
+
+
+def has_simple_tables(model: PreTrainedModel) -> bool:
+    """Another subclass may compute with its rows in the weight's dtype."""
+    return _is_simple(model.get_input_embeddings())
 
 
 def downcast_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) -> set[torch.Tensor]:
-    """Casts frozen block weights to `dtype`, as their matmuls would anyway, and embeddings and head if lossless."""
-    layers = [module for stack in layer_stacks(text_body(model)) for module in stack.modules()]
-    weights = [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if tables and type(table) is nn.Embedding:  # a subclass may scale its rows in the weight's dtype
-        weights += [part.weight for part in (table, head) if part is not None and _is_lossless(part.weight, dtype)]
+    """Casts frozen block weights to `dtype`, as their matmuls would anyway, and the other large ones if lossless."""
+    body = text_body(model)
+    weights = [getattr(module, name) for module, name in block_matmuls(body)]
+    embeddings = {name: module for name, module in body.named_modules() if _is_simple(module)}
+    if tables and has_simple_tables(model):
+        others = [part.weight for part in (*embeddings.values(), model.get_output_embeddings()) if part is not None]
+        others += [weight for part in non_text_parts(model) for weight in part.parameters()]
+        weights += [weight for weight in others if _is_lossless(weight, dtype)]
     downcast = {weight for weight in weights if not weight.requires_grad and weight.is_floating_point()}
     for weight in downcast:
         weight.data = weight.data.to(dtype)
-    if table.weight in downcast and _upcast not in table._forward_hooks.values():
-        table.register_forward_hook(_upcast)
+    for name in (name for name, table in embeddings.items() if table.weight in downcast):
+        mix_in(body, name, _Fp32Rows)
     return downcast
 
 
+class _Fp32Rows(nn.Module):
+    weight: Tensor
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = F.embedding(ids, self.weight).float()
+        return rows * scale if (scale := vars(self).get("scalar_embed_scale")) else rows
+
+
+def _is_simple(module: nn.Module) -> bool:
+    """Gemma's embeddings only scale their rows."""
+    return type(module) is nn.Embedding or isinstance(module, _Fp32Rows) or "scalar_embed_scale" in vars(module)
+
+
 def _is_lossless(weight: Tensor, dtype: torch.dtype) -> bool:
-    parts = weight.detach().split(4096)
+    parts = weight.detach().flatten().split(1 << 24)
     return weight.dtype == dtype or all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
-
-
-def _upcast(_: nn.Module, __: object, rows: Tensor) -> Tensor:
-    return rows.float()

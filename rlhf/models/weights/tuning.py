@@ -15,8 +15,8 @@ from rlhf.backends.modules import FunctionCtx
 from rlhf.config.schema import Lora, Model
 from rlhf.errors import InputError, brief
 from rlhf.models.families import family_of
-from rlhf.models.layers.quantization import import_peft
-from rlhf.models.structure import layer_stacks, text_body, text_config
+from rlhf.models.layers.quantization import import_peft, showing_shapes
+from rlhf.models.structure import layer_stacks, read_directly, text_body, text_config
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -25,7 +25,7 @@ Module = TypeVar("Module", bound=nn.Module)
 LayerOutput = Tensor | tuple[Tensor, ...]
 
 
-def _non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
+def non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
     """Returns the parts that text never reaches, such as a vision tower."""
     body = text_body(model)
     return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
@@ -33,7 +33,7 @@ def _non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
 
 def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> None:
     """Freezes what `settings` does not train. New tokens need their embeddings, and a classifier its head."""
-    for part in _non_text_parts(model):
+    for part in non_text_parts(model):
         part.requires_grad_(False)
     if settings.lora:
         model.base_model.requires_grad_(False)
@@ -70,12 +70,16 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     *encoders, stack = layer_stacks(text_body(model))
     top = settings.top_layers(len(stack))
-    frozen = {*_non_text_parts(model), *([] if top is None else [*encoders, *stack[: len(stack) - top]])}
+    frozen = {*non_text_parts(model), *([] if top is None else [*encoders, *stack[: len(stack) - top]])}
     if resumed and encoders and top is not None:
         leaves = {name: module for name, module in model.named_modules() if not any(module.children())}
         frozen = {module for name, module in leaves.items() if not any(f".{name}.lora_" in key for key in resumed)}
     # Some routers are linear layers that also return their choice, which an adapter cannot add to.
     frozen |= {part for part in model.modules() if isinstance(part, nn.Linear) and "Router" in type(part).__name__}
+    # A state-space layer reads some of its projections' weights itself, which would bypass their adapters.
+    bypassed = {child for module in model.modules() if hasattr(module, "A_log") for child in read_directly(module)}
+    names = {module: name for name, module in model.named_modules()}
+    frozen |= {module for module in bypassed if not any(f".{names[module]}.lora_" in key for key in resumed)}
     paths = [re.escape(name) for name, module in model.named_modules() if module in frozen]
     adapters = peft.LoraConfig(
         r=lora.r,
@@ -86,7 +90,8 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         fan_in_fan_out=family_of(model.config).transposed_weights,
     )
     try:
-        wrapper = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+        with showing_shapes(model):
+            wrapper = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     except ValueError as error:
         raise InputError(f"`model.lora` does not fit this model; check `target_modules`. ({brief(error)})") from None
     for module in frozen:

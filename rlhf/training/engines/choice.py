@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from rlhf.config import launcher
 from rlhf.config.schema import Config, Model
 from rlhf.errors import InputError, require
-from rlhf.models.layers.layout import can_pack
+from rlhf.models.layers.layout import can_split
 from rlhf.models.structure import text_config
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable
@@ -156,7 +156,7 @@ class EngineChoice:
         divides = all(size % width == 0 for size in sizes)
         needs = {
             f"{width} ranks or a multiple": self.world.size % width == 0,
-            "a model on the fast path": can_pack(model),
+            "a dense model on the fast path that docs/models.md lists for it": can_split(model),
             f"heads, key heads and an MLP whose sizes it divides, where these are {sizes}": divides,
         }
         require(f"parallel.tensor: {width}", needs)
@@ -164,11 +164,11 @@ class EngineChoice:
     def _check_pipeline(self, model: PreTrainedConfig, allows_pipeline: bool) -> None:
         stages, settings = self.config.pipeline.stages, self.config.model
         has_ranks = self.world.size % stages == 0 and not self.manages_weights
-        has_layers = can_pack(model) and not model.sub_configs and model.num_hidden_layers >= stages
+        has_layers = can_split(model) and not model.sub_configs and model.num_hidden_layers >= stages
         needs = {
             "`rlhf sft`": allows_pipeline,
             f"{stages} ranks or a multiple, from configs/ddp.yaml": has_ranks,
-            f"a text-only model on the fast path, of {stages} layers or more": has_layers,
+            f"a dense, text-only model on the fast path, of {stages} layers or more": has_layers,
             "all layers to train": not settings.lora and settings.top_layers(1) is None,
         }
         require(f"pipeline.stages: {stages}", needs)

@@ -4,9 +4,8 @@ import sys
 
 import kit
 import pytest
-import torch
 import transformers
-from kit import compare_with_plain, load, plain
+from kit import compare_with_plain, decoding_error, load, plain
 
 from rlhf.models import families
 from rlhf.models.forward.packed_model import CachedDecoder, PackedModel
@@ -30,19 +29,6 @@ CASES = {
     "gemma3_text capped": ("gemma3_text", {"final_logit_softcapping": 1.0}),
     "gemma3": ("gemma3", {"final_logit_softcapping": 1.0}),
 }
-
-
-@torch.no_grad()
-def decoding_error(ours, theirs, batch, steps=6):
-    """Feeds each sequence's last tokens one at a time, after a prefill of the rest."""
-    sequences = [tokens.ids.tolist() for tokens in batch if len(tokens) > steps]
-    decoder = ours.decoder(len(sequences), max(map(len, sequences)))
-    decoder.add([ids[: 1 - steps] for ids in sequences])
-    found = torch.stack(
-        [decoder.step(column)[1] for column in torch.tensor([ids[-steps:] for ids in sequences]).t()], 1
-    )
-    expected = torch.stack([theirs(input_ids=torch.tensor([ids])).logits[0, -steps:] for ids in sequences])
-    return float((found.log_softmax(-1) - expected.log_softmax(-1)).abs().max())
 
 
 @pytest.fixture(scope="module", params=CASES)

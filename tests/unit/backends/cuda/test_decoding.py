@@ -1,5 +1,6 @@
 """Decoding on the simulated GPU: the paged cache, the graphs, and their budgets."""
 
+import families
 import kit
 import numpy as np
 import pytest
@@ -32,14 +33,16 @@ def assert_same(responses, expected):
     for ours, right in zip(responses, expected, strict=True):
         assert ours.logprobs == pytest.approx(right.logprobs, abs=2e-4)
         assert ours.cutoffs == pytest.approx(right.cutoffs, rel=2e-3)
+        assert np.array_equal(ours.routes, right.routes)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_a_step_is_one_graph_that_draws_the_cpus_tokens(tiny, kind):
+@pytest.mark.parametrize("kind", [*FAMILIES, *families.RECENT])
+def test_a_step_is_one_graph_that_draws_the_cpus_tokens(tiny, recent, kind):
+    folder = (tiny if kind in FAMILIES else recent)(kind)
     settings = {"temperature": 0.8, "top_p": 0.8, "min_new_tokens": 2, "end_ids": (0, 9)}
-    expected = sample(kit.load(tiny(kind)), **settings)
+    expected = sample(kit.load(folder), **settings)
     with simulated_gpu() as gpu:
-        model = kit.load(tiny(kind)).to(gpu)
+        model = kit.load(folder).to(gpu)
         with counting() as tally:
             assert_same(sample(model, **settings), expected)
     assert (tally.launches["capture"], tally.launches["graph"]) == (1, 3)
@@ -55,6 +58,19 @@ def test_draws_are_the_same_as_rows_come_and_go_and_the_cache_grows(tiny, monkey
         assert_same(responses, expected)
         for ours, right in zip(responses, expected, strict=True):
             torch.testing.assert_close(ours.hidden.cpu(), right.hidden.clone().cpu(), atol=1e-4, rtol=0)
+
+
+def test_recurrent_states_and_routes_follow_their_rows_through_graphs_of_every_size(recent, monkeypatch):
+    prompts, settings = PROMPTS * 2, {"max_new_tokens": 12, "end_ids": tuple(range(0, 320, 9))}
+    expected = sample(kit.load(recent("qwen3_5_moe")), prompts, **settings)
+    assert [len(r.routes) for r in expected] == [len(r.tokens) - 1 for r in expected]
+    with simulated_gpu() as gpu:
+        model = kit.load(recent("qwen3_5_moe")).to(gpu)
+        assert_same(sample(model, prompts[:2], 2, **settings), expected[:2])  # its states have too few rows to be kept
+        assert_same(sample(model, prompts, 9, **settings), expected)
+        with counting() as tally:
+            assert_same(sample(model, prompts[:3], 9, **settings), expected[:3])
+    assert not tally.launches["capture"] and not tally.syncs
 
 
 def test_the_device_never_waits_for_the_host_which_launches_little(tiny, gpu):
