@@ -25,8 +25,8 @@ from rlhf.models.prediction import Distribution
 from rlhf.rollout.draws import Choice, noise_size
 from rlhf.selftest.speed import Bench
 from rlhf.selftest.workload import QWEN3
-from rlhf.training import costs
 from rlhf.training.engines.pytorch import TorchEngine
+from rlhf.training.model_size import Size
 from rlhf.types import Tokens
 
 BYTES_PER_SECOND, FLOPS, KERNEL_SECONDS = 2.6e12, 600e12, 2e-6
@@ -52,7 +52,7 @@ def tallies(load):
     """Yields the counts of each kind of work, for each number of tokens."""
     bench = Bench(backend_for(), load)
     body = bench.random_model()
-    model = bench.prepared(body, costs.Size.of(body.config, bench.config.model))
+    model = bench.prepared(body, Size.of(body.config, bench.config.model))
     engine, distribution = TorchEngine(model, bench.config, bench.world, bench.precision), Distribution(load.vocabulary)
 
     def counted(work, *arguments):

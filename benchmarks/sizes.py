@@ -7,6 +7,7 @@ from rlhf.config import load_config
 from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 from rlhf.training.engines.choice import Sharding
+from rlhf.training.model_size import Size
 
 # Layers, width, heads and the MLP's width. All have eight key heads and 128k tokens.
 SHAPES = {
@@ -62,7 +63,7 @@ def estimate(name, gpus, launcher, keys):
     config = load_config([WORK], {key: SETTINGS[key] for key in keys})
     precision = Precision("bf16", half_weights=gpus > 1, half_attention=gpus == 1)
     setup = costs.Setup(gpus, True, precision, **LAUNCHERS[launcher])
-    return costs.estimate_memory(config, costs.Size.of(model, config.model), setup, 2048, samples=True)
+    return costs.estimate_memory(config, Size.of(model, config.model), setup, 2048, samples=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from rlhf.data.corpus import Corpus, Examples
 from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
-from rlhf.jobs.preflight import machine, sizes
+from rlhf.jobs.preflight import machine, model_notices, sizes
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
 from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
@@ -38,6 +38,7 @@ from rlhf.training import costs
 from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
 from rlhf.training.engines.choice import EngineChoice
+from rlhf.training.model_size import Size
 from rlhf.training.signals import StopRequest
 from rlhf.types import Ints, Json
 from rlhf.world import World
@@ -57,7 +58,7 @@ class Job(ABC, Generic[E]):
     train: Examples[E]
     held_out: Examples[E]
     precisions: list[Precision]
-    size: costs.Size
+    size: Size
     digest: str  # identifies the user's request; only rank 0 has it
     _chosen_memory: Sequence[str] = ()  # the keys that were `auto`
 
@@ -180,7 +181,9 @@ class Job(ABC, Generic[E]):
         engine, on_gpu = self.engine_choice, self.world.backend.has_own_memory
         sharding = engine.sharding, engine.offloads_optimizer, engine.has_fp32_shards
         device_bytes = sizes.device_bytes(self.config, self.world)
-        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding, device_bytes)
+        has_kernels = "linear_attention" in set(self.world.backend.paths) - set(self.config.fast_paths_off)
+        self.setup = costs.Setup(self.world.size, on_gpu, self.precisions[0], *sharding, device_bytes, has_kernels)
+        model_notices.report(self.config, self.description, self.size, self.world.backend, self.trainer.samples)
         self._choose_memory()
         start = self.description
         if self.stays_on_disk(start) and (start.is_adapter or start.trained) and self.world.size > 1:
@@ -195,10 +198,10 @@ class Job(ABC, Generic[E]):
         machine.report_memory(estimate, self.world, self.memory_advice)
         self.world.on_main(lambda: machine.check_disk(self.config, saved, self.rounds))
 
-    def _size_with(self, config: Config) -> costs.Size:
-        return costs.Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
+    def _size_with(self, config: Config) -> Size:
+        return Size.of(self.description.config, config.model, has_head=not self.trainer.trains_classifier)
 
-    def _estimate_with(self, size: costs.Size, config: Config) -> costs.Estimate:
+    def _estimate_with(self, size: Size, config: Config) -> costs.Estimate:
         other = copy.copy(self)
         other.config, other.size = config, size
         return other.estimate(self.setup)

@@ -20,6 +20,7 @@ from rlhf.models.io import loading
 from rlhf.models.io.descriptions import Description
 from rlhf.models.io.prompting import Prompting, set_template_defaults
 from rlhf.models.io.streaming import Named, merged_weights, write_weights
+from rlhf.models.io.wrapper import wrapper_of
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers import quantization
 from rlhf.models.scalar import ScalarModel
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_TOKENS, _PROBE_LENGTH = 512, 128
 _SAMPLE_LAYERS = 2
+_PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 
 
 class Trainee:
@@ -188,23 +190,24 @@ class Trainee:
                 str(base.resolve()) if base.exists() else self.description.base
             )
             self.lora.active_peft_config.revision = self.description.base_revision
-            self.lora.active_peft_config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+            self.lora.active_peft_config.task_type = _PEFT_TASKS.get(self.description.loader(scores=False))
             self.lora.save_pretrained(folder, save_embedding_layers=self.description.has_new_tokens)
-        elif stream is not None:
+        else:
+            wrapper = None if self.config.model.random_init else wrapper_of(self.description, model.config)
+            if stream is None:
+                quantization.dequantize(model)
+                loading.cast_weights(model.cpu(), dtype)
+                model = tuning.merge_adapters(self.lora) if lora else model
             if last_change:
                 last_change(model)
             model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
-            write_weights(_finite(stream), folder, dtype)
-            model.config.save_pretrained(folder)
-        else:
-            quantization.dequantize(model)
-            loading.cast_weights(model.cpu(), dtype)
-            model = tuning.merge_adapters(self.lora) if lora else model
-            if last_change:
-                last_change(model)
-            model.config.dtype = dtype
-            model.generation_config = transformers.GenerationConfig()
-            model.save_pretrained(folder)
+            if stream is None and not wrapper:
+                model.generation_config = transformers.GenerationConfig()
+                model.save_pretrained(folder)
+            else:
+                weights = _finite(merged_weights(model) if stream is None else stream)
+                write_weights(wrapper.weights(weights) if wrapper else weights, folder, dtype)
+                (wrapper.config_around(model.config) if wrapper else model.config).save_pretrained(folder)
         if not self.scores:
             generation = copy.deepcopy(self.description.generation_config)
             generation.eos_token_id = list(self.description.end_ids) or None
@@ -212,7 +215,7 @@ class Trainee:
             # `save_pretrained` would refuse what many checkpoints hold, such as a temperature without `do_sample`.
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
-        for path in self.description.processor_files() if model.config.sub_configs else ():
+        for path in self.description.processor_files() if self.description.config.sub_configs else ():
             shutil.copyfile(path, folder / path.name)
 
     def _downcasts(self, precision: Precision) -> bool:

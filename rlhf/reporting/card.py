@@ -77,7 +77,7 @@ def model_card(
         evaluated_on=_listed(spec.path for spec in datasets if spec.use == "eval"),
         rewards=_listed(rewards if trainer.samples else []),
         results=first_and_last(metrics),
-        loader=loader.replace("AutoModel", "AutoPeftModel") if adapter else loader,
+        loader=loader.replace("AutoModel", "AutoPeftModel").removesuffix("ForImageTextToText") if adapter else loader,
         adapter=bool(adapter),
         local_base=not is_hub_id(config.model_name),
         open_assistant="GPTNeoXRewardModel" in (saved.get("architectures") or []),

@@ -31,6 +31,7 @@ from rlhf.selftest import baseline
 from rlhf.selftest.workload import QWEN3, SMALL, Workload, byte_tokenizer
 from rlhf.training import costs
 from rlhf.training.engines.pytorch import TorchEngine
+from rlhf.training.model_size import Size
 from rlhf.types import Tokens
 from rlhf.world import World
 
@@ -88,7 +89,7 @@ class Bench:
         batches = self._batches()
         generating, plain_updating = self._time_transformers(batches)
         gc.collect()
-        size = costs.Size.of(self.load.config, self.config.model)
+        size = Size.of(self.load.config, self.config.model)
         model = self.prepared(self.random_model(), size)
         briefly, decoding, responses = self._time_decoding(model)
         engine, timed = TorchEngine(model, self.config, self.world, self.precision), list(chain(*batches))
@@ -145,7 +146,7 @@ class Bench:
     def random_model(self) -> PreTrainedModel:
         return self.load.model(self.backend.device, self.dtype)
 
-    def prepared(self, model: PreTrainedModel, size: costs.Size) -> LanguageModel:
+    def prepared(self, model: PreTrainedModel, size: Size) -> LanguageModel:
         """Prepares the model and chooses the sizes as a run would."""
         backend, tokens = self.backend, self.load.prompt_tokens + self.load.max_new_tokens
         setup = costs.Setup(1, backend.has_own_memory, self.precision, device_bytes=backend.total_memory())
@@ -188,20 +189,18 @@ class Bench:
             self._sample(model, self.load.max_new_tokens, poll=poll)
         return _dearest(profiler)
 
-    def _least_bytes(self, size: costs.Size, responses: Sequence[Response]) -> int:
+    def _least_bytes(self, size: Size, responses: Sequence[Response]) -> int:
         """Each step reads the weights and the live rows' KV cache once, with a group's prompt counted once."""
         lengths = np.array([len(response.ids) for response in responses]).reshape(-1, _GROUP)
         cached = (lengths * (lengths - 1) // 2).sum() + self.load.prompt_tokens * lengths.max(1).sum()
-        return self.dtype.itemsize * int(
-            lengths.max() * (size.blocks + size.head) + 2 * size.layers * size.kv_width * cached
-        )
+        return self.dtype.itemsize * int(lengths.max() * (size.blocks + size.head) + size.cached * cached)
 
-    def _least_flops(self, size: costs.Size, examples: Sequence[Tokens]) -> float:
+    def _least_flops(self, size: Size, examples: Sequence[Tokens]) -> float:
         """The matmuls and causal attention, with a group's prompt counted once. Frozen weights get no gradient."""
         prompt, lengths = self.load.prompt_tokens, np.array(list(map(len, examples)))
         repeats, targets = len(lengths) * (1 - 1 / _GROUP), (lengths - prompt).sum()
         matmuls = size.blocks * (lengths.sum() - repeats * prompt) + size.head * targets
-        attention = 6 * size.layers * size.query_width * ((lengths**2).sum() - repeats * prompt**2)
+        attention = 6 * sum(block.queries for block in size.each) * ((lengths**2).sum() - repeats * prompt**2)
         return float((4 if self.load.lora else 6) * matmuls + attention)
 
     def _time_steps(self, step: Callable[[list[Tokens]], object], batches: list[list[Tokens]]) -> float:

@@ -46,7 +46,7 @@ def test_an_80_gb_gpu_decodes_256_rollouts_at_once(qwen3, caplog, name):
     assert not (memory.gradient_checkpointing or memory.offload_reference or memory.offload_rewards)
     assert "memory.decode_rows" in caplog.text and estimate.device_peak <= costs.FILL * job.setup.device_bytes
     # No row has to pause either, even if all reach the limit.
-    cache = 256 * (128 + 1024) * 4 * job.size.layers * job.size.kv_width
+    cache = 256 * (128 + 1024) * 2 * job.size.cached
     room = local_sampler.CACHE_SHARE * (job.setup.device_bytes - sum(estimate.resident.values()))
     assert cache < room or job.config.model.lora
 

@@ -5,6 +5,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import families
 import kit
 import pytest
 import torch
@@ -22,6 +23,7 @@ from rlhf.models.weights.offload import FrozenModel
 from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 from rlhf.training.engines.base import Engine
+from rlhf.training.model_size import Size
 
 SHAPE = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "dtype": "bfloat16"}
 SIZES = {"decode_rows": 64, "micro_batch_tokens": 2048}
@@ -49,7 +51,7 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
         "memory": {"gradient_checkpointing": True, "micro_batch_tokens": 1024},
     }
     config = load_config([SETTLED, settings])
-    size = costs.Size.of(SEVEN_B[family], config.model)
+    size = Size.of(SEVEN_B[family], config.model)
     setup = costs.Setup(1, True, Precision("bf16", False, True), device_bytes=limit * costs.GIB)
     estimate = costs.estimate_memory(config, size, setup, 1024, samples=True)
     print(estimate.summary(True))
@@ -64,35 +66,55 @@ def test_ppo_on_70b_is_estimated_to_fit_16_gpus_only_with_a_server():
 
 def test_pinned_blocks_are_counted_as_powers_of_two():
     config = load_config([SETTLED, {"memory": {"offload_reference": True}, "sampling": {"max_new_tokens": 32}}])
-    size, setup = costs.Size.of(SEVEN_B["llama"], Model()), costs.Setup(8, True, Precision("bf16", True), 2, True)
+    size, setup = Size.of(SEVEN_B["llama"], Model()), costs.Setup(8, True, Precision("bf16", True), 2, True)
     host = costs.estimate_memory(config, size, setup, 1024, samples=True).host
     assert host["reference"] == 2 * (32 * (4 * 2**24 + 3 * 2**26 + 2 * 2**12) + 2 * 2**27 + 2**12)
     assert host["optimizer"] == 8 * (size.total // 8) + 12 * 2**30
 
 
+LORA, RECOMPUTED = {"model__lora": {}}, {"memory__gradient_checkpointing": True}
+GRPO = LORA | {"rl__algorithm": "grpo"}
+_WIDE = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 4, "initializer_range": 0.02}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
+_HYBRID = {
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+SMALL = {
+    "qwen3_moe": _WIDE | _EXPERTS,
+    "qwen3_5_text": _WIDE | _HYBRID | {"intermediate_size": 384},
+    "qwen3_5_moe_text": _WIDE | _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 48},
+}
+
+
 @pytest.mark.parametrize(
-    ("trainer", "settings"),
+    ("kind", "trainer", "settings"),
     [
-        ("sft", {}),
-        ("sft", {"model__lora": {}}),
-        ("rl", {"model__lora": {}, "model__quantize": "4bit", "memory__gradient_checkpointing": True}),
+        ("llama", "sft", {}),
+        ("llama", "sft", LORA),
+        ("llama", "rl", LORA | RECOMPUTED | {"model__quantize": "4bit"}),
+        *kit.long(*((kind, "rl", GRPO | more) for kind in SMALL for more in ({}, RECOMPUTED))),
+        *kit.long(*((kind, "sft", more) for kind in SMALL for more in ({}, LORA, LORA | {"model__quantize": "4bit"}))),
     ],
 )
-def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, caplog, trainer, settings):
-    model = kit.stored_in(
-        torch.bfloat16, tiny("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=3), "m"
-    )
+def test_the_estimate_is_within_15_percent_of_the_live_bytes(recipe, tiny, caplog, kind, trainer, settings):
+    if kind in SMALL:
+        model = families.make_family("m", kind, torch.bfloat16, **SMALL[kind])
+    else:
+        folder = tiny("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=3)
+        model = kit.stored_in(torch.bfloat16, folder, "m")
     texts = [letter + "#@" * 24 for letter in "qzxjkv#@%&"]
     data = kit.write_lines(Path("data.jsonl"), [{"text" if trainer == "sft" else "prompt": text} for text in texts])
     config = recipe(
         trainer,
-        **settings,
         model__name=model,
         model__precision="bf16",
         datasets=[{"path": data, "val_split": 0.1}],
         rl={"iterations": 1, "rollouts": 8, "epochs": 1},
         sampling={"max_prompt_tokens": 50, "max_new_tokens": 2},
         train={"batch_size": 4, "max_tokens": 50, "max_steps": 2, "eval_size": 1},
+        **settings,
     )
     with simulated_gpu(), live_bytes() as live:
         job = run.checked_job(trainer, config)
@@ -141,8 +163,8 @@ def test_an_offloaded_model_is_pinned_and_crosses_once_if_it_fits(tiny, gpu, mon
     ("gib", "needed"), [(200, None), (80, "--model.lora.r 8"), (14, "--model.quantize 4bit"), (3, "still too much")]
 )
 def test_a_run_that_does_not_fit_is_told_what_would(cli, config_file, monkeypatch, no_weights, gpu, gib, needed):
-    of = costs.Size.of
-    monkeypatch.setattr(costs.Size, "of", lambda _, *rest, **options: of(SEVEN_B["llama"], *rest, **options))
+    of = Size.of
+    monkeypatch.setattr(Size, "of", lambda _, *rest, **options: of(SEVEN_B["llama"], *rest, **options))
     monkeypatch.setattr(CudaBackend, "total_memory", lambda _: gib << 30)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"total": 1 << 40}))
     monkeypatch.setattr("rlhf.jobs.preflight.machine.check_disk", lambda *_: None)
@@ -172,7 +194,7 @@ def test_running_out_of_memory_gives_advice_and_keeps_the_checkpoint(train, monk
 
 
 def test_a_teacher_that_the_ranks_share_out_is_counted_by_its_share():
-    size, precision = costs.Size.of(SEVEN_B["llama"], Model()), Precision("bf16", True)
+    size, precision = Size.of(SEVEN_B["llama"], Model()), Precision("bf16", True)
     one, sixteen = (
         costs.teacher_bytes(load_config([SETTLED]), size, costs.Setup(ranks, True, precision, stage))
         for ranks, stage in ((1, 0), (16, 3))

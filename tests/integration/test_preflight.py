@@ -28,6 +28,7 @@ from rlhf.models.weights.precision import Precision
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.training import costs
 from rlhf.training.engines.deepspeed_settings import DeepSpeedSettings
+from rlhf.training.model_size import Size
 
 
 def test_a_missing_column_exits_2_with_one_line(config_file):
@@ -160,7 +161,7 @@ def test_either_critic_counts_on_the_disk(recipe, tiny, no_weights, monkeypatch)
 def test_the_settings_that_the_disk_check_names_do_need_less(monkeypatch):
     config = load_config(["defaults_rlhf", "pythia_rlhf", "pythia_df"])
     shape = {"hidden_size": 5120, "intermediate_size": 20480, "num_hidden_layers": 36, "num_attention_heads": 40}
-    size = costs.Size.of(transformers.GPTNeoXConfig(**shape, vocab_size=50288), config.model)
+    size = Size.of(transformers.GPTNeoXConfig(**shape, vocab_size=50288), config.model)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(200 << 30))
     with pytest.raises(InputError, match=r"need 573\.\d+ GiB") as refusal:
         check_disk(config, size, config.rl.iterations)
@@ -263,7 +264,7 @@ def test_the_12b_job_is_estimated_to_fit(extra, limit):
         "intermediate_size": 20480,
         "vocab_size": 50288,
     }
-    size = costs.Size.of(transformers.GPTNeoXConfig(**shape), Model())
+    size = Size.of(transformers.GPTNeoXConfig(**shape), Model())
     setup = costs.Setup(6, True, Precision("fp16", True), sharding=2, offloads_optimizer=True)
     estimate = costs.estimate_memory(config, size, setup, 2032, samples=True, frozen=[2 * 1.31e9])
     assert size.total == pytest.approx(11.84e9, rel=0.001)

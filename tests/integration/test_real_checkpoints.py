@@ -27,7 +27,7 @@ from rlhf.models.io.descriptions import describe
 from rlhf.models.prediction import Distribution
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
-from rlhf.training import costs
+from rlhf.training.model_size import Size
 
 BRIEF = {"train__max_steps": 2, "rl__iterations": 1, "train__eval_size": 2, "sampling__max_new_tokens": 4}
 SEQUENCES = [np.array(ids) for ids in ([5, 6, 7, 0], [9, 1], [4, 0, 8, 9, 2, 2], [3])]
@@ -102,7 +102,7 @@ def test_a_nested_config_gives_the_text_models_limits_and_sizes(train, tiny, no_
     with pytest.raises(rlhf.InputError, match="has 128 positions"):
         train("sft", model__name=tiny("gemma3"), train__max_tokens=129)
     size, model = (
-        costs.Size.of(describe(tiny("gemma3")).config, Model()),
+        Size.of(describe(tiny("gemma3")).config, Model()),
         AutoModelForCausalLM.from_pretrained(tiny("gemma3")),
     )
     assert (size.layers, size.width, size.vocabulary, size.total) == (2, 32, 323, model.num_parameters())

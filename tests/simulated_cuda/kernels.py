@@ -128,17 +128,42 @@ def _by_twin(twin, query, key, value, **options):
 
 def _chunked_delta_rule(query, key, value, *, g, beta, cu_seqlens, cu_seqlens_cpu, **options):
     assert len(query) == 1 and value.dtype in _HALF and device.on_gpu(cu_seqlens)
-    found = []
-    for parts in zip(
-        *(each.split(cu_seqlens_cpu.diff().tolist(), 1) for each in (query, key, value, g, beta)), strict=True
-    ):
-        found.append(_by_twin(qwen.torch_chunk_gated_delta_rule, *parts[:3], g=parts[3], beta=parts[4], **options))
-    return torch.cat([output for output, _ in found], 1), torch.cat([state for _, state in found])
+
+    def chunk_gated_delta_rule(*inputs):
+        sequences = zip(*(each.split(cu_seqlens_cpu.diff().tolist(), 1) for each in inputs), strict=True)
+        found = [_by_twin(qwen.torch_chunk_gated_delta_rule, *p[:3], g=p[3], beta=p[4], **options) for p in sequences]
+        return torch.cat([output for output, _ in found], 1), torch.cat([state for _, state in found])
+
+    return _OneKernel.apply(chunk_gated_delta_rule, query, key, value, g, beta)
+
+
+def _recurrent_delta_rule(*inputs, **options):
+    def fused_recurrent_gated_delta_rule(*inputs):
+        return _by_twin(qwen.torch_recurrent_gated_delta_rule, *inputs, **options)
+
+    return device.as_one_kernel(fused_recurrent_gated_delta_rule, *inputs)
+
+
+class _OneKernel(torch.autograd.Function):
+    """Saves only its inputs. Only its first output has a gradient."""
+
+    @staticmethod
+    def forward(ctx, function, *inputs):
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        return device.as_one_kernel(function, *inputs)
+
+    @staticmethod
+    def backward(ctx, upstream, _):
+        @torch.enable_grad()
+        def backward(*inputs):
+            return torch.autograd.grad(ctx.function(*inputs)[0], inputs, upstream)
+
+        return None, *device.as_one_kernel(backward, *(each.detach().requires_grad_() for each in ctx.saved_tensors))
 
 
 FLA = types.SimpleNamespace(
-    chunk_gated_delta_rule=_chunked_delta_rule,
-    fused_recurrent_gated_delta_rule=functools.partial(_by_twin, qwen.torch_recurrent_gated_delta_rule),
+    chunk_gated_delta_rule=_chunked_delta_rule, fused_recurrent_gated_delta_rule=_recurrent_delta_rule
 )
 
 

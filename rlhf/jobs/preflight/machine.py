@@ -12,9 +12,8 @@ from rlhf.errors import InputError, Problems, require
 from rlhf.jobs.preflight.inputs import check_inputs_survive
 from rlhf.models.families import family_of
 from rlhf.models.io.checkpoint import Checkpoint
-from rlhf.models.layers.layout import can_pack
+from rlhf.models.io.quantized import check_readable
 from rlhf.models.layers.quantization import can_quantize
-from rlhf.models.structure import text_config
 from rlhf.models.weights.precision import FP32, Precision, candidates
 from rlhf.reporting import hub
 from rlhf.reporting.run_folder import RunFolder
@@ -23,6 +22,7 @@ from rlhf.training import costs
 from rlhf.training.checkpoints.resume import continues_in_place
 from rlhf.training.checkpoints.store import Checkpoints
 from rlhf.training.engines.choice import EngineChoice
+from rlhf.training.model_size import Size
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -49,24 +49,18 @@ def check_nothing_is_lost(config: Config) -> None:
 
 
 def check_quantization(config: Config, model: PreTrainedConfig, engine: EngineChoice) -> None:
-    stored = getattr(model, "quantization_config", None) or getattr(text_config(model), "quantization_config", None)
-    if stored:
-        raise InputError(
-            f"{config.model.name} is already quantized ({dict(stored).get('quant_method', 'bitsandbytes')}), and such "
-            "a checkpoint cannot be trained. Name the model that it was made from, and set `model.quantize: 4bit` with "
-            "`model.lora`."
-        )
+    check_readable(config.model_name, model)
     needs = {
         "bitsandbytes (pip install 'rlhf-toolkit[quantize]')": can_quantize(),
         "one process, or the launcher file configs/ddp.yaml": not engine.manages_weights,
-        f"a family on the fast path other than GPT-2, where this is {model.model_type}": is_quantizable(model),
+        f"a family other than GPT-2 and RWKV, where this is {model.model_type}": is_quantizable(model),
     }
     if config.model.quantize:
         require(f"model.quantize: {config.model.quantize}", needs)
 
 
 def is_quantizable(model: PreTrainedConfig) -> bool:
-    return can_pack(model) and not family_of(model).transposed_weights
+    return family_of(model).quantizes
 
 
 def allowed_precisions(
@@ -113,7 +107,7 @@ def memory_needs(estimate: costs.Estimate, world: World) -> dict[str, tuple[floa
     return gpu | {"host": (host, psutil.virtual_memory().total)}
 
 
-def check_disk(config: Config, size: costs.Size, rounds: int) -> None:
+def check_disk(config: Config, size: Size, rounds: int) -> None:
     def needed(**changes: object) -> float:
         settings = config.train.model_copy(update=changes)
         intervals = [settings.checkpoint_every, settings.eval_every * settings.keep_best]

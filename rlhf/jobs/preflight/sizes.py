@@ -50,9 +50,10 @@ def choose_memory(
     estimate: Callable[[Config], costs.Estimate],
 ) -> Memory:
     """If nothing fits, returns what comes closest."""
-    limits, shortfalls = {"GPU": costs.FILL * setup.device_bytes}, dict[Memory, int]()
+    shortfalls = dict[Memory, int]()
     for memory in _candidates(config, fastest_memory(config, model), setup.on_gpu):
-        needs = memory_needs(estimate(config.model_copy(update={"memory": memory})), world)
+        found = estimate(config.model_copy(update={"memory": memory}))
+        needs, limits = memory_needs(found, world), {"GPU": found.planned(setup.device_bytes)}
         excess = sum(max(0, int(needed - limits.get(place, present))) for place, (needed, present) in needs.items())
         if not (shortfalls.setdefault(memory, excess)):
             break

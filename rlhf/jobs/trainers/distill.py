@@ -9,6 +9,7 @@ from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe
 from rlhf.rollout.references import LocalReference, ShardedReference
 from rlhf.training import costs
+from rlhf.training.model_size import Size
 from rlhf.types import Tokens
 
 
@@ -37,7 +38,7 @@ class DistillJob(Job[Tokens]):
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         estimate = super().estimate(setup)
         place = estimate.host if self.config.memory.offload_reference else estimate.resident
-        place["teacher"] = costs.teacher_bytes(self.config, costs.Size.of(self.teacher.config, Model()), setup)
+        place["teacher"] = costs.teacher_bytes(self.config, Size.of(self.teacher.config, Model()), setup)
         return estimate
 
     def build(self, trainee: Trainee) -> Distillation:

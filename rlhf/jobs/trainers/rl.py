@@ -47,6 +47,7 @@ from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.served.sampler import ServedSampler
 from rlhf.training import costs
+from rlhf.training.model_size import Size
 from rlhf.types import Json, Prompt, Tokens
 
 log = logging.getLogger(__name__)
@@ -322,4 +323,4 @@ class RLJob(Job[Prompt]):
 
 
 def _parameters(classifier: PreTrainedConfig) -> int:
-    return costs.Size.of(classifier, Model(), has_head=False).total
+    return Size.of(classifier, Model(), has_head=False).total

@@ -21,6 +21,7 @@ from rlhf.errors import InputError, Problems, brief
 from rlhf.models.io.descriptions import Description, describe
 from rlhf.models.io.frozen_precision import probe_texts
 from rlhf.models.io.loading import adapted_skeleton
+from rlhf.models.io.quantized import stored_method
 from rlhf.models.structure import text_config
 from rlhf.reporting.run_folder import RunFolder
 from rlhf.rollout.calls import run_to_end
@@ -99,6 +100,11 @@ class Servers:
             raise InputError(
                 f"This run adds tokens to {self.description.base}, which a server would lack. Start from a model that "
                 "has them, such as the result of `rlhf sft`, or set `model.chat_format: plain`."
+            )
+        if stored_method(self.description.config) and self.sync_method != "lora":
+            raise InputError(
+                f"A server keeps {self.description.base} quantized, so only an adapter can go to it. Set `model.lora`, "
+                "and leave `sampling.server_weights` at auto."
             )
         if self.config.model.quantize and self.sync_method != "lora":
             raise InputError("With `model.quantize`, only an adapter can go to a server. Use `server_weights: lora`.")

@@ -40,15 +40,15 @@ def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
 
 def run_padded(language_model: LanguageModel, **inputs: object) -> tuple[Tensor, Tensor, ModelOutput]:
     """Returns the hidden states and the head's features, both [sequences, length, size], and the model's output."""
-    model, seen = language_model.model, []
-    if not isinstance(language_model.head, FusedHead):
+    model, fused, seen = language_model.model, language_model.head, []
+    if not isinstance(fused, FusedHead):
         output = model(**inputs | {"output_hidden_states": True})
         return output.hidden_states[-1], output.logits, output
 
     def divert(head: nn.Module, given: tuple[Tensor]) -> Tensor:
         """Takes the input of the model's own head, and leaves that head no position to compute."""
         seen.append(given[0])
-        return given[0].detach()[:, :0].to(language_model.head.weight.dtype)
+        return given[0].detach()[:, :0].to(fused.weight.dtype)
 
     with model.get_output_embeddings().register_forward_pre_hook(divert, prepend=True):
         output = model(**inputs)

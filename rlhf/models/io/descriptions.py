@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,7 @@ from rlhf.data.templates.chat import ChatFormat, Seq2SeqFormat
 from rlhf.errors import InputError, brief
 from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice, refusing_damaged
 from rlhf.models.io.prompting import set_template_defaults
+from rlhf.models.io.quantized import forget_quantization
 from rlhf.models.io.trained import Trained, chat_format_of
 from rlhf.models.structure import language_model_loader, text_config
 from rlhf.resources import tolerating
@@ -47,6 +48,8 @@ class LoadedWeights(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+
+    def tensors(self) -> dict[str, Callable[[], torch.Tensor]]: ...
 
     def load(
         self, kind: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype | str, **options: bool
@@ -215,6 +218,7 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
 
 def _as_exported(trained: Trained[Description], tokenizer_name: str | None) -> Description:
     name, config = str(trained.checkpoint.path), copy.deepcopy(trained.start.config)
+    forget_quantization(config)
     text = text_config(config)
     text.vocab_size = max(trained.start.adapter_rows or text.vocab_size, len(trained.start.tokenizer))
     if trained.scores:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from rlhf.config.schema import GIVEN, Config, Model
 from rlhf.errors import InputError
 from rlhf.models.io.descriptions import Description, describe, load_tokenizer
+from rlhf.models.io.streaming import merged_weights
 from rlhf.models.structure import text_config
 from rlhf.models.weights.tuning import merge_adapters
 from rlhf.types import Json
@@ -101,6 +103,10 @@ class InMemory:
         model, report = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **options)
         model._weight_conversions = None  # so that the export uses the same weight names as this family's files
         return model, report
+
+    def tensors(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """Returns a reader for each weight, by its name on disk."""
+        return {name: tensor.detach for name, tensor in merged_weights(self._base)}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -21,6 +21,7 @@ from rlhf.models.forward.packed_model import PackedModel
 from rlhf.models.forward.plain import PlainModel
 from rlhf.models.forward.seq2seq import Seq2SeqModel
 from rlhf.models.io.descriptions import Description, optional_file
+from rlhf.models.io.quantized import check_readable, forget_quantization, load_dequantized, stored_method
 from rlhf.models.io.trained import Trained
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers.experts import group_experts
@@ -142,6 +143,7 @@ def _load(
         config, dtype = copy.deepcopy(config), "auto"
         config.dtype = None
     if random_init:
+        forget_quantization(config)
         model = kind.from_config(config, dtype=torch.float32)
         model.fingerprint = "random"
     else:
@@ -154,6 +156,9 @@ def _load(
             load = functools.partial(
                 kind.from_pretrained, description.base, revision=description.base_revision, config=config
             )
+            if stored_method(config):
+                check_readable(description.base, config)
+                load = functools.partial(load_dequantized, load, config)
         try:
             model, report = load(dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True)
         except (OSError, ValueError, RuntimeError, ImportError) as error:  # a quantized one needs its library

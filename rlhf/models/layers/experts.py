@@ -54,7 +54,8 @@ class Stack(nn.Module):
 
 
 class GroupedExperts(nn.Module):
-    stacks: Any
+    first: Stack
+    second: Stack
     config: Any
     has_gate: bool
     has_bias: bool
@@ -70,7 +71,7 @@ class GroupedExperts(nn.Module):
         top_k_weights: Tensor,
         adapters: Mapping[str, Adapter] | None = None,
     ) -> Tensor:
-        (up, down), adapters = self.stacks.values(), adapters or {}
+        up, down, adapters = self.first, self.second, adapters or {}
         groups, dtype = Groups(top_k_index, len(up.weight)), up.compute_copy.dtype
         inner = self._project(up, _Spread.apply(hidden_states, groups, dtype), groups, adapters.get(up.name))
         if self.has_bias:
@@ -176,6 +177,7 @@ def group_experts(body: nn.Module, dtype: torch.dtype) -> None:
     for name, module in list(body.named_modules()):
         if stacks := expert_stacks(module):
             experts = mix_in(body, name, GroupedExperts)
-            experts.stacks = nn.ModuleDict({each: Stack(experts, each, dtype) for each in stacks})
+            # Under the parameters' names, peft would take these for targets, and drop the dense layers' of that name.
+            experts.first, experts.second = (Stack(experts, each, dtype) for each in stacks)
         elif hasattr(module, "parameter_name") and module.parameter_name in expert_stacks(module.get_base_layer()):
             mix_in(body, name, _PassesAdapter)

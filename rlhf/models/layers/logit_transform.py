@@ -1,7 +1,6 @@
 """What a model does to its logits after the output head's matmul. The fused head must do the same."""
 
 import functools
-import json
 import warnings
 from typing import NamedTuple
 
@@ -22,16 +21,20 @@ class LogitTransform(NamedTuple):
         return (scaled / self.cap).tanh() * self.cap if self.cap else scaled
 
 
+_observed: dict[str, LogitTransform | None] = {}
+
+
 def observed_transform(config: PreTrainedConfig) -> LogitTransform | None:
     """Finds it for a model whose family has no file. Returns None unless a scale and a cap describe it fully."""
-    return None if config.is_encoder_decoder else _observed(type(config), config.to_json_string(use_diff=False))
+    if (key := config.to_json_string(use_diff=False)) not in _observed:
+        _observed[key] = None if config.is_encoder_decoder else _observe(config)
+    return _observed[key]
 
 
-@functools.cache
-def _observed(kind: type[PreTrainedConfig], values: str) -> LogitTransform | None:
+def _observe(config: PreTrainedConfig) -> LogitTransform | None:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            given, found = _through_the_model(buildable(kind.from_dict(json.loads(values))))
+            given, found = _through_the_model(buildable(config))
     except Exception:  # any model's code runs here, and one that cannot be probed keeps its own head
         return None
     scale = round(float(found[0] / given[0]), 12)
