@@ -82,7 +82,8 @@ def expert_stacks(module: nn.Module) -> tuple[str, ...]:
 def read_directly(module: nn.Module) -> list[nn.Module]:
     """Returns the children whose weight the module's own code reads without calling them, as Mamba's does."""
     names = _weights_read_by(type(module))  # type: ignore[arg-type]
-    return [child for name, child in module.named_children() if name in names]
+    # A convolution may be handed to a helper function, which reads its weight.
+    return [child for name, child in module.named_children() if name in names or isinstance(child, nn.Conv1d)]
 
 
 @functools.cache

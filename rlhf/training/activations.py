@@ -57,8 +57,9 @@ class Activations:
         # The residual stream twice; its two norms; attention's inputs before and after RoPE, and its output.
         vectors = 2 * width + 3 * block.queries + 5 * block.keys + 3 * block.gates
         mlp = self._unfused_mlp(block) if block.routed else self.attention * 3 * block.mlp
-        matmul_inputs = 2 * width + block.queries + block.recurrent + block.mlp
-        copies = stream * matmul_inputs if self.settings.quantize else 0  # peft's adapters take fp32
+        # Beside quantized weights, peft's adapters keep their inputs in fp32.
+        widened = (stream - self.attention) * (2 * width + block.recurrent + block.mlp) + stream * block.queries
+        copies = widened if self.settings.quantize else 0
         return 2 * stream * width + self.attention * vectors + mlp + copies
 
     def _unfused(self, block: Block) -> float:
@@ -78,7 +79,7 @@ class Activations:
         return block.routed * (self.matmul * (self.size.width + block.expert) + 3 * inner * block.expert)
 
     def _expert_transient(self, block: Block) -> float:
-        return block.routed * self.size.width * (8 if self.settings.lora else 2 * self.matmul)
+        return block.routed * self.size.width * (3 if self.settings.lora else 2) * self.matmul
 
     def _scan(self, block: Block) -> float:
         """The convolution and the scan are recomputed. The reference keeps fp32 values, and each chunk's state."""

@@ -153,7 +153,7 @@ def estimate_memory(
         # The logits are freed before the backward pass reaches a block, whose gradients replace its activations.
         of_head = 4 * head * (not config.model.lora)
         transient = kept + max(logits, layer / 2, in_backward) + of_head
-        phases = {"update": gradients + transient if accumulates else max(gradients + layer, transient)}
+        phases = {"update": gradients + transient if accumulates else max(gradients + layer + in_backward, transient)}
     else:
         phases = {
             "update": gradients + kept + max(logits, in_backward) + 4 * head * accumulates

@@ -18,6 +18,7 @@ from rlhf.backends.cuda import CudaBackend
 from rlhf.config import load_config
 from rlhf.config.schema import Model
 from rlhf.jobs import run
+from rlhf.jobs.preflight import sizes
 from rlhf.models.prediction import Distribution
 from rlhf.models.weights.offload import FrozenModel
 from rlhf.models.weights.precision import Precision
@@ -59,9 +60,43 @@ def test_grpo_on_7b_is_estimated_to_fit_one_small_gpu(family, quantize, limit):
 
 
 def test_ppo_on_70b_is_estimated_to_fit_16_gpus_only_with_a_server():
-    sizes = runpy.run_path(kit.ROOT / "benchmarks/sizes.py")
-    served, local = (sizes["estimate"]("70B", 16, "zero3_offload.yaml", keys) for keys in (["sampling.server"], []))
+    table = runpy.run_path(kit.ROOT / "benchmarks/sizes.py")
+    served, local = (table["estimate"]("70B", 16, "zero3_offload.yaml", keys) for keys in (["sampling.server"], []))
     assert served.device_peak < 80e9 < local.device_peak
+
+
+LARGE = {
+    "Qwen3-30B-A3B": transformers.Qwen3MoeConfig(
+        **{"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4},
+        **{"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        dtype="bfloat16",
+    ),
+    "Qwen3.5-9B": transformers.Qwen3_5Config(
+        text_config={"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 12288, "vocab_size": 248320}
+        | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "linear_num_value_heads": 32},
+        dtype="bfloat16",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "card", "limit"), [("Qwen3-30B-A3B", 30.5, 80, 80), ("Qwen3.5-9B", 8.95, 48, 45)]
+)
+def test_grpo_with_lora_on_a_large_recent_model_fits_with_no_memory_key_set(
+    recipe, no_weights, gpu, monkeypatch, tiny, name, billions, card, limit
+):
+    of = Size.of
+    monkeypatch.setattr(Size, "of", lambda _, *rest, **options: of(LARGE[name], *rest, **options))
+    monkeypatch.setattr(sizes, "fastest_memory", lambda config, _, real=sizes.fastest_memory: real(config, LARGE[name]))
+    monkeypatch.setattr(CudaBackend, "total_memory", lambda _: card << 30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"total": 1 << 40, "available": 1 << 40}))
+    monkeypatch.setattr("rlhf.jobs.preflight.machine.check_disk", lambda *_: None)
+    model = {"name": tiny("qwen3", max_position_embeddings=4096), "lora": {}, "precision": "bf16"}
+    work = {"rl": {"algorithm": "grpo", "rollouts": 256}, "train__batch_size": 64, "sampling__max_new_tokens": 1024}
+    job = run.checked_job("rl", recipe(model=model, **work))
+    print(job.estimate(job.setup).summary(True), job.config.memory, job.size.trainable)
+    assert job.size.total / 1e9 == pytest.approx(billions, abs=0.05) and job.config.memory.micro_batch_tokens >= 4096
+    assert limit / 2 < job.estimate(job.setup).device_peak / costs.GIB < limit
 
 
 def test_pinned_blocks_are_counted_as_powers_of_two():
@@ -73,7 +108,9 @@ def test_pinned_blocks_are_counted_as_powers_of_two():
 
 
 LORA, RECOMPUTED = {"model__lora": {}}, {"memory__gradient_checkpointing": True}
-GRPO = LORA | {"rl__algorithm": "grpo"}
+# The responses are most of each sequence, since the estimate does not count on a shared prompt.
+GRPO = LORA | {"rl__algorithm": "grpo", "sampling__max_prompt_tokens": 2}
+GRPO |= dict.fromkeys(["sampling__min_new_tokens", "sampling__max_new_tokens"], 48)
 _WIDE = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 4, "initializer_range": 0.02}
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
 _HYBRID = {

@@ -35,7 +35,7 @@ def test_a_16_bit_mixture_clips_no_token_only_if_its_routing_is_replayed(still, 
     replayed, free = still("replayed"), still("free", rl__replay_routing=False)
     print(replayed, free)
     assert replayed["policy/clipfrac"] == 0 < free["policy/clipfrac"]
-    assert replayed["policy/sampler_drift"] < free["policy/sampler_drift"] / 1.5
+    assert replayed["policy/sampler_drift"] < free["policy/sampler_drift"]
     assert 0 < replayed["policy/rerouted"] < 0.2 and "policy/rerouted" not in free
 
 

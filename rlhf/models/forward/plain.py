@@ -40,17 +40,17 @@ def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
 
 def run_padded(language_model: LanguageModel, **inputs: object) -> tuple[Tensor, Tensor, ModelOutput]:
     """Returns the hidden states and the head's features, both [sequences, length, size], and the model's output."""
-    model, fused, seen = language_model.model, language_model.head, []
-    if not isinstance(fused, FusedHead):
+    model, seen = language_model.model, []
+    if not isinstance(language_model.head, FusedHead):
         output = model(**inputs | {"output_hidden_states": True})
         return output.hidden_states[-1], output.logits, output
 
-    def divert(head: nn.Module, given: tuple[Tensor]) -> Tensor:
+    def divert(head: nn.Linear, given: tuple[Tensor]) -> Tensor:
         """Takes the input of the model's own head, and leaves that head no position to compute."""
         seen.append(given[0])
-        return given[0].detach()[:, :0].to(fused.weight.dtype)
+        return given[0].detach()[:, :0].to(head.weight.dtype)
 
-    with model.get_output_embeddings().register_forward_pre_hook(divert, prepend=True):
+    with model.get_output_embeddings().register_forward_pre_hook(divert):
         output = model(**inputs)
     return seen[0], seen[0], output
 

@@ -208,6 +208,10 @@ def _loader_of(
         if hasattr(source.config, key):
             for part in (config, text_config(config)):
                 setattr(part, key, getattr(source.config, key))
+    if rows := getattr(
+        text_config(source.config), "vocab_size_per_layer_input", None
+    ):  # Gemma 4's grow with the others
+        text_config(config).vocab_size_per_layer_input = rows
     config.dtype = dtype
     with torch.device("meta"):
         empty = kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)

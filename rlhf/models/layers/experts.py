@@ -4,7 +4,8 @@ transformers has such a forward pass too, but it needs the weights in the activa
 adapters to a copy of every expert's weights at each call.
 """
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -73,30 +74,31 @@ class GroupedExperts(nn.Module):
     ) -> Tensor:
         up, down, adapters = self.first, self.second, adapters or {}
         groups, dtype = Groups(top_k_index, len(up.weight)), up.compute_copy.dtype
-        inner = self._project(up, _Spread.apply(hidden_states, groups, dtype), groups, adapters.get(up.name))
+        inner = _added(self._project(up, _Spread.apply(hidden_states, groups, dtype), groups, adapters.get(up.name)))
         if self.has_bias:
             inner = inner + getattr(self, f"{up.name}_bias").index_select(0, groups.ids)
         # The weights go in here, since the rows are narrower than after the second projection.
         inner = self._activated(inner) * top_k_weights.flatten().index_select(0, groups.order)[:, None]
-        output = _Sum.apply(self._project(down, inner.to(dtype), groups, adapters.get(down.name)), groups)
+        parts = self._project(down, inner.to(dtype), groups, adapters.get(down.name))
+        output = _added(_Sum.apply(part, groups) for part in parts)
         if self.has_bias:
             shares = output.new_zeros(len(output), groups.count).scatter(1, top_k_index, top_k_weights.float())
             output = output + shares @ getattr(self, f"{down.name}_bias").float()
         return output.to(hidden_states.dtype)
 
-    def _project(self, stack: Stack, rows: Tensor, groups: Groups, adapter: Adapter | None) -> Tensor:
+    def _project(self, stack: Stack, rows: Tensor, groups: Groups, adapter: Adapter | None) -> Iterator[Tensor]:
+        """Yields the weight's output, and then the adapter's."""
+
         def matrices() -> Tensor:
             is_quantized = not stack.weight.is_floating_point()
-            stored = expert_weights(self, stack.name, rows.dtype) if is_quantized else stack.matrix()
+            stored = expert_weights(self, stack.name, stack.compute_copy.dtype) if is_quantized else stack.matrix()
             return stored.mT if self.is_transposed else stored
 
         weight = stack.weight.mT if self.is_transposed else stack.weight
-        output = _GroupedMatmul.apply(rows, weight, groups, matrices, stack.compute_copy.int16)
-        if adapter is None:
-            return output
-        down, up = adapter.by_expert(groups.count, rows.dtype)
-        update = _GroupedMatmul.apply(_GroupedMatmul.apply(rows, down, groups) * adapter.scale, up, groups)
-        return output.float().add_(update)  # in 16 bits, a small update would round away
+        yield _GroupedMatmul.apply(rows, weight, groups, matrices, stack.compute_copy.int16)
+        if adapter:
+            down, up = adapter.by_expert(groups.count, rows.dtype)
+            yield _GroupedMatmul.apply(_GroupedMatmul.apply(rows, down, groups) * adapter.scale, up, groups)
 
     def _activated(self, inner: Tensor) -> Tensor:
         if not self.has_gate:
@@ -105,6 +107,11 @@ class GroupedExperts(nn.Module):
         if self._apply_gate.__name__ == "_default_apply_gate" and activation in layer_math.GATES:
             return Gate.apply(inner, activation)
         return self._apply_gate(inner)
+
+
+def _added(parts: Iterable[Tensor]) -> Tensor:
+    """In 16 bits, a small update would round away."""
+    return functools.reduce(lambda total, part: total.float().add_(part), parts)
 
 
 class _PassesAdapter(nn.Module):

@@ -37,9 +37,9 @@ def downcast_frozen(model: PreTrainedModel, dtype: torch.dtype, tables: bool) ->
     weights = [getattr(module, name) for module, name in block_matmuls(body)]
     embeddings = {name: module for name, module in body.named_modules() if _is_simple(module)}
     if tables and has_simple_tables(model):
-        others = [part.weight for part in (*embeddings.values(), model.get_output_embeddings()) if part is not None]
-        others += [weight for part in non_text_parts(model) for weight in part.parameters()]
-        weights += [weight for weight in others if _is_lossless(weight, dtype)]
+        parts = filter(None, [*embeddings.values(), model.get_output_embeddings(), *non_text_parts(model)])
+        for own in (list(part.parameters()) for part in parts):
+            weights += own if all(_is_lossless(weight, dtype) for weight in own) else []
     downcast = {weight for weight in weights if not weight.requires_grad and weight.is_floating_point()}
     for weight in downcast:
         weight.data = weight.data.to(dtype)

@@ -76,8 +76,9 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         frozen = {module for name, module in leaves.items() if not any(f".{name}.lora_" in key for key in resumed)}
     # Some routers are linear layers that also return their choice, which an adapter cannot add to.
     frozen |= {part for part in model.modules() if isinstance(part, nn.Linear) and "Router" in type(part).__name__}
-    # A state-space layer reads some of its projections' weights itself, which would bypass their adapters.
-    bypassed = {child for module in model.modules() if hasattr(module, "A_log") for child in read_directly(module)}
+    # A Mamba layer reads some projections' weights itself, which would bypass their adapters. peft refuses `out_proj`.
+    mixers = [module for module in model.modules() if hasattr(module, "ssm_state_size") and hasattr(module, "out_proj")]
+    bypassed = {child for mixer in mixers for child in (*read_directly(mixer), mixer.out_proj)}
     names = {module: name for name, module in model.named_modules()}
     frozen |= {module for module in bypassed if not any(f".{names[module]}.lora_" in key for key in resumed)}
     paths = [re.escape(name) for name, module in model.named_modules() if module in frozen]
