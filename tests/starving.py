@@ -12,7 +12,7 @@ PLACES = {
     "decoding": ("rlhf.models.forward.packed_model.CachedDecoder.step_and_choose", 10),
     "rewards": ("rlhf.models.scalar.ScalarModel.forward", 1),
     "scoring": ("rlhf.rollout.collector.Collector._forward", 1),
-    "backward": ("rlhf.models.layers.fused_layers._Gate.backward", 2),
+    "backward": ("rlhf.models.layers.fused_layers.Gate.backward", 2),
 }
 
 

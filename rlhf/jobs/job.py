@@ -259,6 +259,7 @@ class Job(ABC, Generic[E]):
             with problems.collect():
                 self.chat = self.chat_format_of(self.description)
                 self._note_unused_template()
+                self._check_adapter_holds_new_tokens()
 
     def _fill_in_defaults(self, problems: Problems) -> tuple[Config, list[Choice]] | None:
         """Returns None if a problem prevents it."""
@@ -338,6 +339,15 @@ class Job(ABC, Generic[E]):
             problems.add(
                 f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it, or "
                 f"set `{limit}: auto`."
+            )
+
+    def _check_adapter_holds_new_tokens(self) -> None:
+        lora, text = self.config.model.lora, text_config(self.description.config)
+        has_tables = getattr(text, "hidden_size_per_layer_input", 0)
+        if lora and lora.export == "adapter" and has_tables and len(self.chat.tokenizer) > text.vocab_size:
+            raise InputError(
+                f"This run adds tokens to {self.description.name}, and an adapter cannot hold their embeddings for "
+                "each layer. Use `model.lora.export: merged`."
             )
 
     def _note_unused_template(self) -> None:

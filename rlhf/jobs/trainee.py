@@ -123,7 +123,7 @@ class Trainee:
         model = self._load()
         stack, kinds = (
             layer_stacks(text_body(model))[-1],
-            [(k.mixer == "linear", k.mlp) for k in layer_kinds(model.config)],
+            [(k.mixer, k.mlp) for k in layer_kinds(model.config)],
         )
         del stack[max(_SAMPLE_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)) :]  # one of each kind stays
         loading.cast_weights(model.requires_grad_(False), self.precision.weight_dtype)

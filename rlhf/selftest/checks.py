@@ -34,10 +34,13 @@ Check = Callable[[], str | Row]
 
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 1}
 _WIDE = {"hidden_size": 1024, "initializer_range": 0.03}  # the compiler makes other kernels for a real width
+_LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 FAMILIES: dict[str, dict[str, Json]] = {
     "llama": {"num_key_value_heads": 1},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 128, **_WINDOWS, **_WIDE},
     "gpt_neox": {},
+    "gpt_oss": {"num_key_value_heads": 1, "num_local_experts": 8, "num_experts_per_tok": 6, "initializer_range": 0.05},
+    "qwen3_5_text": {"num_key_value_heads": 1, "layer_types": ["linear_attention", "full_attention"], **_LINEAR},
 }
 TWO_RANKS = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -125,7 +128,7 @@ class Checks:
         return candidates(load_config([{}]).model, self.backend.device, has_masters=False)[0]
 
     def _probe(self, family: str, precision: Precision, adapts: bool = True) -> Probe:
-        lora: Json = {} if adapts and family == "llama" else None
+        lora: Json = {} if adapts and family in ("llama", "gpt_oss") else None
         sampling = {"top_p": 1.0 if family == "qwen3" else 0.9}
         config = load_config([{"model": {"name": self._model(family), "lora": lora}, "sampling": sampling}])
         description = describe(config.model_name)

@@ -86,7 +86,9 @@ class Size:
     def of(cls, config: PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
         text = text_config(config)
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        drops_wrapper = has_head and text is not config and causal and causal.config_class is type(text)
+        drops_wrapper = (
+            has_head and causal and causal.config_class is type(text) and type(text) in transformers.MODEL_MAPPING
+        )
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(buildable(text if drops_wrapper else config))
         body, kinds = text_body(model), layer_kinds(config)

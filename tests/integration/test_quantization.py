@@ -110,7 +110,7 @@ def declare(folder, **quantization):
 
 
 def released_as(method):
-    """Writes a quantized checkpoint in the published layout to `small`, and the numbers that it stands for to `full`."""
+    """Writes a checkpoint in the published layout to `small`, and the numbers that it stands for to `full`."""
     kind = {"mxfp4": "gpt_oss", "fp8": "qwen3_moe", "bitsandbytes": "llama"}[method]
     shutil.copytree(families.make_family("full", kind, torch.bfloat16), "small")
     small, full = load_file("full/model.safetensors"), load_file("full/model.safetensors")
@@ -133,7 +133,7 @@ def released_as(method):
         settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = transformers.AutoModelForCausalLM.from_pretrained("full", quantization_config=settings)
         model.save_pretrained("small")
-        full = model.dequantize().state_dict()
+        full = model.dequantize(torch.bfloat16).state_dict()
     else:
         save_file(small, "small/model.safetensors")
         declare("small", quant_method=method, **{"weight_block_size": [16, 16]} if method == "fp8" else {})

@@ -18,6 +18,7 @@ from rlhf.models.layers import logit_transform
 from rlhf.models.layers.head import FusedHead
 from rlhf.models.layers.logit_transform import LogitTransform, observed_transform
 from rlhf.models.prediction import Distribution
+from rlhf.types import Tokens
 
 BRIEF = {"train__max_steps": 2, "rl__iterations": 1, "train__eval_size": 2, "sampling__max_new_tokens": 4}
 ENGINES = ["zero2_offload", "fsdp2"]
@@ -49,7 +50,7 @@ def test_two_ranks_give_one_processs_update(on_two_ranks, job, alone, recent, ca
 @pytest.mark.parametrize("case", ["gpt_oss", "qwen3_5", "olmo3"])
 @pytest.mark.parametrize("key", ["parallel__tensor", "pipeline__stages"])
 def test_what_cannot_be_split_is_refused(train, recent, no_weights, case, key):
-    with pytest.raises(rlhf.InputError, match="a dense.* model on the fast path"):
+    with pytest.raises(rlhf.InputError, match=r"a dense.* model on the fast path"):
         train("sft", model__name=recent(case), **{key: 2})
 
 
@@ -57,12 +58,27 @@ def test_what_cannot_be_split_is_refused(train, recent, no_weights, case, key):
     "case", ["qwen3_moe", *kit.long("gpt_oss", "granitemoe", "qwen3_5_moe", "gemma4 with experts")]
 )
 def test_an_adapter_on_experts_loads_in_peft(train, recent, case):
-    train("sft", model={"name": recent(case), "lora": {"export": "adapter"}}, optimizer__lr=0.02, **BRIEF)
+    train(
+        "sft",
+        model={"name": recent(case), "lora": {"export": "adapter"}, "chat_format": "plain"},
+        optimizer__lr=0.02,
+        **BRIEF,
+    )
     adapters, batch = load_file("run/model/adapter_model.safetensors"), kit.random_batch(0)
     assert all(weight.any() for weight in adapters.values()) and any(".experts." in name for name in adapters)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained("run/model")
     ours = kit.load("run/checkpoints/000002")(batch).logprobs(Distribution(320))
     torch.testing.assert_close(ours, kit.plain_logprobs(theirs, batch).detach(), atol=1e-4, rtol=0)
+
+
+def test_gemma_4s_new_tokens_reach_a_merged_export_and_are_refused_for_an_adapter(train, recent):
+    model = {"name": recent("gemma4"), "added_tokens": ["<plan>"], "chat_format": "plain"}
+    with pytest.raises(rlhf.InputError, match="an adapter cannot hold their embeddings"):
+        train("sft", model=model | {"lora": {"export": "adapter"}})
+    train("sft", model=model | {"lora": {}}, **BRIEF)
+    batch = [Tokens.of([5, 320, 7], [8, 9])]
+    ours = kit.load("run/checkpoints/000002")(batch).logprobs(Distribution(320))
+    torch.testing.assert_close(ours, kit.plain_logprobs(kit.plain("run/model"), batch).detach(), atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -107,9 +123,11 @@ def test_a_sharded_run_exports_the_wrapper_too(on_two_ranks, job, wrapped):
     assert_wrapper_is_whole("run/model")
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "mistral3"])
-def test_a_model_that_loads_with_its_wrapper_trains_only_its_text_part(train, kind):
-    text = families.config_of({"gemma4": "gemma4_text", "mistral3": "mistral"}[kind]).to_dict()
+@pytest.mark.parametrize("kind", ["gemma4", "mistral3", *kit.long("llama4", "mllama")])
+def test_other_wrappers_train_only_their_text_part_and_stay_whole(train, kind):
+    inner = {"gemma4": "gemma4_text", "mistral3": "mistral", "llama4": "llama4_text", "mllama": "llama"}[kind]
+    text = families.config_of(inner).to_dict()
+    text |= {"model_type": "mllama_text_model", "cross_attention_layers": [1]} if kind == "mllama" else {}
     vision = {
         "hidden_size": 16,
         "intermediate_size": 16,
@@ -117,13 +135,14 @@ def test_a_model_that_loads_with_its_wrapper_trains_only_its_text_part(train, ki
         "num_attention_heads": 2,
         "head_dim": 8,
     }
+    vision |= {"num_global_layers": 1, "attention_heads": 2} if kind == "mllama" else {}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("base")
     kit.make_tokenizer().save_pretrained("base")
     assert train(model__name="base", rl__epochs=1, **BRIEF).metrics[-1]["policy/sampler_drift"] < 1e-4
     before, after = load_file("base/model.safetensors"), load_file("run/model/model.safetensors")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed and not any("vision" in name for name in changed) and any("vision" in name for name in after)
+    assert changed and not any("vision" in name for name in changed) and after.keys() == before.keys()
 
 
 @pytest.mark.parametrize(
