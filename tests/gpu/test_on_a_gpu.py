@@ -41,6 +41,14 @@ def test_ppo_learns_with_its_frozen_models_offloaded(train, tiny, caplog, precis
     assert result.metrics[-1]["rollout_scores/mean"] > result.metrics[1]["rollout_scores/mean"]
 
 
+@pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss", "qwen3_5_moe", "gemma4"])
+def test_experts_and_recurrent_layers_keep_every_fast_path(train, recent, caplog, case, lora):
+    model = {"name": recent(case, head_dim=16), "precision": "bf16", "lora": lora}
+    last = train(model=model, rl={"algorithm": "grpo", "epochs": 1}).metrics[-1]
+    assert "switched off" not in caplog.text and last["policy/sampler_drift"] < 0.05 and last["grad_norm"] > 0
+
+
 @pytest.mark.parametrize("tuning", [{}, {"lora": {}}, {"lora": {}, "quantize": "4bit"}])
 def test_the_memory_estimate_is_within_a_quarter_of_the_peak(recipe, tiny, peak_bytes, tuning):
     if "quantize" in tuning and not can_quantize():

@@ -13,6 +13,7 @@ from simulated_cuda import simulated_gpu
 
 import rlhf
 from rlhf.backends.cuda import linear_attention
+from rlhf.config import load_config
 from rlhf.jobs import run
 from rlhf.models.layers import logit_transform
 from rlhf.models.layers.head import FusedHead
@@ -227,8 +228,19 @@ def test_a_run_says_what_it_does_without(recipe, recent, no_weights, caplog, mon
     assert "plain" not in caplog.text.replace("plain format", "")
     run.checked_job("rl", recipe(model__name=recent("olmoe")))
     assert "(olmoe) runs on the plain path" in caplog.text and "routing is not replayed" in caplog.text
-    with simulated_gpu():
-        monkeypatch.setattr(linear_attention, "is_installed", lambda: False)
+    run.checked_job("sft", recipe("sft", model={"name": recent("falcon"), "lora": {}, "quantize": "4bit"}))
+    assert "100% of its blocks' weights cannot be stored in fewer bits" in caplog.text
+    with simulated_gpu(), monkeypatch.context() as patch:
+        patch.setattr(linear_attention, "is_installed", lambda: False)
         run.checked_job("rl", recipe(model__name=recent("qwen3_5")))
-        monkeypatch.undo()
     assert "rlhf-toolkit[linear-attention]" in caplog.text
+
+
+@pytest.mark.long
+def test_a_real_mixture_of_experts_learns_the_sums():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    overrides = {"output_dir": "run", "model.name": name, "model.lora.export": "adapter"}
+    overrides |= {"rl.iterations": 6, "train.eval_size": 64}
+    first, *_, last = rlhf.train(load_config(["math_demo"], overrides)).metrics
+    assert last["reward/parts/correct"] > max(0.85, first["reward/parts/correct"] + 0.15)
+    assert last["policy/sampler_drift"] < 2e-3

@@ -24,6 +24,8 @@ def report(config: Config, description: Description, size: Size, backend: Backen
         costs += ["it has no paged cache or CUDA graphs"] * (samples and backend.is_gpu)
         costs += ["the sampler's routing is not replayed"] * (samples and size.experts > 0)
         costs += ["all of a batch's logits are held at once"] * (size.vocabulary > 0 and not size.fuses_head)
+        if (kept := 1 - size.shrinkable / size.blocks) > 0.05 and (config.model.quantize or backend.is_gpu):
+            costs.append(f"{kept:.0%} of its blocks' weights cannot be stored in fewer bits")
         log.warning(
             "%s (%s) runs on the plain path, which can take several times as long: %s. See docs/models.md.",
             *(name, model.model_type, ", ".join(costs)),

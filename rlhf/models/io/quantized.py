@@ -45,9 +45,10 @@ def load_dequantized(
         model, report = load(config=config, dtype=exact, device_map="cpu", **options)
         model = model.dequantize().requires_grad_(True)
         model.is_loaded_in_4bit = model.is_loaded_in_8bit = False  # peft reads these
-        for weight in model.parameters():  # those that were not quantized have kept their stored dtype
-            weight.data = weight.data.to(exact)
+    for weight in model.parameters():  # transformers leaves some in their stored dtype
+        weight.data = weight.data.to(exact)
     forget_quantization(model.config)
+    model._weight_conversions = None  # or saving would try to quantize the weights again
     return model, report
 
 

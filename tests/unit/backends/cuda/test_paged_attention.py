@@ -28,9 +28,10 @@ def compare_with_the_twin():
         inputs = torch.randn(4, heads[0] + 2 * heads[1], size).to(dtype).split([*heads, heads[1]], 1)
         pool = torch.randn(2, 40 * PAGE, heads[1], size).to(dtype)
         addresses = torch.tensor(addresses_of(pool_after := pool.clone()))
-        found = attend_by_kernel(*inputs, addresses, table, positions, 0.2, window)
-        expected = attend_by_gathering(*inputs, pool, table, positions, 0.2, window)
-        torch.testing.assert_close(found, expected, atol=max(4e-6, 8 * torch.finfo(dtype).eps), rtol=0)
+        for sinks in (None, 2 * torch.randn(heads[0])):
+            found = attend_by_kernel(*inputs, addresses, table, positions, 0.2, window, sinks)
+            expected = attend_by_gathering(*inputs, pool, table, positions, 0.2, window, sinks)
+            torch.testing.assert_close(found, expected, atol=max(4e-6, 8 * torch.finfo(dtype).eps), rtol=0)
         assert torch.equal(pool_after, pool)
 
 
