@@ -111,11 +111,18 @@ def test_gemma_2_is_sent_no_head(server, served):
 
 @pytest.mark.parametrize("way", ["auto", "folder"])
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
-def test_lora_on_experts_arrives_with_the_default_targets(server, served, kind, way):
+def test_lora_on_experts_arrives_with_the_default_targets(server, served, caplog, kind, way):
     (experts := server(kind)).lora_config["enable_mixed_moe_lora_format"] = True
     last = served(experts, model__lora={}, sampling__server_weights=way, optimizer__lr=1e-2).metrics[-1]
     assert last["policy/sampler_drift"] < 1e-3 < abs(last["policy/kl"])
     assert ("/v1/load_lora_adapter" in experts.paths) == (way == "auto")
+    assert "replays the routing of its own first pass" in caplog.text and "policy/rerouted" in last
+
+
+def test_a_server_with_quantized_weights_takes_only_an_adapter(server, served):
+    (small := server()).folder = kit.make_model("small", "llama", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(rlhf.InputError, match="keeps small quantized, so only an adapter can go to it"):
+        served(small)
 
 
 @pytest.mark.parametrize(

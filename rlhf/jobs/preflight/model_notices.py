@@ -39,6 +39,6 @@ def report(config: Config, description: Description, size: Size, backend: Backen
         )
     if has_experts(model) and samples and config.rl.replay_routing and config.sampling.server:
         log.info(
-            "The server does not report which experts it chose. So the trainer replays the routing of its own first "
+            "The server's choice of experts is not read. Instead the trainer replays the routing of its own first "
             "pass over each rollout, and the importance weights correct for the server's."
         )
