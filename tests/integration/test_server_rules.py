@@ -121,7 +121,7 @@ def test_lora_on_experts_arrives_with_the_default_targets(server, served, caplog
 
 def test_a_server_with_quantized_weights_takes_only_an_adapter(server, served):
     (small := server()).folder = kit.make_model("small", "llama", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(rlhf.InputError, match="keeps small quantized, so only an adapter can go to it"):
+    with pytest.raises(rlhf.InputError, match="small quantized, so only an adapter can go to it"):
         served(small)
 
 
