@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from reward_models.answers import after_reasoning, is_right, references_in
+from reward_models.code_tests import grade, program_in, tests_in
+from reward_models.contract import Ungraded
+from reward_models.sandbox import Limits
 from rlhf.data.readers.reasoning_gym import gym_task
 from rlhf.types import Json, Message
 
@@ -90,6 +93,22 @@ def reasoning_gym(
         (gym_task(entry["task"], entry["args"]).score_answer(text, entry) if text else 0.0) if entry else None
         for text, entry in zip(_answers(outputs, finished, in_reasoning), gym, strict=True)
     ]
+
+
+def passes_tests(
+    outputs: list[str],
+    tests: Sequence[Json],
+    messages: Sequence[list[Message]] | None = None,
+    in_reasoning: Sequence[bool] | None = None,
+    max_seconds: float = Limits.seconds,
+    max_memory_mb: int = Limits.memory >> 20,
+) -> list[float | Ungraded | None]:
+    """1 where the output's last fenced block passes the `tests` column in a sandbox, and None where that is empty."""
+    if max_seconds <= 0 or max_memory_mb < 32:
+        raise ValueError("`max_seconds` must be above 0, and `max_memory_mb` at least 32")
+    replies = [each[-1]["content"] for each in messages] if messages else outputs  # a prefill may open the block
+    programs = list(map(program_in, _answers(replies, None, in_reasoning)))
+    return grade(programs, list(map(tests_in, tests)), Limits(max_seconds, int(max_memory_mb) << 20))
 
 
 def _answers(outputs: list[str], finished: Sequence[bool] | None, in_reasoning: Sequence[bool] | None) -> list[str]:

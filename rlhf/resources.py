@@ -1,4 +1,4 @@
-"""Recognises a full disk or too many open files behind any library's error, and says what to do about it."""
+"""The machine's limits: its cores, and a full disk or too many open files behind any library's error."""
 
 import errno
 import os
@@ -6,12 +6,26 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 24
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _spare: list[int] = []
+
+
+def usable_cores() -> int:
+    """Returns the physical cores that this process may use. A container may be allowed fewer than it sees."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    with suppress(OSError, ValueError):  # the quota is `max` if there is none
+        quota, period = map(int, _QUOTA.read_bytes().split())
+        cores = min(cores, quota // period)
+    return cores
 
 
 def os_error_of(error: BaseException) -> OSError | None:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from reward_models.sandbox import check_sandbox, run_python
 from rlhf.errors import InputError, brief
 from rlhf.plugins import import_named
 from rlhf.resources import lack_of_descriptors
@@ -24,6 +25,8 @@ def import_tools(references: Sequence[str], given: Mapping[str, Callable[..., ob
             raise InputError(f"The tool `{reference}` should be a function. Wrap it in one.")
         if tool.__name__ in tools:
             raise InputError(f"Two tools are called `{tool.__name__}`, so no call could tell them apart. Rename one.")
+        if tool is run_python:
+            check_sandbox()
         tools[tool.__name__] = tool
     return tools
 

@@ -10,7 +10,7 @@ from rlhf.training import threads
 _RANK = """
 import torch
 from rlhf.training import threads
-threads._cores = lambda: 6
+threads.usable_cores = lambda: 6
 threads.share_cores(2)
 print("threads", torch.get_num_threads())
 """
@@ -31,18 +31,18 @@ def test_a_rank_gets_its_share_of_the_cores_unless_the_user_chose(monkeypatch, w
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr("psutil.Process", lambda _: parent)
     monkeypatch.setattr("torch.set_num_threads", chosen.append)
-    monkeypatch.setattr(threads, "_cores", lambda: 6)
+    monkeypatch.setattr(threads, "usable_cores", lambda: 6)
     threads.share_cores(2)
     assert chosen[-1] == expected
 
 
 def test_a_containers_quota_limits_the_cores(monkeypatch):
-    monkeypatch.setattr(threads, "_QUOTA", quota := Path("cpu.max"))
+    monkeypatch.setattr("rlhf.resources._QUOTA", quota := Path("cpu.max"))
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 32)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     for text, cores in [("max 100000\n", 32), ("450000 100000\n", 4)]:
         quota.write_text(text)
-        assert threads._cores() == cores
+        assert threads.usable_cores() == cores
 
 
 @pytest.mark.long
