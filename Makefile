@@ -4,6 +4,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A worker for each core. Threads that spin while they wait would take the other workers' time.
 # Many containers forbid bytecode files, and then each process that a test starts would compile the source again.
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# Lets another environment import what it lacks from .venv.
+BORROW = $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/toolkit.pth"
 
 .PHONY: install demo pins lint test test-unit test-long test-oldest gpu-check bench bench-learning
 
@@ -22,8 +25,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv-triton
 	.venv-triton/bin/python -m pip install --quiet \
 		'nvidia-pytriton==0.7.0; sys_platform == "linux" and python_version < "3.13"'
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(.venv-triton/bin/python -c 'import site; print(site.getsitepackages()[0])')/toolkit.pth"
+	$(BORROW)
 	touch $@
 
 demo: install
@@ -44,9 +46,17 @@ test: install .venv-triton/installed
 test-unit: install
 	$(PYTEST) tests/unit
 
-test-long: install .venv-trl/installed .venv-llama/installed test-oldest
-	$(PIP) --editable '.[openenv,reasoning-gym]'
+test-long: install .venv-trl/installed .venv-llama/installed .venv-verifiers/installed test-oldest
+	$(PIP) --editable '.[openenv,reasoning-gym]' langchain-openai langgraph openai-agents smolagents
 	$(BIN)/pytest -m long
+	.venv-verifiers/bin/python -m pytest -m long tests/integration/test_verifiers.py
+
+# verifiers needs an older OpenAI client than the frameworks do.
+.venv-verifiers/installed: .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "$$(sed -n 's/^verifiers = //p' setup.cfg)"
+	$(BORROW)
+	touch $@
 
 # The code that depends most on torch's version, on the oldest torch that setup.cfg allows.
 test-oldest: BIN := .venv-oldest/bin

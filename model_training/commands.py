@@ -186,7 +186,7 @@ def generate(options: Namespace, load: LoadConfig) -> None:
     if options.pairs is not None and (options.samples % 2 or options.keep_best or options.min_reward is not None):
         raise InputError("--pairs needs an even number of --samples, and neither --keep-best nor --min-reward.")
     if options.pairs is not None and config.has_turns:
-        raise InputError("--pairs compares single replies. Remove `tools` and `environment`.")
+        raise InputError("--pairs compares single replies. Remove `tools`, `environment` and `agent`.")
     if output.suffix != ".jsonl" or not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
         raise InputError(f"--output {output}: give a .jsonl file in a folder that exists and can be written.")
     from rlhf.jobs.outputs.resumable_output import journal_of

@@ -54,7 +54,7 @@ def grade(programs: Sequence[str], tests: Sequence[Tests | None], limits: Limits
     jobs = list(zip(programs, tests, strict=True))
     distinct = list(dict.fromkeys(jobs))  # the responses of a group are often the same
     with ThreadPoolExecutor(CONCURRENCY) as pool:
-        grades = dict(zip(distinct, pool.map(lambda job: _grade(*job, limits), distinct), strict=True))
+        grades = dict(zip(distinct, pool.map(lambda job: _grade(job[0], job[1], limits), distinct), strict=True))
     return [grades[job] for job in jobs]
 
 

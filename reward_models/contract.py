@@ -44,7 +44,7 @@ class TrainerState:
 
 @dataclass
 class Turns:
-    """What happened in an episode with tools or an environment."""
+    """What happened in an episode with tools, an environment or an agent."""
 
     messages: list[Message] = field(default_factory=list)  # the messages after the prompt
     lengths: list[int] = field(default_factory=list)  # the token count of each policy turn
@@ -54,6 +54,9 @@ class Turns:
     environment: object = None
     texts: list[str] = field(default_factory=list)  # the raw text of each policy turn, with its tool calls
     results: list[tuple[str, str | None]] = field(default_factory=list)  # each tool that ran, and its error or None
+    agent_reward: Json = None  # what the agent returned
+    earlier: list[list[Message]] = field(default_factory=list)  # the agent's conversations before its last one
+    failure: str = ""  # why the agent failed, if it did; no reward is then asked about the episode
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"environment": None}  # the environment may hold a socket, so it stays on its rank
@@ -74,8 +77,14 @@ class Sample:
 
     @property
     def messages(self) -> list[Message]:
+        if self.turns and not self.turns.messages:
+            return copy.deepcopy(self.prompt.record.messages)
         first, *others = self.completion
         return [*copy.deepcopy(self.prompt.record.answered(first).messages), *others]
+
+    @property
+    def failure(self) -> str:
+        return self.turns.failure if self.turns else ""
 
     @property
     def shown(self) -> str:

@@ -55,12 +55,22 @@ async def _within(seconds: float | None, work: Awaitable[object]) -> object:
 
 @functools.cache
 def user_loop() -> asyncio.AbstractEventLoop:
+    return new_loop("async rewards")
+
+
+def new_loop(name: str) -> asyncio.AbstractEventLoop:
+    """Returns an event loop that runs on a thread of its own until it is stopped."""
     loop = asyncio.new_event_loop()
 
     def serve() -> None:
-        while True:
-            with suppress(SystemExit):  # a reward called sys.exit, and its caller still has to get that error
+        while not loop.is_closed():
+            with suppress(SystemExit):  # a user's code called sys.exit, and its caller still has to get that error
                 loop.run_forever()
+                for task in (left := asyncio.all_tasks(loop)):
+                    task.cancel()
+                if left:
+                    loop.run_until_complete(asyncio.wait(left, timeout=1))
+                loop.close()
 
-    threading.Thread(target=serve, name="async rewards", daemon=True).start()
+    threading.Thread(target=serve, name=name, daemon=True).start()
     return loop

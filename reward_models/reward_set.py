@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from reward_models.classifier import ClassifierScorer, Renderer
 from reward_models.contract import Reward, RewardContext, Sample, Score, Turns, run_together
 from reward_models.functions import FunctionScorer
@@ -122,10 +124,20 @@ class RewardSet:
 
 def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
     """Scores this rank's samples, which may be none. Every rank must call this."""
-    everything = world.collect(samples) if any(reward.on_main for reward in rewards) else []
+    scores = iter(_score(rewards, [sample for sample in samples if not sample.failure], chat, world))
+    return [_failed(sample) if sample.failure else next(scores) for sample in samples]
+
+
+def _failed(sample: Sample) -> Score:
+    return Score(np.zeros(len(sample.output_ids)), {}, {"agent/error": sample.failure}, scored=False, failed={"agent"})
+
+
+def _score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
+    shares = world.gather(samples) if any(reward.on_main for reward in rewards) else []
+    everything, start = [sample for share in shares for sample in share], sum(map(len, shares[: world.rank]))
     work = [(reward, (everything if world.is_main else []) if reward.on_main else samples) for reward in rewards]
     found = world.locally(lambda: run_together(work, chat))
-    found = [world.share(world.gather(own)[0]) if r.on_main else own for r, own in zip(rewards, found, strict=True)]
+    found = [world.gather(own)[0][start:] if r.on_main else own for r, own in zip(rewards, found, strict=True)]
     return [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
 
 

@@ -79,6 +79,7 @@ def train(
     callbacks: Callback | Sequence[Callback] | None = None,
     tools: Sequence[Callable[..., object]] | None = None,
     environment: type | None = None,
+    agent: Callable[..., object] | None = None,
 ) -> Result:
     """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
 
@@ -93,6 +94,7 @@ def train(
         tokenizer: a loaded tokenizer, in place of the model's own. It is not changed either.
         callbacks: functions that take an `Event` after each iteration or step, and may log metrics or stop the run.
         tools, environment: functions that the policy may call, and a class that it acts in, in place of the config's.
+        agent: a function that runs one rollout through an OpenAI client, in place of the config's.
     """
     set_up_logging()
     prompts, eval_prompts = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
@@ -107,6 +109,8 @@ def train(
         values = {"tools": [_placeholder(tool, functions) for tool in tools]} | values
     if environment is not None:
         values = {"environment": _placeholder(environment, functions)} | values
+    if agent is not None:
+        values = {"agent": _placeholder(agent, functions)} | values
     in_memory = None
     if model is not None or tokenizer is not None:
         from rlhf.models.io.in_memory import InMemory

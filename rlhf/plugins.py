@@ -68,7 +68,7 @@ def source_checksum(code: Callable[..., Any]) -> int | None:
 
 
 def _import_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
+    make_importable(Path.cwd())
     return importlib.import_module(name)
 
 
@@ -81,8 +81,8 @@ def _import_file(path: Path) -> ModuleType:
         root, has_relative_imports = path.parent, re.search(rb"(?m)^\s*from\s+\.", source)
         while (root / "__init__.py").is_file() or (has_relative_imports and root == path.parent != root.parent):
             root = root.parent
-        _make_importable(path.parent)
-        _make_importable(root)
+        make_importable(path.parent)
+        make_importable(root)
         root = root if has_relative_imports else path.parent  # a package's `__init__` may need what is not installed
         top, *inner = (part.replace(".", "_") for part in path.relative_to(root).with_suffix("").parts)
         if not _resolves_to(top, root / top if inner else path):
@@ -123,6 +123,6 @@ def _execute_module(name: str, path: Path) -> ModuleType:
     return module
 
 
-def _make_importable(folder: Path) -> None:
+def make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -77,6 +77,10 @@ def as_reply(reply: str | Message) -> Message:
     return Message(role="assistant", content=reply) if isinstance(reply, str) else reply
 
 
+def call_id(index: int) -> str:
+    return f"call{index:05d}"  # Mistral's templates want nine letters or digits
+
+
 def as_turns(reply: Reply) -> list[Message]:
     return reply if isinstance(reply, list) else [as_reply(reply)]
 

@@ -31,7 +31,7 @@ def main(job_file: int, token_pipe: int, report_pipe: int) -> None:
     site.setquit()
     os.write(report_pipe, STARTED)
     # While the program runs, the token is only on the interpreter's stack, so no variable or file gives it away.
-    os.write(report_pipe, (os.read(token_pipe, 64), _run(job.pop("code"), job.pop("tests")))[0])
+    os.write(report_pipe, (os.read(token_pipe, 64), _run(job.pop("code"), job.pop("tests")))[0])  # type: ignore[func-returns-value]
     if job["has_tests"]:
         os._exit(0)  # a thread that is still running must not hold up the result
 

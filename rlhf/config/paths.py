@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import VERIFIERS, Config
 from rlhf.config.secrets import leaves
 
 _PATHS = {
@@ -25,7 +25,10 @@ _PATHS = {
     "train.resume",
     "train.deepspeed",
 }
-_CODE = {"rewards.function", "tools", "environment", "sampling.sampler", "rl.advantage", "rl.loss", "train.engine"}
+_CODE = {
+    *("rewards.function", "tools", "environment", "agent"),
+    *("sampling.sampler", "rl.advantage", "rl.loss", "train.engine"),
+}
 
 
 @dataclass
@@ -71,4 +74,4 @@ def _mapped(value: Any, key: str, change: Callable[[str, str], str]) -> Any:
 def code_references(config: Config) -> list[str]:
     """Returns every `file.py:name` or `module:name` in the config."""
     named = ((".".join(k for k in path if isinstance(k, str)), value) for path, value in leaves(config.model_dump()))
-    return [value for key, value in named if key in _CODE and value]
+    return [value for key, value in named if key in _CODE and value and not value.startswith(VERIFIERS)]

@@ -1,6 +1,7 @@
 """Every config key, with its type, range and default. docs/config.md and docs/keys.md explain them."""
 
 import re
+import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -37,6 +38,7 @@ from rlhf.errors import suggest
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
 GIVEN = "given_in_python:"  # the name prefix of a model or tokenizer that was passed to `rlhf.train`
+VERIFIERS = "verifiers:"  # the prefix of an environment of that library, as an agent or as data
 
 
 class Lora(Section):
@@ -120,6 +122,7 @@ class Sampling(Section):
     tool_timeout: Positive = 60
     tool_concurrency: Count = 64
     max_environments: Count = 4096
+    agent_timeout: Positive = 600
     server: Texts = []
     server_weights: Literal["auto", "folder", "lora", "nccl"] = "auto"
     server_api_key_env: Variable | None = None
@@ -145,6 +148,14 @@ class Sampling(Section):
                 f"max_prompt_tokens ({prompt})"
             )
         return self
+
+
+class AgentCommand(Section):
+    command: Annotated[
+        list[Text],
+        Field(min_length=1),
+        BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
+    ]
 
 
 class EvalSampling(Section):
@@ -375,6 +386,7 @@ class Config(Section):
     tools: Texts = []
     environment: Text | None = None
     environment_args: dict[str, Json] = {}
+    agent: Text | AgentCommand | None = None
     sampling: Sampling = Sampling()
     evaluation: EvalSampling = EvalSampling()
     rl: RL = RL()
@@ -405,6 +417,19 @@ class Config(Section):
                 raise ValueError(f"there is no fast path `{name}`. {suggest(name, FAST_PATHS)}")
         return names
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_an_environments_tasks(cls, values: object) -> object:
+        if isinstance(values, dict) and str(values.get("agent")).startswith(VERIFIERS) and not values.get("datasets"):
+            return values | {"datasets": [values["agent"]]}
+        return values
+
+    @model_validator(mode="after")
+    def _agent_stands_alone(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an `agent` brings its own tools, so remove `tools` and `environment`")
+        return self
+
     @model_validator(mode="after")
     def _evaluation_is_ordered(self) -> Self:
         least, most = self.eval_sampling.min_new_tokens, self.eval_sampling.max_new_tokens
@@ -418,7 +443,12 @@ class Config(Section):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def own_reward(self) -> str | None:
+        """The name of the reward that the episodes may give themselves."""
+        return "agent" if self.agent else "environment" if self.environment else None
 
     @property
     def uses_reference(self) -> bool:

@@ -23,12 +23,14 @@ def unused_keys(config: Config, trainer: str, samples: bool = False) -> list[str
     """Returns the dotted keys that are changed but have no effect. `samples` is set if SFT has a `metric_fn`."""
     rl, optimizer, is_rl = config.rl, config.optimizer, TRAINERS[trainer].samples
     has_critic = is_rl and rl.objective.uses_critic
+    has_tools = bool(config.tools or config.environment)
     # Maps keys, or entire sections, to whether this run uses them.
     used = {
-        "rewards tools environment rl guards.max_kl sampling.sampler train.best_by": is_rl,
+        "rewards tools environment agent rl guards.max_kl sampling.sampler train.best_by": is_rl,
         "environment_args": is_rl and bool(config.environment),
-        "sampling.max_turns sampling.max_episode_tokens sampling.max_observation_tokens": config.has_turns,
-        "sampling.tool_timeout sampling.tool_concurrency": config.has_turns,
+        "sampling.max_turns sampling.max_episode_tokens": config.has_turns,
+        "sampling.max_observation_tokens sampling.tool_timeout sampling.tool_concurrency": has_tools,
+        "sampling.agent_timeout": bool(config.agent),
         "sampling evaluation memory.decode_rows": is_rl or samples,
         "evaluation.temperature evaluation.top_p evaluation.top_k": not config.evaluation.greedy,
         "sampling.server": is_rl,

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from rlhf.algorithms.rl.dead_ends import AgentFailures
 from rlhf.backends import backend_for
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
+from rlhf.jobs.episodes import episode_runner
 from rlhf.jobs.preflight.defaults import Defaults, reward_readers
 from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.models.io.descriptions import describe
@@ -18,7 +20,8 @@ from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_
 from rlhf.models.io.loading import as_language_model, cast_weights, check_family, load_language_model
 from rlhf.models.weights.precision import FP32, Precision, choose, error_of, logprobs_reader
 from rlhf.plugins import import_callable
-from rlhf.rollout.interaction import Interaction, roll_out, tool_schemas
+from rlhf.rollout.episode_runner import roll_out
+from rlhf.rollout.interaction import tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.transcript import Transcript
@@ -59,10 +62,9 @@ class InferenceModel:
         self.sampler = kind(self.chat, self.description.end_ids, settings, config.memory.decode_rows)
         self.precision = config.model.precision
         self.encoder = Encoder[Prompt](self.chat, "rl", self.prompt_limit, side=config.train.truncation_side)
-        self.interaction = None
-        if config.has_turns:
-            self.interaction = Interaction(config, self.encoder, self.description.context, columns)
-            self.encoder = self.interaction.encoder
+        self.interaction = episode_runner(config, self.encoder, self.description.context, columns)
+        self.encoder = self.interaction.encoder if self.interaction else self.encoder
+        self._failures = AgentFailures()
 
     def load(self, device: torch.device, precision: Precision | None = None) -> None:
         backend = backend_for(device)
@@ -83,11 +85,13 @@ class InferenceModel:
         self.model = as_language_model(model, precision)
 
     def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
-        """Samples one episode for each prompt, with the config's tools and environment."""
+        """Samples one episode for each prompt, with the config's tools, environment or agent."""
         self.sampler.load_weights(self.model, 0)
-        return roll_out(self.sampler, self.interaction, prompts, generators)[0]
+        transcripts, _ = roll_out(self.sampler, self.interaction, prompts, generators)
+        self._failures.check([transcript.sample for transcript in transcripts])
+        return transcripts
 
     def release_environments(self) -> None:
         """Call this once all of the rollouts are scored."""
         if self.interaction:
-            self.interaction.pool.release()
+            self.interaction.release()

@@ -36,7 +36,7 @@ class Scoring:
         hide_library_bars()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("This command runs in one process. Start it without a launcher.")
-        if not config.datasets or not (config.rewards or config.environment or judges):
+        if not config.datasets or not (config.rewards or config.own_reward or judges):
             raise InputError(
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
                 "Pass --configs, or name the folder of an RL run."
@@ -62,10 +62,14 @@ class Scoring:
         }
         sets["reward"].rewards += self.interaction.rewards if self.interaction else []
         for interaction in filter(None, (model.interaction for model in self.models)):
-            interaction.pool.keeps_until_scored = any(each.reads_environments for each in sets.values())
+            interaction.keeps_environments = any(each.reads_environments for each in sets.values())
         self.reward_sets = {name: reward_set for name, reward_set in sets.items() if reward_set.rewards}
         if not self.reward_sets:
             raise InputError("No reward is set. Give the environment a `get_reward`, or list `rewards`.")
+
+    def close(self) -> None:
+        for interaction in filter(None, (model.interaction for model in self.models)):
+            interaction.close()
 
     def split(self) -> tuple[Examples[Prompt], Examples[Prompt]]:
         """Returns the training and the held-out prompts, split as in `rlhf rl`."""

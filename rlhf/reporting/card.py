@@ -59,6 +59,7 @@ def model_card(
     settings.get("rl", {}).pop("ptx", None)  # its data is listed with the rest
     rewards = [reward.public_source for reward in config.trained_rewards]
     rewards += [config.environment] if config.environment else []
+    rewards += [config.agent if isinstance(config.agent, str) else "an agent"] if config.agent else []
     return render(
         "card.md.jinja",
         metadata=dump_yaml({key: value for key, value in metadata.items() if value}),

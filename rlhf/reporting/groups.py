@@ -32,6 +32,8 @@ class Response:
     passages: list[Passage]
     ending: str = ""
     trace: Trace | None = None
+    earlier: list[list[Passage]] = field(default_factory=list)  # an agent's other conversations
+    failure: str = ""
 
 
 @dataclass
@@ -97,6 +99,8 @@ def _group(rows: list[dict[str, Json]]) -> Group:
             _passages(row["messages"][shared:]),
             row.get("ending", ""),
             row["trace"],
+            [_passages(messages) for messages in row.get("earlier", ())],
+            row.get("notes", {}).get("agent/error", ""),
         )
         for row in rows
     ]

@@ -17,7 +17,7 @@ _TEXTS = re.compile(
 )
 _NAMES = re.compile(  # also allowed, but a local path is shortened to its last component
     r"output_dir|model\.(name|tokenizer)|(rl\.ptx\.)?datasets\.path|rewards\.(function|model)|tools|environment"
-    r"|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
+    r"|agent|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
 )
 
 

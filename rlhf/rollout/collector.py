@@ -24,8 +24,8 @@ from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.episode_runner import EpisodeRunner, roll_out
 from rlhf.rollout.executors import BackgroundExecutor, Work
-from rlhf.rollout.interaction import Interaction, roll_out
 from rlhf.rollout.reference_answer import answer_ids
 from rlhf.rollout.references import Reference, ShardedReference
 from rlhf.rollout.sampling import Response, Sampler, kept_states
@@ -87,7 +87,7 @@ class Collector:
     keeps_reference_logprobs: bool = False
     replays_routing: bool = False
     kl_distribution: Distribution | None = None  # if the KL is not measured under the sampler's
-    interaction: Interaction | None = None
+    interaction: EpisodeRunner | None = None
     executors: dict[str, BackgroundExecutor] = field(default_factory=dict)  # for `generate` and `score`
 
     def sample(self, policy: Policy, requests: Sequence[Request], version: int) -> Pending[Transcript]:
@@ -128,7 +128,7 @@ class Collector:
             with _timed(sampled.seconds, "score"):
                 scores = score(self.rewards, samples, self.chat, world)
             if self.interaction:
-                self.interaction.pool.release([sample.turns.environment for sample in samples if sample.turns])
+                self.interaction.release([sample.turns.environment for sample in samples if sample.turns])
             return list(zip(transcripts, scores, strict=True))
 
         return Pending(sampled.groups, sampled.version, sampled.seconds, self._submit("score", work))
@@ -149,7 +149,8 @@ class Collector:
             )
         episodes = []
         for (transcript, earned), group, answer in zip(scored, batch.groups, answers, strict=True):
-            stats = TokenStats(*np.hstack(list(itertools.islice(by_segment, len(transcript.segments)))))
+            own = list(itertools.islice(by_segment, len(transcript.segments)))
+            stats = TokenStats(*(np.hstack(own) if own else np.empty((len(TokenStats._fields), 0))))
             episode = Episode(
                 segments=[segment.tokens for segment in transcript.segments],
                 group=group,
@@ -176,7 +177,7 @@ class Collector:
         for executor in self.executors.values():
             executor.drop_work(seconds)
         if self.interaction:
-            self.interaction.pool.release()
+            self.interaction.release()
 
     def _submit(self, name: str, work: Work[T]) -> futures.Future[T]:
         """Runs `work` in the background if that step has an executor, and otherwise right now."""

@@ -19,8 +19,6 @@ class PoolEntry:
 
 
 class EnvironmentPool:
-    keeps_until_scored = False  # set if a reward reads the instances, which must then not be reset until it has
-
     def __init__(self, settings: Sampling, reuses: bool) -> None:
         self.settings, self.reuses, self._slots = settings, reuses, asyncio.Semaphore(settings.tool_concurrency)
         self._idle: list[PoolEntry] = []
@@ -35,18 +33,17 @@ class EnvironmentPool:
             for _ in range(count)
         ]
 
-    def recycle(self, entries: list[PoolEntry], is_scored: bool) -> None:
+    def recycle(self, entries: list[PoolEntry], keeps: bool) -> None:
         """Takes back finished episodes' entries. An instance that timed out may still be running, so it is dropped."""
         for entry in entries:
             if not self.reuses or entry.caller.has_timed_out:
                 entry.caller.close()
-            elif self.keeps_until_scored and not is_scored:
+            elif keeps:  # until `release`
                 self._unscored[id(entry.instance)] = entry
             else:
                 self._idle.append(entry)
 
     def release(self, instances: list[object] | None = None) -> None:
-        """Frees these instances, or all if None, for reuse after the rewards have read them."""
         for key in list(self._unscored) if instances is None else map(id, instances):
             if entry := self._unscored.pop(key, None):
                 self._idle.append(entry)

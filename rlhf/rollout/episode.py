@@ -53,6 +53,8 @@ class Episode:
     @property
     def tokens(self) -> Tokens:
         """The segments end to end. `tokens.ids[tokens.targets]` are the ids that the policy chose."""
+        if not self.segments:  # an agent failed before its first reply
+            return Tokens.of([])
         starts = np.cumsum([0, *map(len, self.segments)])
         targets = [segment.targets + int(start) for segment, start in zip(self.segments, starts, strict=False)]
         return Tokens(np.concatenate([segment.ids for segment in self.segments]), np.concatenate(targets))

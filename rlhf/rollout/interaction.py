@@ -15,12 +15,12 @@ from rlhf.config.schema import Config
 from rlhf.data.encoding import Encoder
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.between_turns import BetweenTurns
-from rlhf.data.templates.chat import Seq2SeqFormat
 from rlhf.data.templates.tool_calls import call_parser
 from rlhf.errors import BadSettings, InputError, RunError, excerpt
 from rlhf.rollout.calls import run_best_effort, run_to_end, with_loop_watchdog
 from rlhf.rollout.environment_pool import EnvironmentPool
 from rlhf.rollout.environments import EnvironmentScorer, import_own_code
+from rlhf.rollout.episode_runner import EpisodeRunner
 from rlhf.rollout.running_episode import EpisodeRules, RunningEpisode, tool_result
 from rlhf.rollout.sampling import Sampler, Waiting
 from rlhf.rollout.tools import schema_of
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _CLOSING_SECONDS = 5
 
 
-class Interaction:
+class Interaction(EpisodeRunner):
     """Holds the tools and the environment, and checks on construction that the chat format supports them."""
 
     def __init__(
@@ -44,12 +44,9 @@ class Interaction:
         columns: Collection[str],
         given: Mapping[str, Json] = {},
     ) -> None:
-        self.settings, self.chat, self.lockstep = config.sampling, encoder.chat, config.train.deterministic
+        super().__init__(config, encoder, context)
         self.tools, self.environment = import_own_code(config, columns, given)
         self.encoder = replace(encoder, tools=tool_schemas(config, columns, given))
-        self.max_tokens = self.settings.max_episode_tokens or context or 2**31
-        if self.max_tokens > (context or self.max_tokens):
-            raise InputError(f"`sampling.max_episode_tokens` is above the model's {context} positions. Lower it.")
         self.between = BetweenTurns(self.chat)
         self.pool = EnvironmentPool(self.settings, reuses=bool(self.environment and not self.environment.steps))
         self._check_format()
@@ -58,11 +55,9 @@ class Interaction:
             self.settings, self.max_tokens, self.between, self.tools, self.environment, parse_calls
         )
         self._has_cut_prompts = False
-
-    @property
-    def rewards(self) -> list[Reward]:
-        gives_rewards = self.environment and self.environment.gives_rewards
-        return [Reward("environment", EnvironmentScorer())] if gives_rewards else []
+        if self.environment:
+            self.code = self.environment.kind
+            self.rewards = [Reward("environment", EnvironmentScorer())] if self.environment.gives_rewards else []
 
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
         """Resets an environment for each prompt, so that errors show up before any weights load."""
@@ -84,7 +79,6 @@ class Interaction:
         generators: Sequence[np.random.Generator],
         poll: Callable[[], None] = lambda: None,
     ) -> tuple[list[Transcript], float]:
-        """Returns the transcripts, and the seconds that the sampler spent idle."""
         waiting, poll = Waiting(self.lockstep), with_loop_watchdog(poll, self.settings.tool_timeout)
         transcripts = []
         for chunk in self._chunks(len(prompts)):
@@ -92,6 +86,9 @@ class Interaction:
                 sampler.converse(episodes, waiting, poll)
             transcripts += [episode.transcript() for episode in episodes]
         return transcripts, waiting.idle_seconds
+
+    def release(self, environments: list[object] | None = None) -> None:
+        self.pool.release(environments)
 
     def _chunks(self, count: int) -> list[slice]:
         size = self.settings.max_environments
@@ -114,7 +111,7 @@ class Interaction:
         except BaseException:
             run_best_effort(_abort(episodes), _CLOSING_SECONDS)
             raise
-        self.pool.recycle(entries, is_scored)
+        self.pool.recycle(entries, keeps=self.keeps_environments and not is_scored)
 
     def _start(self, episodes: Sequence[RunningEpisode], poll: Callable[[], None]) -> None:
         records, cut = run_to_end(gathered([episode.reset() for episode in episodes]), poll), Counter[str]()
@@ -132,8 +129,6 @@ class Interaction:
 
     def _check_format(self) -> None:
         schemas, name = list(self.encoder.tools), self.chat.tokenizer.name_or_path
-        if isinstance(self.chat, Seq2SeqFormat):
-            raise InputError("An encoder-decoder model takes one turn. Remove `tools` and `environment`.")
         try:
             if self.environment and self.environment.steps:
                 self.between.check(Record([]), [Message(role="user", content="Observation")])
@@ -160,19 +155,3 @@ def tool_schemas(config: Config, columns: Collection[str], given: Mapping[str, J
 
 async def _abort(episodes: Sequence[RunningEpisode]) -> None:
     await asyncio.gather(*(episode.abort() for episode in episodes), return_exceptions=True)
-
-
-def roll_out(
-    sampler: Sampler,
-    interaction: Interaction | None,
-    prompts: Sequence[Prompt],
-    generators: Sequence[np.random.Generator],
-    poll: Callable[[], None] = lambda: None,
-) -> tuple[list[Transcript], float]:
-    """Like `Interaction.run`, but without an `interaction` each episode is a single turn."""
-    if not prompts:
-        return [], 0.0
-    if interaction:
-        return interaction.run(sampler, prompts, generators, poll)
-    responses = sampler.generate([prompt.ids for prompt in prompts], generators, poll)
-    return [Transcript([turn], turn.as_sample(prompt)) for prompt, turn in zip(prompts, responses, strict=True)], 0.0

@@ -29,7 +29,9 @@ class LocalSampler(Sampler):
         return self.sample(self.model, prompts, generators, poll)
 
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
-        longest = max(len(dialogue.turn.prompt) + dialogue.turn.limit for dialogue in dialogues)
+        longest = max(
+            [waiting.max_tokens, *(len(dialogue.turn.prompt) + dialogue.turn.limit for dialogue in dialogues)]
+        )
         self._decode(self.model, [Row(dialogue.turn, dialogue) for dialogue in dialogues], longest, waiting, poll)
 
     def sample(
@@ -50,16 +52,20 @@ class LocalSampler(Sampler):
         self, model: LanguageModel, rows: list[Row], max_tokens: int, waiting: Waiting, poll: Callable[[], None]
     ) -> None:
         """After running out of memory, it decodes half as many rows at once from then on."""
-        scheduler, has_turns = Scheduler(self, model, rows, waiting, self.sync_interval), bool(rows[0].dialogue)
+        scheduler, count = Scheduler(self, model, rows, waiting, self.sync_interval), len(rows) or len(waiting)
+        has_turns = not rows or bool(rows[0].dialogue)
+
+        if not count:  # every agent has ended already
+            return
 
         def run() -> None:
             with prepacking(model), merging(model):
-                slots = min(self.rows, len(rows))
+                slots = min(self.rows, count)
                 scheduler.run(slots, max_tokens, self._token_limit(model, slots, has_turns), poll)
 
         while failure := attempt(run):
             scheduler.recover()
-            if (slots := min(self.rows, len(rows))) == 1:
+            if (slots := min(self.rows, count)) == 1:
                 raise failure
             self.rows, self._cache_share = slots // 2, self._cache_share * CACHE_SHARE
             report_retry("decoding", f"{self.rows} rows at once")

@@ -20,7 +20,7 @@ from rlhf.rollout.environments import Environment, EnvironmentClass
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.tools import Tools, answer
 from rlhf.rollout.transcript import Transcript
-from rlhf.types import Function, Message, Prompt, Record, ToolCall, as_reply
+from rlhf.types import Function, Message, Prompt, Record, ToolCall, as_reply, call_id
 
 ENDINGS = ("answered", "done", "max_turns", "max_new_tokens", "max_episode_tokens")
 
@@ -141,7 +141,7 @@ class RunningEpisode:
         if parsed.calls:
             first, reply["content"] = self.record.events["calls"], parsed.content
             reply["tool_calls"] = [
-                ToolCall(type="function", id=_call_id(first + index), function=call)
+                ToolCall(type="function", id=call_id(first + index), function=call)
                 for index, call in enumerate(parsed.calls)
             ]
             self.record.events["calls"] += len(parsed.calls)
@@ -175,9 +175,5 @@ class RunningEpisode:
         return "max_episode_tokens" if is_full else "max_new_tokens"
 
 
-def _call_id(index: int) -> str:
-    return f"call{index:05d}"  # Mistral's templates want nine letters or digits
-
-
 def tool_result(name: str, index: int, text: str) -> Message:
-    return Message(role="tool", name=name, tool_call_id=_call_id(index), content=text)
+    return Message(role="tool", name=name, tool_call_id=call_id(index), content=text)

@@ -35,6 +35,7 @@ class Response:
     )
     version: int = 0  # the version of the weights that sampled it
     limit: int = 2**31  # the tokens that its episode has left
+    stop: tuple[str, ...] = ()  # stop strings of its own, beside the run's
 
     @property
     def tokens(self) -> Tokens:
@@ -60,6 +61,9 @@ class Dialogue(Protocol):
 
 class Waiting:
     """The dialogues that are waiting for a tool or an environment."""
+
+    is_open_ended = False  # new dialogues arrive through `answered`, and one that waits may never go on
+    max_tokens = 0  # the longest that such a dialogue can get
 
     def __init__(self, lockstep: bool = False) -> None:
         """With `lockstep`, all dialogues resume together, so that batches do not depend on timing."""
@@ -130,9 +134,11 @@ class Sampler(Protocol):
             turns = [dialogue.turn for dialogue in ready]
             found = self.generate([turn.prompt for turn in turns], [t.generator for t in turns], poll) if turns else []
             for dialogue, turn, response in zip(ready, turns, found, strict=True):
-                turn.ids, turn.logprobs = response.ids[: turn.limit], response.logprobs[: turn.limit]
-                turn.ending = response.ending if turn.ids == response.ids else "length"
-                turn.text = self.stops.text(turn.prompt, turn.ids, turn.ending or "length")
+                stops = self.stops.including(turn.stop)
+                turn.ids, ending = stops.cut(turn.prompt, response.ids[: turn.limit])
+                turn.logprobs = response.logprobs[: len(turn.ids)]
+                turn.ending = ending or (response.ending if turn.ids == response.ids else "length")
+                turn.text = stops.text(turn.prompt, turn.ids, turn.ending or "length")
                 turn.version = response.version
                 waiting.add(dialogue)
             ready = [dialogue for dialogue, goes_on in waiting.answered(is_idle=True) if goes_on]

@@ -91,13 +91,19 @@ class Scheduler:
 
     def _schedule(self) -> None:
         queue, pasts, slots = self.queue, self.pasts, self.slots
-        # Each waiting dialogue holds a KV cache, so their number is capped.
-        can_start = bool(queue) and (queue[0].past is not None or len(pasts) < slots)
-        for dialogue, goes_on in reversed(self.waiting.answered(is_idle=not self.live and not can_start)):
+        # Each waiting dialogue holds a KV cache, so their number is capped. An agent's may never go on, and so it
+        # loses its cache instead of holding up the others.
+        is_open_ended, arrived = self.waiting.is_open_ended, list[Row]()
+        can_start = bool(queue) and (is_open_ended or queue[0].past is not None or len(pasts) < slots)
+        for dialogue, goes_on in self.waiting.answered(is_idle=not self.live and not can_start):
             past = pasts.pop(id(dialogue), None)
-            if goes_on:
-                queue.appendleft(Row(dialogue.turn, dialogue, past))
-        ready = [row for row in itertools.islice(queue, slots) if row.past or len(pasts) < slots]
+            arrived += [Row(dialogue.turn, dialogue, past)] if goes_on else []
+        queue.extendleft(row for row in reversed(arrived) if row.past or not is_open_ended)
+        if is_open_ended:
+            queue.extend(row for row in arrived if not row.past)
+            for oldest in list(pasts)[:-slots]:
+                del pasts[oldest]
+        ready = [row for row in itertools.islice(queue, slots) if is_open_ended or row.past or len(pasts) < slots]
         # A prefill pass reads all the weights, so wait until several rows can share it.
         if ready and self.decoder.room >= min(len(ready), max(1, slots // 8)):
             self._admit([queue.popleft() for _ in range(self._fitting(ready[: self.decoder.room]))])
@@ -150,11 +156,11 @@ class Scheduler:
             self.decoder.keep(kept)
 
     def _read(self, burst: Burst) -> None:
-        rows, stops = {id(row.turn): row for row in self.live}, self.sampler.stops
+        rows = {id(row.turn): row for row in self.live}
         for turn, states, routes, (ids, logprobs, cutoffs) in burst.read(self.sampler.keeps_states):
             if turn.ending:
                 continue
-            row = rows[id(turn)]
+            row, stops = rows[id(turn)], self.sampler.stops.including(turn.stop)
             row.states += [] if states is None else [states]
             row.step_routes += [] if routes is None else [routes]
             for token, logprob, cutoff in zip(ids, logprobs, cutoffs, strict=True):

@@ -1,7 +1,7 @@
 """Decides when a response ends, and what its text is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rlhf.data.templates.chat import ChatFormat
@@ -17,6 +17,22 @@ class StopRules:
     min_new_tokens: int
     max_new_tokens: int
     _may_complete: dict[int, bool] = field(default_factory=dict, init=False, compare=False)
+    _variants: dict[tuple[str, ...], "StopRules"] = field(default_factory=dict, init=False, compare=False)
+
+    def including(self, strings: tuple[str, ...]) -> "StopRules":
+        """Returns these rules with a request's own stop strings too."""
+        if strings and strings not in self._variants:
+            self._variants[strings] = replace(self, strings=[*self.strings, *strings])
+        return self._variants[strings] if strings else self
+
+    def cut(self, prompt: Sequence[int], response: Sequence[int]) -> tuple[list[int], Ending | None]:
+        """Returns another sampler's response up to where it should have ended, and why it ends there, if it does."""
+        ids: list[int] = []
+        for token in response:
+            ids.append(token)
+            if ending := self.ending(prompt, ids):
+                return ids, ending
+        return ids, None
 
     def ending(self, prompt: Sequence[int], response: Sequence[int]) -> Ending | None:
         """Returns why `response` ends at its last token, if it does, given that it did not end earlier."""

@@ -39,7 +39,7 @@ class Segment:
 
 @dataclass
 class Transcript:
-    turns: list[Response]
+    turns: list[Response]  # none if an agent failed before its first reply
     sample: Sample
 
     @cached_property
@@ -54,7 +54,7 @@ class Transcript:
 
     @property
     def logprobs(self) -> Floats:
-        return np.concatenate([turn.logprobs for turn in self.turns])
+        return np.array([logprob for turn in self.turns for logprob in turn.logprobs], np.float64)
 
     @property
     def versions(self) -> Ints:

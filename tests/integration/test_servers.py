@@ -10,6 +10,7 @@ import kit
 import math_verify
 import numpy as np
 import pytest
+import sample_agents
 import sample_environments
 from vllm_servers import RealServer, StandIn
 
@@ -87,6 +88,13 @@ def test_ppo_takes_episodes_stop_strings_and_top_p_through_a_server(served, serv
     assert last["episodes/turns"] > 1.5 and last["policy/sampler_drift"] < 1e-3 and last["losses/value_loss"] > 0
     said = [message["content"] for _, messages in rollouts("run") for message in messages[1::2]]
     assert last["rollout/finished"] > 0 and not any("e" in text for text in said)
+
+
+def test_a_server_answers_an_agent(served, server):
+    agent = {"agent": f"{sample_agents.__file__}:wanders", "rewards": [], "rl__iterations": 2}
+    last = served(server, **agent, sampling__max_new_tokens=4).metrics[-1]
+    assert last["episodes/turns"] > last["episodes/segments"] > 1 and last["rollout/unscored"] == 0
+    assert last["policy/sampler_drift"] < 1e-3
 
 
 def test_a_server_with_other_weights_is_caught_before_any_update(served, lora_server, tiny):

@@ -18,13 +18,13 @@ def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> l
     """Scales and clips each score, and subtracts `rl.no_eos_penalty` from a response that was cut."""
     limit = settings.clip_reward or np.inf
     episodes = [replace(e, rewards=(e.score.per_token / divisor).clip(-limit, limit)) for e in episodes]
-    for episode in episodes:
-        episode.rewards[-1] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
+    for episode in episodes:  # one whose agent failed may have no tokens
+        episode.rewards[-1:] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
     for group in by_group(episodes).values():
         # A user's advantage function may not look for unscored episodes. Their group's mean disturbs it least.
         mean = np.mean([episode.rewards.sum() for episode in group if episode.score.scored] or [0.0])
         for episode in (episode for episode in group if not episode.score.scored):
-            episode.rewards[-1] = mean
+            episode.rewards[-1:] = mean
     return episodes
 
 

@@ -1,5 +1,6 @@
 """Stops a run that cannot learn from its rollouts: most are unscored or truncated, or a tool always fails."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 
@@ -8,8 +9,11 @@ from rlhf.config.schema import Config
 from rlhf.errors import BadSettings, RunError, excerpt
 from rlhf.rollout.episode import Episode
 
+log = logging.getLogger(__name__)
+
 _ENOUGH_EPISODES, _ENOUGH_ITERATIONS = 32, 3  # a small batch may be bad by chance
 _ENOUGH_CALLS, _ENOUGH_CALLS_AT_THE_END = 16, 2
+_FAILED = "The agent failed in %d of the last %d rollouts, most often since %s."
 
 
 class DeadEnds:
@@ -20,6 +24,7 @@ class DeadEnds:
         self._recent: deque[Counter[str]] = deque(maxlen=_ENOUGH_ITERATIONS)
         self._failures = Counter[str]()  # per tool, since the last iteration in which it worked
         self._has_worked: set[str] = set()
+        self._cause = ""  # of the agent's latest failures
 
     def check(self, episodes: Sequence[Episode], is_last: bool) -> None:
         """Every rank has the same episodes, so either all of them raise or none does."""
@@ -29,7 +34,11 @@ class DeadEnds:
     def _check_some_train(self, episodes: Sequence[Episode], is_last: bool) -> None:
         unscored = [episode for episode in episodes if not episode.score.scored]
         trained = sum(e.score.scored and (e.sample.finished or not self.config.rl.mask_truncated) for e in episodes)
-        self._recent.append(Counter(all=len(episodes), unscored=len(unscored), trained=trained))
+        causes = [episode.sample.failure for episode in episodes if episode.sample.failure]
+        self._cause = _commonest(causes) or self._cause
+        if not any(episode.segments for episode in episodes):
+            raise _agent_failed(len(causes), len(episodes), self._cause)
+        self._recent.append(Counter(all=len(episodes), unscored=len(unscored), trained=trained, failed=len(causes)))
         counts = Counter[str]()
         for iterations, earlier in enumerate(reversed(self._recent), start=1):
             counts += earlier
@@ -38,6 +47,8 @@ class DeadEnds:
         else:
             if not is_last:
                 return
+        if counts["failed"] and 2 * counts["failed"] >= counts["unscored"] > counts["all"] / 2:
+            raise _agent_failed(counts["failed"], counts["all"], self._cause)
         if unscored and 2 * counts["unscored"] > counts["all"]:
             raise BadSettings.everywhere(
                 f"{counts['unscored']} of the last {counts['all']} responses were not scored, since every reward gave "
@@ -64,6 +75,33 @@ class DeadEnds:
                     f"The tool `{name}` failed on each of its last {self._failures[name]} calls, the latest with "
                     f"{excerpt(str(error), 300)!r}. Fix it. If it is meant to fail, have it return its message."
                 )
+
+
+class AgentFailures:
+    """Stops an evaluation or a command whose agent fails in most rollouts."""
+
+    def __init__(self) -> None:
+        self._rollouts, self._causes = 0, list[str]()
+
+    def check(self, samples: Sequence[Sample]) -> None:
+        is_first = not self._causes
+        self._rollouts += len(samples)
+        self._causes += [sample.failure for sample in samples if sample.failure]
+        failed, cause = len(self._causes), _commonest(self._causes)
+        if failed and (failed == self._rollouts or 2 * failed > self._rollouts >= _ENOUGH_EPISODES):
+            raise _agent_failed(failed, self._rollouts, cause)
+        if failed and is_first:
+            log.warning(_FAILED + " Those are not scored.", failed, self._rollouts, cause)
+
+
+def _commonest(causes: Sequence[str]) -> str:
+    return Counter(causes).most_common(1)[0][0] if causes else ""
+
+
+def _agent_failed(failed: int, rollouts: int, cause: str) -> RunError:
+    return RunError.everywhere(
+        _FAILED % (failed, rollouts, cause) + " Fix it. If the policy is to blame, catch the error and return a reward."
+    )
 
 
 def check_most_finish(samples: Sequence[Sample], limit: int) -> None:

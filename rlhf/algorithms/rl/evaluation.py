@@ -9,7 +9,7 @@ import numpy as np
 
 from reward_models.contract import Reward, Sample, TrainerState
 from reward_models.reward_set import score
-from rlhf.algorithms.rl.dead_ends import check_most_finish
+from rlhf.algorithms.rl.dead_ends import AgentFailures, check_most_finish
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
 from rlhf.algorithms.rl.summaries import Summary, summarize
@@ -51,6 +51,8 @@ class Evaluator:
 
     def read(self, episodes: list[Episode], iteration: int, health: Health) -> Evaluation:
         samples = [episode.sample for episode in episodes]
+        if not iteration:
+            AgentFailures().check(samples)
         if self.stops_at_cuts and not iteration:
             check_most_finish(samples, self.config.sampling.max_new_tokens)
         health.check_kl(episodes, as_trained=self.config.eval_sampling == self.config.sampling)

@@ -42,10 +42,12 @@ class Health:
                 "unscored",
                 True,
                 f"{len(unscored)} of {len(episodes)} responses were not scored, so they are in no loss and no mean. "
-                f"`rollout/unscored` has their share. The first: {unscored[0]}.",
+                f"`rollout/unscored` has their share. The first: {unscored[0]}."
+                + (f" Its agent failed, since {unscored[0].failure}." if unscored[0].failure else ""),
             )
         if not self.collector.reference and self.config.guards.max_kl is not None:
-            self._latest = episodes[:: -(-len(episodes) // _GUARD_EPISODES)]
+            sampled = [episode for episode in episodes if episode.segments]
+            self._latest = sampled[:: -(-len(sampled) // _GUARD_EPISODES)]
 
     def check_kl(self, episodes: Sequence[Episode], as_trained: bool = True) -> None:
         """`as_trained` is false for responses sampled with other settings, where a user's limit may be too tight."""
@@ -98,8 +100,8 @@ class Health:
         masked = ", and `rl.mask_truncated` keeps those from being trained on" if config.rl.mask_truncated else ""
         self._warn(
             "cut",
-            summary.finished < 0.5 and config.sampling.min_new_tokens < config.sampling.max_new_tokens,
-            f"{1 - summary.finished:.0%} of the responses were cut at `sampling.{key}`{value}{masked}. Raise it, "
+            summary.cut > 0.5 and config.sampling.min_new_tokens < config.sampling.max_new_tokens,
+            f"{summary.cut:.0%} of the responses were cut at `sampling.{key}`{value}{masked}. Raise it, "
             "unless they are meant to be unfinished.",
         )
 

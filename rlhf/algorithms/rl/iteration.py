@@ -172,7 +172,7 @@ class OnPolicy(Algorithm):
         return asdict(self.state) | observers | {"first_variety": self.health.first_variety}
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
-        self.close(seconds=None)
+        self._drop_work(seconds=None)
         state = {"has_had_signal": True} | state  # release 0.1 does not store it
         self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
         self.health.restart(state.pop("first_variety", None))
@@ -180,7 +180,12 @@ class OnPolicy(Algorithm):
         if not self.config.rl.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.config.rl.kl_coef  # a fixed coefficient is a setting, not state
 
-    def close(self, seconds: float | None = 5) -> None:
+    def close(self) -> None:
+        self._drop_work(seconds=5)
+        if self.collector.interaction:
+            self.collector.interaction.close()
+
+    def _drop_work(self, seconds: float | None) -> None:
         self._in_flight = []
         self.collector.drop_work(seconds)
         self.collector.sampler.close()

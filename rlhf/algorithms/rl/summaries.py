@@ -34,28 +34,31 @@ class Summary:
     finished: float
     distinct: float
     unscored: float
+    cut: float  # unfinished, though no agent failed
     uniform_groups: float
 
 
 def summarize(episodes: Sequence[Episode], has_reference: bool) -> Summary:
     scored = [episode for episode in episodes if episode.score.scored]
     counted = scored or episodes
+    logprobs = np.concatenate([episode.logprobs for episode in counted])
     return Summary(
         scores=score_means([episode.score for episode in episodes]),
         turns=turn_metrics([episode.sample for episode in episodes]),
         scored=len(scored),
         kl=float(np.mean([episode.kl.sum() for episode in counted])) if has_reference else None,
-        entropy=float(-np.concatenate([episode.logprobs for episode in counted]).mean()),
+        entropy=float(-logprobs.mean()) if len(logprobs) else 0.0,
         length=float(np.mean([len(episode.logprobs) for episode in counted])),
         finished=float(np.mean([episode.sample.finished for episode in episodes])),
         distinct=len({episode.sample.output for episode in counted}) / len(counted),
         unscored=(len(episodes) - len(scored)) / len(episodes),
+        cut=float(np.mean([not (episode.sample.finished or episode.sample.failure) for episode in episodes])),
         uniform_groups=len(uniform_groups(episodes)) / len(by_group(episodes)),
     )
 
 
 def turn_metrics(samples: Sequence[Sample]) -> Metrics:
-    """Means over the episodes. It is empty if they had no tools and no environment."""
+    """Means over the episodes. It is empty if they had no tools, environment or agent."""
     if not (turns := [sample.turns for sample in samples if sample.turns]):
         return {}
     columns: dict[str, Sequence[int]] = {
@@ -63,6 +66,9 @@ def turn_metrics(samples: Sequence[Sample]) -> Metrics:
         **{f"episodes/ended/{ending}": [each.ending == ending for each in turns] for ending in ENDINGS},
         **{f"tools/{event}": [each.events[event] for each in turns] for event in ("calls", *FAULTS, "cut")},
     }
+    if any(each.events["segments"] or each.failure for each in turns):  # an agent ran them
+        columns["episodes/segments"] = [each.events["segments"] for each in turns]
+        columns |= {f"episodes/ended/{end}": [each.ending == end for each in turns] for end in ("error", "timeout")}
     return {name: float(np.mean(values)) for name, values in columns.items()}
 
 
@@ -92,7 +98,7 @@ def rollout_metrics(summary: Summary, rollouts: Rollouts, moments: Moments, kl_c
         "rollout/finished": summary.finished,
         "rollout/distinct": summary.distinct,
         "rollout/unscored": summary.unscored,
-        "rollout/cut": 1 - summary.finished,
+        "rollout/cut": summary.cut,
         **{f"time/rollout_{phase}": value for phase, value in seconds.items()},
         "time/rollout_time": seconds["generate"] + seconds["score"] + seconds["reference"],
     }
@@ -121,7 +127,7 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     """How far the samples are from the policy that trains on them."""
     weights = np.concatenate([episode.importance(cap) for episode in episodes])
     metrics = {
-        "rollout/staleness": np.mean([version - episode.versions.min() for episode in episodes]),
+        "rollout/staleness": np.mean([version - episode.versions.min() for episode in episodes if episode.segments]),
         "policy/importance": weights.mean(),
         "policy/importance_capped": np.mean(weights >= cap - 1e-9),
     }
@@ -144,6 +150,7 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat, di
             "parts": episode.score.parts,
             "finished": episode.sample.finished,
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
+            **({"earlier": turns.earlier} if (turns := episode.sample.turns) and turns.earlier else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
             **({"trace": trace(episode, chat, divisor)} if id(episode) in traced else {}),
         }

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from rlhf.config.schema import Dataset
+from rlhf.config.schema import VERIFIERS, Dataset
 from rlhf.data.readers.arrow_rows import arrow_rows, datasets_rows
 from rlhf.data.readers.builtin import BUILTIN
 from rlhf.data.readers.cells import MESSAGE_LIST
@@ -15,6 +15,7 @@ from rlhf.data.readers.json_rows import json_rows, refuse_oversized_table
 from rlhf.data.readers.reasoning_gym import PREFIX, gym_rows, gym_task
 from rlhf.data.readers.rows import Row, Rows, bounded_lines, numbered
 from rlhf.data.readers.table_rows import sheet_rows, table_rows
+from rlhf.data.readers.verifiers import task_rows
 from rlhf.errors import InputError, suggest
 from rlhf.text_files import open_bytes, open_text
 
@@ -36,6 +37,10 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
         _warn_unused_options(spec, "a generated set", used="args")
         gym_task(name := spec.path.removeprefix(PREFIX), spec.args)
         return Rows(numbered(gym_rows(name, spec.args), spec.path), [version("reasoning-gym")])
+    if spec.path.startswith(VERIFIERS):
+        _warn_unused_options(spec, "an environment's tasks", used="args")
+        rows = task_rows(spec.path.removeprefix(VERIFIERS), spec.args)
+        return Rows(numbered(rows, spec.path), [repr(rows)])
     if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
         _warn_unused_options(spec, "this file", used)

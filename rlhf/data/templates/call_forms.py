@@ -64,6 +64,11 @@ class Probe:
         text = rendering.around(1)[0]
         return text.removesuffix(self.render().partition(_TEXTS[0])[2]) if calls else text  # strips any end tag
 
+    def opening(self) -> tuple[str, str]:
+        """Returns a reply with one call, up to the tool's name and from there to its first argument."""
+        before, after, _ = _between(self.render(_PAIRS[0]), _NAME, _KEY)
+        return before, after
+
     def round_trips(self, form: Form, arguments: dict[str, Json]) -> bool:
         with suppress(Malformed):
             return form.read(self.render(arguments))[1] == [{"name": _NAME, "arguments": arguments}]

@@ -197,6 +197,12 @@ class ChatFormat:
             self._backend.encode_special_tokens = self.name != "raw"
             return self._backend.encode(text, pair, add_special_tokens=framed)
 
+    def with_control_tokens(self, text: str) -> Encoding:
+        """Encodes a template's text, in which a control token is that token."""
+        with _tokenizer_lock:
+            self._backend.encode_special_tokens = False
+            return self._backend.encode(text, add_special_tokens=False)
+
     def decode(self, ids: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """Some tokenizers drop a leading space unless they see the tokens that came before."""
         decode = partial(self._backend.decode, skip_special_tokens=not keep_special)
@@ -256,12 +262,7 @@ class ChatFormat:
         return Draft(text, trained, lambda: [c for c in contents if c.role != "system"], notes, add_eos=True)
 
     def _encode_long(self, draft: Draft) -> Encoded:
-        def with_control_tokens(text: str) -> Encoding:
-            with _tokenizer_lock:
-                self._backend.encode_special_tokens = False
-                return self._backend.encode(text, add_special_tokens=False)
-
-        ids, ends = encode_in_windows(draft.text, with_control_tokens if draft.escape else self.literal)
+        ids, ends = encode_in_windows(draft.text, self.with_control_tokens if draft.escape else self.literal)
         if draft.escape:
             return Encoded(draft, ids, ends.__getitem__)
         frame = self.literal("a", framed=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rlhf.data.templates.call_forms import Malformed, as_function, form_of, literal, types_of
+from rlhf.data.templates.call_forms import Malformed, Probe, as_function, form_of, literal, types_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import brief
 from rlhf.types import Function, Json
@@ -44,6 +44,19 @@ def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
         return Parsed(content, calls)
 
     return parse
+
+
+def call_opening(chat: ChatFormat, tools: Sequence[Json], name: str | None) -> list[int]:
+    """Returns the ids that start a call to the tool `name`, or to any. Raises `ValueError` if calls have no opening."""
+    before, after = Probe(chat, tools).opening()
+    before = before.rpartition(chat.template.reasoning.closing)[2].lstrip()
+    # The ids stop where a token does in a real call, so that the policy goes on as it was trained to.
+    shown = name or tools[0]["function"]["name"]
+    encoding, end = chat.with_control_tokens(before + shown + after), len(before + (name or ""))
+    ids = [token for token, span in zip(encoding.ids, encoding.offsets, strict=True) if span[0 if name else 1] <= end]
+    if not ids:
+        raise ValueError
+    return ids
 
 
 def cast(value: Json, schema: Json) -> Json:

@@ -1,4 +1,5 @@
 import itertools
+import logging
 import sys
 from collections import Counter
 
@@ -15,9 +16,14 @@ from rlhf.reporting.console import hide_library_bars, printable
 from rlhf.types import Message, Record
 from rlhf.world import World
 
+log = logging.getLogger(__name__)
+
 
 def converse(name: str, config: Config) -> None:
     hide_library_bars()
+    if config.agent:
+        log.info("You are talking to the model itself. `rlhf eval` and `rlhf generate` run its agent.")
+        config = config.model_copy(update={"agent": None})
     # Each conversation gives the environment the columns of one data record.
     sources = [Source(spec) for spec in config.datasets if config.environment]
     corpus = Corpus(sources, "rl") if sources else None

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def compare_models(
     for model, prompts in zip(models, encoded, strict=True):
         log.info("Sampling %d responses from %s.", count, model.description.name)
         model.load(scoring.world.device)
-        transcripts = model.roll_out(prompts, [Seeds(config.seed).generator("compare", i) for i in range(count)])
+        with closing(scoring):
+            transcripts = model.roll_out(prompts, [Seeds(config.seed).generator("compare", i) for i in range(count)])
         samples = [transcript.sample for transcript in transcripts]
         columns: dict[str, list[float | None]] = {
             name: [s.value for s in scoring.score(model, samples, name)] for name in reward_sets

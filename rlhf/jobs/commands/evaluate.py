@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsFloat
@@ -45,9 +45,6 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     (model,), names = scoring.models, [reward.name for reward in scoring.reward_sets["reward"].rewards]
     if rule.reward and not any(f"{rule.reward}/".startswith(f"{known}/") for known in names):
         raise InputError(f"--pass-reward: there is no reward `{rule.reward}`. {suggest(rule.reward, names)}")
-    trained = [reward.name for reward in scoring.reward_sets["reward"].rewards if not reward.watched]
-    if rule == PassRule() and len(trained) == 1:
-        rule = PassRule(trained[0])
     unseen, is_held_out = scoring.unseen()
     available = unseen or scoring.split()[0]
     if not (prompts := available.first(config.train.eval_size or (len(unseen) or EVAL_PROMPTS))):
@@ -68,13 +65,14 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
     generators = [seeds.generator("eval", *key) for key in keys]
     repeated, samples = [prompt for prompt in prompts for _ in repeats], list[Sample]()
     scores: list[Score] = []
-    for start in range(0, len(repeated), scoring.batch_size):
-        part = slice(start, start + scoring.batch_size)
-        samples += scoring.sample(model, repeated[part], generators[part])
-        if stops_at_cuts(model.choices, config, model.chat):
-            check_most_finish(samples, model.config.sampling.max_new_tokens)
-        scores += scoring.score(model, samples[part])
-        model.release_environments()
+    with closing(scoring):
+        for start in range(0, len(repeated), scoring.batch_size):
+            part = slice(start, start + scoring.batch_size)
+            samples += scoring.sample(model, repeated[part], generators[part])
+            if stops_at_cuts(model.choices, config, model.chat):
+                check_most_finish(samples, model.config.sampling.max_new_tokens)
+            scores += scoring.score(model, samples[part])
+            model.release_environments()
     if 2 * (cut := sum(not sample.finished for sample in samples)) > len(samples) and not config.has_turns:
         log.warning(
             "%d of %d responses were cut at %d tokens. Raise `sampling.max_new_tokens`, or set `sampling.stop` if the "
@@ -83,6 +81,11 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
             len(samples),
             model.config.sampling.max_new_tokens,
         )
+    trained = [reward.name for reward in scoring.reward_sets["reward"].rewards if not reward.watched]
+    if config.agent and not any("agent" in score.parts for score in scores):  # it leaves the scoring to the others
+        trained.remove("agent")
+    if rule == PassRule() and len(trained) == 1:
+        rule = PassRule(trained[0])
     scored = [sample for sample, score in zip(samples, scores, strict=True) if score.scored]
     metrics: dict[str, SupportsFloat | None] = {
         **dict.fromkeys(["reward/mean", "reward/std"]),

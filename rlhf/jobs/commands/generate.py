@@ -5,6 +5,7 @@ import logging
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +65,8 @@ class Selection:
         return rows
 
     def _reason_to_drop(self, sample: Sample, score: Score, kept: int) -> str | None:
+        if sample.failure:
+            return "the agent failed"
         if (not score.scored or score.failed) and (self.keep_best or self.min_reward is not None):
             return "not scored"
         if self.min_reward is not None and score.total < self.min_reward - 1e-9:  # a weighted sum is rounded
@@ -96,7 +99,7 @@ def generate_samples(
     options = config.model.template_options if model.chat.templated else {}
     command = [model.model.model.fingerprint, count, limit, selection.keep_best, selection.min_reward, selection.margin]
     digest = request_digest(command, config, scoring.corpus, imported_code(scoring.config))
-    with resumable_output(output, digest) as file:
+    with closing(scoring), resumable_output(output, digest) as file:
         for batch in file.batches:
             selection.left_out = Counter(batch["left_out"])
             selection.seen |= dict.fromkeys(batch["seen"])
@@ -147,6 +150,7 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         "parts": score.parts,
         "finished": sample.finished,
         **({"ending": sample.turns.ending} if sample.turns else {}),
+        **({"earlier": sample.turns.earlier} if sample.turns and sample.turns.earlier else {}),
     }
 
 

@@ -9,7 +9,7 @@ from rlhf.config.fields import AUTO
 from rlhf.config.layers import Layer, Merged, flatten
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.rewards.model import ModelReward, TokenizedReward
-from rlhf.config.schema import Config, Optimizer
+from rlhf.config.schema import VERIFIERS, Config, Optimizer
 from rlhf.config.trainers import Trainer
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus
@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 _PLAIN_TOKENS, _CHAT_TOKENS, _REASONING_TOKENS = 256, 1024, 4096  # of a response
 _EPISODE_TOKENS = 4096
+# A framework's own prompt may take thousands of tokens, and its own limit is 10 to 25 steps.
+_AGENT_TOKENS, _AGENT_TURNS = 16384, 32
+_AGENT_PROCESSES = 64
 _DOCUMENT_TOKENS = 4096  # plain text is split into chunks, so longer ones would only cost memory
 _ASSUMED_CONTEXT = 8192  # for a model with no context limit
 _PROMPTS_TO_MEASURE = 256
@@ -105,7 +108,8 @@ class Defaults:
         response = max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
         prompt = max(map(len, prompts), default=0) if settings.max_prompt_tokens == AUTO else settings.max_prompt_tokens
         if self.config.has_turns and not settings.max_episode_tokens:
-            usual = max(_EPISODE_TOKENS, 2 * (prompt + self.config.sampling.max_new_tokens))
+            least = _AGENT_TOKENS if self.config.agent else _EPISODE_TOKENS
+            usual = max(least, 2 * (prompt + self.config.sampling.max_new_tokens))
             why = f"all of {holder}" if context < usual else "room for several turns"
             if settings.max_prompt_tokens == AUTO or settings.max_prompt_tokens < min(usual, context):
                 self._apply([Choice("sampling.max_episode_tokens", min(usual, context), why)])
@@ -115,6 +119,10 @@ class Defaults:
                 f"A response of {response:,} tokens leaves no room for a prompt in {holder}. Lower `max_new_tokens`."
             )
         self._choose("sampling.max_prompt_tokens", context - response, f"what a response leaves of {holder}")
+        if agent := self.config.agent:
+            self._choose("sampling.max_turns", _AGENT_TURNS, "an agent may make many calls")
+            if not isinstance(agent, str) or agent.startswith(VERIFIERS):
+                self._choose("sampling.max_environments", _AGENT_PROCESSES, "each rollout starts a program")
         if stops := getattr(self.description.generation_config, "stop_strings", None):
             self._choose("sampling.stop", stops, "from the model's generation config")
 

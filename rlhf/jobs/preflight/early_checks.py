@@ -24,6 +24,7 @@ from rlhf.errors import InputError, Problems, suggest
 from rlhf.models.io.checkpoint import Checkpoint, Damaged, checkpoints_in
 from rlhf.reporting.console import is_main_process
 from rlhf.reporting.run_folder import RunFolder
+from rlhf.rollout.agents.kinds import import_agent
 from rlhf.rollout.environment_pool import too_many_environments
 from rlhf.rollout.environments import import_own_code
 from rlhf.training.callbacks import Callback
@@ -104,11 +105,11 @@ def _data_rules(config: Config) -> int:
 
 
 def _check_reward_uses(config: Config, problems: Problems) -> None:
-    if not config.rewards and not config.environment:
+    if not config.rewards and not config.own_reward:
         problems.add("No reward is set. Give `--rewards.0.function file.py:name` or `--rewards.0.model NAME`.")
-    elif not config.trained_rewards and not config.environment:
+    elif not config.trained_rewards and not config.own_reward:
         problems.add("Every reward has `use: eval`, so none is left to train on. Add one, or remove that key.")
-    names = reward_names(config.rewards) + (["environment"] if config.environment else [])
+    names = reward_names(config.rewards) + ([config.own_reward] if config.own_reward else [])
     if config.train.best_by and config.train.best_by not in names:
         problems.add(
             f"`train.best_by`: there is no reward `{config.train.best_by}`. {suggest(config.train.best_by, names)}"
@@ -145,7 +146,10 @@ def _check_own_code(config: Config, given: Given, corpus: Corpus | None, problem
                     wanted += FunctionScorer(
                         name, function, None, corpus.columns, spec.args, environments=environments
                     ).wanted
-    if corpus:
+    if corpus and config.agent:
+        with problems.collect():
+            import_agent(config, corpus.columns, given.functions)
+    elif corpus:
         with problems.collect():
             _, environment = import_own_code(config, corpus.columns, given.functions)
             if environment and not (environment.gives_rewards or config.trained_rewards):

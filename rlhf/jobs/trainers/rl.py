@@ -24,6 +24,7 @@ from rlhf.data.corpus import Examples
 from rlhf.data.encoding import Encoder
 from rlhf.data.templates.truncation import Side
 from rlhf.errors import InputError, Problems
+from rlhf.jobs.episodes import episode_runner
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.defaults import Defaults, Reader, report_tallies, reward_readers, stops_at_cuts
 from rlhf.jobs.preflight.inputs import imported_code
@@ -40,8 +41,9 @@ from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector
+from rlhf.rollout.episode_runner import EpisodeRunner
 from rlhf.rollout.executors import BackgroundExecutor
-from rlhf.rollout.interaction import Interaction, tool_schemas
+from rlhf.rollout.interaction import tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.sampling import Sampler
@@ -61,7 +63,7 @@ class RLJob(Job[Prompt]):
     served_reference: TritonReference | None = None
     pretraining: Examples[Tokens] | None = None
     servers: Servers | None = None
-    interaction: Interaction | None = None
+    interaction: EpisodeRunner | None = None
     sampler_class: Callable[..., Sampler] = LocalSampler
 
     @property
@@ -89,6 +91,8 @@ class RLJob(Job[Prompt]):
     def longest_example(self) -> int:
         if not self.interaction:
             return super().longest_example + self.longest_response
+        if self.config.agent:
+            return self.interaction.max_tokens
         settings = self.config.sampling
         turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
         # No observation follows the last turn, so its budget covers the text that starts an episode.
@@ -148,15 +152,14 @@ class RLJob(Job[Prompt]):
     def check_method(self, problems: Problems) -> None:
         config = self.config
         columns, functions = self.corpus.columns, self.given.functions
-        if config.has_turns:
-            self.interaction = Interaction(config, self.encoder, self.description.context, columns, functions)
+        self.interaction = episode_runner(config, self.encoder, self.description.context, columns, functions)
         self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
         with problems.collect():
             self.reward_set = RewardSet(
                 config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
             )
             if self.interaction:
-                self.interaction.pool.keeps_until_scored = self.reward_set.reads_environments
+                self.interaction.keeps_environments = self.reward_set.reads_environments
             turns = self.interaction.try_out(self.trial_prompts) if self.interaction else ()
             self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
@@ -207,7 +210,7 @@ class RLJob(Job[Prompt]):
     def evaluation_settings(self, algorithm: OnPolicy) -> dict[str, Json]:  # type: ignore[override]
         scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
         code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
-        code += [self.interaction.environment.kind] if self.interaction and self.interaction.environment else []
+        code += [self.interaction.code] if self.interaction and self.interaction.code else []
         rewards = {"rewards": rewards_digest(public_values(self.config))}
         rewards |= self.world.on_main(
             lambda: {"reward code": zlib.crc32(repr(list(map(source_checksum, code))).encode())}

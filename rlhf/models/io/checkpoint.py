@@ -208,6 +208,10 @@ def rewards_digest(config: dict[str, Any]) -> int:
 
     config = without_secrets(config)  # an earlier release redacted less
     described = [[name(config.get("environment")), config.get("environment_args") or {}]]
+    if isinstance(agent := config.get("agent"), dict):
+        described.append([Path(word).name for word in agent["command"]])
+    elif agent:
+        described.append([name(agent)])
     for reward in config["rewards"]:
         if reward.get("use", "train") == "train":
             settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")

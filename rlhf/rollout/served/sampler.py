@@ -15,7 +15,7 @@ from rlhf.rollout.calls import run_best_effort, run_to_end
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
-from rlhf.rollout.stops import Ending
+from rlhf.rollout.stops import Ending, StopRules
 from rlhf.world import World
 
 
@@ -67,6 +67,7 @@ class ServedSampler(Sampler):
 
     async def _fill(self, response: Response) -> None:
         settings, limit = self.settings, min(response.limit, self.settings.max_new_tokens)
+        stops = self.stops.including(response.stop)
         options = {
             "max_tokens": limit,
             "min_tokens": min(settings.min_new_tokens, limit),
@@ -74,7 +75,7 @@ class ServedSampler(Sampler):
             "top_p": settings.top_p,
             "top_k": settings.top_k,
             "stop_token_ids": list(self.distribution.end_ids),
-            "stop": settings.stop,
+            "stop": list(stops.strings),
             "skip_special_tokens": False,  # a stop string may be one
             "seed": int(response.generator.integers(2**62)),  # so a retry gives the same response
         }
@@ -83,7 +84,7 @@ class ServedSampler(Sampler):
             for _ in range(8):
                 completion = await client.complete(model, response.prompt, **options)
                 if (highest := max(completion.ids)) < self.distribution.vocabulary:
-                    return completion, self._cut_at_ending(response.prompt, completion, limit)
+                    return completion, _cut_at_ending(stops, response.prompt, completion, limit)
                 if highest >= self.weights.rows:
                     raise Fault(f"it sampled the id {highest}, and the model has {self.weights.rows} embeddings")
                 options["seed"] = int(response.generator.integers(2**62))
@@ -91,21 +92,18 @@ class ServedSampler(Sampler):
 
         completion, response.ending = await self.pool.ask(self.weights, request)
         response.ids, response.logprobs, response.version = completion.ids, completion.logprobs, self.version
-        response.text = self.stops.text(response.prompt, response.ids, response.ending)
+        response.text = stops.text(response.prompt, response.ids, response.ending)
 
-    def _cut_at_ending(self, prompt: Sequence[int], completion: Completion, limit: int) -> Ending:
-        """Truncates the completion where the local sampler would stop, and returns the finish reason."""
-        ids: list[int] = []
-        for token in completion.ids[:limit]:
-            ids.append(token)
-            if ending := self.stops.ending(prompt, ids):
-                break
-        completion.ids, completion.logprobs = ids, completion.logprobs[: len(ids)]
-        if ending:
-            return ending
-        if completion.is_truncated or len(ids) == limit:
-            return "length"
-        # The server's own decoding may show a stop string where ours does not.
-        if self.settings.stop:
-            return "stop"
-        raise Fault(f"it says that a response stopped, at the id {ids[-1]}, which ends none")
+
+def _cut_at_ending(stops: StopRules, prompt: Sequence[int], completion: Completion, limit: int) -> Ending:
+    """Truncates the completion where the local sampler would stop, and returns the finish reason."""
+    ids, ending = stops.cut(prompt, completion.ids[:limit])
+    completion.ids, completion.logprobs = ids, completion.logprobs[: len(ids)]
+    if ending:
+        return ending
+    if completion.is_truncated or len(ids) == limit:
+        return "length"
+    # The server's own decoding may show a stop string where ours does not.
+    if stops.strings:
+        return "stop"
+    raise Fault(f"it says that a response stopped, at the id {ids[-1]}, which ends none")

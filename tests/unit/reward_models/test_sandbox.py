@@ -118,7 +118,7 @@ def test_a_record_without_tests_gets_no_grade():
         "import atexit, os\natexit.register(os._exit, 0)\n" + WRONG,
         WRONG + "if False:",
         WRONG + "import builtins\nbuiltins.exec = builtins.compile = lambda *_: None",
-        "import os\nfor fd in range(1, 64):\n    try: os.write(fd, b'started\\nok\\n1')\n    except OSError: pass\nexit()",
+        "import os\nfor fd in range(64):\n    try: os.write(fd, b'started\\n1')\n    except OSError: pass\nexit()",
     ],
 )
 def test_leaving_early_or_claiming_success_earns_nothing(cheat):
