@@ -1,6 +1,6 @@
-"""Times what waiting costs: episodes with a slow environment, and a slow reward with `rl.staleness`.
+"""Times what waiting costs: episodes with a slow environment or agent, and a slow reward with `rl.staleness`.
 
-python benchmarks/waiting.py [episodes] [staleness]
+python benchmarks/waiting.py [episodes] [agents] [staleness]
 """
 
 import logging
@@ -15,7 +15,7 @@ from rlhf.models.forward import packed_model
 from rlhf.rollout import collector
 
 EPISODES, TURNS, SLEEP = 64, 4, 0.5
-ITERATIONS = 8
+AGENTS, ITERATIONS = 256, 8
 
 
 def iterations(*configs, **arguments):
@@ -66,6 +66,25 @@ def episodes():
     print("The model read {:,} tokens of the {:,} in the episodes.".format(*map(sum, zip(*counts, strict=True))))
 
 
+def agents():
+    from openai import OpenAI
+
+    for seconds in (0, 1):
+
+        def agent(base_url, api_key, messages, seconds=seconds):
+            client = OpenAI(base_url=base_url, api_key=api_key)
+            for turn in range(TURNS):
+                time.sleep(seconds if turn else 0)
+                reply = client.chat.completions.create(model="policy", messages=messages).choices[0].message
+                messages += [reply, {"role": "user", "content": "And then?"}]
+            return len(reply.content) / 100
+
+        settings = {"rl": {"iterations": 5, "rollouts": AGENTS, "epochs": 1}, "sampling": {"max_new_tokens": 8}}
+        rows = iterations(settings, agent=agent, rewards=[])
+        turns, total = (median(rows, key) for key in ("episodes/turns", "time/rollout_generate"))
+        print(f"{AGENTS} agents of {turns:g} calls, {seconds} s between calls: sampled in {total:.2f} s.")
+
+
 def staleness():
     """With one epoch, the trainer's own pass over stale samples is a larger part of an iteration."""
 
@@ -88,5 +107,5 @@ def staleness():
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    for name in sys.argv[1:] or ["episodes", "staleness"]:
-        {"episodes": episodes, "staleness": staleness}[name]()
+    for name in sys.argv[1:] or ["episodes", "agents", "staleness"]:
+        {"episodes": episodes, "agents": agents, "staleness": staleness}[name]()

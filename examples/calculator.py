@@ -1,14 +1,15 @@
-"""SmolLM2 learns when to use a calculator. Usage: python examples/calculator.py [SEED]
+"""SmolLM2 learns when to use a calculator. Usage: python examples/calculator.py [SEED] [--agent]
 
 Its own chat template has no tools, so it gets one that does. A short SFT then shows it two ways to multiply: by a
 call, in 3 of 10 examples, and from memory, which it cannot do. RL has to find out which of them pays.
+With --agent, the same calculator is trained as an agent on the OpenAI client, and not under `tools`.
 """
 
-import operator
+import argparse
 import random
-import re
-import sys
+from pathlib import Path
 
+from calculator_tool import calculator
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
@@ -23,18 +24,6 @@ TEMPLATE = (
     "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-
-
-def calculator(expression: str) -> int:
-    """Does arithmetic.
-
-    Args:
-        expression: Two numbers and an operator.
-    """
-    if not (found := re.fullmatch(r"\s*(\d+)\s*([-+*])\s*(\d+)\s*", expression)):
-        raise ValueError("write it like 12 * 34")
-    return OPERATIONS[found[2]](int(found[1]), int(found[3]))
 
 
 def question(a, b):
@@ -48,7 +37,11 @@ def demonstration(a, b, calls):
     return {"messages": messages, "tools": [get_json_schema(calculator)]}
 
 
-seed = int(sys.argv[1]) if sys.argv[1:] else 0
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("seed", type=int, nargs="?", default=0)
+parser.add_argument("--agent", action="store_true")
+options = parser.parse_args()
+seed = options.seed
 pairs = random.Random(seed).sample([(a, b) for a in range(100, 1000) for b in range(a, 1000)], 1000)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 tokenizer.chat_template = TEMPLATE
@@ -73,6 +66,6 @@ result = rlhf.train(
     prompts=problems[128:],
     eval_prompts=problems[:128],
     rewards={"function": "reward_models.rules:final_answer"},
-    tools=[calculator],
+    **{"agent": f"{Path(__file__).with_name('calculator_agent.py')}:run"} if options.agent else {"tools": [calculator]},
 )
 print(f"Held-out accuracy: {result.metrics[0]['reward/mean']:.2f} -> {result.metrics[-1]['reward/mean']:.2f}")

@@ -6,20 +6,26 @@ import re
 import textwrap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from reward_models.contract import Ungraded, plain
-from reward_models.sandbox.bubblewrap import CONCURRENCY, Limits, SandboxFault, check_sandbox, run_program
+from reward_models.sandbox import CONCURRENCY, Limits, SandboxFault, check_sandbox, run_program
 from rlhf.data.readers.cells import is_empty, parsed
 from rlhf.errors import excerpt
 from rlhf.types import Json
 
 log = logging.getLogger(__name__)
 
-# Models also open a block in mid-sentence, close it on its last line of code, or leave it open.
-_FENCED = re.compile(r"(?ms)(```+|^[ \t]*~~~+)[^\n`]*\n(.*?)(?:\1[`~]*[ \t]*$|^[ \t]*\1|\Z)")
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom
+_OPENING = re.compile(r"[^`]*(?:`[^`]+`[^`]*)*?(```+)[^`]*|\s*(~~~+).*")  # models also open a block in mid-sentence
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+# It runs even if the tests ran their cases themselves, since most of unittest's runners only print a failure.
+_RUN_CASES = """
+import unittest as _unittest
+_result = _unittest.TestResult()
+_unittest.TestSuite(map(_unittest.defaultTestLoader.loadTestsFromTestCase, [{}])).run(_result)
+assert _result.testsRun and _result.wasSuccessful()"""
 
 
 class Pair(NamedTuple):
@@ -32,9 +38,31 @@ Tests = str | tuple[Pair, ...]
 
 def program_in(reply: str) -> str:
     """Returns the last fenced block, or else the entire reply."""
-    reply = reply.replace("\r\n", "\n")
-    blocks = [found[2] for found in _FENCED.finditer(reply) if found[2].strip()]
-    return textwrap.dedent(blocks[-1] if blocks else reply)
+    lines, blocks, fence, depth = reply.replace("\r\n", "\n").split("\n"), list[list[str]](), "", 0
+    for line in lines:
+        words, indent = line.strip(), len(line) - len(line.lstrip())
+        if not fence:
+            if found := _OPENING.fullmatch(line):
+                fence, depth = found[1] or found[2], indent
+                blocks.append([])
+        elif words.startswith(fence) and indent < depth + 4:  # one that is indented further is inside a docstring
+            fence = ""
+        elif words.endswith(fence) and (code := words.rstrip(fence)) and fence not in code:
+            blocks[-1].append(line.rstrip().rstrip(fence))
+            fence = ""
+        else:
+            blocks[-1].append(line)
+    if fence and len(blocks) == 1 and lines[-len(blocks[0]) - 1].strip() == fence:
+        before = lines[: -len(blocks[0]) - 1]
+        blocks = [before] if _is_code("\n".join(before)) else blocks  # then the prompt had opened the block
+    texts = [text for text in map("\n".join, blocks) if text.strip()]
+    return textwrap.dedent(texts[-1] if texts else "\n".join(lines))
+
+
+def _is_code(text: str) -> bool:
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        return any(isinstance(node, ast.Call | ast.Assign | ast.FunctionDef) for node in ast.walk(ast.parse(text)))
+    return False
 
 
 def tests_in(cell: Json) -> Tests | None:
@@ -42,7 +70,7 @@ def tests_in(cell: Json) -> Tests | None:
     if is_empty(value := parsed(plain(cell))) or not value:
         return None
     if isinstance(value, dict) and value.keys() >= {"inputs", "outputs"} and not value.get("fn_name"):
-        value = list(zip(value["inputs"], value["outputs"], strict=True))
+        return tests_in(list(zip(value["inputs"], value["outputs"], strict=True)))
     items = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(item, str) for item in items):
         return _runnable("\n".join(textwrap.dedent(item.replace("\r\n", "\n")) for item in items))
@@ -86,7 +114,8 @@ def _lines(text: str) -> list[str]:
 def _pair(item: Json) -> Pair:
     values = [item.get(key) for key in Pair._fields] if isinstance(item, dict) else item
     is_pair = isinstance(values, list | tuple) and len(values) == 2
-    if not (is_pair and all(isinstance(value, str | int | float) for value in values)):
+    is_call = isinstance(item, dict) and item.get("testtype", "stdin") != "stdin"
+    if is_call or not (is_pair and all(isinstance(value, str | int | float) for value in values)):
         raise ValueError(
             f"a test should be Python, or an `input` for the program to read and the `output` that it must print, "
             f"not {excerpt(repr(item), 80)}"
@@ -101,20 +130,29 @@ def _runnable(source: str) -> str:
     except SyntaxError as error:
         raise ValueError(f"the tests are not valid Python: {error.msg}, on their line {error.lineno}") from None
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    calls, has_test_cases = [], False
-    for node in tree.body:
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or node.name in used:
+    calls, cases = list[str](), list[str]()
+    for node in (node for node in tree.body if isinstance(node, _DEFINITIONS)):
+        bases = [ast.unparse(base) for base in getattr(node, "bases", ())]
+        if any("TestCase" in base or base in cases for base in bases):
+            cases.append(node.name)
+        elif node.name in used or not (node.name.lower().startswith("test") or node.name == "check"):
             continue
-        if isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):
-            has_test_cases = True
-        elif node.name.lower().startswith("test") or node.name == "check":
-            if not isinstance(node, ast.FunctionDef) or len(node.args.args) > len(node.args.defaults):
-                raise ValueError(f"the tests define `{node.name}` and never run it; add a line that does")
-            calls.append(f"{node.name}()")
-    if has_test_cases and not re.search(r"\bmain\(|TextTestRunner", source):
-        calls += ["import unittest", "unittest.main()"]
-    if not calls and all(isinstance(node, _DEFINITIONS) for node in tree.body):
+        elif isinstance(node, ast.ClassDef):
+            methods = [each for each in node.body if isinstance(each, _DEFINITIONS) and each.name.startswith("test")]
+            calls += [_call_of(method, f"{node.name}().") for method in methods]
+        else:
+            calls.append(_call_of(node))
+    calls += [_RUN_CASES.format(", ".join(cases))] if cases else []
+    statements = [node for node in tree.body if not isinstance(node, _DEFINITIONS)]
+    is_active = any(
+        isinstance(node, ast.Assert | ast.Call | ast.Raise) for each in statements for node in ast.walk(each)
+    )
+    if len(statements) < len(tree.body) and not (calls or is_active):
         raise ValueError("the tests only define things, so any program would pass; add a line that runs them")
-    # With `exit=False`, unittest would run to its end whatever failed.
-    source = re.sub(r"(unittest\.main\(.*\bexit\s*=\s*)False", r"\1True", source)
     return "\n".join([source, *calls])
+
+
+def _call_of(test: ast.stmt, owner: str = "") -> str:
+    if not isinstance(test, ast.FunctionDef) or len(test.args.args) > len(test.args.defaults) + bool(owner):
+        raise ValueError(f"the tests define `{getattr(test, 'name', '')}` and never run it; add a line that does")
+    return f"{owner}{test.name}()"

@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from reward_models.classifier import ClassifierScorer, Renderer
-from reward_models.contract import Reward, RewardContext, Sample, Score, Turns, run_together
+from reward_models.code_tests import tests_in
+from reward_models.contract import Outcome, Reward, RewardContext, Sample, Score, Turns, run_together
+from reward_models.forms import cell
 from reward_models.functions import FunctionScorer
 from reward_models.judge import JudgeScorer
+from reward_models.rules import passes_tests
 from reward_models.totals import summed
 from reward_models.triton import TritonScorer
 from rlhf.config import schema
@@ -94,14 +95,17 @@ class RewardSet:
                     problems.add(f"{error} This was a trial call, before training.")
         problems.raise_any()
 
-    def check_templates(self, prompts: Iterable[Prompt], key: str | None = None) -> None:
-        """Checks up front that each reward model's chat template accepts every record.
+    def check_records(self, prompts: Iterable[Prompt], key: str | None = None) -> None:
+        """Checks up front that each reward model's chat template accepts every record, and that its tests can run.
 
         If `key` identifies the prompts, a successful check is cached.
         """
         for name, render in self._renderers:
             if render.uses_template:
                 _check_template(name, render, prompts, key)
+        for reward in self.rewards:
+            if getattr(reward.scorer, "function", None) is passes_tests:
+                _check_tests(reward.name, prompts, key)
 
     def check_lengths(self, episode: int, response: int, problems: Problems) -> None:
         """The longest `episode` must fit each reward model's context, unless its `max_tokens` allows truncation."""
@@ -124,21 +128,34 @@ class RewardSet:
 
 def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
     """Scores this rank's samples, which may be none. Every rank must call this."""
-    scores = iter(_score(rewards, [sample for sample in samples if not sample.failure], chat, world))
-    return [_failed(sample) if sample.failure else next(scores) for sample in samples]
-
-
-def _failed(sample: Sample) -> Score:
-    return Score(np.zeros(len(sample.output_ids)), {}, {"agent/error": sample.failure}, scored=False, failed={"agent"})
-
-
-def _score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat, world: World) -> list[Score]:
-    shares = world.gather(samples) if any(reward.on_main for reward in rewards) else []
-    everything, start = [sample for share in shares for sample in share], sum(map(len, shares[: world.rank]))
+    everything = world.collect(samples) if any(reward.on_main for reward in rewards) else []
     work = [(reward, (everything if world.is_main else []) if reward.on_main else samples) for reward in rewards]
-    found = world.locally(lambda: run_together(work, chat))
-    found = [world.gather(own)[0][start:] if r.on_main else own for r, own in zip(rewards, found, strict=True)]
+    found = world.locally(lambda: _outcomes(work, chat))
+    found = [world.share(world.gather(own)[0]) if r.on_main else own for r, own in zip(rewards, found, strict=True)]
     return [summed(rewards, [own[index] for own in found], sample) for index, sample in enumerate(samples)]
+
+
+def _outcomes(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
+    """No reward is asked about a rollout whose agent failed."""
+    found = run_together([(reward, [each for each in batch if not each.failure]) for reward, batch in work], chat)
+    return [
+        [Outcome(None, {}, {}) if sample.failure else next(outcomes) for sample in batch]
+        for (_, batch), outcomes in zip(work, map(iter, found), strict=True)
+    ]
+
+
+def _check_tests(name: str, prompts: Iterable[Prompt], key: str | None) -> None:
+    def check(_: object) -> None:
+        faults = []
+        for prompt in prompts:
+            try:
+                tests_in(cell(Sample(prompt, "", [], True), "tests"))
+            except ValueError as cause:
+                faults.append(f"{prompt.record.where}: the reward `{name}` cannot use this record, since {cause}.")
+        if faults:
+            raise InputError(f"{faults[0]} Fix or remove such records; there are at least {len(faults):,}.")
+
+    cached(lambda: [key, "tests"], check)
 
 
 def _check_template(name: str, render: Renderer, prompts: Iterable[Prompt], key: str | None) -> None:

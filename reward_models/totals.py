@@ -10,6 +10,8 @@ from rlhf.types import Metrics
 
 
 def summed(rewards: Sequence[Reward], outcomes: Sequence[Outcome], sample: Sample) -> Score:
+    if sample.failure:
+        return Score(np.zeros(len(sample.output_ids)), {}, {"agent/error": sample.failure}, False, {"agent"})
     pairs = list(zip(rewards, outcomes, strict=True))
     trained = [(reward, outcome) for reward, outcome in pairs if not reward.watched]
     # Summing without a failed reward would treat it as a grade of 0.

@@ -72,9 +72,14 @@ def obeys_files(base_url, api_key, messages, prompt):
     return wanders(base_url, api_key, messages, prompt)
 
 
+def by_position(outputs):
+    return [index / 10 for index in range(len(outputs))]
+
+
 def counted_advantage(episodes, settings):
     from rlhf.algorithms.rl.advantages import from_critic
 
+    assert all(len(episode.rewards) for episode in episodes)
     for episode in (episode for episode in episodes if episode.score.scored):
         assert episode.score.parts["agent/tokens"] == len(episode.tokens.targets) == len(episode.logprobs)
     return from_critic(episodes, settings)

@@ -50,9 +50,12 @@ def _run(code: str, tests: str | None) -> None:
     """Returns only if the program and then the tests ran to their end."""
     # The two are compiled apart and up front, so that the program can neither swallow the tests nor replace `exec`.
     run, get_pid, process, module = exec, os.getpid, os.getpid(), type(sys)("__main__")
-    sys.modules["__main__"], sys.argv, module.__file__ = module, [_PROGRAM], _PROGRAM
+    sys.modules.update(__main__=module, solution=module)  # many data sets' tests import the program by that name
+    sys.argv, module.__file__ = [_PROGRAM], _PROGRAM
     try:
-        for part in (compile(code, _PROGRAM, "exec"), compile(tests or "", _TESTS, "exec")):
+        program, checks = compile(code, _PROGRAM, "exec"), compile(tests or "", _TESTS, "exec")
+        # Beside tests, a demonstration under `if __name__ == "__main__"` is skipped, as under any test runner.
+        for part, module.__name__ in ((program, "__main__" if tests is None else "solution"), (checks, "__main__")):
             run(part, module.__dict__)
     except SystemExit as error:
         if error.code != 0 or not (tests and _is_own_exit(error, tests)):
@@ -74,7 +77,9 @@ def _is_own_exit(error: SystemExit, tests: str) -> bool:
     if not frames or frames[0][0] != _TESTS or any(file == _PROGRAM for file, _ in frames):
         return False
     line, *later = tests.rstrip().split("\n")[[number for file, number in frames if file == _TESTS][-1] - 1 :]
-    return "unittest.main(" in line or (not later and line.strip().startswith(("sys.exit(", "exit(", "raise ")))
+    return (frames[-1][0].endswith("/unittest/main.py") and "main(" in line) or (
+        not later and line.strip().startswith(("sys.exit(", "exit(", "raise "))
+    )
 
 
 def _watch(child: int, memory: int, alive: int) -> int:

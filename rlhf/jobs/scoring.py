@@ -117,7 +117,7 @@ class Scoring:
         problems.raise_any()
         for reward_set in self.reward_sets.values():
             reward_set.try_out(trial, turns=self.interaction.try_out(trial) if self.interaction else ())
-            reward_set.check_templates(prompts)
+            reward_set.check_records(prompts)
         for reward_set in self.reward_sets.values():
             reward_set.load(self.config.memory, trial)
         transformers.set_seed(self.config.seed % 2**32)  # for rewards that draw random numbers

@@ -1,11 +1,13 @@
 """The functions that a policy may call. A failed call is reported to the policy, and counted."""
 
+import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
-from reward_models.sandbox import check_sandbox, run_python
+from reward_models.sandbox import CONCURRENCY, check_sandbox, run_python
 from rlhf.errors import InputError, brief
 from rlhf.plugins import import_named
 from rlhf.resources import lack_of_descriptors
@@ -15,6 +17,7 @@ from rlhf.types import Function, Json
 Tools = dict[str, Callable[..., object]]
 
 FAULTS = ("malformed", "unknown", "errors", "timeouts")
+_sandboxes = asyncio.Semaphore(CONCURRENCY)  # waiting for a free one must not count against a call's time limit
 
 
 def import_tools(references: Sequence[str], given: Mapping[str, Callable[..., object]]) -> Tools:
@@ -57,7 +60,8 @@ async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[str, str
     except TypeError as error:
         return f"Error: `{name}` cannot take these arguments: {error}.", "malformed"
     try:
-        return as_text(await caller(partial(tools[name], **call["arguments"]))), None
+        async with _sandboxes if tools[name] is run_python else nullcontext():
+            return as_text(await caller(partial(tools[name], **call["arguments"]))), None
     except TimedOut:
         return f"Error: `{name}` gave no answer in {caller.seconds:g} seconds.", "timeouts"
     except Exception as error:

@@ -102,7 +102,12 @@ def test_the_sampler_and_the_trainer_agree_everywhere(train, tiny, recent, case)
 @pytest.mark.parametrize("engine", ["zero2_offload", *kit.long("zero3", "fsdp2")])
 def test_two_ranks_train_as_one_does(job, on_two_ranks, alone, engine):
     options = using("stumbles", rl__advantage=f"{own.__file__}:counted_advantage")
-    options |= {"rewards": [kit.reward("only_on_main", run_on="main"), kit.reward("letters", run_on="main")]}
+    options |= {
+        "rewards": [
+            kit.reward("only_on_main", run_on="main"),
+            {"function": f"{own.__file__}:by_position", "run_on": "main"},
+        ]
+    }
     on_two_ranks(job("two", engine, **options))
     alone("one", **options)
     one, two = (kit.read_lines(f"{run}/metrics.jsonl")[1] for run in ("one", "two"))

@@ -22,7 +22,7 @@ def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> l
         episode.rewards[-1:] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
     for group in by_group(episodes).values():
         # A user's advantage function may not look for unscored episodes. Their group's mean disturbs it least.
-        mean = np.mean([episode.rewards.sum() for episode in group if episode.score.scored] or [0.0])
+        mean = _mean_reward(group)
         for episode in (episode for episode in group if not episode.score.scored):
             episode.rewards[-1:] = mean
     return episodes
@@ -32,7 +32,19 @@ def with_advantages(
     episodes: Sequence[Episode], advantage: Callable[[Sequence[Episode], RL], list[Floats]], settings: RL
 ) -> list[Episode]:
     """`advantage` is the user's own function, or a `from_` function below."""
-    return [replace(e, advantages=found) for e, found in zip(episodes, advantage(episodes, settings), strict=True)]
+    groups = by_group(episodes)
+    found = advantage([e if len(e.logprobs) else _stand_in(e, groups[e.group]) for e in episodes], settings)
+    return [replace(e, advantages=own[: len(e.logprobs)]) for e, own in zip(episodes, found, strict=True)]
+
+
+def _stand_in(episode: Episode, group: Sequence[Episode]) -> Episode:
+    """An agent that fails before its first reply leaves no token, and an advantage function expects at least one."""
+    zero, mean = np.zeros(1), np.array([_mean_reward(group)])
+    return replace(episode, logprobs=zero, values=zero, penalty=zero, kl=zero, rewards=mean, returns=mean)
+
+
+def _mean_reward(group: Sequence[Episode]) -> float:
+    return float(np.mean([episode.rewards.sum() for episode in group if episode.score.scored] or [0.0]))
 
 
 def from_critic(episodes: Sequence[Episode], settings: RL) -> list[Floats]:

@@ -49,7 +49,8 @@ def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:
 def call_opening(chat: ChatFormat, tools: Sequence[Json], name: str | None) -> list[int]:
     """Returns the ids that start a call to the tool `name`, or to any. Raises `ValueError` if calls have no opening."""
     before, after = Probe(chat, tools).opening()
-    before = before.rpartition(chat.template.reasoning.closing)[2].lstrip()
+    if (closing := chat.template.reasoning.closing) in before:
+        before = before.rpartition(closing)[2].lstrip()
     # The ids stop where a token does in a real call, so that the policy goes on as it was trained to.
     shown = name or tools[0]["function"]["name"]
     encoding, end = chat.with_control_tokens(before + shown + after), len(before + (name or ""))

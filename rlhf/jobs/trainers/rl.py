@@ -190,7 +190,7 @@ class RLJob(Job[Prompt]):
                 self.servers.check(problems)
         problems.raise_any()
         for prompts in (self.train, self.held_out):
-            self.reward_set.check_templates(prompts, prompts.key)
+            self.reward_set.check_records(prompts, prompts.key)
         if corpus := self.data.pretraining:
             limit = min(self.config.train.max_tokens, self.description.context or 2**31)
             side: Side = "none" if self.config.train.truncation_side == "none" else "left"

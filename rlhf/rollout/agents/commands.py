@@ -1,7 +1,6 @@
 """An agent that is a program, in any language. It reads the record from its input, and prints the reward last."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 import psutil
+from pydantic_core import to_json
 
 from rlhf.data.templates.call_forms import literal
 from rlhf.errors import InputError, brief, excerpt
@@ -62,7 +62,7 @@ class CommandAgent(Agent):
         try:
             stdin = transport.get_pipe_transport(0)
             assert isinstance(stdin, asyncio.WriteTransport)
-            stdin.write(json.dumps(task.values, default=str).encode() + b"\n")
+            stdin.write(to_json(task.values, inf_nan_mode="null", fallback=str) + b"\n")
             stdin.close()
             await output.exited.wait()
         finally:

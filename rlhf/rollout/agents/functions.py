@@ -7,8 +7,8 @@ import inspect
 import logging
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 
 from reward_models.event_loop import new_loop
 from rlhf.errors import InputError, brief, suggest
@@ -19,13 +19,17 @@ from rlhf.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_BLOCKED_SECONDS = 1.0
+_BLOCKED_SECONDS, _SLOW_SECONDS = 1.0, 15.0
+_BLOCKING = (
+    "by a call that blocks, such as `time.sleep` or a plain client's. Await its calls, or make it a plain `def`."
+)
 
 
 class FunctionAgent(Agent):
     """A plain function gets a thread for each rollout. `async` ones share an event loop, as their clients expect."""
 
     code: Callable[..., Json]
+    _has_warned = False
 
     def __init__(self, name: str, function: Callable[..., Json], columns: Collection[str]) -> None:
         self.code = function
@@ -63,6 +67,21 @@ class FunctionAgent(Agent):
         task.was_held_up = lambda: _is_blocked(loop)
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(result), loop))
 
+    @asynccontextmanager
+    async def batch(self, base_url: str) -> AsyncIterator[None]:
+        async def watch() -> None:
+            while await _answers(_shared_loop(), _SLOW_SECONDS):
+                await asyncio.sleep(1)
+            self._has_warned = True
+            log.warning("An `async` agent has held up the others for %g seconds, %s", _SLOW_SECONDS, _BLOCKING)
+
+        watcher = None if self._has_warned else asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            if watcher:
+                watcher.cancel()
+
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
         try:
@@ -91,17 +110,18 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
     return new_loop("agents")
 
 
+async def _answers(loop: asyncio.AbstractEventLoop, seconds: float) -> bool:
+    ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
+    return bool((await asyncio.wait([ping], timeout=seconds))[0])
+
+
 async def _is_blocked(loop: asyncio.AbstractEventLoop) -> bool:
     """If so, later rollouts get a new loop."""
-    ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
-    if (await asyncio.wait([ping], timeout=_BLOCKED_SECONDS))[0]:
+    if await _answers(loop, _BLOCKED_SECONDS):
         return False
     if loop is _shared_loop():
         _shared_loop.cache_clear()
-        log.warning(
-            "An `async` agent held up the others, by a call that blocks such as `time.sleep` or a plain client. "
-            "Their rollouts start again, each on its own thread. Await its calls, or make it a plain `def`."
-        )
+        log.warning("Rollouts start again on threads of their own, since an agent held up the others, %s", _BLOCKING)
     return True
 
 

@@ -1,6 +1,7 @@
 """Carries agents' requests from the endpoint's event loop to the sampler's thread, and the replies back."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Collection
@@ -9,8 +10,11 @@ from dataclasses import dataclass, field
 
 from rlhf.rollout.sampling import Dialogue, Response, Waiting
 
+log = logging.getLogger(__name__)
+
 # An idle sampler starts once no request has come for the first time, or at the latest after the second.
 _QUIET_SECONDS, _GATHERING_SECONDS = 0.05, 1.0
+_STALLED_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -81,5 +85,11 @@ class Inbox(Waiting):
         if len({slot.rollout for slot in self._asked}) >= len(self):
             return True
         now = time.monotonic()
+        if self.lockstep and self._asked and now > self._last_at + _STALLED_SECONDS:
+            self._last_at = now + 10 * _STALLED_SECONDS  # so that it is not said at every step
+            log.warning(
+                "With `train.deterministic`, nothing is sampled until every rollout has a request open, and some have "
+                "none. If the agent limits how many run at once, set `sampling.max_environments` to that limit."
+            )
         is_due = now > min(self._last_at + _QUIET_SECONDS, self._first_at + _GATHERING_SECONDS)
         return bool(self._asked) and is_due and not self.lockstep

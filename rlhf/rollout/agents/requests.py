@@ -1,7 +1,7 @@
 """A request for a reply, and that reply, in the one form that both of OpenAI's APIs are translated to."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ConfigDict
@@ -17,6 +17,7 @@ MODEL = "policy"  # the name that the endpoint lists. A request may give any oth
 # The run's sampling settings win over the first line, and the second does not affect a reply.
 _OVERRULED = """temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty
     model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention stream_options"""
+_OFF_UNLESS_SET = "logprobs top_logprobs logit_bias functions echo background"
 
 
 class ApiError(Exception):
@@ -44,9 +45,10 @@ class Body(BaseModel):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Json] | None = None
 
-    def refuse_other_fields(self, harmless: Collection[str] = ()) -> None:
+    def refuse_other_fields(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if value and name not in _OVERRULED.split() and name not in harmless:
+            is_off = value is None or (not value and name in _OFF_UNLESS_SET.split())
+            if not is_off and name not in _OVERRULED.split():
                 raise unsupported(name, f"`{name}`")
 
     def request(self, messages: Sequence[Json], reasoning_effort: str | None, max_tokens: int | None) -> "Request":

@@ -1,11 +1,11 @@
 """Runs the user's agent once for each rollout, while the sampler answers the requests that reach the endpoint."""
 
 import asyncio
-import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -90,12 +90,11 @@ class AgentRunner(EpisodeRunner):
         places = asyncio.Semaphore(self.settings.max_environments)
 
         async def roll_out(number: int) -> Transcript:
-            def session() -> Session:
-                generator = copy.deepcopy(generators[number])  # so that a second try draws the same tokens
-                return Session(self.prompter, self.settings, prompts[number], generator, inbox, number)
-
+            prompt, generator = prompts[number], generators[number]
+            session = partial(Session, self.prompter, self.settings, prompt, inbox=inbox, number=number)
             async with places:
-                transcript = await self._try(session(), is_isolated=False) or await self._try(session(), True)
+                transcript = await self._try(session(generator), is_isolated=False)
+                transcript = transcript or await self._try(session(generator.spawn(1)[0]), is_isolated=True)
             assert transcript
             inbox.end_rollout()
             return transcript

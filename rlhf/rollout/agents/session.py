@@ -177,7 +177,8 @@ class Session:
         if not last or last.turn.ending != "length":
             return None
         is_full = len(last.turn.prompt) + len(last.turn.ids) >= self.prompter.max_tokens
-        return "max_episode_tokens" if is_full else "max_new_tokens"
+        is_own_choice = len(last.turn.ids) == last.request.max_tokens  # as for a reply of one letter
+        return "max_episode_tokens" if is_full else None if is_own_choice else "max_new_tokens"
 
     def _record_of(self, request: Request) -> Record:
         own = self.prompt.record

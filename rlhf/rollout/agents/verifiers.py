@@ -25,6 +25,7 @@ class VerifiersAgent(Agent):
             raise InputError(f"`agent: {config.agent}` brings its own tasks. Remove the other `datasets`.")
         self.name = str(config.agent).removeprefix(VERIFIERS)
         self.environment, self.tasks = environment_and_tasks(self.name, arguments[0])
+        self._variables: list[str] = []
         self._check_runtimes()
 
     async def run(self, task: Task) -> Json:
@@ -34,14 +35,13 @@ class VerifiersAgent(Agent):
             raise RunError(f"The environment `{self.name}` runs only its own tasks. Pass it no other prompts.")
         # The library reads a key only from a variable, and hides variables with API_KEY in their names from programs.
         os.environ[variable := f"RLHF_API_KEY_{uuid.uuid4().hex}"] = task.api_key
+        self._variables.append(variable)
         try:
             client = vf.EvalClientConfig(base_url=task.base_url, api_key_var=variable)
             (slot,) = self.environment.slots(self.tasks[task.record.columns[COLUMN]])
             episode = await _on_user_loop(self.environment.run_slot(slot, vf.ModelContext(MODEL, client)))
         except Exception as error:
             raise AgentFailed(f"the library raised {brief(error)}") from error
-        finally:
-            del os.environ[variable]
         if not episode.ok:
             errors = [each.last_error for each in (*episode.traces, episode) if each.last_error]
             raise AgentFailed(excerpt("; ".join(f"{error.type}: {error.message}" for error in errors), 400))
@@ -75,6 +75,8 @@ class VerifiersAgent(Agent):
         finally:
             user_loop().call_soon_threadsafe(ended.set)
             await asyncio.wait([serving])
+            while self._variables:  # only now, since a rollout may be copying the environment
+                del os.environ[self._variables.pop()]
 
     def _check_runtimes(self) -> None:
         from verifiers.v1.configs.agent import agent_config_fields

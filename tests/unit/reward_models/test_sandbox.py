@@ -1,5 +1,6 @@
 """`passes_tests` and `run_python`, in the real sandbox. Each flood is bounded, so a broken limit harms no machine."""
 
+import asyncio
 import json
 import socket
 import subprocess
@@ -12,9 +13,12 @@ import pytest
 
 from reward_models.code_tests import program_in
 from reward_models.contract import Ungraded
+from reward_models.event_loop import gathered
 from reward_models.rules import passes_tests
 from reward_models.sandbox import Limits, bubblewrap, check_sandbox, run_program, run_python
 from rlhf.errors import InputError
+from rlhf.rollout.calls import Caller, run_to_end
+from rlhf.rollout.tools import answer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
 
@@ -41,10 +45,24 @@ def sandboxes():
         "```\r\nx = 1\r\n```\r\n",
         "~~~python\nx = 1\n~~~",
         "```python\nx = 1",
+        "Here:\n```\nx = 1",
+        "```python\nx = 1\n```\nCall it as ```f()```.\nBye",
+        "Put `x` in ```python``` tags:\n```python\nx = 1\n```\nDone.",
+        "x = 1\n```\nThis sets it.",
     ],
 )
 def test_the_last_block_is_the_program(reply):
     assert program_in(reply).strip() == "x = 1"
+
+
+def test_a_block_may_hold_a_fenced_example():
+    program = 'def f():\n    """Use it so:\n    ```\n    f()\n    ```\n    """\n    return "```"'
+    assert program_in(f"```python\n{program}\n```") == program
+
+
+def test_a_demonstration_beside_the_function_is_skipped():
+    main = "if __name__ == '__main__':\n    print(add(*map(int, input().split())))"
+    assert passes_tests([ADD + main] * 2, [TEST, [["2 3", "5"]]]) == [1, 1]
 
 
 def test_a_draft_in_the_reasoning_is_not_the_answer_and_a_prefill_may_open_the_block():
@@ -65,7 +83,11 @@ def test_a_draft_in_the_reasoning_is_not_the_answer_and_a_prefill_may_open_the_b
         "def check(candidate):\n    assert candidate(2, 3) == 5\ncheck(add)",
         CASE,
         CASE + "if __name__ == '__main__':\n    unittest.main()",
-        CASE + "unittest.main(argv=[''], exit=False)",
+        CASE + "unittest.main(\n    argv=[''],\n    exit=False,\n)",
+        CASE + "from unittest import main\nmain()",
+        CASE + "unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(Adding))",
+        f"class TestAdd:\n    def test_it(self):\n        {TEST}",
+        f"from solution import add\n{TEST}",
         "if add(2, 3) != 5:\n    print('Failed')\n    exit()",
         "if add(2, 3) != 5:\n    exit(0)\nprint('Passed')",
         "import sys\nsys.exit(0 if add(2, 3) == 5 else 1)",
@@ -94,7 +116,8 @@ def test_pairs_of_input_and_output(tests):
     [
         ("assert add(2, 3) ==", "not valid Python"),
         ("def check(candidate):\n    assert candidate(2, 3) == 5", "define `check` and never run it"),
-        ("import math\ndef helper():\n    assert False", "only define things"),
+        ("import math\nCASES = [1]\ndef helper():\n    assert False", "only define things"),
+        ([{"input": "2", "output": "5", "testtype": "functional"}], "an `input` for the program to read"),
         ({"inputs": [[2, 3]], "outputs": [5], "fn_name": "add"}, "an `input` for the program to read"),
     ],
 )
@@ -236,6 +259,22 @@ def test_without_a_sandbox_preflight_says_what_to_install(broken_bwrap, train, n
     used = {"rewards": [{"function": "reward_models.rules:passes_tests"}], "tools": "reward_models.sandbox:run_python"}
     with pytest.raises(InputError, match=f"{cause}.*apt install bubblewrap"):
         train(datasets=["code.jsonl"], **{key: used[key]})
+
+
+def test_preflight_reads_every_records_tests(train, no_weights):
+    rows = [{"prompt": f"Add {i}", "tests": "print 'a'" if i == 77 else TEST} for i in range(100)]
+    Path("code.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(InputError, match=r"line 78: .* not valid Python"):
+        train(datasets=["code.jsonl"], rewards=[{"function": "reward_models.rules:passes_tests"}])
+
+
+def test_waiting_for_a_free_sandbox_is_not_a_tools_timeout():
+    async def call():
+        slow = {"name": "run_python", "arguments": {"code": "import time; time.sleep(0.3); print(1)"}}
+        return await answer(slow, {"run_python": run_python}, Caller(1.2, asyncio.Semaphore(64)))
+
+    count = 5 * bubblewrap.CONCURRENCY
+    assert run_to_end(gathered([call() for _ in range(count)])) == [("1", None)] * count
 
 
 def test_the_tool_reports_output_errors_and_limits():

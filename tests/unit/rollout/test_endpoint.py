@@ -125,6 +125,11 @@ def test_the_policy_sees_new_tools_and_a_late_system_message_or_the_request_is_r
         assert {"tools": "Adds.", "system": "Hurry."}[change] in CHATS[shape].decode(transcript.turns[1].prompt)
 
 
+def test_a_reply_as_short_as_the_agent_asked_for_is_not_cut():
+    sample = succeed(lambda base_url, api_key: ask(base_url, api_key, max_tokens=1) and None).sample
+    assert (sample.output, sample.finished, sample.turns.ending) == ("H", True, "answered")
+
+
 def test_a_request_may_stop_sooner():
     def agent(base_url, api_key):
         create = client_for(base_url, api_key).chat.completions.create
@@ -176,6 +181,7 @@ CHAT_REFUSALS = [
     ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
     ({"guided_regex": "a+"}, "guided_regex"),
     ({"logprobs": True}, "logprobs"),
+    ({"enable_thinking": False}, "enable_thinking"),
     ({"logit_bias": {"1": 5}}, "logit_bias"),
     ({"functions": [ADD["function"]]}, "functions"),
     ({"reasoning_effort": "low"}, "reasoning_effort"),
