@@ -34,13 +34,13 @@ class Scripted(Sampler):
     def generate(self, prompts, generators, poll):
         self.batches.append(len(prompts))
         replies = [self.reply_to(self.chat.decode(prompt, keep_special=True)) for prompt in prompts]
-        said = [[*self.chat.literal(reply).ids, self.chat.turn_end_ids[0]] for reply in replies]
+        said = [[*self.chat.with_control_tokens(reply).ids, self.chat.turn_end_ids[0]] for reply in replies]
         return [Response(p, None, ids, [-1.0] * len(ids), ending="eos") for p, ids in zip(prompts, said, strict=True)]
 
 
 def play(agent, script=lambda text: "Hello.", count=1, shape="plain turns", values=(), **sampling):
-    """Returns the transcripts. Each record has its position as the column `number`."""
-    is_function, chat = callable(agent), CHATS[shape]
+    """Returns the transcripts. `shape` may be a chat format. Each record has its position as the column `number`."""
+    is_function, chat = callable(agent), CHATS.get(shape, shape)
     limits = {"max_prompt_tokens": 2000, "max_new_tokens": 500} | sampling
     config = load_config([{"agent": "own" if is_function else agent, "sampling": limits, **dict(values)}])
     encoder, rows = Encoder(chat, "rl", 2000), [Record(HI, columns={"number": index}) for index in range(count)]

@@ -17,7 +17,7 @@ from rlhf.redaction import (
     remember_secret,
 )
 
-_FREE_FORM = {"args", "environment_args"}
+_FREE_FORM = {"args", "environment_args", "command"}
 _HARMLESS_NAME = re.compile(r"(?i)accept|content[-_]type|user[-_]agent|(.*_)?(revision|commit|sha\d*|checksum)")
 # As in `--api-key X`, `password=X`, `"api_key": "X"` or `Bearer X`. It looks ahead, so that matches may overlap.
 _ASSIGNMENT = re.compile(

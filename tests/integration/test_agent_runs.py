@@ -208,11 +208,14 @@ def test_a_command_is_set_by_flags_and_leaves_the_scoring_to_the_rewards(cli, co
     config = config_file(
         **ONCE, rl__rollouts=4, rewards=[{"function": "reward_models.rules:regex", "args": {"pattern": "e"}}]
     )
-    printed = cli("rl", "--configs", config, "--agent.command", f"{sys.executable} -S agent.py")
+    printed = cli(
+        "rl", "--configs", config, "--agent.command", f"{sys.executable} -S agent.py --api-key=hunter2hunter2"
+    )
+    assert "hunter2" not in printed + Path("run/config.yaml").read_text()
     assert "Chose sampling.max_turns: 32" in printed and "Chose sampling.max_environments: 64" in printed
     last = kit.read_lines("run/metrics.jsonl")[1]
     assert last["episodes/turns"] == 2 and "rollout_scores/parts/agent" not in last
-    assert "pass@1:" in cli("eval", "run", "--samples", 1)
+    assert "pass@1:" in cli("eval", "run", "--samples", 1, "--agent.command", f"{sys.executable} -S agent.py")
 
 
 def test_an_agent_with_tools_is_refused(train):

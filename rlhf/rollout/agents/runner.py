@@ -59,8 +59,8 @@ class AgentRunner(EpisodeRunner):
             self._loop = new_loop("endpoint")
             asyncio.run_coroutine_threadsafe(self.endpoint.start(), self._loop).result()
         inbox = Inbox(len(prompts), self.settings.max_environments, self.max_tokens, self.lockstep)
-        stopping = asyncio.Event()
-        batch = asyncio.run_coroutine_threadsafe(self._run_all(prompts, generators, inbox, stopping), self._loop)
+        loop, stopping = self._loop, asyncio.Event()
+        batch = asyncio.run_coroutine_threadsafe(self._run_all(prompts, generators, inbox, stopping), loop)
 
         def poll_all() -> None:
             poll()
@@ -71,7 +71,7 @@ class AgentRunner(EpisodeRunner):
             sampler.converse([], inbox, poll_all)
             return result_of(batch, poll), inbox.idle_seconds
         finally:
-            self._loop.call_soon_threadsafe(stopping.set)
+            loop.call_soon_threadsafe(stopping.set)
             futures.wait([batch], _CLOSING_SECONDS)
 
     def close(self) -> None:

@@ -1,7 +1,10 @@
 """Reasoning and tool calls as models write them, under templates with marks of their own."""
 
+import json
+
 import pytest
 import templates
+from agent_kit import HI, ask, succeed
 from conversations import assistant, user
 
 from rlhf.data.templates.call_forms import Malformed
@@ -104,11 +107,15 @@ def find(
     """
 
 
-def calls_in(form, text):
+def chat_with(form):
     loop = "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + CALLS.get(form, "") + "{% endfor %}"
-    chat = (
+    return (
         chat_of(HARMONY) if form == "harmony" else chat_of(templates._turns().replace(templates._CALLS, loop), '<|"|>')
     )
+
+
+def calls_in(form, text):
+    chat = chat_with(form)
     found = call_parser(chat, [schema_of(find)])(chat.prompt([user("q")]), ids_of(chat, text)).calls
     assert all(call["name"] == "find" for call in found)
     return [call["arguments"] for call in found]
@@ -183,3 +190,30 @@ def test_calls_are_read_as_models_write_them(form, text, arguments):
 def test_a_broken_call_is_told_as_one(form, text):
     with pytest.raises(Malformed):
         calls_in(form, text)
+
+
+@pytest.mark.parametrize("form", [*CALLS, "harmony"])
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "find"}}])
+def test_an_agents_call_is_the_templates_own_text_in_each_form_even_if_it_is_forced(form, choice):
+    chat, tools = chat_with(form), [schema_of(find)]
+    call = {"type": "function", "id": "call00000", "function": {"name": "find", "arguments": {"count": 2}}}
+    whole = chat.template.render([*HI, assistant("") | {"tool_calls": [call]}], {"tools": tools})
+    whole = whole.removesuffix("<|close|>\n").removesuffix("<|call|>")
+
+    def agent(base_url, api_key):
+        reply = ask(base_url, api_key, tools=tools, tool_choice=choice)
+        assert json.loads(reply["tool_calls"][0]["function"]["arguments"]) == {"count": 2} and not reply["content"]
+        ask(base_url, api_key, [*HI, reply, {"role": "tool", "tool_call_id": "call00000", "content": "2"}], tools=tools)
+
+    transcript = succeed(agent, lambda prompt: whole.removeprefix(prompt) * whole.startswith(prompt), shape=chat)
+    (segment,) = transcript.segments
+    assert chat.decode(segment.tokens.ids.tolist(), keep_special=True).startswith(whole)
+
+
+def test_an_agent_gets_reasoning_apart_from_the_answer_whatever_its_marks():
+    def agent(base_url, api_key):
+        reply = ask(base_url, api_key)
+        assert (reply["reasoning_content"], reply["content"]) == ("Maybe 5.", "8")
+        ask(base_url, api_key, [*HI, assistant("8"), *HI])
+
+    assert len(succeed(agent, lambda prompt: ANALYSIS + FINAL, shape=chat_of(HARMONY)).segments) == 1
