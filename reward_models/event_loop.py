@@ -59,18 +59,13 @@ def user_loop() -> asyncio.AbstractEventLoop:
 
 
 def new_loop(name: str) -> asyncio.AbstractEventLoop:
-    """Returns an event loop that runs on a thread of its own until it is stopped."""
+    """Returns an event loop that runs on a thread of its own for as long as the process does."""
     loop = asyncio.new_event_loop()
 
     def serve() -> None:
-        while not loop.is_closed():
+        while True:
             with suppress(SystemExit):  # a user's code called sys.exit, and its caller still has to get that error
                 loop.run_forever()
-                for task in (left := asyncio.all_tasks(loop)):
-                    task.cancel()
-                if left:
-                    loop.run_until_complete(asyncio.wait(left, timeout=1))
-                loop.close()
 
     threading.Thread(target=serve, name=name, daemon=True).start()
     return loop

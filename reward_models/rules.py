@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from reward_models.answers import after_reasoning, is_right, references_in
-from reward_models.code_tests import grade, program_in, tests_in
+from reward_models.code_blocks import program_in
+from reward_models.code_grader import grade
+from reward_models.code_tests import tests_in
 from reward_models.contract import Ungraded
 from reward_models.sandbox import Limits
 from rlhf.data.readers.reasoning_gym import gym_task

@@ -60,6 +60,7 @@ class Record:
     options: dict[str, Json] = field(default_factory=dict)  # for the chat template
     dataset: str = field(default="", compare=False)  # the name of its data set
     where: str = field(default="", compare=False)  # the file and line
+    prompt_column: str = field(default="", compare=False, repr=False)  # the data's own name for a prompt that is text
 
     @property
     def opening(self) -> str:

@@ -218,6 +218,20 @@ def test_a_command_is_set_by_flags_and_leaves_the_scoring_to_the_rewards(cli, co
     assert "pass@1:" in cli("eval", "run", "--samples", 1, "--agent.command", f"{sys.executable} -S agent.py")
 
 
+def test_an_agent_gets_the_prompt_under_the_datas_own_name(recipe):
+    def agent(base_url, api_key, question, **record):
+        ask(base_url, api_key)
+        return question == record["prompt"] == record["messages"][0]["content"] == f"Row {record['answer']}"
+
+    def as_a_command_reads_it(**record):
+        return agent(**record)
+
+    rows = [{"question": f"Row {index}", "answer": str(index)} for index in range(8)]
+    for function in (agent, as_a_command_reads_it):
+        result = rlhf.train(recipe(output=function.__name__, rewards=[], **ONCE), prompts=rows, agent=function)
+        assert result.metrics[1]["rollout_scores/mean"] == 1
+
+
 def test_an_agent_with_tools_is_refused(train):
     with pytest.raises(rlhf.InputError, match="brings its own tools"):
         train(**using("wanders"), tools=[f"{sample_environments.__file__}:add"])

@@ -197,6 +197,8 @@ def _parse(
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours, theirs in spec.columns.items() if theirs}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
+            taken = (name for name in named if name not in record.columns)
+            record.prompt_column = next((name for name in taken if name.lower() in layouts.PROMPT_NAMES), "")
         yield record
 
 

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 _PLAIN_TOKENS, _CHAT_TOKENS, _REASONING_TOKENS = 256, 1024, 4096  # of a response
 _EPISODE_TOKENS = 4096
-# A framework's own prompt may take thousands of tokens, and its own limit is 10 to 25 steps.
-_AGENT_TOKENS, _AGENT_TURNS = 16384, 32
+_AGENT_TOKENS, _AGENT_STEP_TOKENS = 16384, 1024  # of a conversation, and of what an agent adds between two replies
+_AGENT_TURNS = 32  # frameworks stop themselves after 10 to 25
 _AGENT_PROCESSES = 64
 _DOCUMENT_TOKENS = 4096  # plain text is split into chunks, so longer ones would only cost memory
 _ASSUMED_CONTEXT = 8192  # for a model with no context limit
@@ -96,6 +96,10 @@ class Defaults:
 
     def for_sampling(self, readers: Sequence[Reader] = (), tools: Sequence[Json] = ()) -> None:
         """Chooses the length limits of a prompt, a response and an episode, and the stop strings."""
+        if agent := self.config.agent:
+            self._choose("sampling.max_turns", _AGENT_TURNS, "an agent may make many calls")
+            if not isinstance(agent, str) or agent.startswith(VERIFIERS):
+                self._choose("sampling.max_environments", _AGENT_PROCESSES, "each rollout starts a program")
         settings = self.config.sampling
         context, holder = self._context([reader for reader in readers if reader.reads_prompt])
         if self.config.has_turns and (settings.max_episode_tokens or context) < context:
@@ -108,8 +112,9 @@ class Defaults:
         response = max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
         prompt = max(map(len, prompts), default=0) if settings.max_prompt_tokens == AUTO else settings.max_prompt_tokens
         if self.config.has_turns and not settings.max_episode_tokens:
-            least = _AGENT_TOKENS if self.config.agent else _EPISODE_TOKENS
-            usual = max(least, 2 * (prompt + self.config.sampling.max_new_tokens))
+            # An agent's requests cannot be measured here. Room that few turns cannot use would only cost memory.
+            for_agent = min(_AGENT_TOKENS, settings.max_turns * (response + _AGENT_STEP_TOKENS)) if agent else 0
+            usual = max(_EPISODE_TOKENS, for_agent, 2 * (prompt + self.config.sampling.max_new_tokens))
             why = f"all of {holder}" if context < usual else "room for several turns"
             if settings.max_prompt_tokens == AUTO or settings.max_prompt_tokens < min(usual, context):
                 self._apply([Choice("sampling.max_episode_tokens", min(usual, context), why)])
@@ -119,10 +124,6 @@ class Defaults:
                 f"A response of {response:,} tokens leaves no room for a prompt in {holder}. Lower `max_new_tokens`."
             )
         self._choose("sampling.max_prompt_tokens", context - response, f"what a response leaves of {holder}")
-        if agent := self.config.agent:
-            self._choose("sampling.max_turns", _AGENT_TURNS, "an agent may make many calls")
-            if not isinstance(agent, str) or agent.startswith(VERIFIERS):
-                self._choose("sampling.max_environments", _AGENT_PROCESSES, "each rollout starts a program")
         if stops := getattr(self.description.generation_config, "stop_strings", None):
             self._choose("sampling.stop", stops, "from the model's generation config")
 

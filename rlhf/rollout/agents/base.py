@@ -28,7 +28,8 @@ class Task:
         record = self.record
         questions = [message["content"] for message in record.messages if message["role"] == "user"]
         values: dict[str, Json] = {"tools": record.tools} if record.tools else {}
-        values |= record.columns | {"prompt": questions[-1] if questions else "", "model": MODEL}
+        values |= record.columns | {"model": MODEL}
+        values |= dict.fromkeys(["prompt", record.prompt_column or "prompt"], questions[-1] if questions else "")
         return copy.deepcopy(values | {"messages": list(map(_as_openai_message, record.messages))})
 
 

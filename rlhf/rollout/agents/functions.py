@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, closing, contextmanager
 
 from reward_models.event_loop import new_loop
+from rlhf.data.parsing.layouts import PROMPT_NAMES
 from rlhf.errors import InputError, brief, suggest
 from rlhf.resources import lack_of_descriptors
 from rlhf.rollout.agents.base import Agent, AgentFailed, Task
@@ -38,7 +39,7 @@ class FunctionAgent(Agent):
         parameters = inspect.signature(function).parameters.values()
         self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        available = ["base_url", "api_key", "model", "messages", "prompt", *sorted(columns)]
+        available = ["base_url", "api_key", "model", "messages", "tools", *PROMPT_NAMES, *sorted(columns)]
         for parameter in self._named:
             if parameter.default is parameter.empty and parameter.name.lower() not in map(str.lower, available):
                 raise InputError(
@@ -96,7 +97,8 @@ class FunctionAgent(Agent):
 
     def _arguments(self, task: Task) -> tuple[list[Json], dict[str, Json]]:
         offered = task.values | {"base_url": task.base_url, "api_key": task.api_key}
-        by_name = {key.lower(): value for key, value in offered.items()}
+        by_name = {p.name: offered["prompt"] for p in self._named if p.name in PROMPT_NAMES and p.default is p.empty}
+        by_name |= {key.lower(): value for key, value in offered.items()}
         defaults = {p.name: None if p.default is p.empty else p.default for p in self._named}
         named = {name: by_name.get(name.lower(), default) for name, default in defaults.items()}
         if self._takes_all:

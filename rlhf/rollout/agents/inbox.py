@@ -12,7 +12,7 @@ from rlhf.rollout.sampling import Dialogue, Response, Waiting
 
 log = logging.getLogger(__name__)
 
-# An idle sampler starts once no request has come for the first time, or at the latest after the second.
+# Requests are gathered into one batch until there is a pause between them, but never for long.
 _QUIET_SECONDS, _GATHERING_SECONDS = 0.05, 1.0
 _STALLED_SECONDS = 30.0
 

@@ -27,7 +27,8 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Json]:
-        return {"error": dict(message=str(self), type="invalid_request_error", param=self.param, code=self.code)}  # noqa: C408
+        error = {"message": str(self), "type": "invalid_request_error", "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 def unsupported(param: str, what: str) -> ApiError:

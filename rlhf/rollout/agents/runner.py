@@ -2,10 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -26,13 +27,13 @@ from rlhf.rollout.transcript import Transcript
 from rlhf.types import Json, Prompt
 from rlhf.worker import result_of
 
+T = TypeVar("T")
+
 _CLOSING_SECONDS = 10
 
 
 class AgentRunner(EpisodeRunner):
-    """The endpoint has an event loop of its own, which no agent's code can block."""
-
-    _loop: asyncio.AbstractEventLoop | None = None
+    _is_serving = False
 
     def __init__(
         self,
@@ -55,12 +56,12 @@ class AgentRunner(EpisodeRunner):
     ) -> tuple[list[Transcript], float]:
         if prefilled := next((prompt.record for prompt in prompts if prompt.record.prefill), None):
             raise BadSettings(f"{prefilled.where}: an agent cannot be given the start of a reply. Remove that message.")
-        if not self._loop:
-            self._loop = new_loop("endpoint")
-            asyncio.run_coroutine_threadsafe(self.endpoint.start(), self._loop).result()
+        if not self._is_serving:
+            _submit(self.endpoint.start()).result()
+            self._is_serving = True
         inbox = Inbox(len(prompts), self.settings.max_environments, self.max_tokens, self.lockstep)
-        loop, stopping = self._loop, asyncio.Event()
-        batch = asyncio.run_coroutine_threadsafe(self._run_all(prompts, generators, inbox, stopping), loop)
+        stopping = asyncio.Event()
+        batch = _submit(self._run_all(prompts, generators, inbox, stopping))
 
         def poll_all() -> None:
             poll()
@@ -71,14 +72,13 @@ class AgentRunner(EpisodeRunner):
             sampler.converse([], inbox, poll_all)
             return result_of(batch, poll), inbox.idle_seconds
         finally:
-            loop.call_soon_threadsafe(stopping.set)
+            _endpoint_loop().call_soon_threadsafe(stopping.set)
             futures.wait([batch], _CLOSING_SECONDS)
 
     def close(self) -> None:
-        if loop := self._loop:
-            futures.wait([asyncio.run_coroutine_threadsafe(self.endpoint.stop(), loop)], _CLOSING_SECONDS)
-            loop.call_soon_threadsafe(loop.stop)
-        self._loop = None
+        if self._is_serving:
+            futures.wait([_submit(self.endpoint.stop())], _CLOSING_SECONDS)
+        self._is_serving = False
 
     async def _run_all(
         self,
@@ -129,6 +129,16 @@ class AgentRunner(EpisodeRunner):
         if limit.expired() and task.was_held_up and await task.was_held_up():
             return None
         return session.transcript(reward, failure)
+
+
+@cache
+def _endpoint_loop() -> asyncio.AbstractEventLoop:
+    """No agent's code runs on it, so none can block it."""
+    return new_loop("endpoint")
+
+
+def _submit(work: Coroutine[None, None, T]) -> futures.Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _endpoint_loop())
 
 
 @contextmanager

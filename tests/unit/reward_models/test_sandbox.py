@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reward_models.code_tests import program_in
+from reward_models.code_blocks import program_in
 from reward_models.contract import Ungraded
 from reward_models.event_loop import gathered
 from reward_models.rules import passes_tests
