@@ -112,9 +112,9 @@ class Defaults:
         response = max(self.config.sampling.max_new_tokens, self.config.eval_sampling.max_new_tokens)
         prompt = max(map(len, prompts), default=0) if settings.max_prompt_tokens == AUTO else settings.max_prompt_tokens
         if self.config.has_turns and not settings.max_episode_tokens:
-            # An agent's requests cannot be measured here. Room that few turns cannot use would only cost memory.
-            for_agent = min(_AGENT_TOKENS, settings.max_turns * (response + _AGENT_STEP_TOKENS)) if agent else 0
-            usual = max(_EPISODE_TOKENS, for_agent, 2 * (prompt + self.config.sampling.max_new_tokens))
+            # Memory is planned for an agent's entire limit, so room that its turns cannot use would only cost speed.
+            for_agent = min(_AGENT_TOKENS, prompt + settings.max_turns * (response + _AGENT_STEP_TOKENS))
+            usual = max(for_agent if agent else _EPISODE_TOKENS, 2 * (prompt + self.config.sampling.max_new_tokens))
             why = f"all of {holder}" if context < usual else "room for several turns"
             if settings.max_prompt_tokens == AUTO or settings.max_prompt_tokens < min(usual, context):
                 self._apply([Choice("sampling.max_episode_tokens", min(usual, context), why)])
