@@ -34,7 +34,7 @@ def tests_in(cell: Json) -> Tests | None:
         return tests_in(list(zip(value["inputs"], value["outputs"], strict=True)))
     items = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(item, str) for item in items):
-        return _runnable("\n".join(textwrap.dedent(item.replace("\r\n", "\n")) for item in items))
+        return _runnable("\n".join(textwrap.dedent(item.replace("\r\n", "\n")).strip() for item in items))
     return tuple(map(_pair, items))
 
 
@@ -56,6 +56,9 @@ def _runnable(source: str) -> str:
         tree = ast.parse(source)
     except SyntaxError as error:
         raise ValueError(f"the tests are not valid Python: {error.msg}, on their line {error.lineno}") from None
+    for node in tree.body:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            raise ValueError(f"the comparison on the tests' line {node.lineno} can never fail; put `assert` before it")
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     calls, cases = list[str](), list[str]()
     for node in (node for node in tree.body if isinstance(node, _DEFINITIONS)):

@@ -35,7 +35,11 @@ class Scripted(Sampler):
         self.batches.append(len(prompts))
         replies = [self.reply_to(self.chat.decode(prompt, keep_special=True)) for prompt in prompts]
         said = [[*self.chat.with_control_tokens(reply).ids, self.chat.turn_end_ids[0]] for reply in replies]
-        return [Response(p, None, ids, [-1.0] * len(ids), ending="eos") for p, ids in zip(prompts, said, strict=True)]
+        limit = self.settings.max_new_tokens
+        return [
+            Response(prompt, None, ids[:limit], [-1.0] * len(ids[:limit]), ending="length" if ids[limit:] else "eos")
+            for prompt, ids in zip(prompts, said, strict=True)
+        ]
 
 
 def play(agent, script=lambda text: "Hello.", count=1, shape="plain turns", values=(), **sampling):

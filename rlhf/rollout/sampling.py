@@ -134,8 +134,8 @@ class Sampler(Protocol):
             turns = [dialogue.turn for dialogue in ready]
             found = self.generate([turn.prompt for turn in turns], [t.generator for t in turns], poll) if turns else []
             for dialogue, turn, response in zip(ready, turns, found, strict=True):
-                stops = self.stops.including(turn.stop)
-                turn.ids, ending = stops.cut(turn.prompt, response.ids[: turn.limit])
+                stops, ids = self.stops.including(turn.stop), response.ids[: turn.limit]
+                turn.ids, ending = stops.cut(turn.prompt, ids) if turn.stop else (ids, None)
                 turn.logprobs = response.logprobs[: len(turn.ids)]
                 turn.ending = ending or (response.ending if turn.ids == response.ids else "length")
                 turn.text = stops.text(turn.prompt, turn.ids, turn.ending or "length")

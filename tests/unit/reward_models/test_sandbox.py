@@ -78,6 +78,7 @@ def test_a_draft_in_the_reasoning_is_not_the_answer_and_a_prefill_may_open_the_b
         TEST,
         ["assert add(0, 0) == 0", TEST],
         json.dumps([TEST]),
+        f" x = 1\n{TEST} ",
         f"  x = 1\r\n  {TEST}\r\n",
         f"def test_add():\n    {TEST}",
         "def check(candidate):\n    assert candidate(2, 3) == 5\ncheck(add)",
@@ -114,6 +115,7 @@ def test_pairs_of_input_and_output(tests):
 @pytest.mark.parametrize(
     ("tests", "cause"),
     [
+        ("add(2, 3) == 5", "put `assert` before it"),
         ("assert add(2, 3) ==", "not valid Python"),
         ("def check(candidate):\n    assert candidate(2, 3) == 5", "define `check` and never run it"),
         ("import math\nCASES = [1]\ndef helper():\n    assert False", "only define things"),
