@@ -140,8 +140,8 @@ def test_a_run_whose_agent_mostly_fails_saves_and_stops(recipe, train, cli):
     with pytest.raises(rlhf.RunError, match=r"agent failed in 16 of the last 24 rollouts.*The database is down"):
         rlhf.train(recipe(**options), callbacks=breaks)
     assert "The database is down" in cli("eval", "run/checkpoints/000002", "--configs", "run/config.yaml", status=1)
-    with pytest.raises(rlhf.RunError, match="agent failed in 2 of the last 2"):
-        train(output="new", **options)
+    with pytest.raises(rlhf.RunError, match="agent failed in 8 of the last 8"):  # in the first evaluation
+        train(output="new", **options | {"train__eval_size": 8, "datasets__0__val_split": 0.5})
     Path("break").unlink()
     assert train(**options | {"rl__iterations": 3}, train__resume=True).metrics[-1]["iteration"] == 3
 
@@ -230,6 +230,15 @@ def test_an_agent_gets_the_prompt_under_the_datas_own_name(recipe):
     for function in (agent, as_a_command_reads_it):
         result = rlhf.train(recipe(output=function.__name__, rewards=[], **ONCE), prompts=rows, agent=function)
         assert result.metrics[1]["rollout_scores/mean"] == 1
+
+
+def test_a_run_goes_on_if_only_its_few_held_out_rollouts_fail(recipe, caplog):
+    def agent(base_url, api_key, prompt):
+        return len(ask(base_url, api_key)["content"]) if prompt != "Held out" else 1 / 0
+
+    result = rlhf.train(recipe(rewards=[], **ONCE), prompts=kit.PROMPTS, eval_prompts=["Held out"], agent=agent)
+    assert result.metrics[1]["grad_norm"] > 0 and result.metrics[1]["eval/unscored"] == 1
+    assert "failed in 1 of the last 1" in caplog.text
 
 
 def test_an_agent_with_tools_is_refused(train):

@@ -12,6 +12,7 @@ from rlhf.rollout.episode import Episode
 log = logging.getLogger(__name__)
 
 _ENOUGH_EPISODES, _ENOUGH_ITERATIONS = 32, 3  # a small batch may be bad by chance
+_ENOUGH_HELD_OUT = 8
 _ENOUGH_CALLS, _ENOUGH_CALLS_AT_THE_END = 16, 2
 _FAILED = "The agent failed in %d of the last %d rollouts, most often since %s."
 
@@ -80,7 +81,9 @@ class DeadEnds:
 class AgentFailures:
     """Stops an evaluation or a command whose agent fails in most rollouts."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_training: bool = False) -> None:
+        """A run has a use for its other rollouts, so it goes on even if all of a few held-out ones fail."""
+        self._least = _ENOUGH_HELD_OUT if is_training else 1
         self._rollouts, self._causes = 0, list[str]()
 
     def check(self, samples: Sequence[Sample]) -> None:
@@ -88,7 +91,7 @@ class AgentFailures:
         self._rollouts += len(samples)
         self._causes += [sample.failure for sample in samples if sample.failure]
         failed, cause = len(self._causes), _commonest(self._causes)
-        if failed and (failed == self._rollouts or 2 * failed > self._rollouts >= _ENOUGH_EPISODES):
+        if failed == self._rollouts >= self._least or 2 * failed > self._rollouts >= _ENOUGH_EPISODES:
             raise _agent_failed(failed, self._rollouts, cause)
         if failed and is_first:
             log.warning(_FAILED + " Those are not scored.", failed, self._rollouts, cause)

@@ -52,7 +52,7 @@ class Evaluator:
     def read(self, episodes: list[Episode], iteration: int, health: Health) -> Evaluation:
         samples = [episode.sample for episode in episodes]
         if not iteration:
-            AgentFailures().check(samples)
+            AgentFailures(is_training=True).check(samples)
         if self.stops_at_cuts and not iteration:
             check_most_finish(samples, self.config.sampling.max_new_tokens)
         health.check_kl(episodes, as_trained=self.config.eval_sampling == self.config.sampling)
