@@ -196,9 +196,9 @@ class Reward:
             raise self._error(f"returned a dict of {list(others)}; put the reward under `score`. The sample", sample)
         value = others.pop("score")
         row = [plain(item) for item in value] if isinstance(value, list | tuple) else [value]
-        if value is not None and not all(map(_is_finite, row)):
+        if value is not None and not all(map(is_finite, row)):
             raise self._error(f"returned {excerpt(repr(value), 60)}; return finite numbers. The sample", sample)
-        parts = {key: float(item) for key, item in others.items() if _is_finite(item)}
+        parts = {key: float(item) for key, item in others.items() if is_finite(item)}
         notes = {key: str(item) for key, item in others.items() if key not in parts and item is not None}
         return Outcome(None if value is None else np.array(row, np.float64), parts, notes)
 
@@ -271,7 +271,7 @@ def run_together(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatForm
     return [reward._outcomes(result, batch, chat) for (reward, batch), result in zip(work, results, strict=True)]
 
 
-def _is_finite(value: object) -> bool:
+def is_finite(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e30
 
 

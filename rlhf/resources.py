@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 24
@@ -20,6 +18,8 @@ _spare: list[int] = []
 
 def usable_cores() -> int:
     """Returns the physical cores that this process may use. A container may be allowed fewer than it sees."""
+    import psutil  # every command imports this file, and few need it
+
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     with suppress(OSError, ValueError):  # the quota is `max` if there is none

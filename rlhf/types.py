@@ -82,6 +82,21 @@ def call_id(index: int) -> str:
     return f"call{index:05d}"  # Mistral's templates want nine letters or digits
 
 
+def numbered_calls(functions: Sequence[Function], first: int) -> list[ToolCall]:
+    return [ToolCall(type="function", id=call_id(index), function=each) for index, each in enumerate(functions, first)]
+
+
+def as_openai_call(call: ToolCall) -> ToolCall:
+    """OpenAI writes a call's arguments as JSON text."""
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+def with_openai_calls(message: Message) -> Message:
+    calls = list(map(as_openai_call, message.get("tool_calls", [])))
+    return message | {"tool_calls": calls} if calls else message
+
+
 def as_turns(reply: Reply) -> list[Message]:
     return reply if isinstance(reply, list) else [as_reply(reply)]
 

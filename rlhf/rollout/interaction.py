@@ -15,7 +15,7 @@ from rlhf.config.schema import Config
 from rlhf.data.encoding import Encoder
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.between_turns import BetweenTurns
-from rlhf.data.templates.tool_calls import call_parser
+from rlhf.data.templates.tool_calls import call_parser, check_takes_tools
 from rlhf.errors import BadSettings, InputError, RunError, excerpt
 from rlhf.rollout.calls import run_best_effort, run_to_end, with_loop_watchdog
 from rlhf.rollout.environment_pool import EnvironmentPool
@@ -136,8 +136,7 @@ class Interaction(EpisodeRunner):
             raise InputError(f"{name} cannot take several turns: {cause}. Set `model.chat_format: plain`.") from None
         try:
             if schemas:
-                if not (self.chat.templated and self.chat.template.reads("tools")):
-                    raise LeftOut(f"its {self.chat.name} format has no place for their schemas")
+                check_takes_tools(self.chat)
                 result = tool_result(schemas[0]["function"]["name"], 0, "Result")
                 self.between.check(Record([], tools=schemas), [result])
                 self.parse = call_parser(self.chat, schemas)

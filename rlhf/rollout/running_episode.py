@@ -20,7 +20,7 @@ from rlhf.rollout.environments import Environment, EnvironmentClass
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.tools import Tools, answer
 from rlhf.rollout.transcript import Transcript
-from rlhf.types import Function, Message, Prompt, Record, ToolCall, as_reply, call_id
+from rlhf.types import Function, Message, Prompt, Record, as_reply, call_id, numbered_calls
 
 ENDINGS = ("answered", "done", "max_turns", "max_new_tokens", "max_episode_tokens")
 
@@ -78,7 +78,9 @@ class RunningEpisode:
             work = self._step(self.environment, prefill + turn.text)
         else:
             self._is_unanswered = bool(calls or error)
-            record.ending = "max_turns" if self._is_unanswered else self._limit_reached() or "answered"
+            record.ending = (
+                "max_turns" if self._is_unanswered else turn.limit_reached(self.rules.max_tokens) or "answered"
+            )
             return None
         self._work = asyncio.run_coroutine_threadsafe(work, user_loop())
         return self._work
@@ -139,11 +141,8 @@ class RunningEpisode:
             self.record.events.update(["calls", "malformed"])
             return [], f"Error: the call could not be read: {cause}"
         if parsed.calls:
-            first, reply["content"] = self.record.events["calls"], parsed.content
-            reply["tool_calls"] = [
-                ToolCall(type="function", id=call_id(first + index), function=call)
-                for index, call in enumerate(parsed.calls)
-            ]
+            reply["content"] = parsed.content
+            reply["tool_calls"] = numbered_calls(parsed.calls, self.record.events["calls"])
             self.record.events["calls"] += len(parsed.calls)
         return parsed.calls, None
 
@@ -167,12 +166,6 @@ class RunningEpisode:
     def _add_reward(self, reward: float) -> None:
         turn = len(self.turns) - 1
         self.record.rewards[turn] = self.record.rewards.get(turn, 0.0) + reward
-
-    def _limit_reached(self) -> str | None:
-        if self.turn.ending != "length":
-            return None
-        is_full = len(self.turn.prompt) + len(self.turn.ids) >= self.rules.max_tokens
-        return "max_episode_tokens" if is_full else "max_new_tokens"
 
 
 def tool_result(name: str, index: int, text: str) -> Message:

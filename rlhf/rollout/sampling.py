@@ -41,6 +41,12 @@ class Response:
     def tokens(self) -> Tokens:
         return Tokens.of(self.prompt, self.ids)
 
+    def limit_reached(self, max_episode_tokens: int) -> str | None:
+        """Returns the key of the limit at which it was truncated, if it was."""
+        if self.ending != "length":
+            return None
+        return "max_episode_tokens" if len(self.prompt) + len(self.ids) >= max_episode_tokens else "max_new_tokens"
+
     def as_sample(self, prompt: Prompt) -> Sample:
         return Sample(prompt, self.text, self.ids, self.ending != "length")
 

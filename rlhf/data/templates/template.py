@@ -1,6 +1,5 @@
 """Wraps a tokenizer's chat template, and renders dummy conversations to learn how it opens and closes a turn."""
 
-import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.reasoning import CLOSE, OPEN, ReasoningMarks, known_marks, split_reasoning
 from rlhf.errors import excerpt
-from rlhf.types import Json, Message, ToolCall
+from rlhf.types import Json, Message, ToolCall, with_openai_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -101,7 +100,7 @@ class Template:
             try:
                 return attempt(messages)
             except TypeError:  # DeepSeek's templates take a call's arguments as OpenAI writes them
-                return attempt([_with_arguments_as_text(message) for message in messages])
+                return attempt([with_openai_calls(message) for message in messages])
         except Exception as error:  # a template is a program, and can raise anything
             raise Refused(f"the chat template refuses it: {excerpt(' '.join(str(error).split()), 90)}") from None
 
@@ -213,12 +212,3 @@ class Template:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
-
-
-def _with_arguments_as_text(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", [])
-    ]
-    return message | {"tool_calls": calls} if calls else message

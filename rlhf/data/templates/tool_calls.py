@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.call_forms import Malformed, Probe, as_function, form_of, literal, types_of
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import brief
@@ -25,6 +26,11 @@ class Parsed(NamedTuple):
 
 
 Parse = Callable[[Sequence[int], Sequence[int]], Parsed]  # takes the ids before a reply, and the reply's
+
+
+def check_takes_tools(chat: ChatFormat) -> None:
+    if not (chat.templated and chat.template.reads("tools")):
+        raise LeftOut(f"its {chat.name} format has no place for their schemas")
 
 
 def call_parser(chat: ChatFormat, tools: Sequence[Json]) -> Parse:

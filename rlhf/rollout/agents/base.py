@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
-from rlhf.rollout.agents.requests import MODEL, as_openai_call
-from rlhf.types import Json, Message, Record
+from rlhf.rollout.agents.requests import MODEL
+from rlhf.types import Json, Message, Record, with_openai_calls
 
 
 class AgentFailed(Exception):
@@ -46,5 +46,4 @@ class Agent:
 
 
 def _as_openai_message(message: Message) -> dict[str, Json]:
-    calls = {"tool_calls": list(map(as_openai_call, message["tool_calls"]))} if "tool_calls" in message else {}
-    return {key: value for key, value in message.items() if key != "weight"} | calls
+    return {key: value for key, value in with_openai_calls(message).items() if key != "weight"}

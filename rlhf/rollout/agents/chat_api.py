@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from rlhf.rollout.agents.requests import MODEL, Body, Reply, Request, as_openai_call, unsupported
-from rlhf.types import Json
+from rlhf.rollout.agents.requests import MODEL, Body, Reply, Request, unsupported
+from rlhf.types import Json, as_openai_call
 
 
 class ChatCompletion(Body):

@@ -15,7 +15,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from rlhf.rollout.agents.chat_api import ChatCompletion
-from rlhf.rollout.agents.requests import MODEL, ApiError
+from rlhf.rollout.agents.requests import MODEL, ApiError, rollout_ended
 from rlhf.rollout.agents.responses_api import CreateResponse
 from rlhf.rollout.agents.session import Session
 
@@ -109,7 +109,7 @@ async def _complete(api: type[ChatCompletion | CreateResponse], request: web.Req
             await response.prepare(request)
             await response.write("".join(body.events(result) if body.stream else [json.dumps(result)]).encode())
         elif not response.prepared:
-            raise ApiError("The rollout has ended.", None, "invalid_api_key", 401)
+            raise rollout_ended()
     return response
 
 

@@ -15,10 +15,10 @@ from rlhf.data.templates.call_forms import Malformed
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.reasoning import CLOSE, OPEN
 from rlhf.data.templates.rendering import LOST_SYSTEM
-from rlhf.data.templates.tool_calls import Parse, call_opening, call_parser
+from rlhf.data.templates.tool_calls import Parse, call_opening, call_parser, check_takes_tools
 from rlhf.rollout.agents.requests import ApiError, Reply, Request, unsupported
 from rlhf.rollout.sampling import Response
-from rlhf.types import Function, Json, Message, Record, ToolCall, call_id
+from rlhf.types import Function, Json, Message, Record, call_id, numbered_calls
 
 
 class Prompter:
@@ -87,8 +87,8 @@ class Prompter:
                 text = content if functions else text
             except (Malformed, UnicodeEncodeError):
                 events.update(["calls", "malformed"])
-        first, names = events["calls"], [tool["function"]["name"] for tool in request.tools]
-        calls = [ToolCall(type="function", id=call_id(first + at), function=each) for at, each in enumerate(functions)]
+        names = [tool["function"]["name"] for tool in request.tools]
+        calls = numbered_calls(functions, events["calls"])
         events.update(calls=len(calls), unknown=sum(function["name"] not in names for function in functions))
         message = Message(role="assistant", content=text) | (Message(tool_calls=calls) if calls else {})
         reasoning, answer = self.split(OPEN + text if self.chat.opens_reasoning(prompt) else text)
@@ -115,8 +115,7 @@ class Prompter:
         return content, calls if request.allows_parallel_calls else calls[:1]
 
     def _make_parser(self, tools: str) -> Parse:
-        if not (self.chat.templated and self.chat.template.reads("tools")):
-            raise LeftOut(f"its {self.chat.name} format has no place for their schemas")
+        check_takes_tools(self.chat)
         for function in (tool["function"] for tool in json.loads(tools) if tool["function"].get("strict")):
             try:
                 Draft202012Validator.check_schema(function.get("parameters", {}))

@@ -1,6 +1,5 @@
 """A request for a reply, and that reply, in the one form that both of OpenAI's APIs are translated to."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +28,10 @@ class ApiError(Exception):
     def body(self) -> dict[str, Json]:
         error = {"message": str(self), "type": "invalid_request_error", "param": self.param, "code": self.code}
         return {"error": error}
+
+
+def rollout_ended() -> ApiError:
+    return ApiError("The rollout has ended.", None, "invalid_api_key", 401)
 
 
 def unsupported(param: str, what: str) -> ApiError:
@@ -84,11 +87,6 @@ class Reply:
     prompt_tokens: int
     tokens: int
     reasoning_tokens: int
-
-
-def as_openai_call(call: ToolCall) -> dict[str, Json]:
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
 def _messages(given: Sequence[Json]) -> list[Message]:

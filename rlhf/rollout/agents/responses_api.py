@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pydantic import Field
 
 from rlhf.errors import excerpt
-from rlhf.rollout.agents.requests import MODEL, ApiError, Body, Reply, Request, as_openai_call, unsupported
-from rlhf.types import Json
+from rlhf.rollout.agents.requests import MODEL, ApiError, Body, Reply, Request, unsupported
+from rlhf.types import Json, as_openai_call
 
 Item = dict[str, Json]
 

@@ -1,7 +1,6 @@
 """Runs the user's agent once for each rollout, while the sampler answers the requests that reach the endpoint."""
 
 import asyncio
-import math
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from reward_models.contract import Reward, Sample, plain
+from reward_models.contract import Reward, Sample, is_finite, plain
 from reward_models.event_loop import new_loop
 from rlhf.config.schema import Config
 from rlhf.data.encoding import Encoder
@@ -164,7 +163,7 @@ def _checked(result: Json) -> Json:
     named = result if isinstance(result, Mapping) else {"score": result}
     parts = {str(key): plain(value) for key, value in named.items()}
     score = parts.get("score", "")
-    if not (score is None or (isinstance(score, int | float) and math.isfinite(score) and abs(score) < 1e30)):
+    if not (score is None or is_finite(score)):
         raise AgentFailed(
             f"it gave {excerpt(repr(result), 80)} as its reward. Give a number, a dict with one under `score`, or None"
         )

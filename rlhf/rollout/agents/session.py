@@ -11,7 +11,7 @@ from reward_models.contract import Sample, Turns
 from rlhf.config.schema import Sampling
 from rlhf.rollout.agents.inbox import Inbox, Slot
 from rlhf.rollout.agents.prompter import Prompter
-from rlhf.rollout.agents.requests import ApiError, Reply, Request
+from rlhf.rollout.agents.requests import ApiError, Reply, Request, rollout_ended
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Json, Message, Prompt, Record
@@ -69,7 +69,7 @@ class Session:
     def ask(self, request: Request) -> list[asyncio.Future[Reply | None]]:
         """Queues the request's replies for the sampler. Raises `ApiError`."""
         if self._is_closed:
-            raise ApiError("The rollout has ended.", None, "invalid_api_key", 401)
+            raise rollout_ended()
         if len(self.calls) + request.count > self.settings.max_turns:
             raise ApiError(
                 f"The rollout has had its {self.settings.max_turns} replies (`sampling.max_turns`).", None, "max_turns"
@@ -106,11 +106,11 @@ class Session:
         turns = [call.turn for call in calls]
         record.lengths, record.texts = [len(turn.ids) for turn in turns], [turn.text for turn in turns]
         record.events["segments"], record.agent_reward = len(last_of), reward
-        limit = self._limit_reached(calls[-1] if calls else None)
-        record.ending, record.failure = failure or (limit or "answered", "")
         if not calls:
             record.ending, record.failure = failure or ("error", "it ended without a reply from the endpoint")
             return Transcript([], Sample(self.prompt, "", [], False, turns=record))
+        limit = self._limit_reached(calls[-1])
+        record.ending, record.failure = failure or (limit or "answered", "")
         parents, root = {call.parent for call in calls}, calls[-1].root
         record.earlier = [call.conversation for call in calls[:-1] if call not in parents]
         record.messages = calls[-1].conversation[len(root.request.messages) :]
@@ -171,14 +171,12 @@ class Session:
         except Exception as error:  # or the agent would wait for ever
             call.answer.set_exception(error)
 
-    def _limit_reached(self, last: Call | None) -> str | None:
+    def _limit_reached(self, last: Call) -> str | None:
         if self.refusal and self.refusal.code in ("max_turns", "context_length_exceeded"):
             return "max_turns" if self.refusal.code == "max_turns" else "max_episode_tokens"
-        if not last or last.turn.ending != "length":
-            return None
-        is_full = len(last.turn.prompt) + len(last.turn.ids) >= self.prompter.max_tokens
+        limit = last.turn.limit_reached(self.prompter.max_tokens)
         is_own_choice = len(last.turn.ids) == last.request.max_tokens  # as for a reply of one letter
-        return "max_episode_tokens" if is_full else None if is_own_choice else "max_new_tokens"
+        return None if limit == "max_new_tokens" and is_own_choice else limit
 
     def _record_of(self, request: Request) -> Record:
         own = self.prompt.record
