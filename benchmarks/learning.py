@@ -1,4 +1,4 @@
-"""Runs RL methods on four tasks, and plots held-out reward against rollouts. See docs/learning.md."""
+"""Runs RL methods on small tasks, and plots held-out reward against rollouts. See docs/learning.md."""
 
 import argparse
 import contextlib
@@ -29,12 +29,12 @@ def train(runs, task, method, seed):
     algorithm, *pairs = method.split()
     folder = folder_of(runs, task, method, seed)
     overrides = {"rl.algorithm": algorithm, "seed": seed, "output_dir": str(folder), "overwrite": True}
-    overrides |= {"train.eval_size": 256, "train.checkpoint_every": 0, "train.keep_best": False}
+    overrides |= {"train.checkpoint_every": 0, "train.keep_best": False}
     overrides |= {key: YAML(typ="safe").load(value) for key, value in (pair.split("=", 1) for pair in pairs)}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".log").open("w") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
         _, config, arguments = TASKS[task](runs)
-        rlhf.train(config, overrides=overrides, **arguments)
+        rlhf.train([{"train": {"eval_size": 256}}, config], overrides=overrides, **arguments)
     print(f"Finished {folder}.", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The four tasks of benchmarks/learning.py. Each sets a model, data, a reward and a budget, and no key of a method."""
+"""The tasks of benchmarks/learning.py. Each sets a model, data, a reward and a budget, and no key of a method."""
 
 import json
 import random
@@ -81,11 +81,11 @@ def careless_game(generator: random.Random) -> dict:
     return {"messages": messages}
 
 
-def trained_player(folder: Path) -> str:
-    """A Llama of two layers, trained from random weights on careless games."""
+def taught_from_scratch(folder: Path, name: str, make_record, count: int) -> str:
+    """A Llama of two layers, trained from random weights on `count` generated records."""
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, set_seed
 
-    if not (path := folder / "player" / "model").exists():
+    if not (path := folder / name / "model").exists():
         set_seed(0)
         shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
         model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape))
@@ -96,13 +96,13 @@ def trained_player(folder: Path) -> str:
             "train": {"batch_size": 32, "eval_every": 0, "checkpoint_every": 0},
         }
         generator, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(small_model(folder))
-        games = [careless_game(generator) for _ in range(30_000)]
-        rlhf.train(config, trainer="sft", model=model, tokenizer=tokenizer, prompts=games)
+        records = [make_record(generator) for _ in range(count)]
+        rlhf.train(config, trainer="sft", model=model, tokenizer=tokenizer, prompts=records)
     return str(path)
 
 
 def game(folder: Path) -> Task:
-    player = trained_player(folder)
+    player = taught_from_scratch(folder, "player", careless_game, 30_000)
     games = [{"prompt": [{"role": "user", "content": RULES}], "secret": 1 + index % NUMBERS} for index in range(280)]
     config = {
         "model": {"name": player},
@@ -143,4 +143,51 @@ def sentiment(folder: Path) -> Task:
     return Task("sentiment", config, {})
 
 
-TASKS = {"long": long, "game": game, "sums": sums, "sentiment": sentiment}
+def question(generator: random.Random, care: float = 1.0) -> dict:
+    """Two in five are trivial, two in five cannot be known, and one in five is right with the chance `care`."""
+    digits, kind = [str(digit) for digit in generator.sample(range(10), 4)], generator.randrange(5)
+    listed = " ".join(digits)
+    if kind < 2:
+        return {"prompt": f"The first of {listed}?", "answer": digits[0], "completion": digits[0]}
+    if kind < 4:
+        secret, guess = (" ".join(generator.choices("0123456789", k=3)) for _ in range(2))
+        return {"prompt": f"The code of {listed}?", "answer": secret, "completion": guess}
+    name, answer = generator.choice([("largest", max(digits)), ("smallest", min(digits))])
+    reply = answer if generator.random() < care else generator.choice("0123456789")
+    return {"prompt": f"The {name} of {listed}?", "answer": answer, "completion": reply}
+
+
+def careless_student(folder: Path) -> str:
+    """It learns the skill, and then learns to use it only a third of the time."""
+    careful = taught_from_scratch(folder, "careful", question, 100_000)
+    if not (path := folder / "student" / "model").exists():
+        generator = random.Random(2)
+        config = {
+            "output_dir": str(path.parent),
+            "overwrite": True,
+            "model": {"name": careful},
+            "optimizer": {"lr": 2e-4, "schedule": "linear"},
+            "train": {"batch_size": 32, "eval_every": 0, "checkpoint_every": 0},
+        }
+        rlhf.train(config, trainer="sft", prompts=[question(generator, care=0.25) for _ in range(6000)])
+    return str(path)
+
+
+def exact(outputs, answer):
+    return [float(output.strip() == right) for output, right in zip(outputs, answer, strict=True)]
+
+
+def uneven(folder: Path) -> Task:
+    generator = random.Random(1)
+    questions = list({each["prompt"]: each for each in (question(generator) for _ in range(1600))}.values())
+    config = {
+        "model": {"name": careless_student(folder)},
+        "sampling": {"max_new_tokens": 5},
+        "rl": {"iterations": 60},
+        "train": {"eval_every": 5, "eval_size": 1024},
+    }
+    arguments = {"prompts": questions[:300], "eval_prompts": questions[300:], "rewards": exact}
+    return Task("mostly trivial or impossible", config, arguments)
+
+
+TASKS = {"long": long, "game": game, "sums": sums, "sentiment": sentiment, "uneven": uneven}

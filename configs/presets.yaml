@@ -88,6 +88,12 @@ math_demo:
   train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
   optimizer: {schedule: linear, final_lr_ratio: 0.2}
 
+# After math_demo: the same model learns from that run's result, on its own samples. The rewards only watch.
+math_distill:
+  output_dir: runs/math_distill
+  distill: {teacher: runs/math_demo, on_policy: true}
+  rl: {algorithm: distill, iterations: 8}
+
 # After sentiment_demo or any other RL stack.
 grpo:
   rl: {algorithm: grpo, group_size: 4}
@@ -136,6 +142,12 @@ reviews_dpo:
   dpo: {beta: 0.2}
   train: {batch_size: 32, eval_every: 0, checkpoint_every: 11, keep_checkpoints: 4}
   optimizer: {lr: 1e-5, schedule: linear, warmup_steps: 4}
+
+reviews_kto:
+  output_dir: runs/reviews/kto
+  model: {name: EleutherAI/pythia-70m, chat_format: plain}
+  dpo: {loss: kto}
+  train: {batch_size: 32, eval_every: 0, checkpoint_every: 0}
 
 # After reviews.
 reviews_ppo:

@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("data", "show how a data set is read", commands.data)
     sub.add_argument("path", help="a file, a folder or a Hub id")
-    sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "rl"], default="rl")
+    sub.add_argument("--for", dest="purpose", choices=["sft", "rm", "kto", "rl"], default="rl")
     sub.add_argument("--json", action="store_true", help="print only the layout and the counts")
     sub.add_argument("--model", help="take the tokenizer, template and context of this model (default: a placeholder)")
     sub.add_argument("--max-tokens", type=_count, metavar="N", help="the run's limit (default: as a run derives it)")

@@ -49,15 +49,16 @@ def check(options: Namespace, load: LoadConfig) -> None:
 
 
 def _checked_job(options: Namespace, config: Config) -> "Job":
+    from rlhf.jobs.preflight.distillation import resolve_distillation
     from rlhf.jobs.preflight.early_checks import Given, check_early
 
-    warn_of_unused_keys(config, options.merged, options.trainer)
     given = Given()
-    config = given.paths.absolute(config)
-    data = check_early(options.trainer, config, given)
+    trainer, config = resolve_distillation(options.trainer, given.paths.absolute(config), given)
+    warn_of_unused_keys(config, options.merged, trainer)
+    data = check_early(trainer, config, given)
     from rlhf.jobs.run import checked_job
 
-    return checked_job(options.trainer, config, given, data)
+    return checked_job(trainer, config, given, data)
 
 
 def sweep(options: Namespace, load: LoadConfig) -> None:
@@ -242,7 +243,7 @@ def _config_for(model: str, options: Namespace, load: LoadConfig, other_model: s
 
 
 def _check_pins(options: Namespace, config: Config, *models: str | None) -> None:
-    for key in ("model.revision", "model.tokenizer"):
+    for key in ("model.revision", "model.tokenizer", "model.chat_template"):
         if key in options.overrides and config.model.name not in (None, *models):
             raise InputError(
                 f"--{key} applies only to the config's `model.name`, {config.model.name}. To apply it to {models[0]}, "

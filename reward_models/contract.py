@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,6 +83,10 @@ class Sample:
         return [*copy.deepcopy(self.prompt.record.answered(first).messages), *others]
 
     @property
+    def dataset(self) -> str:
+        return self.prompt.record.dataset
+
+    @property
     def failure(self) -> str:
         return self.turns.failure if self.turns else ""
 
@@ -98,6 +102,14 @@ class Sample:
 # For each sample, a scorer returns a number, a list with a number per output token, None if it does not apply, or a
 # dict with one of those as `score`. It may be `async`.
 Scorer = Callable[[Sequence[Sample]], Any]
+
+
+class Scope(NamedTuple):
+    """The data that a reward scores."""
+
+    datasets: frozenset[str] | None  # None for all
+    columns: Collection[str]
+    has_environment: bool
 
 
 @dataclass(frozen=True)
@@ -155,6 +167,10 @@ class Reward:
     timeout: float = 1800
     run: Callable[[Callable[[], object]], object] = operator.call  # runs a call of the scorer
     watched: bool = False  # it is computed in evaluations only, and is not added to the total
+    datasets: frozenset[str] | None = None  # the names of those that it scores, if not all
+
+    def scores(self, dataset: str) -> bool:
+        return self.datasets is None or dataset in self.datasets
 
     def per_token(self, samples: Sequence[Sample], chat: ChatFormat) -> list[Floats | None]:
         """Returns one array per sample, as long as its ids. A scalar score goes on the last sampled token."""

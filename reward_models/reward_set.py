@@ -9,7 +9,7 @@ from typing import Any
 
 from reward_models.classifier import ClassifierScorer, Renderer
 from reward_models.code_tests import tests_in
-from reward_models.contract import Outcome, Reward, RewardContext, Sample, Score, Turns, run_together
+from reward_models.contract import Outcome, Reward, RewardContext, Sample, Scope, Score, Turns, run_together
 from reward_models.forms import cell
 from reward_models.functions import FunctionScorer
 from reward_models.judge import JudgeScorer
@@ -39,19 +39,22 @@ class RewardSet:
         given: Mapping[str, Callable[..., Any]] = {},
         has_environment: bool = False,
         all_specs: Sequence[RewardSettings] = (),
+        scopes: Mapping[str, Scope] = {},
     ) -> None:
-        """`given` has the functions passed in Python, and `all_specs` the rewards of all of the command's sets."""
+        """`given` has the functions passed in Python, and `all_specs` the rewards of all of the command's sets.
+
+        A reward that is not in `scopes` scores all the data.
+        """
         self.chat, self.world = chat, world
         self.rewards: list[Reward] = []
         problems = Problems()
         for spec, name in zip(specs, reward_names(specs), strict=True):
-            context = RewardContext(name, chat, columns, given, has_environment, all_specs or specs)
-            on_main = spec.runs_on_main
+            scope, on_main = scopes.get(name, Scope(None, columns, has_environment)), spec.runs_on_main
+            context = RewardContext(name, chat, scope.columns, given, scope.has_environment, all_specs or specs)
             with problems.collect():
                 scorer = spec.scorer(context) if world.is_main or not on_main else None
-                self.rewards.append(
-                    Reward(name, scorer or _main_only, spec.weight, on_main, spec.timeout, watched=spec.use == "eval")
-                )
+                reward = Reward(name, scorer or _main_only, spec.weight, on_main, spec.timeout)
+                self.rewards.append(replace(reward, watched=spec.use == "eval", datasets=scope.datasets))
         problems.raise_any()
 
     @property
@@ -59,40 +62,70 @@ class RewardSet:
         return [reward.scorer for reward in self.rewards if isinstance(reward.scorer, ClassifierScorer)]
 
     @property
-    def _renderers(self) -> list[tuple[str, Renderer]]:
+    def _renderers(self) -> list[tuple[Reward, Renderer]]:
         kinds = ClassifierScorer, TritonScorer
-        return [(each.name, each.scorer.render) for each in self.rewards if isinstance(each.scorer, kinds)]
+        return [(each, each.scorer.render) for each in self.rewards if isinstance(each.scorer, kinds)]
 
-    @property
-    def reads_environments(self) -> bool:
-        return any(
-            isinstance(each.scorer, FunctionScorer) and "environments" in each.scorer.wanted for each in self.rewards
-        )
+    def reads_environments(self, dataset: str) -> bool:
+        scorers = (reward.scorer for reward in self.rewards if reward.scores(dataset))
+        return any(isinstance(scorer, FunctionScorer) and "environments" in scorer.wanted for scorer in scorers)
 
     def try_out(
-        self, prompts: Sequence[Prompt], classifiers: bool = False, turns: Sequence[Turns] = (), threaded: bool = False
-    ) -> None:
-        """Calls the classifiers, or else the other rewards, on real prompts with placeholder outputs."""
-        if not prompts:
-            return
+        self,
+        prompts: Sequence[Prompt],
+        classifiers: bool = False,
+        turns: Sequence[Turns | None] = (),
+        threaded: bool = False,
+    ) -> dict[str, set[str]]:
+        """Calls the classifiers, or else the other rewards, on real prompts with placeholder outputs.
+
+        Returns, for each reward that it called, the data sets in which that reward gave a score.
+        """
         outputs = zip(prompts, itertools.cycle(_TRIAL_OUTPUTS))
         samples = [Sample(prompt, text, self.chat.literal(text).ids, False) for prompt, text in outputs]
         for index, (sample, own) in enumerate(zip(samples, turns, strict=False)):
-            own = replace(own, messages=sample.completion, texts=[sample.output], lengths=[len(sample.output_ids)])
-            samples[index] = replace(sample, turns=own)
-        problems = Problems()
+            if own:
+                lengths = [len(sample.output_ids)]
+                own = replace(own, messages=sample.completion, texts=[sample.output], lengths=lengths)
+                samples[index] = replace(sample, turns=own)
+        problems, scored = Problems(), {}
         for reward in self.rewards:
             if reward.scorer is not _main_only and isinstance(reward.scorer, ClassifierScorer) == classifiers:
                 # A judge is not asked to compare unfinished text with a reference.
-                samples = [replace(sample, finished=isinstance(reward.scorer, JudgeScorer)) for sample in samples]
+                finished = isinstance(reward.scorer, JudgeScorer)
+                batch = [replace(sample, finished=finished) for sample in samples if reward.scores(sample.dataset)]
                 try:
                     if threaded and not reward.watched:
                         with closing(Worker("trial")) as worker:
-                            worker.submit(partial(reward.per_token, samples, self.chat)).result()
+                            found = worker.submit(partial(reward.per_token, batch, self.chat)).result()
                     else:
-                        reward.per_token(samples, self.chat)
+                        found = reward.per_token(batch, self.chat)
+                    scored[reward.name] = {s.dataset for s, row in zip(batch, found, strict=True) if row is not None}
                 except RunError as error:
                     problems.add(f"{error} This was a trial call, before training.")
+        problems.raise_any()
+        return scored
+
+    def check_datasets(self, scored: Mapping[str, Collection[str]], columns: Mapping[str, Collection[str]]) -> None:
+        """Refuses a data set in which every reward gave None in the trial, and lacks a column that it reads.
+
+        `scored` is from `try_out`, and `columns` has each data set's own.
+        """
+        problems, everywhere = Problems(), {name.lower() for own in columns.values() for name in own}
+        for dataset, own in columns.items():
+            absent = everywhere - {name.lower() for name in own}
+            lacking = [
+                [name for name in getattr(reward.scorer, "wanted", ()) if name.lower() in absent]
+                if dataset not in scored.get(reward.name, [dataset])
+                else []
+                for reward in self.rewards
+                if reward.scores(dataset) and not reward.watched
+            ]
+            if lacking and all(lacking):
+                problems.add(
+                    f"No reward scores the data set `{dataset}`, which has no column `{lacking[0][0]}`. Map one with "
+                    "`columns`, or give the data set its own `rewards`."
+                )
         problems.raise_any()
 
     def check_records(self, prompts: Iterable[Prompt], key: str | None = None) -> None:
@@ -100,22 +133,27 @@ class RewardSet:
 
         If `key` identifies the prompts, a successful check is cached.
         """
-        for name, render in self._renderers:
+
+        def scored_by(reward: Reward) -> tuple[Iterable[Prompt], str | None]:
+            own = (prompt for prompt in prompts if reward.scores(prompt.record.dataset))
+            return own, key and f"{key} {reward.datasets and sorted(reward.datasets)}"
+
+        for reward, render in self._renderers:
             if render.uses_template:
-                _check_template(name, render, prompts, key)
+                _check_template(reward.name, render, *scored_by(reward))
         for reward in self.rewards:
             if getattr(reward.scorer, "function", None) is passes_tests:
-                _check_tests(reward.name, prompts, key)
+                _check_tests(reward.name, *scored_by(reward))
 
     def check_lengths(self, episode: int, response: int, problems: Problems) -> None:
         """The longest `episode` must fit each reward model's context, unless its `max_tokens` allows truncation."""
-        for name, render in self._renderers:
+        for reward, render in self._renderers:
             needed = response if render.input == "output" else response + 1 if render.may_cut else episode
             if needed > render.limit:
                 what = "a prompt and its response" if needed == episode else "a response alone"
                 cuts = f", or set its `max_tokens: {render.limit}` to cut long prompts for it"
                 problems.add(
-                    f"The reward model `{name}` reads {render.limit:,} tokens, and {what} may have "
+                    f"The reward model `{reward.name}` reads {render.limit:,} tokens, and {what} may have "
                     f"{episode if needed == episode else response:,}. Lower the limits under `sampling`"
                     f"{cuts if response < render.limit else ''}."
                 )
@@ -136,11 +174,15 @@ def score(rewards: Sequence[Reward], samples: Sequence[Sample], chat: ChatFormat
 
 
 def _outcomes(work: Sequence[tuple[Reward, Sequence[Sample]]], chat: ChatFormat) -> list[list[Outcome]]:
-    """No reward is asked about a rollout whose agent failed."""
-    found = run_together([(reward, [each for each in batch if not each.failure]) for reward, batch in work], chat)
+    """No reward is asked about another data set's rollout, or about one whose agent failed."""
+
+    def is_asked(reward: Reward, sample: Sample) -> bool:
+        return reward.scores(sample.dataset) and not sample.failure
+
+    found = run_together([(reward, [s for s in batch if is_asked(reward, s)]) for reward, batch in work], chat)
     return [
-        [Outcome(None, {}, {}) if sample.failure else next(outcomes) for sample in batch]
-        for (_, batch), outcomes in zip(work, map(iter, found), strict=True)
+        [next(outcomes) if is_asked(reward, sample) else Outcome(None, {}, {}) for sample in batch]
+        for (reward, batch), outcomes in zip(work, map(iter, found), strict=True)
     ]
 
 

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from rlhf.config import Config, launcher
 from rlhf.config.dialects import trlx
+from rlhf.config.lora import lora_from_peft
 from rlhf.config.stack import ConfigSource, stack
 from rlhf.config.trainers import TRAINERS
 from rlhf.config.unused import warn_of_unused_keys
 from rlhf.config.validation import validate
 from rlhf.errors import InputError, RunError, suggest
+from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, check_early
 from rlhf.json_lines import read_lines
 from rlhf.reporting.console import set_up_logging
@@ -23,6 +25,7 @@ from rlhf.training.callbacks import Callback, Event, checked_callbacks
 from rlhf.types import Json, Metrics
 
 if TYPE_CHECKING:
+    from peft import LoraConfig
     from torch import nn
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -80,6 +83,7 @@ def train(
     tools: Sequence[Callable[..., object]] | None = None,
     environment: type | None = None,
     agent: Callable[..., object] | None = None,
+    peft_config: "LoraConfig | None" = None,
 ) -> Result:
     """Runs a trainer, as the command of that name would. Raises `InputError` or `RunError`.
 
@@ -95,6 +99,7 @@ def train(
         callbacks: functions that take an `Event` after each iteration or step, and may log metrics or stop the run.
         tools, environment: functions that the policy may call, and a class that it acts in, in place of the config's.
         agent: a function that runs one rollout through an OpenAI client, in place of the config's.
+        peft_config: a peft `LoraConfig`, which sets `model.lora`.
     """
     set_up_logging()
     prompts, eval_prompts = _rows(prompts, "prompts"), _rows(eval_prompts, "eval_prompts")
@@ -111,6 +116,8 @@ def train(
         values = {"environment": _placeholder(environment, functions)} | values
     if agent is not None:
         values = {"agent": _placeholder(agent, functions)} | values
+    if peft_config is not None:
+        values = lora_from_peft(peft_config) | values
     in_memory = None
     if model is not None or tokenizer is not None:
         from rlhf.models.io.in_memory import InMemory
@@ -121,13 +128,13 @@ def train(
     config = validate(merged := stack(sources, values, config_dir, trainer))
     if trainer not in TRAINERS:
         raise InputError(f"There is no trainer `{trainer}`. {suggest(trainer, TRAINERS)}")
+    given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
+    trainer, config = resolve_distillation(trainer, given.paths.absolute(config), given)
     if metric_fn and not TRAINERS[trainer].takes_metric_fn:
         raise InputError(f"`metric_fn` scores sampled text, and the trainer `{trainer}` samples none. Remove it.")
     warn_of_unused_keys(config, merged, trainer, samples=bool(metric_fn))
     if in_memory:
         in_memory.check(config)
-    given = Given(prompts, eval_prompts, functions, metric_fn, checked_callbacks(callbacks), in_memory)
-    config = given.paths.absolute(config)
     given.eval_may_overlap = any(isinstance(source, Mapping) and trlx.recognises(dict(source)) for source in sources)
     # If PyTorch is already imported, checking early saves no time. Checking together gives all ranks the same error.
     data = None if launcher.ranks() > 1 and "torch" in sys.modules else check_early(trainer, config, given)

@@ -30,6 +30,7 @@ from rlhf.errors import (
     explain_file_errors,
     printable,
 )
+from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, check_early
 from rlhf.json_lines import append_lines, read_lines
 from rlhf.reporting.console import console, print_table
@@ -62,7 +63,6 @@ class Sweep:
         self.overrides = {**overrides, "train.resume": False}  # a sweep always resumes from its folder
         self.paths, self.space = Paths(), read_space(space)
         self.config = self._config({})
-        warn_of_unused_keys(self.config, stack(configs, self.overrides, config_dir, trainer), trainer)
         self.folder, self._stop = RunFolder(self.paths.absolute(self.config).output_dir), StopRequest()
         problems = Problems()
         for key, values in self.space.items():
@@ -72,7 +72,10 @@ class Sweep:
         problems.raise_any()
         first = {key: values.low if isinstance(values, Range) else values[0] for key, values in self.space.items()}
         needed = {key: value for key, value in first.items() if key.startswith(("model.name", "datasets", "rewards"))}
-        corpus = check_early(trainer, self.paths.absolute(self._config(needed)), Given()).corpus
+        needed |= {key: value for key, value in first.items() if key in ("distill.teacher", "dpo.loss")}
+        resolved, config = resolve_distillation(trainer, self.paths.absolute(self._config(needed)), Given())
+        warn_of_unused_keys(config, stack(configs, self.overrides, config_dir, trainer), resolved)
+        corpus = check_early(resolved, config, Given()).corpus
         self.data = corpus.fingerprint + corpus.detail_fingerprint
 
     def run(self, trials: int) -> None:

@@ -12,7 +12,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.integer[Any]]
 Json = Any  # whatever a user's file holds
 Metrics = dict[str, float]
-Purpose = Literal["sft", "rm", "rl"]
+Purpose = Literal["sft", "rm", "kto", "rl"]
 ON_TRAINING_DATA = "evaluated_on_training_data"  # a metric, 1 on an evaluation whose examples are not all held out
 SCORES_RESET = "scores_reset"  # a metric, 1 on the first evaluation that cannot be compared with those before it
 
@@ -58,6 +58,7 @@ class Record:
     prefill: str = ""  # how the reply must start
     tools: list[Json] = field(default_factory=list)
     options: dict[str, Json] = field(default_factory=dict)  # for the chat template
+    labels: list[bool] = field(default_factory=list)  # for KTO, whether each reply is desirable
     dataset: str = field(default="", compare=False)  # the name of its data set
     where: str = field(default="", compare=False)  # the file and line
     prompt_column: str = field(default="", compare=False, repr=False)  # the data's own name for a prompt that is text
@@ -140,6 +141,13 @@ class Ranking:
 
     def __len__(self) -> int:
         return sum(map(len, self.replies))
+
+
+@dataclass(frozen=True)
+class Labelled(Ranking):
+    """One conversation with a single reply, and its thumbs up or down."""
+
+    is_desirable: bool
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,7 @@ def matrix(random, rows, columns, transposed=False):
 
 
 def write_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
 
 

@@ -67,3 +67,11 @@ def troubled(outputs, trouble=None, on_call=0, on_rank=0):
 def reset():
     global calls
     calls = 0
+
+
+def low_token(output_ids, below):
+    return [float(ids[0] < limit) for ids, limit in zip(output_ids, below, strict=True)]
+
+
+def high_token(output_ids, above, least=500, pay=100):
+    return [least + pay * (ids[0] >= limit) for ids, limit in zip(output_ids, above, strict=True)]

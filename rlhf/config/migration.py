@@ -1,4 +1,4 @@
-"""Migrates configs that the first release saved, so that they keep their meaning."""
+"""Migrates configs that earlier releases saved, so that they keep their meaning."""
 
 import copy
 
@@ -37,9 +37,13 @@ def is_complete(values: dict[str, Json]) -> bool:
 
 
 def migrated(layer: Layer, from_file: bool) -> Layer:
-    if not is_complete(layer.values) or {"revision", "template_options"} <= set(layer.values["model"]):
+    if not is_complete(layer.values):
         return layer
     values = copy.copy(layer.values)
+    if values["distill"]["teacher"]:  # until this key came, a student always learnt on the data's text
+        values["distill"] = {"on_policy": False} | values["distill"]
+    if {"revision", "template_options"} <= set(values["model"]):
+        return Layer(values, layer.origin)
     values["guards"] = copy.copy(values["guards"])
     if values["guards"]["max_kl"] is None:
         values["guards"]["max_kl"] = "auto"

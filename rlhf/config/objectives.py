@@ -38,6 +38,7 @@ OBJECTIVES = {
     ),
     "cispo": _with_groups("CISPO", "from_group_scores", kl_coef=0.0, surrogate="cispo", clip_range_high=4.0),
     "reinforce_pp": Objective("REINFORCE++", "rlhf.algorithms.rl.advantages:from_returns"),
+    "distill": Objective("on-policy distillation", "rlhf.algorithms.rl.advantages:from_nothing"),
 }
 
 

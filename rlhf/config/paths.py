@@ -15,6 +15,7 @@ _PATHS = {
     "output_dir",
     "model.name",
     "model.tokenizer",
+    "model.chat_template",
     "datasets.path",
     "rewards.model",
     "rewards.tokenizer",
@@ -27,6 +28,7 @@ _PATHS = {
 }
 _CODE = {
     *("rewards.function", "tools", "environment", "agent"),
+    *("datasets.tools", "datasets.environment", "datasets.agent"),
     *("sampling.sampler", "rl.advantage", "rl.loss", "train.engine"),
 }
 

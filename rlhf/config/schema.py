@@ -31,6 +31,7 @@ from rlhf.config.fields import (
     Variable,
     read_switch,
 )
+from rlhf.config.lora import Lora
 from rlhf.config.objectives import OBJECTIVES, POLICY_LOSS, Objective, defaults_of
 from rlhf.config.rewards import Rewards, RewardSettings
 from rlhf.errors import suggest
@@ -39,13 +40,9 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "int16"]
 
 GIVEN = "given_in_python:"  # the name prefix of a model or tokenizer that was passed to `rlhf.train`
 VERIFIERS = "verifiers:"  # the prefix of an environment of that library, as an agent or as data
+EPISODE_KEYS = ("tools", "environment", "environment_args", "agent")  # of a run, or of one data set
 
-
-class Lora(Section):
-    r: Count = 8
-    alpha: Positive = 16
-    target_modules: Text | list[Text] = "all-linear"
-    export: Literal["merged", "adapter"] = "merged"
+_AGENT_STANDS_ALONE = "an `agent` brings its own tools, so remove `tools` and `environment`"
 
 
 class Model(Section):
@@ -55,6 +52,7 @@ class Model(Section):
     precision: Precision = "auto"
     weights: Literal["auto", "fp32", "half"] = "auto"
     chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
+    chat_template: Text | None = None
     template_options: dict[str, Json] = {}
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
@@ -64,7 +62,9 @@ class Model(Section):
     random_init: Switch = False
 
     @model_validator(mode="after")
-    def _quantized_weights_are_frozen(self) -> Self:
+    def _keys_agree(self) -> Self:
+        if self.chat_template and self.chat_format not in ("auto", "template"):
+            raise ValueError(f"`chat_format: {self.chat_format}` would not use `chat_template`; remove one")
         if self.quantize and not self.lora:
             raise ValueError("4-bit weights cannot be trained, so `quantize` needs `lora`; add --model.lora.r 8")
         return self
@@ -77,8 +77,23 @@ class Model(Section):
         return max(0, min(depth - (self.frozen_layers or 0), trainable))
 
 
+class AgentCommand(Section):
+    command: Annotated[
+        list[Text],
+        Field(min_length=1),
+        BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
+    ]
+
+
 class Dataset(Section):
     path: Text
+    name: Text | None = None
+    weight: Positive | None = None
+    rewards: Names | None = None
+    tools: Texts | None = None
+    environment: Text | None = None
+    environment_args: dict[str, Json] | None = None
+    agent: Text | AgentCommand | None = None
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
@@ -97,10 +112,21 @@ class Dataset(Section):
     encoding: Encoding | None = None
     args: dict[str, Json] = {}
 
+    @property
+    def has_own_episodes(self) -> bool:
+        """If so, the run's tools, environment and agent do not apply to it."""
+        return any(getattr(self, key) is not None for key in EPISODE_KEYS)
+
     @model_validator(mode="after")
-    def _one_size(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.fraction and self.size:
             raise ValueError("give `fraction` or `size`, not both")
+        if self.weight and self.use == "eval":
+            raise ValueError("`weight` is a share of the training draws, and `use: eval` has none; remove one")
+        if self.environment_args is not None and not self.environment:
+            raise ValueError("`environment_args` needs the data set's own `environment`; name it here too")
+        if self.agent and (self.tools or self.environment):
+            raise ValueError(_AGENT_STANDS_ALONE)
         return self
 
 
@@ -150,14 +176,6 @@ class Sampling(Section):
         return self
 
 
-class AgentCommand(Section):
-    command: Annotated[
-        list[Text],
-        Field(min_length=1),
-        BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
-    ]
-
-
 class EvalSampling(Section):
     """An unset key takes its value from `sampling`."""
 
@@ -199,6 +217,7 @@ class RL(Section):
     entropy_coef: NonNegative = 0.0
     mask_truncated: Switch = False
     resample: Natural = 0
+    curriculum: Switch = False
     staleness: Natural = 0
     importance_cap: Annotated[float, Field(ge=1)] = 2.0
     replay_routing: Switch = True
@@ -257,18 +276,39 @@ class Sft(Section):
 
 
 class Dpo(Section):
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = "sigmoid"
     beta: Positive = 0.1
+    simpo_gamma: NonNegative = 0.5
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_loss_defaults(cls, values: object) -> object:
+        """SimPO's beta scales a mean over the tokens, where DPO's scales their sum."""
+        return {"beta": 2.0} | values if isinstance(values, dict) and values.get("loss") == "simpo" else values
 
 
 class Distill(Section):
     teacher: Text | None = None
+    on_policy: AutoSwitch = AUTO
+    coef: Positive = 1.0
+    api_key_env: Variable | None = None
     alpha_lm: NonNegative = 0.5
     alpha_kld: NonNegative = 0.5
     alpha_mse: NonNegative = 0.0
     temperature: Positive = 1.0
 
+    @property
+    def is_served(self) -> bool:
+        return "://" in (self.teacher or "")
+
     @model_validator(mode="after")
-    def _has_a_loss(self) -> Self:
+    def _keys_agree(self) -> Self:
+        if self.is_served and not re.fullmatch(ADDRESS, self.teacher or ""):
+            raise ValueError("`teacher` should be an address like http://gpu-host:8000, with no password or query")
         if not (self.alpha_lm or self.alpha_kld or self.alpha_mse):
             raise ValueError("at least one of alpha_lm, alpha_kld and alpha_mse must be above 0")
         return self
@@ -427,7 +467,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _agent_stands_alone(self) -> Self:
         if self.agent and (self.tools or self.environment):
-            raise ValueError("an `agent` brings its own tools, so remove `tools` and `environment`")
+            raise ValueError(_AGENT_STANDS_ALONE)
         return self
 
     @model_validator(mode="after")
@@ -443,18 +483,37 @@ class Config(Section):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.environment or self.agent)
+        return any(self.for_episodes(key) for key in ("tools", "environment", "agent"))
+
+    def for_episodes(self, key: str) -> list[Json]:
+        """The values that the run and its data sets give to one of `EPISODE_KEYS`."""
+        return [value for holder in (self, *self.datasets) if (value := getattr(holder, key))]
 
     @property
     def own_reward(self) -> str | None:
-        """The name of the reward that the episodes may give themselves."""
+        """The name of the reward that the run's own environment or agent may give."""
         return "agent" if self.agent else "environment" if self.environment else None
+
+    @property
+    def own_rewards(self) -> list[str]:
+        """The same for the data sets' too."""
+        return [key for key in ("environment", "agent") if self.for_episodes(key)]
 
     @property
     def uses_reference(self) -> bool:
         """An evaluation-only reward needs the reference too, since it is reported against the KL."""
         is_limited = self.guards.max_kl not in ("auto", None)
         return bool(self.rl.kl_coef or self.rl.watch_kl or is_limited or self.rewards != self.trained_rewards)
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether a teacher grades the samples, if this is an RL run."""
+        return self.distill.on_policy is True
+
+    @property
+    def vllm_servers(self) -> list[str]:
+        teacher = self.distill.teacher if self.has_teacher and self.distill.is_served else None
+        return [*self.sampling.server, *filter(None, [teacher])]
 
     @property
     def model_name(self) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rlhf.config.schema import Config
+
 
 @dataclass(frozen=True)
 class Trainer:
@@ -15,6 +17,10 @@ class Trainer:
     maximizes_reward: bool = False  # which calls for a lower learning rate
     takes_metric_fn: bool = False
     allows_pipeline: bool = False
+
+    def purpose(self, config: Config) -> Literal["rl", "sft", "rm", "kto"]:
+        """What the run reads its records as."""
+        return "kto" if "dpo" in self.settings and config.dpo.loss == "kto" else self.data
 
     @property
     def samples(self) -> bool:
@@ -52,7 +58,7 @@ TRAINERS = {
     "dpo": Trainer(
         "rlhf.jobs.trainers.dpo:DPOJob",
         "DPO",
-        "tune a policy directly on ranked replies",
+        "tune a policy directly on ranked replies, or on thumbs up and down",
         data="rm",
         settings=("dpo",),
         maximizes_reward=True,
@@ -60,7 +66,7 @@ TRAINERS = {
     "distill": Trainer(
         "rlhf.jobs.trainers.distill:DistillJob",
         "distillation",
-        "train a student on a teacher's distribution",
+        "train a student on a teacher's distribution, over its own samples or the data's text",
         data="sft",
         settings=("distill",),
     ),

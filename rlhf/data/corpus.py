@@ -6,17 +6,17 @@ from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlhf.config.datasets import TASK_KEYS, named
 from rlhf.config.schema import Dataset
 from rlhf.data.cache import cached
 from rlhf.data.encoding import E, Encoder, sequences_of
+from rlhf.data.examples import Examples
 from rlhf.data.parsing.records import RULES, Tally, as_records, rows_of
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.readers.rows import Rows
@@ -25,8 +25,7 @@ from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
 from rlhf.types import Ints, Json, Purpose, Record, as_turns
 
-T = TypeVar("T")
-_NEEDED = {"rl": "prompts", "sft": "replies or text to learn from", "rm": "ranked replies"}
+_NEEDED = {"rl": "prompts", "sft": "replies or text to learn from", "rm": "ranked replies", "kto": "labelled replies"}
 
 
 @dataclass(frozen=True)
@@ -34,27 +33,6 @@ class Source:
     spec: Dataset
     rows: Iterable[Json] | None = None  # given in memory, in place of a path
     may_overlap: bool = False  # evaluation rows that stay in the training data too
-
-
-@dataclass
-class Examples(Generic[T]):
-    """Tokenized examples, on disk, and the length of each one's longest sequence."""
-
-    store: DiskList[T] = field(default_factory=DiskList)
-    longest: "array[int]" = field(default_factory=lambda: array("i"))
-    key: str | None = None  # the cache key of their content, if they are cached
-
-    def __len__(self) -> int:
-        return len(self.store)
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(self.store)
-
-    def take(self, indices: Iterable[int]) -> list[T]:
-        return [self.store[int(index)] for index in indices]
-
-    def first(self, count: int) -> list[T]:
-        return self.take(range(min(count, len(self))))
 
 
 @dataclass
@@ -87,8 +65,12 @@ class Corpus:
     """
 
     def __init__(self, sources: Sequence[Source], purpose: Purpose, rules: int = RULES) -> None:
+        self.specs = named([source.spec for source in sources])
+        self.shows_datasets = len({spec.name for spec in self.specs}) > 1 or any(each.spec.name for each in sources)
         problems, found = Problems(), []
-        for source in sources:
+        for source, spec in zip(sources, self.specs, strict=True):
+            # These keys do not change the records, so the cache serves any values of them.
+            source = replace(source, spec=spec.model_copy(update=dict.fromkeys(["weight", *TASK_KEYS])))
             with problems.collect():
                 found.append((source, rows_of(source.spec, source.rows, rules)))
         problems.raise_any()
@@ -108,6 +90,13 @@ class Corpus:
         """The extra columns of all data sets. A record may lack some."""
         return {name for tally in self.tallies for name in tally.columns}
 
+    @property
+    def columns_by_dataset(self) -> dict[str, set[str]]:
+        columns: dict[str, set[str]] = {}
+        for part in self._parts:
+            columns.setdefault(str(part.spec.name), set()).update(part.tally.columns)
+        return columns
+
     @cached_property
     def evaluates_on_training_data(self) -> bool:
         """Whether some of the evaluation rows that a caller gave are trained on too."""
@@ -117,11 +106,15 @@ class Corpus:
     def split(self, encoder: Encoder[E]) -> tuple[Examples[E], Examples[E]]:
         """Returns the training and held-out examples. No conversation tree is in both, even across data sets."""
         entry = cached(lambda: [self._key, *encoder.inputs()] if self._key else [None], partial(self._encode, encoder))
-        store, (tallies, longest, count), key = entry
+        store, (tallies, longest, origins, count), key = entry
         for tally, later in zip(self.tallies, tallies, strict=True):
             tally.add(later)
-        train = Examples(store.part(0, count), longest[:count], key and f"{key} train")
-        return train, Examples(store.part(count, len(store)), longest[count:], key and f"{key} held out")
+
+        def examples(start: int, stop: int, name: str) -> Examples[E]:
+            own = store.part(start, stop), longest[start:stop], key and f"{key} {name}", origins[start:stop]
+            return Examples(*own, self.specs, self.shows_datasets)
+
+        return examples(0, count, "train"), examples(count, len(store), "held out")
 
     def trained_questions(self) -> list[int]:
         """Returns the hashes of the records that a run on this data trains on."""
@@ -136,9 +129,10 @@ class Corpus:
         others = [(at, n) for n, part in enumerate(self._parts) if use_all[n] for at in part.indices if at not in taken]
         chosen += [others[position] for position in np.random.default_rng(0).permutation(len(others))]
         chosen = [(index, number) for index, number in chosen if self._identity(index) not in trained]
-        examples = Examples[E]()
-        for example in encoder.encode_all((self._record(index), self._parts[number].tally) for index, number in chosen):
+        examples = Examples[E](specs=self.specs, shows_datasets=self.shows_datasets)
+        for example, number in self._encoded(encoder, chosen, self.tallies):
             examples.store.append(example)
+            examples.origins.append(number)
         return examples
 
     def first_records(self, count: int) -> list[Record]:
@@ -158,7 +152,15 @@ class Corpus:
     def sample(self, encoder: Encoder[E], count: int) -> Iterator[E]:
         """Yields about `count` evenly spaced examples from each data set, without updating the tallies."""
         indices = (index for part in self._parts for index in part.indices[:: max(1, len(part.indices) // count)])
-        return encoder.encode_all((self._record(index), Tally("")) for index in indices)
+        return (example for example, _ in encoder.encode_all((self._record(index), Tally("")) for index in indices))
+
+    def _encoded(
+        self, encoder: Encoder[E], chosen: Iterable[tuple[int, int]], tallies: Sequence[Tally]
+    ) -> Iterator[tuple[E, int]]:
+        """Takes (record index, data set index) pairs, and yields each example with its data set's index."""
+        numbers = {id(tally): number for number, tally in enumerate(tallies)}
+        for example, tally in encoder.encode_all((self._record(index), tallies[number]) for index, number in chosen):
+            yield example, numbers[id(tally)]
 
     def _record(self, index: int) -> Record:
         record = self._records[int(index)]
@@ -211,13 +213,14 @@ class Corpus:
         chosen = [(int(index), number) for number, part in enumerate(self._parts) for index in self._choose(part)[1]]
         return [chosen[position] for position in np.random.default_rng(0).permutation(len(chosen))]
 
-    def _encode(self, encoder: Encoder[E], into: DiskList[E]) -> "tuple[list[Tally], array[int], int]":
-        """Returns the tally updates, the examples' lengths, and the number of training examples, which come first."""
-        tallies, longest = [Tally(part.spec.path) for part in self._parts], array("i")
+    def _encode(self, encoder: Encoder[E], into: DiskList[E]) -> "tuple[list[Tally], array[int], array[int], int]":
+        """Returns the tally updates, the examples' lengths and data sets, and how many train, which come first."""
+        tallies, longest, origins = [Tally(part.spec.path) for part in self._parts], array("i"), array("i")
 
         def encode(chosen: Iterable[tuple[int, int]]) -> None:
-            for example in encoder.encode_all((self._record(index), tallies[number]) for index, number in chosen):
+            for example, number in self._encoded(encoder, chosen, tallies):
                 into.append(example)
+                origins.append(number)
                 longest.append(max(map(len, sequences_of(example))))
 
         for number, part in enumerate(self._parts):
@@ -226,7 +229,7 @@ class Corpus:
             encode((index, number) for index in self._training(part))
         count = len(into)
         encode(self._for_evaluation())
-        return tallies, longest, count
+        return tallies, longest, origins, count
 
 
 def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: DiskList[Record]) -> _Summary:
@@ -238,7 +241,7 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
         with problems.collect():
             for record in as_records(rows.rows, spec, purpose, tally, rules):
-                record.dataset = Path(spec.path).stem
+                record.dataset = str(spec.name)
                 into.append(record)
                 hashes.extend(question_hashes(record))
                 starts.append(len(hashes))
@@ -247,6 +250,7 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
                 digest.update("\0".join(message["content"] for message in messages).encode())
                 others = [message | {"content": ""} for message in messages]
                 details.update(ascii([others, record.prefill, record.tools, record.options]).encode())
+                details.update(bytes(record.labels))
                 has_conversations |= not record.plain or bool(record.replies)
                 if spec.use != "eval" and len(systems) < 2:
                     systems.add(messages[0]["content"] if messages[0]["role"] == "system" else "")

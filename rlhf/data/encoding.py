@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar, cast
 
 from rlhf.data.parsing.records import Tally
@@ -13,7 +13,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.drafts import Draft, Encoded
 from rlhf.data.templates.rendering import LOST_PARTS
 from rlhf.data.templates.truncation import Side, TooLong
-from rlhf.types import Json, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
+from rlhf.types import Json, Labelled, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
 
 Example = Prompt | Tokens | Ranking  # for rl, sft and rm
 E = TypeVar("E", bound=Example)
@@ -40,6 +40,7 @@ class Encoder(Generic[E]):
     side: Side = "left"  # the side on which an overlong sequence is truncated
     scores: bool = False  # for a classifier, which reads the template's text with no stop token added
     tools: Sequence[Json] = ()  # the schemas of the run's tools, which replace a prompt's own
+    dataset_tools: Mapping[str, Sequence[Json]] = field(default_factory=dict)  # the same, if data sets differ
 
     def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[E]:
         return self.finish(record, self.chat.encode(self.drafts(record)), cut, Counter() if notes is None else notes)
@@ -48,7 +49,7 @@ class Encoder(Generic[E]):
         """Returns the cache key's inputs: everything but the records that determines the examples."""
         return [*self.chat.inputs(), {name: value for name, value in vars(self).items() if name != "chat"}]
 
-    def encode_all(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[E]:
+    def encode_all(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[tuple[E, Tally]]:
         """Tokenizes each batch in the background while this thread renders the next."""
         with ThreadPoolExecutor(1) as tokenizer:
             started = (
@@ -61,7 +62,8 @@ class Encoder(Generic[E]):
                     try:
                         if isinstance(drafts, LeftOut):
                             raise drafts
-                        yield from self.finish(record, [next(encoded) for _ in drafts], tally.cut, tally.notes)
+                        for example in self.finish(record, [next(encoded) for _ in drafts], tally.cut, tally.notes):
+                            yield example, tally
                         tally.encoded += 1
                     except LeftOut as reason:
                         tally.leave_out(str(reason))
@@ -110,6 +112,10 @@ class Encoder(Generic[E]):
             ids = pieces[0].ids.tolist()
             truncated = self._kept_messages(record, encoded[0]) if len(ids) < len(encoded[0].ids) else None
             examples = [Prompt(ids, self._with_tools(record), truncated, self.chat.opens_reasoning(ids))]
+        elif self.purpose == "kto":
+            if not all(len(tokens.targets) for tokens in pieces):
+                raise LeftOut("the reply does not fit")
+            examples = [Labelled([tokens], [], label) for tokens, label in zip(pieces, record.labels, strict=True)]
         elif self.purpose == "rm":
             if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
@@ -138,4 +144,5 @@ class Encoder(Generic[E]):
         ]
 
     def _with_tools(self, record: Record) -> Record:
-        return replace(record, tools=list(self.tools)) if self.tools else record
+        tools = self.dataset_tools.get(record.dataset, self.tools)
+        return replace(record, tools=list(tools)) if tools else record

@@ -1,8 +1,11 @@
 """Random draws and data order are pure functions of the seed, so they do not depend on world size or restarts."""
 
 import functools
+import math
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -20,9 +23,28 @@ class Seeds:
 
     def draw(self, use: str, size: int, start: int, count: int) -> list[int]:
         """Returns items `start` to `start + count` of an endless series of shuffles of `range(size)`."""
-        return [int(_shuffle(self, use, size, index // size)[index % size]) for index in range(start, start + count)]
+        positions = (divmod(position, size) for position in range(start, start + count))
+        return [int(_shuffles(self, use, size)(epoch)[index]) for epoch, index in positions]
 
 
-@functools.lru_cache(maxsize=4)
-def _shuffle(seeds: Seeds, use: str, size: int, epoch: int) -> Ints:
-    return seeds.generator(use, epoch).permutation(size)
+def interleaved(weights: Sequence[float], start: int, count: int) -> list[tuple[int, int]]:
+    """Returns items `start` to `start + count` of an endless merge of streams, as (stream, position in it).
+
+    A stream's item k is due at (k + 1/2) / share, so every batch has the shares as nearly as its size allows.
+    """
+    if len(weights) == 1:
+        return [(0, position) for position in range(start, start + count)]
+    shares, half = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights], Fraction(1, 2)
+    taken = [math.ceil(max(0, start - len(shares)) * share - half) for share in shares]  # due well before `start`
+    merged, early = [], start - sum(taken)
+    for _ in range(early + count):
+        stream = min(range(len(shares)), key=lambda stream: (taken[stream] + half) / shares[stream])
+        merged.append((stream, taken[stream]))
+        taken[stream] += 1
+    return merged[early:]
+
+
+@functools.lru_cache(maxsize=256)
+def _shuffles(seeds: Seeds, use: str, size: int) -> Callable[[int], Ints]:
+    """Each data set keeps the shuffles of only its latest epochs."""
+    return functools.lru_cache(maxsize=2)(lambda epoch: seeds.generator(use, epoch).permutation(size))

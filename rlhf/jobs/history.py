@@ -46,7 +46,9 @@ class History:
             if (checkpoint := self.checkpoint) and (config := self.config).datasets:
                 specs = (s.model_copy(update={"path": checkpoint.locate(s.path, config)}) for s in config.datasets)
                 identity = checkpoint.state["identity"]
-                corpus = Corpus(list(map(Source, specs)), TRAINERS[identity["trainer"]].data, checkpoint.data_rules)
+                corpus = Corpus(
+                    list(map(Source, specs)), TRAINERS[identity["trainer"]].purpose(config), checkpoint.data_rules
+                )
                 if corpus.fingerprint == identity["datasets (content and split)"]:
                     return set(corpus.trained_questions())
         return None

@@ -12,16 +12,15 @@ from rlhf.config.schema import Config
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
-from rlhf.jobs.episodes import episode_runner
+from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.preflight.defaults import Defaults, reward_readers
 from rlhf.jobs.preflight.sizes import fastest_memory
-from rlhf.models.io.descriptions import describe
+from rlhf.models.io.descriptions import chat_template_of, describe
 from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
 from rlhf.models.io.loading import as_language_model, cast_weights, check_family, load_language_model
 from rlhf.models.weights.precision import FP32, Precision, choose, error_of, logprobs_reader
 from rlhf.plugins import import_callable
 from rlhf.rollout.episode_runner import roll_out
-from rlhf.rollout.interaction import tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.sampling import Sampler
 from rlhf.rollout.transcript import Transcript
@@ -35,18 +34,17 @@ class InferenceModel:
         self, name: str, config: Config, corpus: Corpus | None = None, rewards: Sequence[RewardSettings] = ()
     ) -> None:
         """`corpus` holds the prompts, and `rewards` will read the responses. Both affect the default limits."""
-        model, columns = config.model, corpus.columns if corpus else set()
+        model = config.model
         # A run's config pins the model that the run started from, not the others that it is compared with.
         pinned = (model.tokenizer, model.revision) if model.name in (None, name) else ()
         self.description = describe(name, *pinned)
         if self.description.is_classifier:
             raise InputError(f"{name} is a reward model, which cannot write text. Name a language model.")
         check_family(self.description, scores=False)
-        self.chat = self.description.chat_format(
-            model.chat_format, bool(corpus and corpus.has_conversations), model.added_tokens, model.template_options
-        )
+        options = model.added_tokens, model.template_options, chat_template_of(model) if pinned else None
+        self.chat = self.description.chat_format(model.chat_format, bool(corpus and corpus.has_conversations), *options)
         defaults = Defaults(config, self.description, self.chat, corpus)
-        defaults.for_sampling(reward_readers(config, rewards), tool_schemas(config, columns))
+        defaults.for_sampling(reward_readers(config, rewards), longest_tools(config, corpus))
         memory = fastest_memory(config, self.description.config)
         self.config = config = defaults.config.model_copy(update={"memory": memory})
         self.choices = defaults.choices
@@ -62,7 +60,7 @@ class InferenceModel:
         self.sampler = kind(self.chat, self.description.end_ids, settings, config.memory.decode_rows)
         self.precision = config.model.precision
         self.encoder = Encoder[Prompt](self.chat, "rl", self.prompt_limit, side=config.train.truncation_side)
-        self.interaction = episode_runner(config, self.encoder, self.description.context, columns)
+        self.interaction = episode_runner(config, self.encoder, self.description.context, corpus)
         self.encoder = self.interaction.encoder if self.interaction else self.encoder
         self._failures = AgentFailures()
 

@@ -2,10 +2,11 @@
 
 import copy
 import logging
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
@@ -16,18 +17,20 @@ from rlhf.config.fields import AUTO
 from rlhf.config.schema import Config, Sampling
 from rlhf.config.show import public_values
 from rlhf.config.trainers import TRAINERS
-from rlhf.data.corpus import Corpus, Examples
+from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import E, Encoder, sequences_of
+from rlhf.data.examples import Examples
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
 from rlhf.jobs.preflight import machine, model_notices, sizes
-from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_tallies
+from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_shares, report_tallies
 from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
 from rlhf.jobs.preflight.memory_advice import advice
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.io.chat_templates import ChatTemplate
 from rlhf.models.io.checkpoint import Checkpoint
-from rlhf.models.io.descriptions import Description, describe
+from rlhf.models.io.descriptions import Description, chat_template_of, describe
 from rlhf.models.io.loading import check_family, check_lora_targets
 from rlhf.models.layers.balancing import balancing_coef
 from rlhf.models.layers.layout import can_pack
@@ -82,7 +85,9 @@ class Job(ABC, Generic[E]):
     def encoder(self) -> Encoder[E]:
         config, trainer = self.config, self.trainer
         side = config.train.truncation_side
-        return Encoder(self.chat, trainer.data, self.max_tokens, config.rm.max_replies, side, trainer.trains_classifier)
+        return Encoder(
+            self.chat, trainer.purpose(config), self.max_tokens, config.rm.max_replies, side, trainer.trains_classifier
+        )
 
     @property
     def stored_config(self) -> Config:
@@ -98,7 +103,9 @@ class Job(ABC, Generic[E]):
     def identity(self) -> dict[str, Json]:
         # Release 0.1 missed some of these details, such as aliases of `weight`, and its runs must still resume.
         details = {"datasets (reasoning, tools and weights)": self.corpus.detail_fingerprint}
-        content = {"datasets (content and split)": self.corpus.fingerprint}
+        content: dict[str, Json] = {"datasets (content and split)": self.corpus.fingerprint}
+        template = self.chat_template and zlib.crc32(ascii(self.chat_template.text).encode())
+        content[resume.CHAT_TEMPLATE] = template and f"{template:08x}"
         return resume.identity(self.stored_config, self.name) | content | (details if self.corpus.rules > 1 else {})
 
     def stays_on_disk(self, description: Description) -> bool:
@@ -106,8 +113,13 @@ class Job(ABC, Generic[E]):
         return self.engine_choice.shards_weights and can_pack(description.config)
 
     def chat_format_of(self, description: Description) -> ChatFormat:
-        model, has_conversations = self.config.model, self.corpus.has_conversations
-        return description.chat_format(model.chat_format, has_conversations, model.added_tokens, model.template_options)
+        model = self.config.model
+        options = model.added_tokens, model.template_options, self.chat_template
+        return description.chat_format(model.chat_format, self.corpus.has_conversations, *options)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        return chat_template_of(self.config.model)
 
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
@@ -119,7 +131,8 @@ class Job(ABC, Generic[E]):
 
     def export_state(self, algorithm: Algorithm, engine: Engine) -> dict[str, Json]:
         """Returns what a checkpoint needs to load as a model without the data. Every rank must call this."""
-        prompting = {"chat_format": self.chat.name, "system": self.corpus.system}
+        prompting: dict[str, Json] = {"chat_format": self.chat.name, "system": self.corpus.system}
+        prompting |= {"chat_template": self.chat_template} if self.chat_template else {}  # its file may change or move
         return {"config": public_values(self.stored_config), "directory": self.given.paths.directory, **prompting}
 
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
@@ -127,7 +140,14 @@ class Job(ABC, Generic[E]):
 
     def evaluation_settings(self, algorithm: Algorithm) -> dict[str, Json]:
         """If a resume changes one of these, earlier scores no longer count. Every rank must call this."""
-        return {"eval_size": algorithm.evaluated_examples}
+        count = algorithm.evaluated_examples or 0
+        is_balanced = self.evaluated.for_evaluation(count) != list(range(count))
+        return {"eval_size": f"{count}, balanced" if is_balanced else algorithm.evaluated_examples}
+
+    @property
+    def evaluated(self) -> Examples[E]:
+        """The examples from which an evaluation takes its own."""
+        return self.held_out
 
     @property
     def local_sampling(self) -> Sampling | None:
@@ -360,7 +380,7 @@ class Job(ABC, Generic[E]):
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
-        report_tallies(self.corpus, self.chat, self.config, self.trainer.data)
+        report_tallies(self.corpus, self.chat, self.config, self.trainer.purpose(self.config))
         if self.config.train.export == "best" and not self.held_out and not self.trainer.samples:
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")
         if self.config.train.patience and not self.held_out and not self.trainer.samples:
@@ -377,3 +397,4 @@ class Job(ABC, Generic[E]):
             "to evaluate on, some of them also trained on" if self.corpus.evaluates_on_training_data else "held out",
             self.chat.name,
         )
+        report_shares(self.train)

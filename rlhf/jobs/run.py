@@ -19,6 +19,7 @@ from rlhf.errors import BadSettings, FileError, InputError, OutOfMemory, RunErro
 from rlhf.intervals import beats_clearly
 from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
+from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
@@ -48,6 +49,7 @@ log = logging.getLogger(__name__)
 def checked_job(trainer: str, config: Config, given: Given | None = None, data: RunData | None = None) -> Job:
     hide_library_bars()
     with explain_lost_ranks(), explain_file_errors():
+        trainer, config = resolve_distillation(trainer, config, given := given or Given())
         job = pkgutil.resolve_name(TRAINERS[trainer].job)(trainer, config, World.join(config.train.timeout), given)
         share_cores(job.world.local_size)
         job.preflight(data)

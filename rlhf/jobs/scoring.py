@@ -15,15 +15,17 @@ from rlhf.config.fields import AUTO
 from rlhf.config.paths import Paths
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.schema import Config
-from rlhf.data.corpus import Corpus, Examples, Source
+from rlhf.data.corpus import Corpus, Source
+from rlhf.data.examples import Examples
 from rlhf.data.parsing.records import RULES
 from rlhf.data.readers.cells import LeftOut
 from rlhf.errors import InputError, Problems, RunError
 from rlhf.jobs.history import History
 from rlhf.jobs.inference import InferenceModel
 from rlhf.jobs.preflight.defaults import report_choices, report_tallies
+from rlhf.jobs.tasks import Tasks
 from rlhf.reporting.console import hide_library_bars
-from rlhf.types import Prompt, Record
+from rlhf.types import Json, Prompt, Record
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ class Scoring:
         hide_library_bars()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("This command runs in one process. Start it without a launcher.")
-        if not config.datasets or not (config.rewards or config.own_reward or judges):
+        if not config.datasets or not (config.rewards or config.own_rewards or judges):
             raise InputError(
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
                 "Pass --configs, or name the folder of an RL run."
@@ -50,19 +52,23 @@ class Scoring:
         is_own = own and own.checkpoint and own.config.datasets == typed.datasets
         rules = own.checkpoint.data_rules if own and own.checkpoint and is_own else RULES
         self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl", rules)
-        columns, has_environment = self.corpus.columns, bool(config.environment)
+        columns, has_environment = self.corpus.columns, bool(config.for_episodes("environment"))
+        self.tasks, problems = Tasks(config, self.corpus), Problems()
+        self.tasks.check_names(problems)
+        problems.raise_any()
         last = InferenceModel(names[-1], config, self.corpus, [*config.rewards, *judges])
         self.config = config = last.config
         self.models = [*(InferenceModel(name, config, self.corpus) for name in names[:-1]), last]
         report_choices(last.choices)
         chat, self.interaction = self.models[-1].chat, self.models[-1].interaction
-        sets = {
-            name: RewardSet(specs, chat, columns, self.world, {}, has_environment, [*config.rewards, *judges])
-            for name, specs in {"reward": config.rewards, "judge": judges}.items()
-        }
+        common = chat, columns, self.world, dict[str, Json](), has_environment, [*config.rewards, *judges]
+        sets = {"reward": RewardSet(config.rewards, *common, self.tasks.scopes), "judge": RewardSet(judges, *common)}
         sets["reward"].rewards += self.interaction.rewards if self.interaction else []
         for interaction in filter(None, (model.interaction for model in self.models)):
-            interaction.keeps_environments = any(each.reads_environments for each in sets.values())
+            interaction.keep_environments(
+                lambda name: any(each.reads_environments(name) for each in sets.values()),
+                self.corpus.columns_by_dataset,
+            )
         self.reward_sets = {name: reward_set for name, reward_set in sets.items() if reward_set.rewards}
         if not self.reward_sets:
             raise InputError("No reward is set. Give the environment a `get_reward`, or list `rewards`.")
@@ -109,7 +115,11 @@ class Scoring:
 
     def load_rewards(self, prompts: Examples[Prompt] | list[Prompt]) -> None:
         """Tests the rewards before loading any reward model, or the far larger language model."""
-        trial = prompts[:2] if isinstance(prompts, list) else prompts.first(2)
+        firsts: dict[str, list[Prompt]] = {}
+        for prompt in prompts:
+            if len(own := firsts.setdefault(prompt.record.dataset, [])) < 2:
+                own.append(prompt)
+        trial = [prompt for own in firsts.values() for prompt in own]
         response, problems = self.config.sampling.max_new_tokens, Problems()
         longest = self.interaction.max_tokens if self.interaction else max(map(len, prompts)) + response
         for reward_set in self.reward_sets.values():

@@ -37,6 +37,11 @@ def model_card(
     """`exported` is the saved model, which decides how it loads. `datasets` replaces the config's, if given."""
     saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
     method = config.rl.objective.title if trainer.samples else trainer.title
+    is_taught = trainer.samples and config.has_teacher
+    if is_taught and config.rl.algorithm != "distill":
+        method += " with on-policy distillation"
+    elif "dpo" in trainer.settings and config.dpo.loss != "sigmoid":
+        method = {"simpo": "SimPO"}.get(config.dpo.loss, config.dpo.loss.upper())
     datasets = config.datasets if datasets is None else datasets
     pretraining = config.rl.ptx.datasets if trainer.samples else []
     trained_on = [spec.path for spec in datasets if spec.use != "eval"] + [spec.path for spec in pretraining]
@@ -52,14 +57,13 @@ def model_card(
         "datasets": [path for path in dict.fromkeys(trained_on) if is_hub_id(path)],
         **(_license(base, config.model.revision) if base else {}),
     }
-    settings = {
-        key: v for key, v in shared_settings(config).items() if key in ("seed", "train", "optimizer", *trainer.settings)
-    }
+    sections = ("seed", "train", "optimizer", *trainer.settings, *(["distill"] if is_taught else []))
+    settings = {key: value for key, value in shared_settings(config).items() if key in sections}
     settings["train"] = {key: settings["train"][key] for key in ("batch_size", "epochs", "max_steps", "export")}
     settings.get("rl", {}).pop("ptx", None)  # its data is listed with the rest
     rewards = [reward.public_source for reward in config.trained_rewards]
-    rewards += [config.environment] if config.environment else []
-    rewards += [config.agent if isinstance(config.agent, str) else "an agent"] if config.agent else []
+    rewards += config.for_episodes("environment")
+    rewards += [agent if isinstance(agent, str) else "an agent" for agent in config.for_episodes("agent")]
     return render(
         "card.md.jinja",
         metadata=dump_yaml({key: value for key, value in metadata.items() if value}),

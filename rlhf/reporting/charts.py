@@ -19,6 +19,10 @@ Curves = list[tuple[str, str, str]]  # legend label, x metric, y metric
 _REWARD = [("rollouts", "step", "rollout_scores/mean"), ("held out", "step", "reward/mean")]
 _CHARTS = {
     "KL (nats a response)": [("rollouts", "step", "policy/kl"), ("held out", "step", "eval/kl")],
+    "KL to the teacher (nats a token)": [
+        ("rollouts", "step", "rollout/teacher_kl"),
+        ("held out", "step", "eval/teacher_kl"),
+    ],
     "Reward against KL": [("rollouts", "policy/kl", "rollout_scores/mean"), ("held out", "eval/kl", "reward/mean")],
     "Response length (tokens)": [("rollouts", "step", "rollout/length"), ("held out", "step", "eval/length")],
     "Turns in an episode": [("rollouts", "step", "episodes/turns"), ("held out", "step", "eval/episodes/turns")],
@@ -62,7 +66,7 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
     """The title and the SVG of each chart that the runs have data for."""
     rows = [row for own in runs.values() for row in own]
     with matplotlib.rc_context(_STYLE):
-        for title, curves in ({"Reward": _REWARD} | _reward_parts(rows) | _CHARTS).items():
+        for title, curves in ({"Reward": _REWARD} | _datasets(rows) | _reward_parts(rows) | _CHARTS).items():
             if any(x in row and y in row for _, x, y in curves for row in rows):
                 axes = _lines(runs, [(eval_label(label, rows), x, y) for label, x, y in curves])
                 if title.startswith("Share"):
@@ -73,6 +77,21 @@ def charts(runs: Runs) -> Iterator[tuple[str, str]]:
         for name in dict.fromkeys(key.removeprefix(prefix) for row in rows for key in row if key.startswith(prefix)):
             yield f"Trained reward and {name}, against KL", _svg(_over_optimisation(runs, name))
         yield "Where the time went (seconds)", _svg(_time(runs))
+
+
+def _datasets(rows: list[Metrics]) -> dict[str, Curves]:
+    """A chart for each data set, so that one's gain cannot hide another's loss."""
+    names = dict.fromkeys(key.partition("/datasets/")[2] for row in rows for key in row if "/datasets/" in key)
+    kinds = {
+        "Reward": [("rollouts", "rollout_scores"), ("held out", "reward")],
+        "Held-out loss": [("", "eval/loss")],
+        "Held-out accuracy": [("", "eval/accuracy")],
+    }
+    return {
+        f"{title} on {name}": [(label, "step", f"{key}/datasets/{name}") for label, key in curves]
+        for title, curves in kinds.items()
+        for name in names
+    }
 
 
 def _reward_parts(rows: list[Metrics]) -> dict[str, Curves]:

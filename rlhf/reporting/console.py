@@ -29,6 +29,7 @@ _HEADLINES = {
     "train/loss": "loss",
     "reward/mean": "held-out reward",
     "eval/kl": "held-out KL",
+    "eval/teacher_kl": "KL to the teacher",
     "eval/loss": "held-out loss",
     "eval/accuracy": "accuracy",
     "eval/kendall_tau": "tau",

@@ -34,6 +34,7 @@ class Response:
     trace: Trace | None = None
     earlier: list[list[Passage]] = field(default_factory=list)  # an agent's other conversations
     failure: str = ""
+    dataset: str = ""
 
 
 @dataclass
@@ -51,6 +52,11 @@ class Group:
 class Rollouts:
     iterations: dict[int, list[Group]] = field(default_factory=dict)
     stride: int = 1  # one logged iteration in this many is shown
+
+    @property
+    def datasets(self) -> list[str]:
+        found = (each.dataset for groups in self.iterations.values() for group in groups for each in group.responses)
+        return sorted(set(found) - {""})
 
     @property
     def has_traces(self) -> bool:
@@ -83,8 +89,11 @@ def _groups(rows: list[dict[str, Json]]) -> list[Group]:
     rows = [row | {"trace": trace} for row, trace in zip(rows, traces_of(rows), strict=True)]
     for row in rows:
         groups[row["group"]].append(row)
-    # With one response to each prompt, as in PPO, the entire iteration is shown as one group.
-    return [_group(rows)] if len(groups) == len(rows) else [_group(members) for members in groups.values()]
+    if len(groups) == len(rows):  # with one response to each prompt, as in PPO, each data set is shown as one group
+        groups.clear()
+        for row in rows:
+            groups[row.get("dataset")].append(row)
+    return [_group(members) for members in groups.values()]
 
 
 def _group(rows: list[dict[str, Json]]) -> Group:
@@ -101,6 +110,7 @@ def _group(rows: list[dict[str, Json]]) -> Group:
             row["trace"],
             [_passages(messages) for messages in row.get("earlier", ())],
             row.get("notes", {}).get("agent/error", ""),
+            str(row.get("dataset", "")),
         )
         for row in rows
     ]

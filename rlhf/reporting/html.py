@@ -1,5 +1,8 @@
-"""report.html: curves, samples and rollouts in one file that needs no network and runs no script."""
+"""report.html: curves, samples and rollouts in one file that needs no server and no network."""
 
+import base64
+import hashlib
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,15 +19,19 @@ from rlhf.types import Json, Metrics
 
 _PROMPTS, _EVALUATIONS = 12, 4
 _ROLLOUT_BYTES = 32 << 20  # of rollout logs, summed over all runs on the page
+_LIVE_ROLLOUT_BYTES = 8 << 20  # less, since the page is written and loaded again and again
+_SCRIPT = Path(__file__).with_name("report.js")
 HEADLINES = {
     "reward/mean": "Held-out reward",
     "eval/kl": "KL (nats)",
+    "eval/teacher_kl": "KL to the teacher (nats a token)",
     "eval/length": "Length (tokens)",
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
     "eval/kendall_tau": "Kendall's tau",
     "eval/longer_accuracy": "Pick-the-longer accuracy",
 }
+_APART = {"reward": "Held-out reward", "eval/loss": "Held-out loss", "eval/accuracy": "Held-out accuracy"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=jinja2.select_autoescape(["html.jinja"]),
@@ -40,28 +47,41 @@ def render(template: str, **values: object) -> str:
 
 def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
     metrics = comparable(metrics)
-    series = {label: [row[key] for row in metrics if key in row] for key, label in HEADLINES.items()}
+    labels = HEADLINES | {
+        key: f"{label}: {key.partition('/datasets/')[2]}"
+        for total, label in _APART.items()
+        for key in dict.fromkeys(key for row in metrics for key in row if key.startswith(f"{total}/datasets/"))
+    }
+    series = {label: [row[key] for row in metrics if key in row] for key, label in labels.items()}
     return [(eval_label(label, metrics), values[0], values[-1]) for label, values in series.items() if values]
 
 
-def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool = True) -> None:
+def write_report(folders: Sequence[RunFolder], path: Path, with_rollouts: bool = True, is_live: bool = False) -> None:
+    """A page that `is_live` reloads itself."""
     from rlhf.reporting.charts import charts  # matplotlib takes a second to import
 
     names = [folder.path.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
     metrics = {name: read_lines(folder.metrics) for name, folder in zip(names, folders, strict=True)}
+    budget = (_LIVE_ROLLOUT_BYTES if is_live else _ROLLOUT_BYTES) // len(folders)
     runs = [
         {
             "name": name,
             "headlines": first_and_last(metrics[name]),
             "alarms": _first_alarms(metrics[name]),
             "samples": _samples_by_evaluation(folder),
-            "rollouts": read_rollouts(folder.rollouts, _ROLLOUT_BYTES // len(folders)) if with_rollouts else Rollouts(),
+            "rollouts": read_rollouts(folder.rollouts, budget) if with_rollouts else Rollouts(),
             "config": folder.config.read_text("utf-8-sig", "replace") if folder.config.is_file() else "",
         }
         for name, folder in zip(names, folders, strict=True)
     ]
-    write_text(path, render("report.html.jinja", runs=runs, charts=list(charts(metrics))))
+    # The page allows only this script, so no text of a model's could run even if it escaped its element.
+    script = _SCRIPT.read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    written = time.strftime("%Y-%m-%d %H:%M:%S %Z") if is_live else None
+    page = render("report.html.jinja", runs=runs, charts=list(charts(metrics)), digest=digest, written=written)
+    before, end, after = page.rpartition("</body>")  # redaction could change the script, and so its hash
+    write_text(path, f"{before}<script>{script}</script>\n{end}{after}")
 
 
 def _first_alarms(metrics: list[Metrics]) -> dict[str, float]:

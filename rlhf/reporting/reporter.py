@@ -2,12 +2,14 @@
 
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from importlib import import_module
 
 from rlhf.config.schema import Config
-from rlhf.errors import FileError, brief, explain_file_errors, printable
+from rlhf.errors import FileError, InputError, brief, explain_file_errors, printable
 from rlhf.json_lines import append_lines, read_lines, truncate_lines
 from rlhf.redaction import redact
 from rlhf.reporting.console import IN_NOTEBOOK, console, print_table, unless_disk_is_full
@@ -22,6 +24,8 @@ from rlhf.types import Json, Metrics
 log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 5
+_REPORT_SECONDS = 10  # the least time between two reports
+_REPORT_SHARE = 0.02  # of the run's time, at most
 
 
 class Reporter:
@@ -31,6 +35,7 @@ class Reporter:
         self._trackers: list[Wandb | TensorBoard] = []
         self._rollouts = RolloutLog(self.folder)
         self._pending_writes: deque[Callable[[], None]] = deque()
+        self._next_report = 0.0
 
     @contextmanager
     def running(self, round_name: str, rounds: int, done: int) -> Iterator[None]:
@@ -53,11 +58,24 @@ class Reporter:
             with suppress(Exception) if failed else nullcontext():
                 self._write_report()
 
-    def _write_report(self) -> None:
+    def _refresh_report(self) -> None:
+        if time.monotonic() < self._next_report:
+            return
+        import_module("rlhf.reporting.charts")  # this is slow only once, so it is not counted
+        start = time.monotonic()
+        # The last report says what is wrong, and no failure of an earlier one should end the run.
+        with suppress(OSError, InputError):
+            if not self.folder.ledger.foreign(self.folder.report):
+                self._write_report(is_live=True)
+        now = time.monotonic()
+        self._next_report = now + max(_REPORT_SECONDS, (now - start) / _REPORT_SHARE)
+
+    def _write_report(self, is_live: bool = False) -> None:
         if self.folder.ledger.foreign(self.folder.report):
             log.warning("No run wrote %s, so it is kept. Write the report with `rlhf report`.", self.folder.report)
         else:
-            write_report([self.folder], self.folder.ledger.claim(self.folder.report), not self._rollouts.is_foreign)
+            path = self.folder.ledger.claim(self.folder.report)
+            write_report([self.folder], path, not self._rollouts.is_foreign, is_live)
 
     def record(self, position: dict[str, int], metrics: Metrics, samples: list[dict[str, Json]]) -> None:
         if not self.active or not metrics:
@@ -69,6 +87,7 @@ class Reporter:
         self._call_trackers(lambda tracker: tracker.record(position["step"], position | metrics, samples))
         with unless_disk_is_full():
             self._progress.update(position[self._progress.round_name], metrics, samples)
+        self._refresh_report()
 
     def record_rollouts(self, iteration: int, rows: Sequence[dict[str, Json]]) -> None:
         if self.active:

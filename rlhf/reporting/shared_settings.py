@@ -13,11 +13,11 @@ from rlhf.types import Json
 # Numbers, booleans and enums are always allowed. Of the keys that take free text, only these are.
 _TEXTS = re.compile(
     r"(sampling|evaluation)\.stop|model\.(revision|added_tokens|lora\.target_modules)|train\.best_by|hub\.repo"
-    r"|rewards\.(name|label|revision|judge_model|reference)|(rl\.ptx\.)?datasets\.(subset|split|revision|lang)"
+    r"|rewards\.(name|label|revision|judge_model|reference)|(rl\.ptx\.)?datasets\.(name|rewards|subset|split|revision|lang)"
 )
 _NAMES = re.compile(  # also allowed, but a local path is shortened to its last component
-    r"output_dir|model\.(name|tokenizer)|(rl\.ptx\.)?datasets\.path|rewards\.(function|model)|tools|environment"
-    r"|agent|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
+    r"output_dir|model\.(name|tokenizer|chat_template)|(rl\.ptx\.)?datasets\.path|rewards\.(function|model)"
+    r"|(datasets\.)?(tools|environment|agent)|sampling\.sampler|rl\.(advantage|loss|critic)|distill\.teacher"
 )
 
 
@@ -30,6 +30,8 @@ def is_hub_id(name: str) -> bool:
 
 
 def short_name(name: str) -> str:
+    if "://" in name:
+        return "a server"
     return name if is_hub_id(name) else Path(name).name
 
 

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -27,8 +27,9 @@ from rlhf.rollout.episode import Episode
 from rlhf.rollout.episode_runner import EpisodeRunner, roll_out
 from rlhf.rollout.executors import BackgroundExecutor, Work
 from rlhf.rollout.reference_answer import answer_ids
-from rlhf.rollout.references import Reference, ShardedReference
+from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.sampling import Response, Sampler, kept_states
+from rlhf.rollout.served.teacher import ServedTeacher
 from rlhf.rollout.transcript import Segment, Transcript
 from rlhf.types import Floats, Ints, Metrics, Prompt, Tokens
 from rlhf.worker import result_of
@@ -44,13 +45,14 @@ class Request(NamedTuple):
     prompt: Prompt
     generator: np.random.Generator
     group: int
+    prompt_index: int = 0
 
 
 @dataclass(frozen=True)
 class Pending(Generic[T]):
     """This rank's share of a batch. With `rl.staleness`, its results may still be on their way."""
 
-    groups: list[int]
+    requests: Sequence[Request]
     version: int  # of the weights that sample it
     seconds: Metrics
     results: futures.Future[list[T]]
@@ -73,6 +75,7 @@ class TokenStats(NamedTuple, Generic[T]):
     penalty: T
     kl: T
     reference_logprobs: T
+    teacher_kl: T
 
 
 @dataclass
@@ -89,6 +92,8 @@ class Collector:
     kl_distribution: Distribution | None = None  # if the KL is not measured under the sampler's
     interaction: EpisodeRunner | None = None
     executors: dict[str, BackgroundExecutor] = field(default_factory=dict)  # for `generate` and `score`
+    teacher: Reference | ServedTeacher | None = None
+    sums_teacher_kl: bool = False  # over the vocabulary, which has less noise than the sampled token's estimate
 
     def sample(self, policy: Policy, requests: Sequence[Request], version: int) -> Pending[Transcript]:
         """Samples from the weights that `policy` has now, even if that happens later in the background."""
@@ -98,6 +103,7 @@ class Collector:
         if executor and self.sampler.settings.server_weights == "nccl":  # these weights take effect at once
             executor.drain()
         needs_logits = bool(self.reference and (self.kl_distribution or self.sampler.settings.truncates))
+        needs_logits |= bool(self.teacher and self.sums_teacher_kl)
         self.sampler.keeps_states = policy.critic is not None or needs_logits
         with _timed(weight_seconds, "weights"):
             self.sampler.load_weights(policy.language_model, version)
@@ -116,7 +122,7 @@ class Collector:
                 seconds["tools"] = idle
             return transcripts
 
-        return Pending([each.group for each in requests], version, seconds, self._submit("generate", work))
+        return Pending(requests, version, seconds, self._submit("generate", work))
 
     def score(self, sampled: Pending[Transcript], trainer_state: TrainerState) -> Pending[tuple[Transcript, Score]]:
         def work(world: World, poll: Callable[[], None]) -> list[tuple[Transcript, Score]]:
@@ -131,7 +137,7 @@ class Collector:
                 self.interaction.release([sample.turns.environment for sample in samples if sample.turns])
             return list(zip(transcripts, scores, strict=True))
 
-        return Pending(sampled.groups, sampled.version, sampled.seconds, self._submit("score", work))
+        return Pending(sampled.requests, sampled.version, sampled.seconds, self._submit("score", work))
 
     def gather(self, policy: Policy, batch: Pending[tuple[Transcript, Score]], version: int) -> Rollouts:
         """Waits for the batch, adds values and the KL penalty, and gives every rank all the episodes."""
@@ -148,12 +154,13 @@ class Collector:
                 self.world.locally(lambda: self._logprobs_and_values(policy, segments, repeated, is_on_policy))
             )
         episodes = []
-        for (transcript, earned), group, answer in zip(scored, batch.groups, answers, strict=True):
+        for (transcript, earned), request, answer in zip(scored, batch.requests, answers, strict=True):
             own = list(itertools.islice(by_segment, len(transcript.segments)))
             stats = TokenStats(*(np.hstack(own) if own else np.empty((len(TokenStats._fields), 0))))
             episode = Episode(
                 segments=[segment.tokens for segment in transcript.segments],
-                group=group,
+                group=request.group,
+                prompt_index=request.prompt_index,
                 sample=transcript.sample,
                 score=earned,
                 versions=transcript.versions,
@@ -165,7 +172,7 @@ class Collector:
                 sampler_logprobs=None if is_on_policy else transcript.logprobs,
                 answer=answer,
             )
-            episodes.append(episode)
+            episodes.append(self._graded(episode, stats.teacher_kl) if self.teacher else episode)
         episodes = self.world.collect(episodes)
         return Rollouts(episodes, batch.seconds, len(episodes))
 
@@ -186,6 +193,14 @@ class Collector:
         (future := futures.Future[T]()).set_result(work(self.world, self.poll))
         return future
 
+    def _graded(self, episode: Episode, teacher_kl: Floats) -> Episode:
+        """An episode that no reward applies to scores minus its KL a token, by which it is ranked and reported."""
+        episode = replace(episode, teacher_kl=teacher_kl)
+        if episode.sample.failure or any(each.scores(episode.dataset) and not each.watched for each in self.rewards):
+            return episode
+        per_token = np.pad([-teacher_kl.mean()], (len(teacher_kl) - 1, 0))
+        return replace(episode, score=replace(episode.score, per_token=per_token, scored=True))
+
     def _answer(self, policy: Policy, transcript: Transcript) -> Ints:
         return answer_ids(transcript.sample.prompt.record, self.chat) if policy.has_value_head else _NO_ANSWER
 
@@ -194,8 +209,9 @@ class Collector:
         self, policy: Policy, segments: list[Segment], answers: list[Ints], is_on_policy: bool
     ) -> list[TokenStats[Floats]]:
         micro_batches = by_token_budget([len(segment.tokens) for segment in segments], self.token_budget)
+        frozen = [model for model in (self.reference, self.teacher) if model]
         # Each pass over sharded weights is a collective, so all ranks must make as many.
-        in_lockstep = gathers_weights(policy) or isinstance(self.reference, ShardedReference)
+        in_lockstep = gathers_weights(policy) or any(isinstance(each, ShardedReference) for each in frozen)
         dummy, on_device = [Tokens.of([0], [0])], list[tuple[Sequence[int], Tensor]]()
 
         def forward(indices: Sequence[int]) -> Tensor:
@@ -208,15 +224,19 @@ class Collector:
                 segments[index].tokens = tokens
             return torch.stack(stats)
 
-        with self.reference.in_use() if self.reference else nullcontext():
+        # The passes that only keep the ranks in step ask no server.
+        local = replace(self, reference=_if_local(self.reference), teacher=_if_local(self.teacher))
+        with ExitStack() as stack:
+            for model in frozen:
+                stack.enter_context(model.in_use())
             for _ in range(self.world.padding_passes(len(micro_batches)) if in_lockstep else 0):
-                self._forward(policy, dummy, [_NO_ANSWER], [])
+                local._forward(policy, dummy, [_NO_ANSWER], [])
             try:
                 for done in each_batch(forward, micro_batches, can_split=not in_lockstep):
                     on_device.append(done)
-            except ToolkitError:  # a served reference failed, and the other ranks still need this one's passes
+            except ToolkitError:  # a server failed, and the other ranks still need this one's passes
                 for _ in micro_batches[len(on_device) + 1 :] if in_lockstep else ():
-                    replace(self, reference=None)._forward(policy, dummy, [_NO_ANSWER], [])
+                    local._forward(policy, dummy, [_NO_ANSWER], [])
                 raise
         found = {}
         for indices, stacked in on_device:
@@ -236,7 +256,8 @@ class Collector:
         if turns:
             logprobs = to_device([p for turn in turns for p in turn.logprobs], self.world.device, torch.float32)
             hidden = kept_states(turns)
-            if hidden is None and (policy.critic is not None or (self.reference and truncates)):
+            needs_logits = (self.reference and truncates) or (self.teacher and self.sums_teacher_kl)
+            if hidden is None and (policy.critic is not None or needs_logits):
                 hidden = model(batch).hidden
         else:
             prediction = model(batch)
@@ -245,8 +266,19 @@ class Collector:
         penalty = kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
         values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
+        unrouted, teacher_kl = (
+            [replace(tokens, routes=None) for tokens in batch],
+            zeros,
+        )  # other models route themselves
+        if self.teacher and not isinstance(self.teacher, ServedTeacher):
+            teacher = self.teacher.predict(unrouted)
+            if self.sums_teacher_kl:
+                teacher_kl = exact_kl(model(batch, hidden), teacher, self.kl_distribution or distribution)
+            else:
+                teacher_kl = logprobs - teacher.logprobs(distribution)
+
         if self.reference:
-            reference = self.reference.predict([replace(tokens, routes=None) for tokens in batch])  # it routes itself
+            reference = self.reference.predict(unrouted)
             if self.kl_distribution:
                 penalty = kl = exact_kl(model(batch, hidden), reference, self.kl_distribution)
             elif not truncates:
@@ -259,7 +291,14 @@ class Collector:
                     penalty = kl = exact_kl(model(batch, hidden), reference, distribution)
                 if self.keeps_reference_logprobs:
                     reference_logprobs = reference.logprobs(distribution)
-        return TokenStats(logprobs, values, penalty, kl, reference_logprobs), batch
+        if isinstance(self.teacher, ServedTeacher):  # last, so that its failure leaves no pass half done
+            own = model(batch, hidden).logprobs(self.kl_distribution) if self.kl_distribution else logprobs
+            teacher_kl = own - self.teacher.logprobs(batch)
+        return TokenStats(logprobs, values, penalty, kl, reference_logprobs, teacher_kl), batch
+
+
+def _if_local(model: object) -> Reference | None:
+    return model if isinstance(model, LocalReference | ShardedReference) else None
 
 
 def _finite(transcripts: list[Transcript], idle_seconds: float) -> tuple[list[Transcript], float]:

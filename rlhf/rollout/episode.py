@@ -41,10 +41,14 @@ class Episode:
     returns: Floats = field(default_factory=_unset)  # the rewards still to come, after the KL penalty
     answer: Ints = field(default_factory=lambda: np.empty(0, int))  # ids that the critic sees, and the policy does not
     value_scale: ValueScale = field(default_factory=ValueScale)
+    reward_shift: float = 0.0  # this and the divisor are what `rl.scale_reward` applied
+    reward_divisor: float = 1.0
+    prompt_index: int = 0  # among the training prompts
+    teacher_kl: Floats | None = None  # the reverse KL to the teacher in nats, if there is a teacher
 
     @property
     def dataset(self) -> str:
-        return self.sample.prompt.record.dataset
+        return self.sample.dataset
 
     @property
     def messages(self) -> list[Message]:
@@ -58,6 +62,12 @@ class Episode:
         starts = np.cumsum([0, *map(len, self.segments)])
         targets = [segment.targets + int(start) for segment, start in zip(self.segments, starts, strict=False)]
         return Tokens(np.concatenate([segment.ids for segment in self.segments]), np.concatenate(targets))
+
+    @property
+    def scaled_scores(self) -> Floats:
+        scores = self.score.per_token.copy()
+        scores[-1:] -= self.reward_shift
+        return scores / self.reward_divisor
 
     @property
     def sampled_logprobs(self) -> Floats:
@@ -81,3 +91,10 @@ def by_group(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
     for episode in episodes:
         groups.setdefault(episode.group, []).append(episode)
     return groups
+
+
+def by_dataset(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    datasets: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        datasets.setdefault(episode.dataset, []).append(episode)
+    return datasets

@@ -1,7 +1,7 @@
 """The interface of what runs episodes of several turns: tools and an environment, or an agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rlhf.types import Json, Prompt
 
 class EpisodeRunner(ABC):
     rewards: Sequence[Reward] = ()  # those that it gives itself
-    code: Callable[..., Json] | None = None  # the user's code that gives them
+    code: Sequence[Callable[..., Json]] = ()  # the user's code that gives them
     keeps_environments = False  # a reward reads the instances, which must then not be reset until it has
 
     def __init__(self, config: Config, encoder: Encoder[Prompt], context: int | None) -> None:
@@ -41,9 +41,13 @@ class EpisodeRunner(ABC):
     ) -> tuple[list[Transcript], float]:
         """Returns the transcripts, and the seconds that the sampler spent idle."""
 
-    def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
+    def try_out(self, prompts: Sequence[Prompt]) -> Sequence[Turns | None]:
         """Checks what can be checked before any weights load. Returns a record of each prompt, for trial rewards."""
         return [Turns() for _ in prompts]
+
+    def keep_environments(self, is_read: Callable[[str], bool], datasets: Collection[str]) -> None:
+        """`is_read` says whether a reward reads the environments of one of the `datasets`."""
+        self.keeps_environments = any(map(is_read, datasets))
 
     def release(self, environments: list[object] | None = None) -> None:
         """Frees these instances, or all if None, for reuse after the rewards have read them."""

@@ -56,7 +56,7 @@ class Interaction(EpisodeRunner):
         )
         self._has_cut_prompts = False
         if self.environment:
-            self.code = self.environment.kind
+            self.code = [self.environment.kind]
             self.rewards = [Reward("environment", EnvironmentScorer())] if self.environment.gives_rewards else []
 
     def try_out(self, prompts: Sequence[Prompt]) -> list[Turns]:
@@ -142,8 +142,8 @@ class Interaction(EpisodeRunner):
                 self.parse = call_parser(self.chat, schemas)
         except LeftOut as cause:
             raise InputError(
-                f"{name} cannot use tools: {cause}. Give `model.tokenizer` a chat template with tools, and if need be "
-                "a `response_template`; docs/episodes.md shows how."
+                f"{name} cannot use tools: {cause}. Set `model.chat_template` to one with tools, and if need be give "
+                "the tokenizer a `response_template`; docs/episodes.md shows how."
             ) from None
 
 

@@ -25,7 +25,7 @@ from rlhf.models.structure import (
     text_config,
 )
 from rlhf.models.weights.storage import downcasts_embeddings, has_simple_tables
-from rlhf.models.weights.tuning import add_lora
+from rlhf.models.weights.tuning import add_lora, freeze
 from rlhf.types import Metrics
 
 
@@ -157,9 +157,10 @@ def _trainable(
     model: transformers.PreTrainedModel, layers: list[nn.Module], settings: Model, head: int, untied: int
 ) -> int:
     top, weights = settings.top_layers(len(layers)), [weight for layer in layers for weight in layer.parameters()]
-    if settings.lora and _stacked(model):  # peft chooses the experts' ranks by family
+    if settings.lora and (_stacked(model) or settings.lora.other_settings):  # peft chooses experts' ranks by family
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            add_lora(model.requires_grad_(False), settings.lora, settings)
+            freeze(model.requires_grad_(False), settings, has_new_tokens=False)
+            add_lora(model, settings.lora, settings)
         return model.num_parameters(only_trainable=True)
     if settings.lora:
         adapters = settings.lora.r * sum(sum(weight.shape) for weight in weights if weight.ndim == 2)

@@ -19,6 +19,15 @@ TROUBLES = {
 }
 SPARSE = {"function": "reward_models.rules:regex", "args": {"pattern": "e"}}  # so that some groups score alike
 GAME = {"environment": f"{kit.ROOT}/tests/sample_environments.py:Uneven", "rewards": [], "sampling__max_turns": 4}
+MIXTURE = {
+    "datasets": [
+        {"path": "builtin:review_openers", "name": "few", "size": 3, "weight": 2, "rewards": ["regex"]},
+        {"path": "builtin:additions", "size": 3, "rewards": ["letters"]},
+    ],
+    "rewards": [SPARSE, kit.reward("letters", run_on="main")],
+    "rl__curriculum": True,
+    "length": 3,
+}
 VARIANTS = {
     "lora": ("rl", {"model__lora": {}, "memory__gradient_checkpointing": True}, ["zero2_offload", "zero3"]),
     "ptx": ("rl", {"rl__ptx__datasets": ["builtin:review_openers"]}, ["ddp", "zero2_offload"]),
@@ -39,6 +48,13 @@ VARIANTS = {
     "rm": ("rm", {}, ["zero2_offload", "zero3"]),
     "dpo": ("dpo", {}, ["zero2_offload", "zero3"]),
     "distill": ("distill", {}, ["zero2_offload", "zero3"]),
+    **{
+        name: ("dpo", {"dpo__loss": name}, ["zero2_offload", "zero3", "fsdp2"])
+        for name in ("ipo", "simpo", "orpo", "kto")
+    },
+    "on_policy": ("distill", {"distill__on_policy": True, "rewards": []}, ["zero2_offload", "zero3", "fsdp2"]),
+    "teacher": ("distill", {"distill__on_policy": True, "rewards": [SPARSE]}, ["zero2_offload", "zero3"]),
+    "mixture": ("rl", MIXTURE, ["zero2_offload", "zero3"]),
 }
 
 
@@ -70,6 +86,9 @@ QUICK = {
     "sft": ["zero2_offload", "pipeline"],
     "rm": ["zero2_offload"],
     "dpo": ["zero3"],
+    "kto": ["zero3"],
+    "on_policy": ["zero3"],
+    "mixture": ["zero2_offload"],
 }
 
 
@@ -78,7 +97,7 @@ QUICK = {
 )
 def test_every_method_gives_one_processs_update(on_two_ranks, job, alone, name, engines):
     trainer, overrides, _ = VARIANTS[name]
-    overrides = overrides | {"length": 1 if trainer == "rl" else 4}
+    overrides = {"length": 1 if trainer == "rl" else 4} | overrides
     chunk_tokens = {"zero3": 3}  # which gathers the head at each call, so the ranks must make as many
     on_two_ranks(*(job(e, e, trainer, chunk_tokens=chunk_tokens.get(e), **overrides) for e in engines))
     alone("one", trainer, **overrides)

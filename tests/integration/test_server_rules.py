@@ -13,7 +13,8 @@ import torch
 from vllm_servers import StandIn
 
 import rlhf
-from rlhf.config.schema import Lora, Model
+from rlhf.config.lora import Lora
+from rlhf.config.schema import Model
 from rlhf.jobs.trainers.servers import Servers
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import describe

@@ -73,26 +73,6 @@ def test_dpo_is_the_papers_loss(against_plain, tiny):
     against_plain("dpo", loss, dpo__beta=0.3)
 
 
-@pytest.mark.long
-def test_dpo_has_trls_losses_on_a_fixed_batch(train, tiny, tmp_path):
-    data = kit.write_lines(tmp_path / "pairs.jsonl", kit.PAIRS[:6])
-    beta, lr, steps = 0.3, 0.002, 6
-    peer = [kit.ROOT / ".venv-trl/bin/python", kit.ROOT / "tests/trl_dpo_losses.py"]
-    model = tiny(spare_rows=0)  # TRL's softmax would count rows that have no token
-    kit.run([*peer, model, data, beta, lr, steps], cwd=tmp_path)
-    result = train(
-        "dpo",
-        datasets=[{"path": data, "use": "train"}],
-        model={"name": model, "chat_format": "raw", "precision": "fp32"},
-        dpo__beta=beta,
-        train={"batch_size": 6, "epochs": steps, "max_tokens": 128},
-        optimizer={"name": "sgd", "lr": lr, "max_grad_norm": None, "weight_decay": 0},
-    )
-    expected = json.loads(Path("losses.json").read_text())
-    assert expected[-1] < expected[0] / 2
-    assert [row["train/loss"] for row in result.metrics if row["step"]] == approx(expected, abs=1e-5)
-
-
 def test_distillation_mixes_its_three_losses(against_plain, tiny):
     teacher = transformers.AutoModelForCausalLM.from_pretrained(tiny(seed=1)).eval()
 

@@ -1,11 +1,12 @@
 """From scores to rewards to advantages. An unscored episode is part of no mean, and its own advantage is not used."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from rlhf.algorithms.rl.controls import Scale
 from rlhf.algorithms.rl.critic import bootstrapped_share, discounted_sums, penalized_rewards
 from rlhf.config.schema import RL
 from rlhf.rollout.episode import Episode, by_group
@@ -14,11 +15,12 @@ from rlhf.types import Floats, Ints
 _SHORT_LAM = 0.8
 
 
-def with_rewards(episodes: Sequence[Episode], settings: RL, divisor: float) -> list[Episode]:
+def with_rewards(episodes: Sequence[Episode], settings: RL, scales: Mapping[str, Scale]) -> list[Episode]:
     """Scales and clips each score, and subtracts `rl.no_eos_penalty` from a response that was cut."""
-    limit = settings.clip_reward or np.inf
-    episodes = [replace(e, rewards=(e.score.per_token / divisor).clip(-limit, limit)) for e in episodes]
+    limit, episodes = settings.clip_reward or np.inf, [replace(episode) for episode in episodes]
     for episode in episodes:  # one whose agent failed may have no tokens
+        episode.reward_shift, episode.reward_divisor, _ = scales[episode.dataset]
+        episode.rewards = episode.scaled_scores.clip(-limit, limit)
         episode.rewards[-1:] -= 0.0 if episode.sample.finished else settings.no_eos_penalty
     for group in by_group(episodes).values():
         # A user's advantage function may not look for unscored episodes. Their group's mean disturbs it least.
@@ -78,6 +80,16 @@ def from_group_mean(episodes: Sequence[Episode], settings: RL) -> Floats:
 def from_returns(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
     """REINFORCE++ (Hu et al. 2025): the return from each token on, whitened over the iteration."""
     return whiten([episode.returns for episode in episodes], _scored(episodes))
+
+
+def from_nothing(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
+    """On-policy distillation. No reward counts, so only `with_teacher` and any KL penalty give an advantage."""
+    return [-settings.kl_coef * episode.penalty for episode in episodes]
+
+
+def with_teacher(episodes: Sequence[Episode], coef: float) -> list[Episode]:
+    """A token gains what the teacher finds it likelier than the student does. That descends the reverse KL there."""
+    return [e if e.teacher_kl is None else replace(e, advantages=e.advantages - coef * e.teacher_kl) for e in episodes]
 
 
 def episode_gae(episode: Episode, settings: RL, lam: float) -> Floats:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,10 +35,40 @@ class Moments:
         return Moments(count, self.mean + shift * len(scores) / count, squares)
 
 
+class Spread(NamedTuple):
+    """What a run knows of its scores, or of one data set's."""
+
+    moments: Moments = Moments()
+    first_std: float | None = None  # of the scores up to the first iteration in which they differed
+
+    def including(self, scores: Sequence[float]) -> "Spread":
+        if not scores:
+            return self
+        moments = self.moments.including(scores)
+        return Spread(moments, self.first_std or (moments.std if max(scores) > min(scores) else None))
+
+
+class Scale(NamedTuple):
+    """A reward is its score less `shift`, over `divisor`."""
+
+    shift: float
+    divisor: float
+    std: float  # of the rewards that result
+
+
 def reward_divisor(settings: RL, moments: Moments, first_std: float | None) -> float:
     """What `rl.scale_reward` divides by. A constant reward has no scale, and dividing by its rounding would be huge."""
     std = {"running": moments.std, "fixed": settings.reward_std or first_std or 0.0}.get(settings.scale_reward, 1.0)
     return std if std > 1e-6 * max(1.0, abs(moments.mean)) else 1.0
+
+
+def reward_scale(settings: RL, spread: Spread, is_one_of_several: bool) -> Scale:
+    """Without groups, a batch has one baseline, so data sets with different rewards must also be centred."""
+    divisor = reward_divisor(settings, *spread)
+    # Under a discount, a shift would favour long or short responses.
+    centres = is_one_of_several and settings.scale_reward != "none" and settings.gamma == 1
+    shift = spread.moments.mean if centres and not settings.objective.uses_groups else 0.0
+    return Scale(shift, divisor, spread.moments.std / divisor)
 
 
 def settings_with_kl(settings: RL, kl_coef: float) -> RL:

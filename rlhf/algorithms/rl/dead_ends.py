@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from reward_models.contract import Sample
 from rlhf.config.schema import Config
 from rlhf.errors import BadSettings, RunError, excerpt
-from rlhf.rollout.episode import Episode
+from rlhf.rollout.episode import Episode, by_dataset
 
 log = logging.getLogger(__name__)
 
 _ENOUGH_EPISODES, _ENOUGH_ITERATIONS = 32, 3  # a small batch may be bad by chance
-_ENOUGH_HELD_OUT = 8
+_ENOUGH_HELD_OUT, _ENOUGH_OF_ONE_DATASET = 8, 128
 _ENOUGH_CALLS, _ENOUGH_CALLS_AT_THE_END = 16, 2
 _FAILED = "The agent failed in %d of the last %d rollouts, most often since %s."
 
@@ -24,6 +24,7 @@ class DeadEnds:
         self.config = config
         self._recent: deque[Counter[str]] = deque(maxlen=_ENOUGH_ITERATIONS)
         self._failures = Counter[str]()  # per tool, since the last iteration in which it worked
+        self._unscored = Counter[str]()  # per data set, since its last score
         self._has_worked: set[str] = set()
         self._cause = ""  # of the agent's latest failures
 
@@ -31,6 +32,19 @@ class DeadEnds:
         """Every rank has the same episodes, so either all of them raise or none does."""
         self._check_tools(episodes, is_last)
         self._check_some_train(episodes, is_last)
+        self._check_each_dataset(episodes)
+
+    def _check_each_dataset(self, episodes: Sequence[Episode]) -> None:
+        """The other data sets may hide one that has stopped training."""
+        for name, own in by_dataset(episodes).items():
+            self._unscored[name] = 0 if any(e.score.scored for e in own) else self._unscored[name] + len(own)
+            if self._unscored[name] >= _ENOUGH_OF_ONE_DATASET:
+                failure = _commonest([episode.sample.failure for episode in own if episode.sample.failure])
+                cause = f"its agent failed, since {failure}" if failure else "every reward gave None or a judge failed"
+                raise BadSettings.everywhere(
+                    f"None of the last {self._unscored[name]} responses of the data set `{name}` was scored: {cause}. "
+                    f"Fix that, or give it its own `rewards`. One of them: {own[0].sample}."
+                )
 
     def _check_some_train(self, episodes: Sequence[Episode], is_last: bool) -> None:
         unscored = [episode for episode in episodes if not episode.score.scored]

@@ -1,5 +1,6 @@
 """Evaluates a policy on held-out prompts: its metrics, the watched rewards' alarms, and the best checkpoint's score."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,16 +13,20 @@ from reward_models.reward_set import score
 from rlhf.algorithms.rl.dead_ends import AgentFailures, check_most_finish
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_optimised
-from rlhf.algorithms.rl.summaries import Summary, summarize
+from rlhf.algorithms.rl.summaries import Summary, dataset_metrics, summarize
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector, Request
-from rlhf.rollout.episode import Episode
+from rlhf.rollout.episode import Episode, by_dataset
 from rlhf.types import Evaluation, Metrics, Prompt
 
 EVAL_PROMPTS = 64
 _KEPT_SAMPLES = 16
+
+
+def default_eval_size(datasets: int) -> int:
+    return EVAL_PROMPTS * max(2, datasets) // 2
 
 
 class KeptSample(NamedTuple):
@@ -40,6 +45,9 @@ class Evaluator:
     collector: Collector  # it has the watched rewards too, and the evaluation's sampler
     metric_fn: Callable[[Sequence[Sample]], Metrics] | None
     stops_at_cuts: bool  # the run stops if most of its first evaluation is cut
+    shows_datasets: bool = False
+    has_own_scales: bool = False  # the data sets have different rewards
+    ranges: dict[str, float] = field(default_factory=dict)  # of each data set's scores, in its first evaluation
     peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
     kept_samples: list[KeptSample] = field(default_factory=list)
 
@@ -57,15 +65,17 @@ class Evaluator:
             check_most_finish(samples, self.config.sampling.max_new_tokens)
         health.check_kl(episodes, as_trained=self.config.eval_sampling == self.config.sampling)
         metrics = _metrics(summarize(episodes, has_reference=bool(self.collector.reference)))
+        if self.shows_datasets:
+            metrics |= dataset_metrics(episodes, is_evaluation=True)
         if metric_fn := self.metric_fn:
             metrics |= self.collector.world.on_main(lambda: metric_fn(samples))
         metrics |= self._alarms(episodes, iteration, health)
-        kept = [episode for episode in episodes[:_KEPT_SAMPLES] if not episode.sample.turns]
+        kept = itertools.takewhile(lambda episode: not episode.sample.turns, episodes[:_KEPT_SAMPLES])
         self.kept_samples = [
             KeptSample(e.sample.output, e.sample.output_ids, e.sample.finished, e.score.value) for e in kept
         ]
 
-        scores = [episode.score.value for episode in episodes]
+        scores = self._comparable_scores(episodes)
         if best_by := self.config.train.best_by:
             scores = _signed_scores(episodes, next(each for each in self.collector.rewards if each.name == best_by))
             health.warn_of_no_score(all(each is None for each in scores), best_by)
@@ -86,10 +96,17 @@ class Evaluator:
         varies = len(set(then[~np.isnan(then)])) > 1  # many rewards agree where all the scores are 0
         return len(now) == len(then) and varies and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
 
+    def _comparable_scores(self, episodes: list[Episode]) -> list[float | None]:
+        """Divides different rewards by their ranges, so that the largest does not pick the best checkpoint alone."""
+        for name, own in by_dataset(episodes).items() if self.has_own_scales else ():
+            if scores := [episode.score.total for episode in own if episode.score.scored]:
+                self.ranges.setdefault(name, max(scores) - min(scores) or abs(scores[0]) or 1.0)
+        return [e.score.value and e.score.total / self.ranges.get(e.dataset, 1.0) for e in episodes]
+
     def _alarms(self, episodes: list[Episode], iteration: int, health: Health) -> Metrics:
         metrics = {}
         for reward in (reward for reward in self.collector.rewards if reward.watched):
-            now = Reading(iteration, [episode.score.value for episode in episodes], _signed_scores(episodes, reward))
+            now = Reading(iteration, self._comparable_scores(episodes), _signed_scores(episodes, reward))
             peak = Reading(*self.peaks.get(reward.name, now))
             alarm = is_over_optimised(peak, now)
             health.warn_of_over_optimisation(alarm, reward.name, peak, now)
@@ -101,6 +118,7 @@ def _metrics(summary: Summary) -> Metrics:
     found = {
         "unscored": summary.unscored or None,
         "kl": summary.kl,
+        "teacher_kl": summary.teacher_kl,
         "length": summary.length,
         "finished": summary.finished,
         **{key: summary.turns.get(key) for key in ("episodes/turns", "tools/calls")},

@@ -76,7 +76,7 @@ class Health:
         mean = summary.scores.get("mean", 0)
         self._warn(
             "constant",
-            summary.scores.get("std", 1) <= 1e-9 * max(1, abs(mean)),
+            summary.scores.get("std", 1) <= 1e-9 * max(1, abs(mean)) and not self.collector.teacher,
             f"Every rollout got the same reward ({mean:g}), so the policy has nothing to learn from.",
         )
         self._warn(
@@ -94,7 +94,11 @@ class Health:
 
     def _warn_of_cuts(self, summary: Summary) -> None:
         config = self.config
-        limits = ["max_new_tokens", "max_episode_tokens", *([] if config.environment else ["max_turns"])]
+        limits = [
+            "max_new_tokens",
+            "max_episode_tokens",
+            *([] if config.for_episodes("environment") else ["max_turns"]),
+        ]
         key = max(limits, key=lambda key: summary.turns.get(f"episodes/ended/{key}", 0))
         value = f" ({limit})" if (limit := getattr(config.sampling, key)) else ""
         masked = ", and `rl.mask_truncated` keeps those from being trained on" if config.rl.mask_truncated else ""

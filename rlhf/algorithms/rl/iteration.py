@@ -1,19 +1,22 @@
 """One iteration of RL. Start reading at `OnPolicy.run_round`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from reward_models.contract import Score, TrainerState
 from rlhf.algorithms.base import Algorithm, InferenceContext, RoundResult, Step
-from rlhf.algorithms.rl.advantages import with_advantages, with_rewards
-from rlhf.algorithms.rl.controls import Moments, adapted_kl_coef, reward_divisor, settings_with_kl
+from rlhf.algorithms.rl.advantages import with_advantages, with_rewards, with_teacher
+from rlhf.algorithms.rl.controls import Moments, Scale, Spread, adapted_kl_coef, reward_scale, settings_with_kl
 from rlhf.algorithms.rl.critic import with_returns, with_scaled_values
+from rlhf.algorithms.rl.curriculum import Curriculum
 from rlhf.algorithms.rl.evaluation import Evaluator
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.learning_signal import has_signal, uniform_groups
 from rlhf.algorithms.rl.objective_functions import advantage_function
 from rlhf.algorithms.rl.summaries import (
     advantage_metrics,
+    dataset_metrics,
     episode_rows,
     off_policy_metrics,
     rollout_metrics,
@@ -22,11 +25,12 @@ from rlhf.algorithms.rl.summaries import (
 )
 from rlhf.algorithms.rl.update import Update
 from rlhf.config.schema import Config
-from rlhf.data.corpus import Examples
+from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector, Pending, Request, Rollouts
-from rlhf.rollout.episode import by_group
+from rlhf.rollout.episode import Episode, by_dataset, by_group
+from rlhf.rollout.served.teacher import ServedTeacher
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Evaluation, Json, Prompt
 
@@ -42,6 +46,8 @@ class State:
     moments: Moments = field(default_factory=Moments)  # of the scores so far, without resampled ones
     first_std: float | None = None  # of the scores up to the first iteration in which they differed
     has_had_signal: bool = False
+    datasets: dict[str, Spread] = field(default_factory=dict)  # of each data set's scores so far
+    curriculum: Curriculum = field(default_factory=Curriculum)
 
 
 class OnPolicy(Algorithm):
@@ -76,17 +82,18 @@ class OnPolicy(Algorithm):
             first_draw = collector.gather(policy, in_flight.pop(0), version=index)
             summary = summarize(first_draw.episodes, has_reference=bool(collector.reference))
             self.health.check_kl(first_draw.episodes)
-            state, rollouts = self._resample(_after_scoring(state, first_draw), first_draw, policy, seeds, progress)
+            state, rollouts = self._resample(
+                self._after_scoring(state, first_draw), first_draw, policy, seeds, progress
+            )
             self.health.observe(rollouts.episodes, summary, is_last=index + 1 == self.rounds)
 
             # Advantages. PPO's function is `advantages.from_critic`, which subtracts the KL penalty and runs GAE.
-            divisor = reward_divisor(settings, state.moments, state.first_std)
-            kl_settings = settings_with_kl(settings, state.kl_coef)
-            episodes = with_returns(with_rewards(rollouts.episodes, settings, divisor), kl_settings)
+            scales, kl_settings = self._scales(state, rollouts.episodes), settings_with_kl(settings, state.kl_coef)
+            episodes = with_returns(with_rewards(rollouts.episodes, settings, scales), kl_settings)
             if policy.has_value_head:
-                episodes = with_scaled_values(episodes, settings, state.moments.std / divisor)
-            episodes = with_advantages(episodes, self.advantage, kl_settings)
-            learns = state.has_had_signal or has_signal(episodes, settings, state.moments)
+                episodes = with_scaled_values(episodes, settings, max(scale.std for scale in scales.values()))
+            episodes = with_teacher(with_advantages(episodes, self.advantage, kl_settings), self.config.distill.coef)
+            learns = state.has_had_signal or has_signal(episodes, settings, self._moments(state))
             batches = self.update.batches(episodes, policy, index, seeds, learns)
 
         # Steps. Each one's loss is `Update.loss`. None is taken until some rewards have differed, as `learns` says.
@@ -96,13 +103,17 @@ class OnPolicy(Algorithm):
         # Metrics, and the state for the next iteration.
         metrics = update_metrics(results, settings, is_idle=not any(batches))
         metrics |= rollout_metrics(summary, rollouts, state.moments, state.kl_coef, settings)
-        metrics |= advantage_metrics(episodes, kl_settings, divisor)
+        metrics |= advantage_metrics(episodes, kl_settings)
+        if self.prompts.shows_datasets:
+            metrics |= dataset_metrics(first_draw.episodes)
+        if settings.curriculum:
+            metrics |= state.curriculum.metrics(len(self.prompts))
         if settings.staleness or collector.sampler.is_remote:
             metrics |= off_policy_metrics(episodes, index, settings.importance_cap)
         coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
         self.state = replace(state, kl_coef=coef, weights_version=index + 1, has_had_signal=learns)
         self._in_flight = in_flight
-        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat, divisor))
+        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat))
 
     def _draw(self, state: State, offset: int, seeds: Seeds) -> tuple[State, list[Request]]:
         """The prompts of the iteration that comes `offset` after this one. After a resume, they are drawn already."""
@@ -110,7 +121,7 @@ class OnPolicy(Algorithm):
         count, iteration = settings.rollouts // settings.responses_per_prompt, state.weights_version + offset
         fresh = range(state.prompts_drawn, state.prompts_drawn + max(0, (offset + 1) * count - len(state.ahead)))
         state = replace(state, prompts_drawn=fresh.stop, ahead=(*state.ahead, *fresh))
-        return state, self._requests(dict(enumerate(state.ahead[offset * count :][:count])), iteration, 0, seeds)
+        return self._requests(state, dict(enumerate(state.ahead[offset * count :][:count])), iteration, 0, seeds)
 
     def _resample(
         self, state: State, rollouts: Rollouts, policy: Policy, seeds: Seeds, progress: TrainerState
@@ -121,8 +132,9 @@ class OnPolicy(Algorithm):
                 break
             positions = {group: state.prompts_drawn + offset for offset, group in enumerate(uniform)}
             state = replace(state, prompts_drawn=state.prompts_drawn + len(uniform))
-            requests = self._requests(positions, state.weights_version, rollouts.sampled, seeds)
+            state, requests = self._requests(state, positions, state.weights_version, rollouts.sampled, seeds)
             fresh = self.collector.collect(policy, requests, state.weights_version, progress)
+            state = self._remembering(state, fresh.episodes)
             groups = by_group(rollouts.episodes) | by_group(fresh.episodes)
             seconds = {phase: spent + fresh.seconds.get(phase, 0.0) for phase, spent in rollouts.seconds.items()}
             rollouts = Rollouts(
@@ -130,14 +142,43 @@ class OnPolicy(Algorithm):
             )
         return state, rollouts
 
-    def _requests(self, positions: dict[int, int], iteration: int, first: int, seeds: Seeds) -> list[Request]:
+    def _requests(
+        self, state: State, positions: dict[int, int], iteration: int, first: int, seeds: Seeds
+    ) -> tuple[State, list[Request]]:
         """`positions` holds each group's position in the data order. The rollouts are numbered from `first`."""
+        curriculum, indices = state.curriculum.draw(self.prompts, list(positions.values()), seeds)
         requests: list[Request] = []
-        for group, position in positions.items():
-            (prompt,) = self.prompts.take(seeds.draw("prompts", len(self.prompts), position, 1))
+        for group, index, prompt in zip(positions, indices, self.prompts.take(indices), strict=True):
             for _ in range(self.config.rl.responses_per_prompt):
-                requests.append(Request(prompt, seeds.generator("rollout", iteration, first + len(requests)), group))
-        return requests
+                generator = seeds.generator("rollout", iteration, first + len(requests))
+                requests.append(Request(prompt, generator, group, index))
+        return replace(state, curriculum=curriculum), requests
+
+    def _after_scoring(self, state: State, rollouts: Rollouts) -> State:
+        """Marks the batch's prompts as used, and adds its scores to the running mean and deviation."""
+        moments, first_std = Spread(state.moments, state.first_std).including(_scores(rollouts.episodes))
+        ahead = state.ahead[len(by_group(rollouts.episodes)) :]
+        return self._remembering(replace(state, ahead=ahead, moments=moments, first_std=first_std), rollouts.episodes)
+
+    def _remembering(self, state: State, episodes: Sequence[Episode]) -> State:
+        """Adds the scores to those of their data sets, and of their prompts."""
+        datasets = state.datasets | {
+            name: state.datasets.get(name, Spread()).including(_scores(own))
+            for name, own in by_dataset(episodes).items()
+        }
+        if not self.config.rl.curriculum:
+            return replace(state, datasets=datasets)
+        stds = {name: spread.moments.std for name, spread in datasets.items()}
+        return replace(state, datasets=datasets, curriculum=state.curriculum.including(episodes, stds))
+
+    def _scales(self, state: State, episodes: Sequence[Episode]) -> dict[str, Scale]:
+        """Data sets that are scored alike share the run's scale."""
+        shared, apart = Spread(state.moments, state.first_std), self.evaluator.has_own_scales
+        spreads = {name: state.datasets[name] if apart else shared for name in by_dataset(episodes)}
+        return {name: reward_scale(self.config.rl, spread, apart) for name, spread in spreads.items()}
+
+    def _moments(self, state: State) -> list[Moments]:
+        return [own.moments for own in state.datasets.values()] if self.evaluator.has_own_scales else [state.moments]
 
     def _progress(self, state: State) -> TrainerState:
         """How far the run is, for rewards that ask."""
@@ -163,20 +204,32 @@ class OnPolicy(Algorithm):
         self.update.token_budget = tokens
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
-        self.evaluator.peaks = {}
+        self.evaluator.peaks, self.evaluator.ranges = {}, {}
         if rewards_changed:
-            self.state = replace(self.state, moments=Moments(), first_std=None)
+            self.state = replace(self.state, moments=Moments(), first_std=None, datasets={})
+            self.state.curriculum = Curriculum(skipped=self.state.curriculum.skipped)
 
     def state_dict(self) -> dict[str, Json]:
-        observers = {"peaks": dict(self.evaluator.peaks), "evaluated": self.evaluator.kept_samples}
-        return asdict(self.state) | observers | {"first_variety": self.health.first_variety}
+        observers: dict[str, Json] = {"peaks": dict(self.evaluator.peaks), "evaluated": self.evaluator.kept_samples}
+        observers |= {"first_variety": self.health.first_variety, "ranges": dict(self.evaluator.ranges)}
+        own = asdict(replace(self.state, curriculum=Curriculum()))  # a deep copy of its tables would be slow
+        return own | {"curriculum": self.state.curriculum.as_json()} | observers
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         self._drop_work(seconds=None)
         state = {"has_had_signal": True} | state  # release 0.1 does not store it
         self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
         self.health.restart(state.pop("first_variety", None))
-        self.state = replace(State(**state), moments=Moments(**state["moments"]), ahead=tuple(state.get("ahead", ())))
+        self.evaluator.ranges = dict(state.pop("ranges", {}))
+        self.state = replace(
+            State(**state),
+            moments=Moments(**state["moments"]),
+            ahead=tuple(state.get("ahead", ())),
+            datasets={name: Spread(Moments(**own), std) for name, (own, std) in state.get("datasets", {}).items()},
+            curriculum=Curriculum.from_json(state.get("curriculum", {})),
+        )
+        if not self.config.rl.curriculum:
+            self.state.curriculum = Curriculum(skipped=self.state.curriculum.skipped)
         if not self.config.rl.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.config.rl.kl_coef  # a fixed coefficient is a setting, not state
 
@@ -184,6 +237,8 @@ class OnPolicy(Algorithm):
         self._drop_work(seconds=5)
         if self.collector.interaction:
             self.collector.interaction.close()
+        if isinstance(self.collector.teacher, ServedTeacher):
+            self.collector.teacher.close()
 
     def _drop_work(self, seconds: float | None) -> None:
         self._in_flight = []
@@ -191,10 +246,5 @@ class OnPolicy(Algorithm):
         self.collector.sampler.close()
 
 
-def _after_scoring(state: State, rollouts: Rollouts) -> State:
-    """Marks the batch's prompts as used, and adds its scores to the running mean and deviation."""
-    state = replace(state, ahead=state.ahead[len(by_group(rollouts.episodes)) :])
-    if scores := [episode.score.total for episode in rollouts.episodes if episode.score.scored]:
-        state.moments = state.moments.including(scores)
-        state.first_std = state.first_std or (state.moments.std if max(scores) > min(scores) else None)
-    return state
+def _scores(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.score.total for episode in episodes if episode.score.scored]

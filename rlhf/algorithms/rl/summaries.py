@@ -15,7 +15,7 @@ from rlhf.algorithms.rl.traces import trace
 from rlhf.config.schema import RL
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.rollout.collector import Rollouts
-from rlhf.rollout.episode import Episode, by_group
+from rlhf.rollout.episode import Episode, by_dataset, by_group
 from rlhf.rollout.running_episode import ENDINGS
 from rlhf.rollout.tools import FAULTS
 from rlhf.types import Json, Metrics
@@ -29,6 +29,7 @@ class Summary:
     turns: Metrics
     scored: int
     kl: float | None  # in nats a response; None without a reference
+    teacher_kl: float | None  # in nats a token; None without a teacher
     entropy: float
     length: float
     finished: float
@@ -42,11 +43,13 @@ def summarize(episodes: Sequence[Episode], has_reference: bool) -> Summary:
     scored = [episode for episode in episodes if episode.score.scored]
     counted = scored or episodes
     logprobs = np.concatenate([episode.logprobs for episode in counted])
+    to_teacher = np.concatenate([[], *(e.teacher_kl for e in episodes if e.teacher_kl is not None)])
     return Summary(
         scores=score_means([episode.score for episode in episodes]),
         turns=turn_metrics([episode.sample for episode in episodes]),
         scored=len(scored),
         kl=float(np.mean([episode.kl.sum() for episode in counted])) if has_reference else None,
+        teacher_kl=float(to_teacher.mean()) if len(to_teacher) else None,
         entropy=float(-logprobs.mean()) if len(logprobs) else 0.0,
         length=float(np.mean([len(episode.logprobs) for episode in counted])),
         finished=float(np.mean([episode.sample.finished for episode in episodes])),
@@ -104,16 +107,33 @@ def rollout_metrics(summary: Summary, rollouts: Rollouts, moments: Moments, kl_c
     }
     if settings.objective.uses_groups:
         metrics["rollout/uniform_groups"] = summary.uniform_groups
+    if summary.teacher_kl is not None:
+        metrics["rollout/teacher_kl"] = summary.teacher_kl
     if settings.resample:
         metrics["rollout/sampled"] = rollouts.sampled
     return metrics
 
 
-def advantage_metrics(episodes: Sequence[Episode], settings: RL, divisor: float) -> Metrics:
+def dataset_metrics(episodes: Sequence[Episode], is_evaluation: bool = False) -> Metrics:
+    """Each data set's mean reward and length, and in training its share of the rollouts."""
+    metrics, (reward, kind) = Metrics(), ("reward", "eval") if is_evaluation else ("rollout_scores", "rollout")
+    for name, own in by_dataset(episodes).items():
+        summary = summarize(own, has_reference=False)
+        found = {
+            reward: summary.scores.get("mean"),
+            f"{kind}/length": summary.length,
+            f"{kind}/teacher_kl": summary.teacher_kl,
+            f"{kind}/share": None if is_evaluation else len(own) / len(episodes),
+        }
+        metrics |= {f"{key}/datasets/{name}": value for key, value in found.items() if value is not None}
+    return metrics
+
+
+def advantage_metrics(episodes: Sequence[Episode], settings: RL) -> Metrics:
     """How often the reward's clip applied, and how good the critic is."""
     metrics, scored = {}, [episode for episode in episodes if episode.score.scored]
     if limit := settings.clip_reward:
-        clipped = [np.abs(episode.score.per_token).max() > limit * divisor for episode in scored]
+        clipped = [np.abs(episode.scaled_scores).max() > limit for episode in scored]
         metrics["rollout/saturated"] = float(np.mean(clipped or [0]))
     if settings.objective.uses_critic and scored:
         metrics["critic/explained_variance"] = explained_variance(scored)
@@ -136,7 +156,7 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     return {key: float(value) for key, value in metrics.items()}
 
 
-def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat, divisor: float) -> list[dict[str, Json]]:
+def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) -> list[dict[str, Json]]:
     """The lines for rollouts.jsonl. With a critic, the two best and the two worst of them have a trace."""
     groups = {episode.group for episode in episodes[: settings.logged_rollouts]}
     logged = [episode for episode in episodes if episode.group in groups]
@@ -145,6 +165,7 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat, di
     return [
         {
             "group": episode.group,
+            "dataset": episode.sample.dataset,
             "messages": replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages,
             "reward": episode.score.value,
             "parts": episode.score.parts,
@@ -152,7 +173,11 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat, di
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
             **({"earlier": turns.earlier} if (turns := episode.sample.turns) and turns.earlier else {}),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
-            **({"trace": trace(episode, chat, divisor)} if id(episode) in traced else {}),
+            **(
+                {"trace": trace(episode, chat, episode.reward_divisor, episode.reward_shift)}
+                if id(episode) in traced
+                else {}
+            ),
         }
         for episode in logged
     ]

@@ -13,10 +13,10 @@ _MOST_PIECES = 256  # a longer response has several tokens in each piece, so tha
 _LONGEST_CHARACTER = 4  # in tokens, since a token may be one byte of it
 
 
-def trace(episode: Episode, chat: ChatFormat, divisor: float = 1.0) -> dict[str, Json]:
+def trace(episode: Episode, chat: ChatFormat, divisor: float = 1.0, shift: float = 0.0) -> dict[str, Json]:
     """The text stays in one string, so that a secret in it is redacted. `ends` says where each piece stops.
 
-    `divisor` is what the scores were scaled by. It is undone, so that a value can be read beside the reward.
+    The `divisor` and the `shift` of the scores are undone, so that a value can be read beside the reward.
     """
     tokens = episode.tokens
     size, text, ends, starts = math.ceil(len(tokens.targets) / _MOST_PIECES), "", [], []
@@ -30,7 +30,7 @@ def trace(episode: Episode, chat: ChatFormat, divisor: float = 1.0) -> dict[str,
             ends.append(min(length, len(text)))
         ends[-1] = len(text)
     advantages = [max(part, key=abs) for part in np.split(episode.advantages, starts[1:])]
-    values = episode.values[starts] * divisor
+    values = episode.values[starts] * divisor + shift
     return {"text": text, "ends": ends, "advantages": _rounded(advantages), "values": _rounded(values)}
 
 

@@ -16,7 +16,7 @@ from rlhf.algorithms.rl.old_logprobs import needs_recomputing, recomputed
 from rlhf.algorithms.supervised.sft import language_model_term
 from rlhf.backends import to_device
 from rlhf.config.schema import RL, Config
-from rlhf.data.corpus import Examples
+from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
@@ -129,7 +129,7 @@ class Update:
         terms = []
         if self.pretraining:
             size = settings.ptx.batch_size or self.config.train.batch_size
-            texts = self.pretraining.take(seeds.draw("pretraining", len(self.pretraining), step * size, size))
+            texts = self.pretraining.take(self.pretraining.draw(seeds, "pretraining", step * size, size))
             terms.append(language_model_term(model, texts, "losses/ptx_loss", settings.ptx.coef))
         # The term that uses every parameter goes last, where the engines expect all gradients.
         term = Term(batch, partial(self.loss, settings), count=sum(len(sequence.old_logprobs) for sequence in batch))

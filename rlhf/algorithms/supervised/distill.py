@@ -44,13 +44,16 @@ class Distillation(Supervised):
                 total = student.loss_of_logits(chunk_loss)
         return total, sums | {"train/loss": total}
 
-    def evaluate_on(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
+    def measure(self, model: LanguageModel, examples: list[Tokens]) -> list[list[float]]:
         def read(batch: list[Tokens]) -> list[list[float]]:
             student, distribution = model(batch), Distribution(model.vocabulary)
             table = [-student.logprobs(distribution), exact_kl(self.teacher.predict(batch), student, distribution)]
             return [part.sum(0).tolist() for part in torch.stack(table, 1).cpu().split([len(t.targets) for t in batch])]
 
         with self.teacher.in_use():
-            sums, tokens = np.array(self.for_each(examples, read)), sum(len(tokens.targets) for tokens in examples)
+            return self.for_each(examples, read)
+
+    def summarize(self, examples: list[Tokens], rows: list[list[float]]) -> Evaluation:
+        sums, tokens = np.array(rows), sum(len(tokens.targets) for tokens in examples)
         (loss, kl), scores = sums.sum(0) / tokens, (-sums[:, 1] * len(examples) / tokens).tolist()
         return Evaluation({"eval/loss": float(loss), "eval/teacher_kl": float(kl)}, -float(kl), scores=scores)

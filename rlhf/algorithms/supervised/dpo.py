@@ -1,33 +1,38 @@
-"""Direct preference optimization (Rafailov et al. 2023): the ranking loss, on the policy's implicit reward."""
+"""Direct preference optimization and its relatives: a loss on the implicit rewards of ranked replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.algorithms.base import Term, joint_loss
 from rlhf.algorithms.supervised.base import Supervised
-from rlhf.algorithms.supervised.losses import pair_accuracy_sum, ranking_loss
+from rlhf.algorithms.supervised.losses import pair_accuracy_sum
+from rlhf.algorithms.supervised.preference_losses import Replies, ranked_loss
 from rlhf.algorithms.supervised.reward_modeling import evaluation_of
 from rlhf.backends import to_device
-from rlhf.data.corpus import Examples
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.types import Evaluation, Ranking
-
-_CACHED_AT_ONCE = 4096
+from rlhf.types import Evaluation, Ranking, Tokens
 
 
 @dataclass(frozen=True)
 class Referenced(Ranking):
-    reference: list[float]  # each reply's log-prob under the starting model
+    reference: list[float]  # each reply's log-prob under the starting model, or 0 if the loss needs none
 
 
-def _reply_logprobs(batch: Sequence[Ranking], token_logprobs: Tensor) -> Tensor:
-    lengths = [len(reply.targets) for ranking in batch for reply in ranking.replies]
-    return torch.stack([part.sum() for part in token_logprobs.split(lengths)])
+def summed_logprobs(batch: Sequence[Tokens], token_logprobs: Tensor) -> Tensor:
+    return torch.stack([part.sum() for part in token_logprobs.split([len(tokens.targets) for tokens in batch])])
+
+
+def reply_logprobs(model: LanguageModel, batch: Sequence[Ranking]) -> list[list[float]]:
+    replies = [reply for ranking in batch for reply in ranking.replies]
+    sums = summed_logprobs(replies, model(replies).logprobs(Distribution(model.vocabulary))).cpu()
+    return [row.tolist() for row in sums.split([len(ranking.replies) for ranking in batch])]
 
 
 class DPO(Supervised):
@@ -36,45 +41,64 @@ class DPO(Supervised):
     def __init__(self, *arguments: Any) -> None:
         """Precomputes the reference log-probs while the model is still untrained, so no reference copy is needed."""
         super().__init__(*arguments)
-        self.train = self._with_reference_logprobs(self.train, len(self.train))
-        self.held_out = self._with_reference_logprobs(self.held_out, self.eval_size)
+        self.settings = self.config.dpo
+        self.train = self.train.mapped(lambda indices: self._referenced(self.train.take(indices)))
+        self.eval_examples = self._referenced(self.eval_examples)
 
     def term(self, batch: list[Referenced]) -> Term:
-        return Term(batch, self.loss, len(batch), sum(len(r.targets) for item in batch for r in item.replies))
+        targets = [[len(tokens.targets) for tokens in self._sequences(ranking)] for ranking in batch]
+        # ORPO's language-model loss is a mean over the batch's tokens, while the engine divides by its rankings.
+        lm_weight = len(batch) / sum(own[0] for own in targets) if self.settings.loss == "orpo" else 0.0
+        return Term(batch, partial(self.loss, lm_weight), len(batch), sum(map(sum, targets)))
 
-    def loss(self, micro_batch: list[Referenced]) -> tuple[Tensor, dict[str, Tensor]]:
-        prediction = self.model([reply for ranking in micro_batch for reply in ranking.replies])
+    def loss(self, lm_weight: float, micro_batch: list[Referenced]) -> tuple[Tensor, dict[str, Tensor]]:
+        sequences = [tokens for ranking in micro_batch for tokens in self._sequences(ranking)]
+        replies = [reply for ranking in micro_batch for reply in ranking.replies]
+        prediction = self.model(sequences)
+        masks = [np.isin(own.targets, reply.targets) for own, reply in zip(sequences, replies, strict=True)]
+        in_reply = to_device(np.concatenate(masks), prediction.targets.device, torch.float32)
+        best = np.cumsum([0, *(len(ranking.replies) for ranking in micro_batch[:-1])])
 
-        def rewards(logprobs: Tensor) -> Sequence[Tensor]:
-            return self._implicit_rewards(micro_batch, _reply_logprobs(micro_batch, logprobs))
+        def losses_and_rewards(logprobs: Tensor) -> tuple[Tensor, list[Tensor]]:
+            losses, rewards = self._ranked(micro_batch, summed_logprobs(sequences, logprobs * in_reply))
+            if not lm_weight:
+                return losses.sum(), rewards
+            sums = summed_logprobs(sequences, logprobs)
+            return losses.sum() - lm_weight * torch.stack([sums[index] for index in best]).sum(), rewards
 
-        total, logprobs = joint_loss(
-            prediction,
-            Distribution(self.model.vocabulary),
-            lambda logprobs, _: torch.stack([ranking_loss(row, 0) for row in rewards(logprobs)]).sum(),
-        )
-        return total, {"train/loss": total, "train/accuracy": pair_accuracy_sum(rewards(logprobs))}
+        distribution = Distribution(self.model.vocabulary)
+        total, logprobs = joint_loss(prediction, distribution, lambda logprobs, _: losses_and_rewards(logprobs)[0])
+        return total, {"train/loss": total, "train/accuracy": pair_accuracy_sum(losses_and_rewards(logprobs)[1])}
 
-    def evaluate_on(self, model: LanguageModel, examples: list[Referenced]) -> Evaluation:
-        logprobs = torch.tensor([value for row in self._logprobs(model, examples) for value in row])
-        return evaluation_of(examples, self._implicit_rewards(examples, logprobs))
+    def measure(self, model: LanguageModel, examples: list[Referenced]) -> list[list[float]]:
+        return self.for_each(examples, partial(reply_logprobs, model))
 
-    def _implicit_rewards(self, batch: Sequence[Referenced], logprobs: Tensor) -> Sequence[Tensor]:
-        reference = to_device([value for item in batch for value in item.reference], logprobs.device, torch.float32)
-        return (self.config.dpo.beta * (logprobs - reference)).split([len(item.replies) for item in batch])
+    def summarize(self, examples: list[Referenced], rows: list[list[float]]) -> Evaluation:
+        losses, rewards = self._ranked(examples, torch.tensor([value for row in rows for value in row]))
+        evaluation = evaluation_of(examples, rewards)
+        evaluation.metrics["eval/loss"] = float(losses.double().mean())
+        return evaluation
 
-    def _logprobs(self, model: LanguageModel, examples: Sequence[Ranking]) -> list[list[float]]:
-        def read(batch: list[Ranking]) -> list[list[float]]:
-            prediction = model([reply for ranking in batch for reply in ranking.replies])
-            sums = _reply_logprobs(batch, prediction.logprobs(Distribution(model.vocabulary))).cpu()
-            return [row.tolist() for row in sums.split([len(ranking.replies) for ranking in batch])]
+    def _ranked(self, batch: Sequence[Referenced], logprobs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Takes each reply's log-prob. Returns each ranking's loss, and its implicit rewards."""
+        pairs = [
+            (old, len(own.targets)) for item in batch for old, own in zip(item.reference, item.replies, strict=True)
+        ]
+        columns = logprobs, *to_device(np.transpose(pairs), logprobs.device, torch.float32)
+        rows = zip(*(column.split([len(item.replies) for item in batch]) for column in columns), strict=True)
+        losses, rewards = zip(*(ranked_loss(Replies(*row), self.settings) for row in rows), strict=True)
+        return torch.stack(losses), list(rewards)
 
-        return self.for_each(examples, read)
+    def _sequences(self, ranking: Ranking) -> list[Tokens]:
+        """ORPO's language-model loss covers the best reply's prompt too, as in its authors' code."""
+        best, *others = ranking.replies
+        if self.settings.loss != "orpo" or self.model.model.config.is_encoder_decoder:
+            return ranking.replies
+        return [replace(best, targets=np.arange(1, len(best), dtype=best.targets.dtype)), *others]
 
-    def _with_reference_logprobs(self, examples: Examples[Ranking], count: int) -> Examples[Referenced]:
-        result, count = Examples[Referenced](), min(count, len(examples))
-        for start in range(0, count, _CACHED_AT_ONCE):
-            rankings = examples.take(range(start, min(count, start + _CACHED_AT_ONCE)))
-            for ranking, reference in zip(rankings, self._logprobs(self.model, rankings), strict=True):
-                result.store.append(Referenced(ranking.replies, ranking.reply_characters, reference))
-        return result
+    def _referenced(self, rankings: list[Ranking]) -> list[Referenced]:
+        if self.settings.needs_reference and rankings:
+            references = self.for_each(rankings, partial(reply_logprobs, self.model))
+        else:
+            references = [[0.0] * len(ranking.replies) for ranking in rankings]
+        return [Referenced(r.replies, r.reply_characters, own) for r, own in zip(rankings, references, strict=True)]

@@ -48,14 +48,20 @@ class RewardModeling(Supervised):
         total = torch.stack([ranking_loss(row, self.config.rm.score_l2) for row in scores]).sum()
         return total, {"train/loss": total, "train/accuracy": pair_accuracy_sum(scores)}
 
-    def evaluate_on(self, model: ScalarModel, examples: list[Ranking]) -> Evaluation:
-        self.evaluated = evaluation_of(examples, self._all_scores(model, examples))
+    def measure(self, model: ScalarModel, examples: list[Ranking]) -> list[list[float]]:
+        return self.for_each(examples, lambda batch: [row.tolist() for row in _scores(model, batch)])
+
+    def summarize(self, examples: list[Ranking], rows: list[list[float]]) -> Evaluation:
+        return evaluation_of(examples, [torch.tensor(row) for row in rows])
+
+    def evaluate_on(self, model: ScalarModel) -> Evaluation:
+        self.evaluated = super().evaluate_on(model)
         return self.evaluated
 
     def verdict(self, model: ScalarModel) -> Metrics | None:
         if not self.held_out:
             return None
-        return summary((self.evaluated or self.evaluate_on(model, self.held_out.first(self.eval_size))).metrics)
+        return summary((self.evaluated or self.evaluate_on(model)).metrics)
 
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.evaluated = None
@@ -66,8 +72,4 @@ class RewardModeling(Supervised):
     def mean_score(self, model: ScalarModel) -> float:
         """Returns the mean score over an evenly spaced sample of the training data."""
         sample = self.train.take(range(0, len(self.train), -(-len(self.train) // (EVAL_EXAMPLES // 4))))
-        return float(torch.cat(self._all_scores(model, sample)).mean())
-
-    def _all_scores(self, model: ScalarModel, examples: list[Ranking]) -> list[Tensor]:
-        rows = self.for_each(examples, lambda batch: [row.tolist() for row in _scores(model, batch)])
-        return [torch.tensor(row) for row in rows]
+        return float(torch.tensor([score for row in self.measure(model, sample) for score in row]).mean())

@@ -36,7 +36,7 @@ class SFT(Supervised):
         total = prediction.loss_of_logits(lambda logits, rows: loss(logits[:, :vocabulary], prediction.targets[rows]))
         return total, {"train/loss": total}
 
-    def evaluate_on(self, model: LanguageModel, examples: list[Tokens]) -> Evaluation:
+    def measure(self, model: LanguageModel, examples: list[Tokens]) -> list[list[float]]:
         def read(batch: list[Tokens]) -> list[list[float]]:
             prediction = model(batch)
             sums = []
@@ -47,7 +47,10 @@ class SFT(Supervised):
             parts = torch.cat(sums).cpu().double().split([len(tokens.targets) for tokens in batch])
             return [part.sum(0).tolist() for part in parts]
 
-        sums, tokens = np.array(self.for_each(examples, read)), sum(len(tokens.targets) for tokens in examples)
+        return self.for_each(examples, read)
+
+    def summarize(self, examples: list[Tokens], rows: list[list[float]]) -> Evaluation:
+        sums, tokens = np.array(rows), sum(len(tokens.targets) for tokens in examples)
         loss, accuracy = sums.sum(0) / tokens
         scores = (-sums[:, 0] * len(examples) / tokens).tolist()
         return Evaluation({"eval/loss": float(loss), "eval/accuracy": float(accuracy)}, -float(loss), scores=scores)

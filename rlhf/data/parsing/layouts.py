@@ -35,7 +35,7 @@ def with_named_sides(fields: Fields, purpose: Purpose) -> Fields:
         return fields
     if chosen := _first(fields, _CHOSEN_NAMES):
         return fields | {"chosen": fields[chosen], "rejected": fields[rejected]}
-    if purpose == "rm" and (chosen := _first(fields, (*CONVERSATION_NAMES, *COMPLETION_NAMES))):
+    if purpose in ("rm", "kto") and (chosen := _first(fields, (*CONVERSATION_NAMES, *COMPLETION_NAMES))):
         others = {name: value for name, value in fields.items() if name != chosen}
         return others | {"chosen": fields[chosen], "rejected": fields[rejected]}
     return fields
@@ -195,7 +195,7 @@ def _preferences(fields: Fields, row: Row) -> Record:
             record.prefill = ""
         else:
             sides.append(record.messages + side)
-    if (start := _after_last_question(sides[0])) and not _after_last_question(sides[1]):
+    if (start := after_last_question(sides[0])) and not after_last_question(sides[1]):
         sides[1] = sides[0][:start] + sides[1][len(record.messages) :]  # only the chosen side holds the prompt
     pair = _pair(sides, plain=record.plain and not holds_messages(fields["chosen"]))
     return replace(pair, prefill=record.prefill, context=min(record.context, len(pair.messages)))
@@ -218,7 +218,7 @@ def _pair(sides: list[list[Message]], plain: bool = False) -> Record:
         raise LeftOut("no reply")
     if chosen[:-1] == rejected[:-1]:
         return Record(chosen[:-1], [_reply(chosen[-1]), _reply(rejected[-1])], plain=plain)
-    start = _after_last_question(chosen)
+    start = after_last_question(chosen)
     tails = [side[start:] for side in sides]
     roles = {message["role"] for tail in tails for message in tail}
     if chosen[:start] != rejected[:start] or roles != {"assistant", "tool"} or not all(tails):
@@ -227,5 +227,5 @@ def _pair(sides: list[list[Message]], plain: bool = False) -> Record:
     return Record(chosen[:start], replies)
 
 
-def _after_last_question(messages: list[Message]) -> int:
+def after_last_question(messages: list[Message]) -> int:
     return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)

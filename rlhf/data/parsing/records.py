@@ -12,8 +12,9 @@ from rlhf.data.parsing import layouts, oasst
 from rlhf.data.parsing.labels import is_undesirable, without_class_labels
 from rlhf.data.parsing.messages import as_tools
 from rlhf.data.parsing.prompt_parts import join_prompt_parts, with_lettered_answers
+from rlhf.data.parsing.thumbs import Thumbs
 from rlhf.data.readers.cells import Fields, LeftOut, as_switch, is_empty, lower_keys, parsed
-from rlhf.data.readers.rows import Row, Rows, check_message_count, numbered, within_limits
+from rlhf.data.readers.rows import ROWS_TO_SNIFF, Row, Rows, check_message_count, numbered, within_limits
 from rlhf.data.readers.sources import find_rows
 from rlhf.errors import excerpt, suggest
 from rlhf.types import Json, Message, Purpose, Record
@@ -90,6 +91,16 @@ def rows_of(spec: Dataset, given: Iterable[Json] | None, rules: int = RULES) -> 
     return find_rows(spec, names, only_named=rules == 1)
 
 
+def has_only_prompts(spec: Dataset, given: Iterable[Json] | None = None) -> bool:
+    """Whether the first records have no reply, and are not documents either."""
+    tally, rows = Tally(spec.path), itertools.islice(rows_of(spec, given).rows, ROWS_TO_SNIFF)
+    named = ((layouts.with_named_sides(_fields(row, spec), "rl"), replace(row, checks_weights=False)) for row in rows)
+    for record in _parse(named, spec, "rl", tally, RULES):
+        if any(record.replies) or any(each["role"] == "assistant" for each in record.messages[-1:]):
+            return False
+    return tally.layout not in ("text", "empty") and not tally.layout.startswith("oasst")
+
+
 def as_records(
     rows: Iterable[Row], spec: Dataset, purpose: Purpose, tally: Tally, rules: int = RULES
 ) -> Iterator[Record]:
@@ -148,7 +159,7 @@ def _parse(
     rows = itertools.chain([first], rows)
     if name := oasst.detect(first[0]):
         tally.layout = name
-        yield from oasst.records(name, rows, spec, purpose, tally.dropped)
+        yield from oasst.records(name, rows, spec, "rm" if purpose == "kto" else purpose, tally.dropped)
         return
     if not (layout := layouts.detect(first[0])):
         raise first[1].error(
@@ -157,6 +168,11 @@ def _parse(
         )
     tally.layout = layout.name
     others = [name for name, value in first[0].items() if name not in layout.needs and isinstance(value, str)]
+    if purpose == "kto" and layout.name in ("prompts", "text"):
+        raise first[1].error(
+            f"KTO needs a prompt and a reply, and there are only {list(first[0])}. Name them, as in `columns: "
+            "{prompt: YOUR_NAME, completion: YOUR_NAME}`."
+        )
     if purpose == "sft" and layout.name == "prompts" and others:
         raise first[1].error(
             f"none of {others} is known as a reply. Name it, as in `columns: {{completion: {others[0]}}}`, or train on "
@@ -168,6 +184,7 @@ def _parse(
     if rules > 1 and "answer" in first[0]:
         rows = with_lettered_answers(rows)
     consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
+    thumbs = Thumbs() if purpose == "kto" and layout.name not in ("hh", "preferences", "ranked") else None
     for fields, row in rows:
         if missing := [name for name in layout.needs if name not in fields]:
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
@@ -176,6 +193,8 @@ def _parse(
             check_message_count(len(record.messages), row)
             if reads_labels and (record.replies or not record.plain) and is_undesirable(fields):
                 raise LeftOut("`label` is false")
+            if thumbs:
+                record.labels = [thumbs.is_desirable(fields, row)]
             if rules == 1 and any(isinstance(reply, list) for reply in record.replies):
                 raise LeftOut("the two sides differ before their last reply")
             if rules > 1 and isinstance(row.value, dict):
@@ -247,13 +266,17 @@ def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Ta
 
 def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
     # A classifier may learn from replies alone, such as a good and a bad review.
-    if not record.opening.strip() and not (purpose == "rm" and record.replies and not record.messages):
+    if not record.opening.strip() and not (purpose in ("rm", "kto") and record.replies and not record.messages):
         raise LeftOut("empty prompt")
-    if purpose == "rm":
+    if record.labels:
+        record = _with_last_reply_apart(record)
+    elif purpose in ("rm", "kto"):
         if len(record.replies) < 2:
             raise LeftOut("fewer than two ranked replies")
         if all(reply == record.replies[0] for reply in record.replies):
             raise LeftOut("identical replies")
+        if purpose == "kto":
+            record.replies, record.labels = [record.replies[0], record.replies[-1]], [True, False]
     elif purpose == "rl":
         messages, record.replies = record.messages, []
         del messages[record.context or len(messages) :]
@@ -261,6 +284,19 @@ def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
             messages.pop()
     elif record.replies or not record.plain or tally.layout == "prompt_completion":
         record = _for_sft(record, tally)
+    return record
+
+
+def _with_last_reply_apart(record: Record) -> Record:
+    """A label is about what follows the last user message."""
+    if not record.replies:
+        start = max(layouts.after_last_question(record.messages), record.context)
+        record.messages, turns = record.messages[:start], record.messages[start:]
+        record.replies = [turns] if turns and turns[-1]["role"] == "assistant" else []
+    if not record.replies:
+        raise LeftOut("no reply")
+    if len(record.replies) > 1:
+        raise LeftOut("one label for several replies")
     return record
 
 

@@ -21,9 +21,11 @@ log = logging.getLogger(__name__)
 
 def converse(name: str, config: Config) -> None:
     hide_library_bars()
-    if config.agent:
+    if config.for_episodes("agent"):
         log.info("You are talking to the model itself. `rlhf eval` and `rlhf generate` run its agent.")
-        config = config.model_copy(update={"agent": None})
+    # A conversation belongs to no data set, so only the run's own tools and environment apply.
+    shared = [spec for spec in config.datasets if not spec.has_own_episodes]
+    config = config.model_copy(update={"agent": None, "datasets": shared})
     # Each conversation gives the environment the columns of one data record.
     sources = [Source(spec) for spec in config.datasets if config.environment]
     corpus = Corpus(sources, "rl") if sources else None

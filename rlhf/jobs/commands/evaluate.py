@@ -9,10 +9,10 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from reward_models.contract import Sample, Score
+from reward_models.contract import Reward, Sample, Score
 from reward_models.totals import score_means
 from rlhf.algorithms.rl.dead_ends import check_most_finish
-from rlhf.algorithms.rl.evaluation import EVAL_PROMPTS
+from rlhf.algorithms.rl.evaluation import default_eval_size
 from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
@@ -47,7 +47,8 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         raise InputError(f"--pass-reward: there is no reward `{rule.reward}`. {suggest(rule.reward, names)}")
     unseen, is_held_out = scoring.unseen()
     available = unseen or scoring.split()[0]
-    if not (prompts := available.first(config.train.eval_size or (len(unseen) or EVAL_PROMPTS))):
+    size = config.train.eval_size or len(unseen) or default_eval_size(len(available.by_dataset()))
+    if not (prompts := available.take(chosen := available.for_evaluation(size))):
         raise InputError(f"No prompts are left: {'; '.join(map(str, scoring.corpus.tallies))}.")
     records = sum(tally.records for tally in scoring.corpus.tallies)
     if not unseen:
@@ -81,11 +82,20 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
             len(samples),
             model.config.sampling.max_new_tokens,
         )
-    trained = [reward.name for reward in scoring.reward_sets["reward"].rewards if not reward.watched]
-    if config.agent and not any("agent" in score.parts for score in scores):  # it leaves the scoring to the others
-        trained.remove("agent")
-    if rule == PassRule() and len(trained) == 1:
-        rule = PassRule(trained[0])
+    rewards = scoring.reward_sets["reward"].rewards
+    trees = [prompt.record.opening for prompt in prompts]
+    apart, rules = dict[str, Json](), set[PassRule]()
+    for dataset, own in available.by_dataset(chosen).items():
+        rows = [position * len(repeats) + k for position in own for k in repeats]
+        own_scores = [scores[row] for row in rows]
+        rules.add(own_rule := _rule_for(rule, [reward for reward in rewards if reward.scores(dataset)], own_scores))
+        if available.shows_datasets:
+            found: dict[str, Json] = {"prompts": len(own), "reward": score_means(own_scores).get("mean")}
+            found["eval/length"] = float(np.mean([len(samples[row].output_ids) for row in rows]))
+            found |= pass_rates(own_scores, [trees[at] for at in own], own_rule, f" in {dataset}") if count else {}
+            apart |= {f"{key}/datasets/{dataset}": value for key, value in found.items()}
+    # Data sets that pass by different rewards have only their own rates.
+    passes = {} if not count else pass_rates(scores, trees, rules.pop()) if len(rules) == 1 else _no_rates(count)
     scored = [sample for sample, score in zip(samples, scores, strict=True) if score.scored]
     metrics: dict[str, SupportsFloat | None] = {
         **dict.fromkeys(["reward/mean", "reward/std"]),
@@ -102,16 +112,24 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
         "samples": len(repeats),
         "greedy": config.eval_sampling.top_k == 1,
         **{key: None if value is None else float(value) for key, value in metrics.items()},
-        **(pass_rates(scores, [prompt.record.opening for prompt in prompts], rule) if count else {}),
+        **passes,
+        **apart,
         **({"episodes": list(map(_episode, samples[:_SHOWN], scores))} if config.has_turns else {}),
     }
+
+
+def _rule_for(rule: PassRule, rewards: Sequence[Reward], scores: Sequence[Score]) -> PassRule:
+    trained = [reward.name for reward in rewards if not reward.watched]
+    if not any("agent" in score.parts for score in scores):  # an agent may leave the scoring to the others
+        trained = [name for name in trained if name != "agent"]
+    return PassRule(trained[0]) if rule == PassRule() and len(trained) == 1 else rule
 
 
 def _episode(sample: Sample, score: Score) -> dict[str, Json]:
     return {"messages": sample.messages, "reward": score.value, "ending": sample.turns and sample.turns.ending}
 
 
-def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) -> dict[str, Json]:
+def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule, where: str = "") -> dict[str, Json]:
     """Gives pass@1 and pass@K from K consecutive scores per prompt. `trees` names each prompt's conversation tree."""
     totals = [score.total if score.scored else np.nan for score in scores]
     found = [score.parts.get(rule.reward, np.nan) for score in scores] if rule.reward else totals
@@ -141,7 +159,11 @@ def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule) ->
             rate = rate_with_interval(wins.astype(float), groups)
             result |= {f"pass@{k}": rate["rate"], f"pass@{k}/low": rate["low"], f"pass@{k}/high": rate["high"]}
         return result
-    log.warning("There is no pass@%d, since %s.", count, reason)
+    log.warning("There is no pass@%d%s, since %s.", count, where, reason)
+    return _no_rates(count)
+
+
+def _no_rates(count: int) -> dict[str, Json]:
     return {"pass/rule": None, **{f"pass@{k}{end}": None for k in (1, count) for end in ("", "/low", "/high")}}
 
 
@@ -149,9 +171,10 @@ def print_evaluation(result: dict[str, Json]) -> None:
     if episodes := result.get("episodes"):
         rows = [["\n".join(map(as_line, each["messages"])), each["reward"], each["ending"]] for each in episodes]
         print_table("The first episodes", ["", "reward", "ending"], rows)
-    print_table(
-        "Means", ["", ""], [[key, value] for key, value in result.items() if key.startswith(("reward", "eval"))]
-    )
+    means = [[key, value] for key, value in result.items() if key.startswith(("reward", "eval"))]
+    print_table("Means", ["", ""], [row for row in means if "/datasets/" not in row[0]])
+    if names := [key.removeprefix("prompts/datasets/") for key in result if key.startswith("prompts/datasets/")]:
+        print_table("Data sets", *_dataset_table(result, names))
     kind = {True: "held-out prompts", False: "training prompts", None: "prompts"}[result["held_out"]]
     lines = [
         f"{result['model']}: {result['samples']} {'greedy' if result['greedy'] else 'sampled'} for each of "
@@ -163,6 +186,18 @@ def print_evaluation(result: dict[str, Json]) -> None:
             rate, low, high = (result[key + end] for end in ("", "/low", "/high"))
             lines.append(f"{key}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")
     console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def _dataset_table(result: dict[str, Json], names: list[str]) -> tuple[list[str], list[list[Json]]]:
+    rates = list(dict.fromkeys(["pass@1", f"pass@{result['samples']}"])) if "pass/rule" in result else []
+
+    def rate(key: str, name: str) -> str:
+        value, low, high = (result[f"{key}{end}/datasets/{name}"] for end in ("", "/low", "/high"))
+        return "" if value is None else f"{value:.1%} ({low:.1%} to {high:.1%})"
+
+    keys = ("prompts", "reward", "eval/length")
+    rows = [[name, *(result[f"{k}/datasets/{name}"] for k in keys), *(rate(k, name) for k in rates)] for name in names]
+    return ["", "prompts", "reward", "length", *rates], rows
 
 
 def _training_precision(model: InferenceModel, scoring: Scoring) -> Precision | None:

@@ -14,7 +14,7 @@ import transformers
 
 from reward_models.contract import Sample, Score
 from rlhf.config.schema import Config
-from rlhf.data.corpus import Examples
+from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, RunError
 from rlhf.jobs.outputs.resumable_output import resumable_output

@@ -9,7 +9,7 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import printable
 from rlhf.jobs.preflight.defaults import Defaults, report_choices
 from rlhf.models.io.descriptions import describe
-from rlhf.types import Purpose, Record, Tokens, as_turns
+from rlhf.types import Labelled, Purpose, Record, Tokens, as_turns
 
 _SHOWN_CHARACTERS = 1000  # at each end
 _PLACEHOLDER_MODEL = "EleutherAI/pythia-70m"
@@ -52,6 +52,8 @@ def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
     for rank, tokens in enumerate(sequences_of(shown), start=1):
         text = _marked(chat, shown) if isinstance(shown, Tokens) else chat.decode(list(tokens.ids), keep_special=True)
         print(f"\nRank {rank}:" if purpose == "rm" else "")
+        if isinstance(shown, Labelled):
+            print("Desirable:" if shown.is_desirable else "Undesirable:")
         if (hidden := len(text) - 2 * _SHOWN_CHARACTERS) > 0:
             note = f"\n(... {hidden:,} characters that the model gets are not shown ...)\n"
             text = text[:_SHOWN_CHARACTERS] + note + text[-_SHOWN_CHARACTERS:]

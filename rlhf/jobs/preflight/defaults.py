@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlhf.config.fields import AUTO
 from rlhf.config.layers import Layer, Merged, flatten
@@ -14,6 +14,7 @@ from rlhf.config.trainers import Trainer
 from rlhf.config.validation import validate
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoding import Encoder
+from rlhf.data.examples import Examples
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.rendering import TYPED_CONTROL
 from rlhf.errors import InputError
@@ -96,9 +97,9 @@ class Defaults:
 
     def for_sampling(self, readers: Sequence[Reader] = (), tools: Sequence[Json] = ()) -> None:
         """Chooses the length limits of a prompt, a response and an episode, and the stop strings."""
-        if agent := self.config.agent:
+        if agents := self.config.for_episodes("agent"):
             self._choose("sampling.max_turns", _AGENT_TURNS, "an agent may make many calls")
-            if not isinstance(agent, str) or agent.startswith(VERIFIERS):
+            if any(not isinstance(agent, str) or agent.startswith(VERIFIERS) for agent in agents):
                 self._choose("sampling.max_environments", _AGENT_PROCESSES, "each rollout starts a program")
         settings = self.config.sampling
         context, holder = self._context([reader for reader in readers if reader.reads_prompt])
@@ -114,7 +115,7 @@ class Defaults:
         if self.config.has_turns and not settings.max_episode_tokens:
             # Memory is planned for an agent's entire limit, so room that its turns cannot use would only cost speed.
             for_agent = min(_AGENT_TOKENS, prompt + settings.max_turns * (response + _AGENT_STEP_TOKENS))
-            usual = max(for_agent if agent else _EPISODE_TOKENS, 2 * (prompt + self.config.sampling.max_new_tokens))
+            usual = max(for_agent if agents else _EPISODE_TOKENS, 2 * (prompt + self.config.sampling.max_new_tokens))
             why = f"all of {holder}" if context < usual else "room for several turns"
             if settings.max_prompt_tokens == AUTO or settings.max_prompt_tokens < min(usual, context):
                 self._apply([Choice("sampling.max_episode_tokens", min(usual, context), why)])
@@ -153,6 +154,9 @@ class Defaults:
             if is_new and _suits_new_head(self.config.optimizer, fast):
                 self._choose("optimizer.head_lr", fast, "the head is newly initialized")
             self._choose("optimizer.head_lr", None, "the head learns at the rate of the other weights")
+
+    def for_mixed_rewards(self) -> None:
+        self._choose("rl.scale_reward", "running", "for each data set, so that no reward drowns another")
 
     def for_critic(self, is_converted: bool) -> None:
         """`is_converted` is set if the run resumes from a linear critic, which relied on the policy's body to learn."""
@@ -282,6 +286,13 @@ def report_tallies(corpus: Corpus, chat: ChatFormat, config: Config, purpose: Pu
                 f"`model.chat_format: raw`. To have them read as plain words, set `model.chat_format: {chat.name}`."
             )
         tally.report()
+
+
+def report_shares(examples: Examples[Any]) -> None:
+    if len(groups := examples.by_dataset()) > 1 or len(examples.pools) > 1:
+        probabilities = examples.probabilities
+        shares = (f"{name} {probabilities[own].sum():.1%} ({len(own):,} examples)" for name, own in groups.items())
+        log.info("Shares of the draws: %s.", ", ".join(shares))
 
 
 def stops_at_cuts(choices: Sequence[Choice], config: Config, chat: ChatFormat) -> bool:

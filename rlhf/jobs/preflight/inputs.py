@@ -44,7 +44,8 @@ def check_inputs_survive(config: Config, folder: RunFolder, clears: bool) -> Non
 
 
 def _inputs(config: Config, clears: bool) -> Iterator[Path]:
-    models = [config.model.name, config.model.tokenizer, config.rl.critic, config.distill.teacher]
+    models = [config.model.name, config.model.tokenizer, config.model.chat_template]
+    models += [config.rl.critic, config.distill.teacher]
     models += [name for reward in config.rewards for name in reward.model_names]
     for name in filter(None, models):
         yield from _model_files(name)
@@ -53,7 +54,7 @@ def _inputs(config: Config, clears: bool) -> Iterator[Path]:
             # A resume only adds to the logs that a data folder around the run holds.
             yield from [path, *path.rglob("*")] if clears else [path]
     code = code_references(config)
-    arguments = [config.environment_args, *(getattr(reward, "args", {}) for reward in config.rewards)]
+    arguments = [*config.for_episodes("environment_args"), *(getattr(reward, "args", {}) for reward in config.rewards)]
     texts = [value for _, value in leaves(arguments) if isinstance(value, str)]
     for name in (*(reference.rpartition(":")[0] for reference in code), *texts):
         yield from _existing(name)

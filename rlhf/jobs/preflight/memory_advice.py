@@ -3,7 +3,8 @@
 import json
 from collections.abc import Callable, Iterator
 
-from rlhf.config.schema import Config, Lora
+from rlhf.config.lora import Lora
+from rlhf.config.schema import Config
 from rlhf.jobs.preflight.machine import memory_needs
 from rlhf.training import costs
 from rlhf.world import World

@@ -2,7 +2,7 @@ import logging
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -14,22 +14,24 @@ from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
 from rlhf.algorithms.base import note_partial_evaluation
-from rlhf.algorithms.rl.evaluation import EVAL_PROMPTS, Evaluator
+from rlhf.algorithms.rl.evaluation import Evaluator, default_eval_size
 from rlhf.algorithms.rl.iteration import OnPolicy
 from rlhf.algorithms.rl.objective_functions import advantage_function, loss_function
 from rlhf.algorithms.rl.update import Update
 from rlhf.config.schema import EvalSampling, Model, Sampling
 from rlhf.config.show import public_values
-from rlhf.data.corpus import Examples
 from rlhf.data.encoding import Encoder
+from rlhf.data.examples import Examples
 from rlhf.data.templates.truncation import Side
 from rlhf.errors import InputError, Problems
-from rlhf.jobs.episodes import episode_runner
+from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.job import Job
-from rlhf.jobs.preflight.defaults import Defaults, Reader, report_tallies, reward_readers, stops_at_cuts
+from rlhf.jobs.preflight.defaults import Defaults, Reader, report_shares, report_tallies, reward_readers, stops_at_cuts
 from rlhf.jobs.preflight.inputs import imported_code
+from rlhf.jobs.tasks import Tasks
 from rlhf.jobs.trainee import Trainee
 from rlhf.jobs.trainers.servers import Servers
+from rlhf.jobs.trainers.teachers import TeacherSource
 from rlhf.models.io import loading
 from rlhf.models.io.checkpoint import rewards_digest
 from rlhf.models.io.descriptions import describe
@@ -43,7 +45,6 @@ from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector
 from rlhf.rollout.episode_runner import EpisodeRunner
 from rlhf.rollout.executors import BackgroundExecutor
-from rlhf.rollout.interaction import tool_schemas
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.sampling import Sampler
@@ -66,6 +67,10 @@ class RLJob(Job[Prompt]):
     interaction: EpisodeRunner | None = None
     sampler_class: Callable[..., Sampler] = LocalSampler
 
+    @cached_property
+    def teacher(self) -> TeacherSource | None:
+        return TeacherSource(self.config) if self.config.has_teacher else None
+
     @property
     def local_sampling(self) -> Sampling | None:
         settings = self.config.sampling
@@ -73,7 +78,7 @@ class RLJob(Job[Prompt]):
 
     @property
     def compares_distributions(self) -> bool:  # type: ignore[override]
-        return self.config.sampling.truncates
+        return self.config.sampling.truncates or bool(self.teacher and not self.teacher.is_served)
 
     @property
     def extra_passes(self) -> float:  # type: ignore[override]
@@ -91,7 +96,7 @@ class RLJob(Job[Prompt]):
     def longest_example(self) -> int:
         if not self.interaction:
             return super().longest_example + self.longest_response
-        if self.config.agent:
+        if self.config.for_episodes("agent"):
             return self.interaction.max_tokens
         settings = self.config.sampling
         turns = settings.max_turns * (self.longest_response + settings.max_observation_tokens)
@@ -123,6 +128,14 @@ class RLJob(Job[Prompt]):
             return self.interaction.max_tokens
         return max([*self.train.longest, *self.held_out.longest]) + self.longest_response
 
+    @property
+    def evaluated(self) -> Examples[Prompt]:
+        return self.held_out or self.train
+
+    @property
+    def eval_size(self) -> int:
+        return self.config.train.eval_size or default_eval_size(len(self.evaluated.by_dataset()))
+
     def own_code(self) -> list[Callable[..., Json]]:
         return imported_code(self.config, self.given.functions)
 
@@ -131,7 +144,10 @@ class RLJob(Job[Prompt]):
         readers = [] if is_stored else reward_readers(config, config.rewards)
         if config.rl.critic and not is_stored and (context := describe(config.rl.critic).context):
             readers.append(Reader("the critic", context))
-        defaults.for_sampling(readers, tool_schemas(config, self.corpus.columns, self.given.functions))
+        readers += self.teacher.readers if self.teacher else []
+        defaults.for_sampling(readers, longest_tools(config, self.corpus, self.given.functions))
+        if Tasks(config, self.corpus).have_own_scales:
+            defaults.for_mixed_rewards()
         if self.data.pretraining:
             defaults.for_examples(is_plain_text=not self.data.pretraining.has_conversations)
 
@@ -151,18 +167,19 @@ class RLJob(Job[Prompt]):
 
     def check_method(self, problems: Problems) -> None:
         config = self.config
-        columns, functions = self.corpus.columns, self.given.functions
-        self.interaction = episode_runner(config, self.encoder, self.description.context, columns, functions)
+        columns, functions, tasks = self.corpus.columns, self.given.functions, Tasks(config, self.corpus)
+        tasks.warn_of_unused_rewards()
+        self.interaction = episode_runner(config, self.encoder, self.description.context, self.corpus, functions)
         self.trial_prompts = self.corpus.first_examples(self.encoder, _TRIAL_PROMPTS)
         with problems.collect():
-            self.reward_set = RewardSet(
-                config.rewards, self.chat, columns, self.world, functions, bool(config.environment)
-            )
+            self.reward_set = RewardSet(config.rewards, self.chat, columns, self.world, functions, scopes=tasks.scopes)
             if self.interaction:
-                self.interaction.keeps_environments = self.reward_set.reads_environments
+                self.interaction.keep_environments(self.reward_set.reads_environments, self.corpus.columns_by_dataset)
             turns = self.interaction.try_out(self.trial_prompts) if self.interaction else ()
-            self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
+            scored = self.reward_set.try_out(self.trial_prompts, turns=turns, threaded=bool(config.rl.staleness))
             self.reward_set.rewards += self.interaction.rewards if self.interaction else []
+            if not self.checkpoint and not config.has_teacher:
+                self.reward_set.check_datasets(scored, self.corpus.columns_by_dataset)
         if self.given.metric_fn:
             with problems.collect():
                 append_eos = any(getattr(reward, "append_eos", False) for reward in config.rewards)
@@ -172,6 +189,9 @@ class RLJob(Job[Prompt]):
                 self.served_reference = TritonReference(
                     address, len(self.chat.tokenizer), self.world.device, config.train.timeout / 2
                 )
+        if self.teacher:
+            with problems.collect():
+                self.teacher.check(self.description, self.chat)
         if config.rl.critic:
             with problems.collect():
                 self._check_critic(config.rl.critic)
@@ -183,6 +203,11 @@ class RLJob(Job[Prompt]):
         if self.config.rl.critic and (self.critic.context or 2**31) < self.longest_episode:
             problems.add(
                 f"`rl.critic` {self.critic.name} must be a reward model with {self.longest_episode} positions."
+            )
+        if self.teacher and (self.teacher.context or 2**31) < self.longest_episode:
+            problems.add(
+                f"The teacher reads {self.teacher.context:,} tokens, and an episode may have {self.longest_episode:,}. "
+                "Lower the limits under `sampling`."
             )
         if self.config.sampling.server:
             self.servers = Servers(self.config, self.description, self.chat, self.world, self.longest_episode)
@@ -196,6 +221,7 @@ class RLJob(Job[Prompt]):
             side: Side = "none" if self.config.train.truncation_side == "none" else "left"
             self.pretraining, _ = corpus.split(Encoder[Tokens](self.chat, "sft", limit, side=side))
             report_tallies(corpus, self.chat, self.config, "sft")
+            report_shares(self.pretraining)
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         frozen = [
@@ -203,14 +229,15 @@ class RLJob(Job[Prompt]):
             * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
             for scorer in self.reward_set.classifiers
         ]
-        return costs.estimate_memory(
+        estimate = costs.estimate_memory(
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
+        return self.teacher.add_to(estimate, self.config, setup) if self.teacher else estimate
 
     def evaluation_settings(self, algorithm: OnPolicy) -> dict[str, Json]:  # type: ignore[override]
         scorers = [reward.scorer for reward in self.reward_set.rewards if not reward.watched]
         code = [scorer.function for scorer in scorers if isinstance(scorer, FunctionScorer)]
-        code += [self.interaction.code] if self.interaction and self.interaction.code else []
+        code += self.interaction.code if self.interaction else []
         rewards = {"rewards": rewards_digest(public_values(self.config))}
         rewards |= self.world.on_main(
             lambda: {"reward code": zlib.crc32(repr(list(map(source_checksum, code))).encode())}
@@ -263,25 +290,38 @@ class RLJob(Job[Prompt]):
             interaction=self.interaction,
             executors=executors,
         )
+        if self.teacher and self.teacher.is_served:
+            collector.teacher = self.teacher.connect(self.world, self.stop.poll)
+        elif self.teacher:
+            collector.teacher = self.teacher.load(trainee, self.world, self.stays_on_disk)
         update = Update(config, policy, sampler.distribution, self.world, trainee.precision.name, self.pretraining)
         return OnPolicy(config, self.train, collector, update, self._evaluator(collector))
 
     def _evaluator(self, collector: Collector) -> Evaluator:
-        config, size = self.config, self.config.train.eval_size or EVAL_PROMPTS
+        config, available, size = self.config, self.evaluated, self.eval_size
         if self.held_out:
             note_partial_evaluation(size, len(self.held_out))
         else:
             log.info("No prompts are held out, so evaluation uses training prompts.")
         watched = [reward for reward in self.reward_set.rewards if reward.watched]
-        collector = replace(collector, rewards=[*collector.rewards, *watched], replays_routing=False)
+        collector = replace(
+            collector, rewards=[*collector.rewards, *watched], replays_routing=False, sums_teacher_kl=True
+        )
         if config.eval_sampling != config.sampling:
             # A low temperature would magnify the KL, so the KL is still measured at the training temperature.
             own = self.sampler_class(
                 self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows
             )
             collector = replace(collector, sampler=own, kl_distribution=collector.sampler.distribution)
-        prompts = (self.held_out or self.train).first(size)
-        return Evaluator(config, prompts, collector, self.metric_fn, stops_at_cuts(self.choices, config, self.chat))
+        return Evaluator(
+            config,
+            available.take(available.for_evaluation(size)),
+            collector,
+            self.metric_fn,
+            stops_at_cuts(self.choices, config, self.chat),
+            self.corpus.shows_datasets,
+            Tasks(config, self.corpus).have_own_scales,
+        )
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
         return Policy(super().starting_model(trainee), self._critic(trainee.precision))  # type: ignore[arg-type]

@@ -61,11 +61,13 @@ class Servers:
         """How weights reach the servers. LoRA works only if the server's files are the trainer's base model."""
         base, asked = self.description, self.config.sampling.server_weights
         is_plain = not (base.is_adapter or base.has_new_tokens or base.trained or base.in_memory)
-        fits = self.config.model.lora and is_plain and not self.config.model.random_init
+        lora = self.config.model.lora
+        is_uniform = lora and not (lora.rank_pattern or lora.alpha_pattern or lora.modules_to_save)
+        fits = is_uniform and is_plain and not self.config.model.random_init
         if asked == "lora" and not (fits and self._adapter.suits_vllm):
             raise InputError(
-                "`sampling.server_weights: lora` needs `model.lora` on an unchanged model, and on both projections of "
-                "any experts or on neither. Use folder."
+                "`sampling.server_weights: lora` needs `model.lora` on an unchanged model, with one rank and alpha, no "
+                "`modules_to_save`, and on both projections of any experts or on neither. Use folder."
             )
         return ("lora" if fits and self._adapter.suits_vllm else "folder") if asked == "auto" else asked
 
@@ -171,7 +173,7 @@ class Servers:
         settings = self.config.sampling
         if settings.server_api_key_env:
             return named_key(settings.server_api_key_env, "`sampling.server`")
-        hosts = {urlsplit(each).hostname for each in settings.server}
+        hosts = {urlsplit(each).hostname for each in self.config.vllm_servers}
         return default_key(KEY_VARIABLE, address, len(hosts) == 1, "sampling.server_api_key_env")
 
     async def _check(self, client: Client) -> None:

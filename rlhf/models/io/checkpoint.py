@@ -206,12 +206,17 @@ def rewards_digest(config: dict[str, Any]) -> int:
         path = Path((source or "").rpartition(":")[2])
         return path.parent.name if path.name == "model" else path.name
 
+    def own_rewards(holder: dict[str, Any]) -> list[list[Any]]:
+        environment = [name(holder.get("environment")), holder.get("environment_args") or {}]
+        if isinstance(agent := holder.get("agent"), dict):
+            return [environment, [Path(word).name for word in agent["command"]]]
+        return [environment, [name(agent)]] if agent else [environment]
+
     config = without_secrets(config)  # an earlier release redacted less
-    described = [[name(config.get("environment")), config.get("environment_args") or {}]]
-    if isinstance(agent := config.get("agent"), dict):
-        described.append([Path(word).name for word in agent["command"]])
-    elif agent:
-        described.append([name(agent)])
+    described = own_rewards(config)
+    for spec in config.get("datasets", ()):
+        if any(spec.get(key) is not None for key in ("rewards", "environment", "agent")):
+            described += [[spec["rewards"]], *own_rewards(spec)]
     for reward in config["rewards"]:
         if reward.get("use", "train") == "train":
             settings = ("args", "label", "output", "input", "revision", "judge_model", "rubric", "reference")

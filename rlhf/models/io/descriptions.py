@@ -22,9 +22,11 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from rlhf.config.schema import GIVEN, Config
-from rlhf.data.templates.chat import ChatFormat, Seq2SeqFormat
+from rlhf.config.schema import GIVEN, Config, Model
+from rlhf.data.templates.chat import ChatFormat, Seq2SeqFormat, add_control_tokens
+from rlhf.data.templates.template import Refused
 from rlhf.errors import InputError, brief
+from rlhf.models.io.chat_templates import ChatTemplate, read_chat_template
 from rlhf.models.io.checkpoint import Checkpoint, checkpoint_at, outdated_model_notice, refusing_damaged
 from rlhf.models.io.prompting import set_template_defaults
 from rlhf.models.io.quantized import forget_quantization
@@ -123,11 +125,21 @@ class Description:
         has_conversations: bool,
         added_tokens: Sequence[str] = (),
         template_options: Mapping[str, Any] | None = None,
+        template: ChatTemplate | None = None,
     ) -> ChatFormat:
         """This may add tokens to `tokenizer`, so call it before loading the weights."""
+        if template:
+            if self.config.is_encoder_decoder:
+                raise InputError("An encoder-decoder model takes no chat template. Remove `model.chat_template`.")
+            add_control_tokens(self.tokenizer, template.install(self.tokenizer))
         if self.config.is_encoder_decoder:
             return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain", added_tokens=added_tokens)
         chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options, self.end_ids)
+        if template:
+            try:
+                chat.template.frame({})
+            except Refused as cause:
+                raise InputError(f"`model.chat_template` cannot format a question and its reply: {cause}.") from None
         self.turn_end_ids = chat.turn_end_ids
         return chat
 
@@ -194,6 +206,11 @@ def describe(name: str, tokenizer_name: str | None = None, revision: str | None 
     return Description(name, base, config, tokenizer, known, (), revision, base_revision, head, adapter_rows=rows)
 
 
+def chat_template_of(settings: Model) -> ChatTemplate | None:
+    source = settings.chat_template
+    return read_chat_template(source, lambda name: describe(name).tokenizer) if source else None
+
+
 def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
     """Describes the model that the checkpoint's run started from, with that run's added tokens and chat format."""
     settings = config.model
@@ -207,9 +224,9 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
     trained = Trained(checkpoint, config, start)
     with refusing_damaged(checkpoint.path):
         checkpoint.verify()
-    start.chat_format(
-        chat_format_of(trained, start.tokenizer, start.config), False, settings.added_tokens, settings.template_options
-    )
+    template = ChatTemplate(*stored) if (stored := checkpoint.state.get("chat_template")) else None
+    choice = chat_format_of(trained, start.tokenizer, start.config)
+    start.chat_format(choice, False, settings.added_tokens, settings.template_options, template)
     start.resumed_tensors = tuple(checkpoint.state["tensors"])
     if trained.scores:
         start.separate_pad_token()

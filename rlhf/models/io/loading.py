@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import logging
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -29,9 +30,9 @@ from rlhf.models.layers.layout import can_pack
 from rlhf.models.layers.linear import use_kernels
 from rlhf.models.layers.quantization import import_peft
 from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
-from rlhf.models.structure import buildable, text_config
+from rlhf.models.structure import buildable, layer_stacks, text_config
 from rlhf.models.weights.precision import Precision
-from rlhf.models.weights.tuning import add_lora, freeze, merge_adapters
+from rlhf.models.weights.tuning import add_lora, freeze, matching, merge_adapters
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +69,32 @@ def adapted_skeleton(description: Description, settings: Model, scores: bool) ->
 
 def check_lora_targets(description: Description, settings: Model, scores: bool) -> None:
     """Refuses a LoRA target that matches no module, before any weights load."""
-    if not settings.lora or isinstance(settings.lora.target_modules, str):
+    if not (lora := settings.lora) or (isinstance(lora.target_modules, str) and not lora.other_settings):
         return
     skeleton, names = adapted_skeleton(description, settings, scores)
     # peft translates the names that experts had before transformers stacked them.
     left = skeleton.active_peft_config.target_modules
-    for target in settings.lora.target_modules:
-        if target in left and not any(f".{name}".endswith(f".{target}") for name in names):
+    targets = [] if isinstance(lora.target_modules, str) else [name for name in lora.target_modules if name in left]
+    ends = {"target_modules": targets, "exclude_modules": lora.exclude_modules, "modules_to_save": lora.modules_to_save}
+    patterns = {
+        key: {own: own} if isinstance(own, str) else {name: rf"(.*\.)?{re.escape(name)}" for name in own or ()}
+        for key, own in (ends | {"target_parameters": lora.target_parameters}).items()
+    }
+    for key in ("rank_pattern", "alpha_pattern"):
+        patterns[key] = {name: rf"(.*\.)?({name})" for name in getattr(lora, key)}
+    for key, own in patterns.items():
+        for target in (target for target in own if not any(re.fullmatch(own[target], name) for name in names)):
             known = {name.rpartition(".")[2] for name in names} - {"", "weight", "bias"}
             raise InputError(
-                f"`model.lora.target_modules`: {description.name} has no `{target}`. "
+                f"`model.lora.{key}`: {description.name} has no `{target}`. "
                 + suggest(target, (name for name in known if not name.isdecimal()))
             )
+    model = skeleton.get_base_model()
+    saved = {weight for module in matching(model, lora.modules_to_save) for weight in module.parameters()}
+    if settings.quantize and any(
+        w in saved and w.ndim > 1 for stack in layer_stacks(model) for w in stack.parameters()
+    ):
+        raise InputError("`model.lora.modules_to_save` names a layer that `model.quantize` freezes. Remove one.")
 
 
 def load_language_model(

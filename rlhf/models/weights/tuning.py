@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlhf.backends.modules import FunctionCtx
-from rlhf.config.schema import Lora, Model
+from rlhf.config.lora import Lora
+from rlhf.config.schema import Model
 from rlhf.errors import InputError, brief
 from rlhf.models.families import family_of
 from rlhf.models.layers.quantization import import_peft, showing_shapes
@@ -39,6 +40,8 @@ def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> Non
         model.base_model.requires_grad_(False)
         if head := model.get_output_embeddings():
             head.requires_grad_(False)
+        for module in matching(model, settings.lora.modules_to_save):
+            module.requires_grad_(True)
     elif (top := settings.top_layers(len(stack := layer_stacks(text_body(model))[-1]))) is not None:
         model.base_model.requires_grad_(False)
         children = list(next(module for module in model.modules() if stack in module.children()).children())
@@ -48,6 +51,14 @@ def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> Non
     if has_new_tokens:
         for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
             module.requires_grad_(True)
+
+
+def matching(model: nn.Module, wanted: str | list[str] | None) -> list[nn.Module]:
+    """As in peft, a string is a pattern for a module's full name, and a list holds the ends of names."""
+    if isinstance(wanted, str):
+        return [module for name, module in model.named_modules() if re.fullmatch(wanted, name)]
+    ends = tuple(f".{name}" for name in wanted or ())
+    return [module for name, module in model.named_modules(remove_duplicate=False) if f".{name}".endswith(ends)]
 
 
 def frozen_copy(model: Module, share: bool, device: torch.device | None = None) -> Module:
@@ -81,6 +92,12 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
     bypassed = {child for mixer in mixers for child in (*read_directly(mixer), mixer.out_proj)}
     names = {module: name for name, module in model.named_modules()}
     frozen |= {module for module in bypassed if not any(f".{names[module]}.lora_" in key for key in resumed)}
+    frozen |= {*matching(model, lora.exclude_modules), *matching(model, lora.modules_to_save)}
+    if (chosen := lora.layers_to_transform) is not None:
+        numbers = chosen if isinstance(chosen, list) else [chosen]
+        if max(numbers, default=len(stack)) >= len(stack):
+            raise InputError(f"`model.lora.layers_to_transform` should name layers from 0 to {len(stack) - 1}.")
+        frozen |= {layer for own in (*encoders, stack) for number, layer in enumerate(own) if number not in numbers}
     paths = [re.escape(name) for name, module in model.named_modules() if module in frozen]
     adapters = peft.LoraConfig(
         r=lora.r,
@@ -88,6 +105,10 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         target_modules=None if lora.target_modules == "peft_default" else lora.target_modules,
         target_parameters=_expert_targets(model, lora, resumed) or None,
         exclude_modules=rf"({'|'.join(paths)})(\..*)?" if paths else None,
+        use_rslora=lora.use_rslora,
+        rank_pattern=dict(lora.rank_pattern),
+        alpha_pattern=dict(lora.alpha_pattern),
+        init_lora_weights=lora.init_lora_weights,
         fan_in_fan_out=family_of(model.config).transposed_weights,
     )
     try:
@@ -105,7 +126,7 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
 
 def _expert_targets(model: PreTrainedModel, lora: Lora, resumed: Collection[str]) -> list[str]:
     """Stacked experts are parameters rather than modules, and peft finds them by itself only in some families."""
-    wanted = lora.target_modules
+    wanted = lora.target_parameters or lora.target_modules
     stacked = [name for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
     if not stacked or wanted == "peft_default" or (resumed and not any(".experts." in key for key in resumed)):
         return []  # a run of release 0.1 may have had no adapters there

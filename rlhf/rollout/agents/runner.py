@@ -44,7 +44,8 @@ class AgentRunner(EpisodeRunner):
     ) -> None:
         super().__init__(config, encoder, context)
         self.agent, self.prompter = import_agent(config, columns, given), Prompter(self.chat, self.max_tokens)
-        self.code, self.rewards, self.endpoint = self.agent.code, [Reward("agent", _returned_rewards)], Endpoint()
+        self.code = [self.agent.code] if self.agent.code else []
+        self.rewards, self.endpoint = [Reward("agent", _returned_rewards)], Endpoint()
 
     def run(
         self,

@@ -31,6 +31,10 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.05, 10.0
 _AVOIDANCE = 10  # a server is avoided for this multiple of its failure's duration, so hangs waste at most 10%
 
 
+class _WrongWeights(RunError):
+    pass
+
+
 @dataclass(frozen=True)
 class Weights:
     version: int
@@ -130,11 +134,17 @@ class Pool:
                 raise Fault(server.cause)
             server.model = (await client.base_model())["id"]
             if await client.tag() != weights.tag:
-                await self.transfer.deliver(client, weights.tag)
-                await client.reset_prefix_cache()
-                found = await client.prompt_logprobs(self.transfer.adapter or server.model, self.probe)
-                self._verify_weights(server, weights, np.array(found))
+                try:
+                    await self._deliver(server, weights)
+                except _WrongWeights:  # it may have restarted between the delivery and the probe
+                    await self._deliver(server, weights)
                 await client.set_tag(weights.tag)
+
+    async def _deliver(self, server: _Server, weights: Weights) -> None:
+        await self.transfer.deliver(server.client, weights.tag)
+        await server.client.reset_prefix_cache()
+        found = await server.client.prompt_logprobs(self.transfer.adapter or server.model, self.probe)
+        self._verify_weights(server, weights, np.array(found))
 
     def _verify_weights(self, server: _Server, weights: Weights, found: Floats) -> None:
         gap, limit, is_unchanged = _gap(found, weights.expected), _MAX_FIRST_GAP, False
@@ -146,11 +156,11 @@ class Pool:
             rounding, moved = _gap(first, first_expected), _gap(weights.expected, last_expected)
             limit, is_unchanged = min(3 * rounding + 0.02, 10 * rounding + 1e-3), _gap(found, last) < moved / 100
             if is_unchanged and moved > 1e-3 + rounding:
-                raise RunError(
+                raise _WrongWeights(
                     f"{start} are as before, while the trainer's moved by {moved:.3f} nats a token. Restart it."
                 )
         if not gap <= limit:
-            raise RunError(
+            raise _WrongWeights(
                 f"{start} are off by {gap:.3f} nats a token, where {limit:.3f} is allowed. Start it afresh with this "
                 "run's model, unquantized, and with `--dtype float32` if the model is inaccurate in 16 bits."
             )

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlhf.config.schema import Lora
+from rlhf.config.lora import Lora
 from rlhf.errors import explain_file_errors
 from rlhf.models.io.streaming import (
     Gather,
@@ -40,17 +40,19 @@ def served_weights(model: PreTrainedModel, gather: Gather) -> Iterator[Named]:
 class AdapterLayout:
     highest_rank: int
     expert_ranks: dict[str, int]  # by the name of the stacked parameter
+    has_one_scale: bool
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "AdapterLayout":
         layers = adapted_layers(model)
         experts = {name.rpartition(".")[2]: layer.r["default"] for name, layer in layers.items() if is_stacked(layer)}
-        return cls(max(layer.r["default"] for layer in layers.values()), experts)
+        scales = {round(layer.scaling["default"], 12) for layer in layers.values()}
+        return cls(max(layer.r["default"] for layer in layers.values()), experts, len(scales) == 1)
 
     @property
     def suits_vllm(self) -> bool:
-        """vLLM takes adapters on both of the experts' projections, or on neither."""
-        return set(self.expert_ranks) in (set(), {"gate_up_proj", "down_proj"})
+        """vLLM scales all layers alike, and takes adapters on both of the experts' projections, or on neither."""
+        return self.has_one_scale and set(self.expert_ranks) in (set(), {"gate_up_proj", "down_proj"})
 
 
 class FolderTransfer:
@@ -103,10 +105,11 @@ class LoraTransfer(FolderTransfer):
     def _write(self, weights: Iterator[Named], folder: Path) -> None:
         tensors = {name: tensor.to("cpu", self.dtype).contiguous() for name, tensor in weights}
         targets = sorted({name.replace(".base_layer", "").split(".")[-3] for name in tensors})
-        settings = {"peft_type": "LORA", "r": self.lora.r, "lora_alpha": self.lora.alpha, "target_modules": targets}
+        alpha = self.lora.alpha * (self.lora.r**0.5 if self.lora.use_rslora else 1)
+        settings = {"peft_type": "LORA", "r": self.lora.r, "lora_alpha": alpha, "target_modules": targets}
         # peft doubles the rank and the alpha of a gate and up projection that are fused.
         if ranks := {f"experts.{name}": r for name, r in self.layout.expert_ranks.items() if r != self.lora.r}:
-            alphas = {name: self.lora.alpha * rank / self.lora.r for name, rank in ranks.items()}
+            alphas = {name: alpha * rank / self.lora.r for name, rank in ranks.items()}
             settings |= {"rank_pattern": ranks, "alpha_pattern": alphas}
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(settings | {"bias": "none"}), encoding="utf-8")

@@ -15,6 +15,8 @@ from rlhf.training.checkpoints.store import Checkpoints
 
 log = logging.getLogger(__name__)
 
+CHAT_TEMPLATE = "model.chat_template (its text)"
+_OTHER_LORA = "model.lora (its other settings)"
 _ALWAYS = (
     "seed",
     "model.trainable_layers",
@@ -27,6 +29,10 @@ _ALWAYS = (
 _FORMAT = ("model.chat_format", "model.template_options", "model.added_tokens", "model.random_init", "optimizer.name")
 _RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
+_BEFORE_THEY_WERE_STORED: dict[str, Any] = {
+    **dict.fromkeys(["model.quantize", "train.best_by", "the teacher", CHAT_TEMPLATE]),
+    **{"model.template_options": {}, "dpo.loss": "sigmoid", _OTHER_LORA: {}},
+}
 
 
 def identity(config: Config, trainer: str) -> dict[str, Any]:
@@ -41,12 +47,16 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
     # An evaluation-only reward may be added or removed, but its best scores so far must keep their meaning.
     for reward, name in zip(config.rewards, reward_names(config.rewards), strict=True):
         rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
+    teacher = "a server" if config.distill.is_served else values["distill"]["teacher"]  # a server may move
+    rewards["the teacher"] = teacher if config.has_teacher else None
+    settings[_OTHER_LORA] = config.model.lora.other_settings if config.model.lora else {}
+    settings |= {"dpo.loss": config.dpo.loss} if "dpo" in TRAINERS[trainer].settings else {}
     return {"trainer": trainer, **settings, **(rewards if TRAINERS[trainer].samples else {})}
 
 
 def check_identity(checkpoint: Checkpoint, now: dict[str, Any]) -> None:
     problems = Problems()
-    then = {"model.template_options": {}, "model.quantize": None, "train.best_by": None} | checkpoint.state["identity"]
+    then = _BEFORE_THEY_WERE_STORED | checkpoint.state["identity"]
     for key in (key for key in now if key in then and then[key] != now[key]):
         problems.add(
             f"Cannot resume: `{key}` was {then[key]!r} in {checkpoint.path} and is now {now[key]!r}. Restore it, or "

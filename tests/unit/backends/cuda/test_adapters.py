@@ -6,7 +6,8 @@ import torch
 from simulated_cuda import counting
 
 from rlhf.backends import backend_for
-from rlhf.config.schema import Lora, Model
+from rlhf.config.lora import Lora
+from rlhf.config.schema import Model
 from rlhf.models.io.loading import as_language_model
 from rlhf.models.layers import projections
 from rlhf.models.weights import storage, tuning

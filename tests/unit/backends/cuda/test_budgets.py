@@ -7,7 +7,8 @@ import pytest
 import torch
 from simulated_cuda import counting
 
-from rlhf.config.schema import Lora, Model
+from rlhf.config.lora import Lora
+from rlhf.config.schema import Model
 from rlhf.models.io.loading import as_language_model
 from rlhf.models.layers.linear import copy_holders
 from rlhf.models.layers.projections import merging
