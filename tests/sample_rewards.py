@@ -75,3 +75,7 @@ def low_token(output_ids, below):
 
 def high_token(output_ids, above, least=500, pay=100):
     return [least + pay * (ids[0] >= limit) for ids, limit in zip(output_ids, above, strict=True)]
+
+
+def never(outputs):
+    return [None] * len(outputs)

@@ -63,6 +63,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if re.search(r"\{[{%]", self.chat_template or ""):
+            raise ValueError("`chat_template` names a file or a model; save the template in a .jinja file")
         if self.chat_template and self.chat_format not in ("auto", "template"):
             raise ValueError(f"`chat_format: {self.chat_format}` would not use `chat_template`; remove one")
         if self.quantize and not self.lora:

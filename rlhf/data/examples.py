@@ -40,6 +40,7 @@ class Examples(Generic[T]):
     origins: "array[int]" = field(default_factory=lambda: array("i"))  # each one's entry in `specs`
     specs: Sequence[Dataset] = ()  # they all have names
     shows_datasets: bool = False  # whether the metrics show each data set apart
+    is_balanced: bool = True  # whether an evaluation keeps room for the small data sets
 
     def __len__(self) -> int:
         return len(self.store)
@@ -73,7 +74,7 @@ class Examples(Generic[T]):
     def for_evaluation(self, count: int) -> list[int]:
         """Returns the first `count` indices, except that a small data set gets at least half of an equal share."""
         groups = self.by_dataset().values()
-        least = max(1, count // (2 * len(groups))) if 0 < len(groups) <= count else 0
+        least = max(1, count // (2 * len(groups))) if self.is_balanced and 0 < len(groups) <= count else 0
         reserved = {int(index) for own in groups for index in own[:least]}
         others = [index for index in range(min(count, len(self))) if index not in reserved]
         return sorted([*reserved, *others[: count - len(reserved)]])

@@ -1,6 +1,7 @@
 """Random draws and data order are pure functions of the seed, so they do not depend on world size or restarts."""
 
 import functools
+import heapq
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -34,11 +35,14 @@ def interleaved(weights: Sequence[float], start: int, count: int) -> list[tuple[
     """
     if len(weights) == 1:
         return [(0, position) for position in range(start, start + count)]
-    shares, half = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights], Fraction(1, 2)
+    total, half = sum(map(Fraction, weights)), Fraction(1, 2)
+    shares = [Fraction(weight) / total for weight in weights]
     taken = [math.ceil(max(0, start - len(shares)) * share - half) for share in shares]  # due well before `start`
     merged, early = [], start - sum(taken)
+    due = sorted(((taken[stream] + half) / share, stream) for stream, share in enumerate(shares))
     for _ in range(early + count):
-        stream = min(range(len(shares)), key=lambda stream: (taken[stream] + half) / shares[stream])
+        time, stream = due[0]
+        heapq.heapreplace(due, (time + 1 / shares[stream], stream))
         merged.append((stream, taken[stream]))
         taken[stream] += 1
     return merged[early:]

@@ -380,6 +380,8 @@ class Job(ABC, Generic[E]):
 
     def _tokenize(self) -> None:
         self.train, self.held_out = self.corpus.split(self.encoder)
+        # A resumed run keeps the examples that its scores are of.
+        self.evaluated.is_balanced = not self.checkpoint or isinstance(self.checkpoint.evaluation.get("eval_size"), str)
         report_tallies(self.corpus, self.chat, self.config, self.trainer.purpose(self.config))
         if self.config.train.export == "best" and not self.held_out and not self.trainer.samples:
             raise InputError("`train.export` is best, but no data is held out to judge by. Set `val_split`.")

@@ -13,7 +13,7 @@ from reward_models.reward_set import RewardSet, score
 from rlhf.backends import backend_for
 from rlhf.config.fields import AUTO
 from rlhf.config.paths import Paths
-from rlhf.config.rewards import RewardSettings
+from rlhf.config.rewards import RewardSettings, with_names
 from rlhf.config.schema import Config
 from rlhf.data.corpus import Corpus, Source
 from rlhf.data.examples import Examples
@@ -34,14 +34,19 @@ log = logging.getLogger(__name__)
 class Scoring:
     """Loads no weights until asked. Prompts are split and rewards are set up for the last of the models."""
 
-    def __init__(self, names: Sequence[str], config: Config, judges: Sequence[RewardSettings] = ()) -> None:
+    def __init__(
+        self, names: Sequence[str], config: Config, judges: Sequence[RewardSettings] = (), watches: bool = True
+    ) -> None:
+        """Unless it `watches`, the rewards with `use: eval` are left out. A judge may be one of those."""
         hide_library_bars()
+        complete = config.model_copy(update={"rewards": with_names(config.rewards)})
+        config = config if watches else config.model_copy(update={"rewards": complete.trained_rewards})
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("This command runs in one process. Start it without a launcher.")
         if not config.datasets or not (config.rewards or config.own_rewards or judges):
             raise InputError(
                 f"This command needs prompts and a reward, and no {'reward' if config.datasets else 'data'} is set. "
-                "Pass --configs, or name the folder of an RL run."
+                "Pass --configs, or name the folder of a run that had a reward."
             )
         paths, typed = Paths(), config
         names, config = list(map(paths.locate, names)), paths.absolute(config)
@@ -53,8 +58,8 @@ class Scoring:
         rules = own.checkpoint.data_rules if own and own.checkpoint and is_own else RULES
         self.corpus = Corpus([Source(spec) for spec in config.datasets], "rl", rules)
         columns, has_environment = self.corpus.columns, bool(config.for_episodes("environment"))
-        self.tasks, problems = Tasks(config, self.corpus), Problems()
-        self.tasks.check_names(problems)
+        tasks, problems = Tasks(complete, self.corpus), Problems()
+        tasks.check_names(problems)
         problems.raise_any()
         last = InferenceModel(names[-1], config, self.corpus, [*config.rewards, *judges])
         self.config = config = last.config
@@ -62,7 +67,11 @@ class Scoring:
         report_choices(last.choices)
         chat, self.interaction = self.models[-1].chat, self.models[-1].interaction
         common = chat, columns, self.world, dict[str, Json](), has_environment, [*config.rewards, *judges]
-        sets = {"reward": RewardSet(config.rewards, *common, self.tasks.scopes), "judge": RewardSet(judges, *common)}
+        watched = {each.name for each in complete.rewards if each.use == "eval"} & {each.name for each in judges}
+        sets = {
+            "reward": RewardSet(config.rewards, *common, tasks.scopes),
+            "judge": RewardSet(judges, *common, {name: own for name, own in tasks.scopes.items() if name in watched}),
+        }
         sets["reward"].rewards += self.interaction.rewards if self.interaction else []
         for interaction in filter(None, (model.interaction for model in self.models)):
             interaction.keep_environments(

@@ -199,7 +199,9 @@ class Collector:
         if episode.sample.failure or any(each.scores(episode.dataset) and not each.watched for each in self.rewards):
             return episode
         per_token = np.pad([-teacher_kl.mean()], (len(teacher_kl) - 1, 0))
-        return replace(episode, score=replace(episode.score, per_token=per_token, scored=True))
+        return replace(
+            episode, score=replace(episode.score, per_token=per_token, scored=True), is_scored_by_teacher=True
+        )
 
     def _answer(self, policy: Policy, transcript: Transcript) -> Ints:
         return answer_ids(transcript.sample.prompt.record, self.chat) if policy.has_value_head else _NO_ANSWER

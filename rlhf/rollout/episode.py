@@ -45,6 +45,12 @@ class Episode:
     reward_divisor: float = 1.0
     prompt_index: int = 0  # among the training prompts
     teacher_kl: Floats | None = None  # the reverse KL to the teacher in nats, if there is a teacher
+    is_scored_by_teacher: bool = False  # no reward applies, so its score is only for the logs and for evaluation
+
+    @property
+    def is_trained(self) -> bool:
+        """A teacher's grade is enough, unless the episode's agent or judge failed."""
+        return self.score.scored or (self.teacher_kl is not None and not self.score.failed)
 
     @property
     def dataset(self) -> str:

@@ -94,6 +94,17 @@ def test_a_lora_config_trains_what_it_does_in_peft_and_the_sampler_agrees(recipe
     )
 
 
+@pytest.mark.parametrize(
+    ("settings", "part"), [({"layers_to_transform": 1}, ".0."), ({"exclude_modules": ["experts"]}, "experts")]
+)
+def test_experts_that_are_left_out_do_not_train(recipe, tiny, settings, part):
+    job = runner.checked_job(
+        "sft", recipe("sft", model__name=tiny("qwen3_moe"), model__lora=settings, model__chat_format="plain")
+    )
+    trained = [name for name, weight in runner.load(job).trainable().model.named_parameters() if weight.requires_grad]
+    assert trained and not [name for name in trained if part in name]
+
+
 @pytest.mark.parametrize(("settings", "route"), zip(SETTINGS, ["lora_adapter", "rpc", "rpc"], strict=True))
 def test_a_server_gets_an_adapter_only_if_it_can_apply_it(train, tiny, request, settings, route):
     server = StandIn(model := tiny("llama", spare_rows=0), untied=False)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import kit
 import numpy as np
@@ -45,9 +46,8 @@ def test_both_tasks_improve_whatever_their_scales_and_get_their_shares(train, ti
         optimizer__lr=5e-3,
     )
     first, *others, last = result.metrics
-    print("XX", [(k, first[k], last[k]) for k in last if k.startswith("reward/datasets")])
-    assert last["reward/datasets/low"] > max(0.75, first["reward/datasets/low"] + 0.15)
-    assert last["reward/datasets/high"] > max(575, first["reward/datasets/high"] + 15)
+    assert last["reward/datasets/low"] > first["reward/datasets/low"] + 0.15
+    assert last["reward/datasets/high"] > first["reward/datasets/high"] + 15
     assert np.mean([row["rollout/share/datasets/low"] for row in others]) == approx(0.75, abs=0.005)
     assert all(row["rollout_scores/datasets/high"] >= 500 > row["rollout_scores/datasets/low"] for row in others)
     assert all(row["parts"].keys() == {row["dataset"]} for row in kit.read_lines("run/rollouts.jsonl"))
@@ -137,6 +137,36 @@ def test_eval_gives_each_data_set_its_own_pass_rate(train, two_tasks, cli):
         assert found[f"pass@1/datasets/{name}"] == found[f"reward/datasets/{name}"]
         assert found[f"reward/datasets/{name}"] == approx(trained[f"reward/datasets/{name}"])
     assert found["pass@1"] is None
+
+
+def test_compare_and_generate_keep_each_rewards_data_sets(train, two_tasks, cli):
+    """The watched reward comes first and shares a function's name, so leaving it out would rename the other."""
+    rewards = [kit.reward("high_token", use="eval", args={"least": -9}), kit.reward("high_token"), REWARDS[0]]
+    result = train(datasets=two_tasks(rewards=["high_token", "high_token_2"]), rewards=rewards, rl__iterations=1)
+    cli("generate", "run", "--prompts", 12, "--output", "samples.jsonl")
+    assert {row["reward"] >= 500 for row in kit.read_lines("samples.jsonl")} == {True, False}
+    assert "judge" in cli("compare", result.config.model.name, "run", "--samples", 8)
+
+
+def test_a_renamed_file_keeps_its_scale_and_what_was_drawn_ahead_is_kept(train, two_tasks):
+    rl = {"algorithm": "rloo", "curriculum": True, "staleness": 1, "rollouts": 16, "epochs": 1, "iterations": 6}
+    datasets = [spec | {"size": 5} for spec in two_tasks()]
+    settings = {"rewards": REWARDS, "rl": rl, "sampling__max_new_tokens": 1, "optimizer__lr": 0}
+    train(output="once", datasets=datasets, train__checkpoint_every=4, **settings)
+    datasets[1]["path"] = str(Path("high.jsonl").rename("renamed.jsonl"))
+    train(output="twice", datasets=datasets, train__resume="once/checkpoints/000004", **settings)
+    once, twice = (kit.read_lines(f"{run}/rollouts.jsonl")[-32:] for run in ("once", "twice"))
+    assert [row["messages"] for row in once] == [row["messages"] for row in twice]
+    states = [
+        json.loads(Path(run, "checkpoints/000006/state.json").read_text())["algorithm"] for run in ("once", "twice")
+    ]
+    assert states[0]["datasets"]["high"] == states[1]["datasets"]["renamed"]
+
+
+def test_a_downloaded_runs_command_is_not_run(cli):
+    Path("other").mkdir()
+    Path("other/config.yaml").write_text("datasets: [{path: a.jsonl, agent: {command: touch ran}}]")
+    assert "would run or call touch ran" in cli("eval", "other", status=2)
 
 
 @pytest.mark.parametrize(

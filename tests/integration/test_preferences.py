@@ -205,4 +205,4 @@ def test_kto_on_a_classifiers_thumbs_raises_the_judged_score(cli):
     rows = [row | {"label": row["reward"] > 0.5} for row in kit.read_lines("samples.jsonl")]
     rlhf.train("reviews_kto", trainer="dpo", overrides={"output_dir": "kto"}, prompts=rows)
     cli("compare", "EleutherAI/pythia-70m", "kto", *base, "--output", "comparison.json")
-    print(Path("comparison.json").read_text()[:1500])
+    assert json.loads(Path("comparison.json").read_text())["win_rates"]["reward"]["low"] > 0.5

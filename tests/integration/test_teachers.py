@@ -69,6 +69,24 @@ def test_the_teachers_grade_is_added_to_a_rewards_advantage(taught):
         assert other.advantages == approx(one.advantages - other.teacher_kl) and other.teacher_kl.any()
 
 
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo", "distill"])
+@pytest.mark.parametrize("rewards", [[], ["never"]])
+def test_what_no_reward_scores_is_trained_by_the_teacher_alone(taught, algorithm, rewards):
+    datasets = [
+        {"path": "builtin:additions", "size": 8, "weight": 1, "rewards": ["letters"]},
+        {"path": "builtin:review_openers", "size": 8, "weight": 1, "rewards": rewards},
+    ]
+    config = taught(
+        datasets=datasets,
+        rewards=[kit.reward("letters"), kit.reward("never")],
+        rl__algorithm=algorithm,
+        distill__coef=0.25,
+        train__batch_size=8,
+    )
+    others = [episode for episode in first_episodes(config) if episode.dataset == "review_openers"]
+    assert len(others) == 4 and all(episode.advantages == approx(-0.25 * episode.teacher_kl) for episode in others)
+
+
 def test_a_student_that_is_its_teacher_does_not_move(taught, tiny):
     result = rlhf.train(taught(distill__teacher=tiny()), trainer="distill")
     assert result.metrics[-1]["eval/teacher_kl"] == approx(0, abs=1e-6)

@@ -18,6 +18,8 @@ _SHORT_LAM = 0.8
 def with_rewards(episodes: Sequence[Episode], settings: RL, scales: Mapping[str, Scale]) -> list[Episode]:
     """Scales and clips each score, and subtracts `rl.no_eos_penalty` from a response that was cut."""
     limit, episodes = settings.clip_reward or np.inf, [replace(episode) for episode in episodes]
+    for episode in (episode for episode in episodes if episode.is_scored_by_teacher):
+        episode.score = replace(episode.score, scored=False)  # or the teacher would count twice
     for episode in episodes:  # one whose agent failed may have no tokens
         episode.reward_shift, episode.reward_divisor, _ = scales[episode.dataset]
         episode.rewards = episode.scaled_scores.clip(-limit, limit)
@@ -87,9 +89,15 @@ def from_nothing(episodes: Sequence[Episode], settings: RL) -> list[Floats]:
     return [-settings.kl_coef * episode.penalty for episode in episodes]
 
 
-def with_teacher(episodes: Sequence[Episode], coef: float) -> list[Episode]:
+def with_teacher(episodes: Sequence[Episode], settings: RL, coef: float) -> list[Episode]:
     """A token gains what the teacher finds it likelier than the student does. That descends the reverse KL there."""
-    return [e if e.teacher_kl is None else replace(e, advantages=e.advantages - coef * e.teacher_kl) for e in episodes]
+
+    def taught(episode: Episode, teacher_kl: Floats) -> Episode:
+        if not episode.score.scored:  # the teacher alone trains it, and the critic learns nothing from it
+            episode = replace(episode, advantages=from_nothing([episode], settings)[0], returns=episode.values)
+        return replace(episode, advantages=episode.advantages - coef * teacher_kl)
+
+    return [episode if episode.teacher_kl is None else taught(episode, episode.teacher_kl) for episode in episodes]
 
 
 def episode_gae(episode: Episode, settings: RL, lam: float) -> Floats:

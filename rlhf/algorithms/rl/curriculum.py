@@ -1,5 +1,8 @@
 """Draws less often the prompts whose recent scores were all alike, since those teach nothing."""
 
+import base64
+import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -30,21 +33,29 @@ class Curriculum:
     recent: dict[int, list[float]] = field(default_factory=dict)  # by the prompt's index
     chances: dict[int, float] = field(default_factory=dict)  # those below 1
     skipped: dict[int, int] = field(default_factory=dict)  # how many prompts each pool has skipped
+    drawn: dict[int, int] = field(default_factory=dict)  # the prompt at each position that is yet to be trained on
 
     def draw(self, prompts: Examples[Prompt], positions: Sequence[int], seeds: Seeds) -> tuple["Curriculum", list[int]]:
         """Returns the index of the prompt at each position in the data order."""
-        skipped, indices = dict(self.skipped), []
-        for ((pool, position),) in (prompts.places(position, 1) for position in positions):
-            while True:
-                index = prompts.pools[pool].at(seeds, "prompts", turn := position + skipped.get(pool, 0))
-                if (
-                    index not in self.chances
-                    or seeds.generator("curriculum", pool, turn).random() < self.chances[index]
-                ):
-                    break
-                skipped[pool] = skipped.get(pool, 0) + 1
-            indices.append(index)
-        return replace(self, skipped=skipped), indices
+        skipped, drawn, first = dict(self.skipped), dict(self.drawn), min(positions)
+        places = prompts.places(first, max(positions) + 1 - first)
+        for position in positions:
+            pool, usual_turn = places[position - first]
+            while position not in drawn:
+                index = prompts.pools[pool].at(seeds, "prompts", turn := usual_turn + skipped.get(pool, 0))
+                odds = self.chances.get(index)
+                if odds is None or seeds.generator("curriculum", pool, turn).random() < odds:
+                    drawn[position] = index
+                else:
+                    skipped[pool] = skipped.get(pool, 0) + 1
+        return replace(self, skipped=skipped, drawn=drawn), [drawn[position] for position in positions]
+
+    def keeping(self, positions: Sequence[int]) -> "Curriculum":
+        """A resumed run samples again what was drawn ahead, and must not draw it anew."""
+        return replace(self, drawn={position: self.drawn[position] for position in positions if position in self.drawn})
+
+    def without_scores(self) -> "Curriculum":
+        return replace(self, recent={}, chances={})
 
     def including(self, episodes: Sequence[Episode], usual_stds: Mapping[str, float]) -> "Curriculum":
         recent, chances = dict(self.recent), dict(self.chances)
@@ -62,8 +73,11 @@ class Curriculum:
         return {"curriculum/seen": len(self.recent) / prompts, "curriculum/skipped": sum(self.skipped.values())}
 
     def as_json(self) -> dict[str, Json]:
-        return {name: list(table.items()) for name, table in vars(self).items()}
+        """The scores are compressed, since a run may have seen a million prompts."""
+        text = json.dumps({name: list(table.items()) for name, table in vars(self).items()})
+        return {"packed": base64.b64encode(zlib.compress(text.encode(), level=3)).decode()}
 
     @classmethod
-    def from_json(cls, tables: Mapping[str, Json]) -> "Curriculum":
+    def from_json(cls, stored: Mapping[str, Json]) -> "Curriculum":
+        tables = json.loads(zlib.decompress(base64.b64decode(stored["packed"]))) if stored else {}
         return cls(**{name: dict(pairs) for name, pairs in tables.items()})

@@ -37,7 +37,7 @@ class DeadEnds:
     def _check_each_dataset(self, episodes: Sequence[Episode]) -> None:
         """The other data sets may hide one that has stopped training."""
         for name, own in by_dataset(episodes).items():
-            self._unscored[name] = 0 if any(e.score.scored for e in own) else self._unscored[name] + len(own)
+            self._unscored[name] = 0 if any(e.is_trained for e in own) else self._unscored[name] + len(own)
             if self._unscored[name] >= _ENOUGH_OF_ONE_DATASET:
                 failure = _commonest([episode.sample.failure for episode in own if episode.sample.failure])
                 cause = f"its agent failed, since {failure}" if failure else "every reward gave None or a judge failed"
@@ -47,8 +47,8 @@ class DeadEnds:
                 )
 
     def _check_some_train(self, episodes: Sequence[Episode], is_last: bool) -> None:
-        unscored = [episode for episode in episodes if not episode.score.scored]
-        trained = sum(e.score.scored and (e.sample.finished or not self.config.rl.mask_truncated) for e in episodes)
+        unscored = [episode for episode in episodes if not episode.is_trained]
+        trained = sum(e.is_trained and (e.sample.finished or not self.config.rl.mask_truncated) for e in episodes)
         causes = [episode.sample.failure for episode in episodes if episode.sample.failure]
         self._cause = _commonest(causes) or self._cause
         if not any(episode.segments for episode in episodes):

@@ -47,7 +47,7 @@ class Evaluator:
     stops_at_cuts: bool  # the run stops if most of its first evaluation is cut
     shows_datasets: bool = False
     has_own_scales: bool = False  # the data sets have different rewards
-    ranges: dict[str, float] = field(default_factory=dict)  # of each data set's scores, in its first evaluation
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # each data set's first least score and width
     peaks: dict[str, Reading] = field(default_factory=dict)  # each watched reward's best evaluation
     kept_samples: list[KeptSample] = field(default_factory=list)
 
@@ -97,11 +97,21 @@ class Evaluator:
         return len(now) == len(then) and varies and np.allclose(now, then, rtol=1e-3, atol=1e-6, equal_nan=True)
 
     def _comparable_scores(self, episodes: list[Episode]) -> list[float | None]:
-        """Divides different rewards by their ranges, so that the largest does not pick the best checkpoint alone."""
-        for name, own in by_dataset(episodes).items() if self.has_own_scales else ():
+        """Puts different rewards on one scale, so that the largest does not pick the best checkpoint alone.
+
+        A first range may be tiny, as when only a length penalty varies, so scores beyond it grow only as a logarithm.
+        """
+        if not self.has_own_scales:
+            return [episode.score.value for episode in episodes]
+        for name, own in by_dataset(episodes).items():
             if scores := [episode.score.total for episode in own if episode.score.scored]:
-                self.ranges.setdefault(name, max(scores) - min(scores) or abs(scores[0]) or 1.0)
-        return [e.score.value and e.score.total / self.ranges.get(e.dataset, 1.0) for e in episodes]
+                self.ranges.setdefault(name, (min(scores), max(scores) - min(scores) or 1.0))
+        return [
+            math.asinh((e.score.total - self.ranges[e.dataset][0]) / self.ranges[e.dataset][1])
+            if e.score.scored
+            else None
+            for e in episodes
+        ]
 
     def _alarms(self, episodes: list[Episode], iteration: int, health: Health) -> Metrics:
         metrics = {}

@@ -37,7 +37,7 @@ class Health:
         self._dead_ends.check(episodes, is_last)
         self._warn_of_collapse(summary)
         self._warn_of_cuts(summary)
-        if unscored := [episode.sample for episode in episodes if not episode.score.scored]:
+        if unscored := [episode.sample for episode in episodes if not episode.is_trained]:
             self._warn(
                 "unscored",
                 True,

@@ -92,7 +92,8 @@ class OnPolicy(Algorithm):
             episodes = with_returns(with_rewards(rollouts.episodes, settings, scales), kl_settings)
             if policy.has_value_head:
                 episodes = with_scaled_values(episodes, settings, max(scale.std for scale in scales.values()))
-            episodes = with_teacher(with_advantages(episodes, self.advantage, kl_settings), self.config.distill.coef)
+            episodes = with_advantages(episodes, self.advantage, kl_settings)
+            episodes = with_teacher(episodes, kl_settings, self.config.distill.coef)
             learns = state.has_had_signal or has_signal(episodes, settings, self._moments(state))
             batches = self.update.batches(episodes, policy, index, seeds, learns)
 
@@ -113,7 +114,8 @@ class OnPolicy(Algorithm):
         coef = adapted_kl_coef(state.kl_coef, summary.kl or 0, settings.kl_target, summary.scored, settings.kl_horizon)
         self.state = replace(state, kl_coef=coef, weights_version=index + 1, has_had_signal=learns)
         self._in_flight = in_flight
-        return RoundResult(metrics, episode_rows(episodes, settings, collector.chat))
+        logged = [replace(each, score=given.score) for each, given in zip(episodes, rollouts.episodes, strict=True)]
+        return RoundResult(metrics, episode_rows(logged, settings, collector.chat))
 
     def _draw(self, state: State, offset: int, seeds: Seeds) -> tuple[State, list[Request]]:
         """The prompts of the iteration that comes `offset` after this one. After a resume, they are drawn already."""
@@ -158,7 +160,8 @@ class OnPolicy(Algorithm):
         """Marks the batch's prompts as used, and adds its scores to the running mean and deviation."""
         moments, first_std = Spread(state.moments, state.first_std).including(_scores(rollouts.episodes))
         ahead = state.ahead[len(by_group(rollouts.episodes)) :]
-        return self._remembering(replace(state, ahead=ahead, moments=moments, first_std=first_std), rollouts.episodes)
+        state = replace(state, ahead=ahead, moments=moments, first_std=first_std)
+        return self._remembering(replace(state, curriculum=state.curriculum.keeping(ahead)), rollouts.episodes)
 
     def _remembering(self, state: State, episodes: Sequence[Episode]) -> State:
         """Adds the scores to those of their data sets, and of their prompts."""
@@ -207,11 +210,12 @@ class OnPolicy(Algorithm):
         self.evaluator.peaks, self.evaluator.ranges = {}, {}
         if rewards_changed:
             self.state = replace(self.state, moments=Moments(), first_std=None, datasets={})
-            self.state.curriculum = Curriculum(skipped=self.state.curriculum.skipped)
+            self.state.curriculum = self.state.curriculum.without_scores()
 
     def state_dict(self) -> dict[str, Json]:
         observers: dict[str, Json] = {"peaks": dict(self.evaluator.peaks), "evaluated": self.evaluator.kept_samples}
         observers |= {"first_variety": self.health.first_variety, "ranges": dict(self.evaluator.ranges)}
+        observers["names"] = [spec.name for spec in self.prompts.specs]
         own = asdict(replace(self.state, curriculum=Curriculum()))  # a deep copy of its tables would be slow
         return own | {"curriculum": self.state.curriculum.as_json()} | observers
 
@@ -220,16 +224,19 @@ class OnPolicy(Algorithm):
         state = {"has_had_signal": True} | state  # release 0.1 does not store it
         self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
         self.health.restart(state.pop("first_variety", None))
-        self.evaluator.ranges = dict(state.pop("ranges", {}))
+        # A data set's file may have been renamed since.
+        now = dict(zip(state.pop("names", ()), (str(spec.name) for spec in self.prompts.specs), strict=False))
+        self.evaluator.ranges = {now.get(name, name): own for name, own in state.pop("ranges", {}).items()}
+        spreads = {now.get(name, name): own for name, own in state.get("datasets", {}).items()}
         self.state = replace(
             State(**state),
             moments=Moments(**state["moments"]),
             ahead=tuple(state.get("ahead", ())),
-            datasets={name: Spread(Moments(**own), std) for name, (own, std) in state.get("datasets", {}).items()},
+            datasets={name: Spread(Moments(**own), std) for name, (own, std) in spreads.items()},
             curriculum=Curriculum.from_json(state.get("curriculum", {})),
         )
         if not self.config.rl.curriculum:
-            self.state.curriculum = Curriculum(skipped=self.state.curriculum.skipped)
+            self.state.curriculum = self.state.curriculum.without_scores()
         if not self.config.rl.kl_target or not self.state.kl_coef:
             self.state.kl_coef = self.config.rl.kl_coef  # a fixed coefficient is a setting, not state
 

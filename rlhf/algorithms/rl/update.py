@@ -105,7 +105,7 @@ class Update:
             order = seeds.generator("minibatches", iteration, epoch).permutation(len(groups))
             mixed = [episode for index in order for episode in groups[index]]
             batches = (mixed[start : start + size] for start in range(0, len(mixed), size))
-            return [training_sequences([e for e in each if e.score.scored and learns], self.config) for each in batches]
+            return [training_sequences([e for e in each if e.is_trained and learns], self.config) for each in batches]
 
         def with_trainer_logprobs(batch: list[TrainingSequence]) -> list[TrainingSequence]:
             segments, replicas = [each.segments for each in batch], self.world.size // self.config.parallel.tensor

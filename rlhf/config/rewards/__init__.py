@@ -71,6 +71,11 @@ def reward_names(rewards: Sequence[RewardSettings]) -> list[str]:
     return names
 
 
+def with_names(rewards: Sequence[RewardSettings]) -> list[RewardSettings]:
+    """Fixes their names, which would otherwise depend on which others are kept."""
+    return [each.model_copy(update={"name": name}) for each, name in zip(rewards, reward_names(rewards), strict=True)]
+
+
 def name_from_path(source: str) -> str:
     """A run's `model` folder is named after its run."""
     path = Path(source)

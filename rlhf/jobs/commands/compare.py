@@ -12,7 +12,7 @@ import torch
 
 from reward_models.rules import repetition
 from rlhf.backends.out_of_memory import each_batch
-from rlhf.config.rewards import RewardSettings, reward_names
+from rlhf.config.rewards import RewardSettings, reward_names, with_names
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.order import Seeds
@@ -34,12 +34,10 @@ _SHOWN_SAMPLES = 5
 def compare_models(
     first: str, second: str, config: Config, judges: Sequence[RewardSettings], count: int
 ) -> dict[str, Any]:
-    scoring = Scoring(
-        [first, second], config.model_copy(update={"rewards": config.trained_rewards}), judges or _watched(config)
-    )
+    scoring = Scoring([first, second], config, judges or _watched(config), watches=False)
     models, reward_sets = scoring.models, scoring.reward_sets
     unseen, is_held_out = scoring.unseen()
-    held_out = unseen.first(count)
+    held_out = unseen.take(unseen.for_evaluation(count))
     if not held_out:
         raise InputError("No prompts are held out. Set the data set's `val_split`, or its `use` to eval.")
     records = [held_out[index % len(held_out)].record for index in range(count)]
@@ -88,7 +86,7 @@ def compare_models(
 
 def _watched(config: Config) -> list[RewardSettings]:
     """Picks one evaluation-only reward, since their weights are just signs: `train.best_by`, or else the first."""
-    named = zip(reward_names(config.rewards), config.rewards, strict=True)
+    named = zip(reward_names(with_names(config.rewards)), config.rewards, strict=True)
     if not (watched := {name: reward for name, reward in named if reward.use == "eval"}):
         return []
     reward = watched.get(config.train.best_by or "") or next(iter(watched.values()))

@@ -89,7 +89,7 @@ def generate_samples(
     name: str, config: Config, output: Path, count: int, selection: Selection, limit: int | None
 ) -> None:
     """Writes `count` responses to each of `limit` prompts. An existing `output` must be this request's, unfinished."""
-    scoring = Scoring([name], config.model_copy(update={"rewards": config.trained_rewards}))
+    scoring = Scoring([name], config, watches=False)
     (model,), (train, _) = scoring.models, scoring.split()
     if not train:
         raise InputError("No training prompts are left: all are held out or left out. Check `use` and `val_split`.")

@@ -7,6 +7,7 @@ a digest of the run's id and of the code and servers that its config names.
 import hashlib
 import json
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def trusted_config(model: str) -> ConfigSource | None:
     config = validate(stack([source], {}, None, "rl", needs_secrets=False))
     names = [reference for reference in code_references(config) if not _is_builtin_rule(reference)]
     names += [reward.address for reward in config.rewards if reward.address]
+    names += [shlex.join(command) for command in _commands(config)]
     is_owner = os.name != "posix" or file.stat().st_uid == os.getuid()
     if names and not (is_owner and (_marker_path(run_id, config).exists() or _has_not_moved(run, config))):
         raise InputError(
@@ -56,8 +58,15 @@ def _marker_path(run_id: str, config: Config) -> Path:
         for reward, stored in zip(config.rewards, values["rewards"], strict=True)
     ]
     named = [run_id, code_references(config), rewards, values["environment_args"]]
+    named += [*_commands(config), *filter(None, (spec["environment_args"] for spec in values["datasets"]))]
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return home / "rlhf/runs" / hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _commands(config: Config) -> list[list[str]]:
+    values = public_values(config)
+    agents = (holder["agent"] for holder in (values, *values["datasets"]))
+    return [agent["command"] for agent in agents if isinstance(agent, dict)]
 
 
 def _is_builtin_rule(reference: str) -> bool:

@@ -14,7 +14,7 @@ from reward_models.metrics import MetricFunction
 from reward_models.reward_set import RewardSet
 from reward_models.triton import TritonReference
 from rlhf.algorithms.base import note_partial_evaluation
-from rlhf.algorithms.rl.evaluation import Evaluator, default_eval_size
+from rlhf.algorithms.rl.evaluation import EVAL_PROMPTS, Evaluator, default_eval_size
 from rlhf.algorithms.rl.iteration import OnPolicy
 from rlhf.algorithms.rl.objective_functions import advantage_function, loss_function
 from rlhf.algorithms.rl.update import Update
@@ -134,7 +134,8 @@ class RLJob(Job[Prompt]):
 
     @property
     def eval_size(self) -> int:
-        return self.config.train.eval_size or default_eval_size(len(self.evaluated.by_dataset()))
+        is_kept = self.checkpoint and self.checkpoint.evaluation.get("eval_size") == EVAL_PROMPTS
+        return self.config.train.eval_size or default_eval_size(1 if is_kept else len(self.evaluated.by_dataset()))
 
     def own_code(self) -> list[Callable[..., Json]]:
         return imported_code(self.config, self.given.functions)

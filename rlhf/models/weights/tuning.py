@@ -118,6 +118,9 @@ def add_lora(model: PreTrainedModel, lora: Lora, settings: Model, resumed: Colle
         raise InputError(f"`model.lora` does not fit this model; check `target_modules`. ({brief(error)})") from None
     for module in frozen:
         module.requires_grad_(False)  # peft adapts stacked experts even where it is told not to
+    excluded = {part for module in frozen for part in module.modules()}
+    for layer in (each for each in model.modules() if hasattr(each, "lora_A") and each.get_base_layer() in excluded):
+        layer.requires_grad_(False)
     for parameter in trained:
         parameter.requires_grad_(True)
     model.eval()
