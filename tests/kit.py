@@ -17,6 +17,7 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from rlhf.config.objectives import OBJECTIVES
 from rlhf.data.order import Seeds
 from rlhf.data.readers.builtin import review_openers
 from rlhf.models.io import loading
@@ -29,6 +30,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 REWARDS = Path(__file__).with_name("sample_rewards.py")
 HAS_DEEPSPEED = bool(importlib.util.find_spec("deepspeed"))
+REWARD_METHODS = [name for name in OBJECTIVES if name != "distill"]
 EOS = "<|endoftext|>"
 PROMPTS = [" ".join([opener] * (1 + index % 3)) for index, opener in enumerate(review_openers()[::29])]
 CHATS = [{"prompt": prompt, "completion": " good" * (1 + index % 4)} for index, prompt in enumerate(PROMPTS)]

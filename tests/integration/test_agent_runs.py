@@ -23,7 +23,6 @@ from simulated_cuda import simulated_gpu
 
 import rlhf
 from rlhf.algorithms.rl.update import Update
-from rlhf.config.objectives import OBJECTIVES
 from rlhf.models.forward import packed_model
 from rlhf.rollout.agents.inbox import Inbox
 
@@ -78,7 +77,7 @@ def test_each_sampled_token_is_trained_once_in_its_own_context_and_no_other_is(r
     check()
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dapo", *kit.long(*sorted(OBJECTIVES.keys() - {"ppo", "dapo"}))])
+@pytest.mark.parametrize("algorithm", ["ppo", "dapo", *kit.long(*sorted({*kit.REWARD_METHODS} - {"ppo", "dapo"}))])
 def test_every_method_trains_on_segments_beside_failed_rollouts(train, algorithm, caplog):
     options = {"rl__algorithm": algorithm, "rl__mask_truncated": False, "rl__rollouts": 32, "train__batch_size": 32}
     last = train(**using("stumbles"), **ONCE | {"train__eval_size": 6}, **options).metrics[1]

@@ -306,7 +306,7 @@ def test_the_public_names_are_pinned():
         "eval_prompts",
         "rewards",
         "metric_fn",
-        *("model", "tokenizer", "callbacks", "tools", "environment", "agent"),
+        *("model", "tokenizer", "callbacks", "tools", "environment", "agent", "peft_config"),
     ]
 
 

@@ -249,7 +249,8 @@ def test_the_report_is_one_offline_file_with_text_escaped(train, cli, charts):
         title in both.text
         for title in ("Reward against KL", "Response length", "Held-out accuracy", "Where the time went", "other")
     )
-    assert not {"script", "img", "i"} & {*page.tags, *both.tags} and not page.links + both.links
+    assert list(page.tags).count("script") == list(both.tags).count("script") == 1  # the page's own
+    assert not {"img", "i"} & {*page.tags, *both.tags} and not page.links + both.links
     assert "no metrics.jsonl" in cli("report", "nowhere", status=2)
 
 

@@ -81,6 +81,7 @@ def test_what_no_reward_scores_is_trained_by_the_teacher_alone(taught, algorithm
         rewards=[kit.reward("letters"), kit.reward("never")],
         rl__algorithm=algorithm,
         distill__coef=0.25,
+        distill__on_policy=True,
         train__batch_size=8,
     )
     others = [episode for episode in first_episodes(config) if episode.dataset == "review_openers"]

@@ -12,7 +12,6 @@ from pytest import approx
 from sample_rewards import is_lost
 
 import rlhf
-from rlhf.config.objectives import OBJECTIVES
 from rlhf.rollout.collector import Collector
 from rlhf.types import Tokens
 
@@ -62,8 +61,8 @@ def spoil_the_unscored(monkeypatch):
 
 
 # An odd seed adds a judge and moves the KL into the loss. The quick cases give the methods one seed each, in turn.
-QUICK = [("ppo", 1), ("grpo", 0), *((name, index % 2) for index, name in enumerate(OBJECTIVES))]
-CASES = [(name, seed) for name in OBJECTIVES for seed in range(6)]
+QUICK = [("ppo", 1), ("grpo", 0), *((name, index % 2) for index, name in enumerate(kit.REWARD_METHODS))]
+CASES = [(name, seed) for name in kit.REWARD_METHODS for seed in range(6)]
 
 
 @pytest.mark.parametrize(("algorithm", "seed"), [case if case in QUICK else kit.long(case)[0] for case in CASES])
@@ -87,7 +86,7 @@ def test_an_unscored_response_changes_no_gradient_and_no_mean(train, monkeypatch
 GATHERED = ["ppo", "grpo", "dapo"]
 
 
-@pytest.mark.parametrize("names", [GATHERED, *kit.long([name for name in OBJECTIVES if name not in GATHERED])])
+@pytest.mark.parametrize("names", [GATHERED, *kit.long([name for name in kit.REWARD_METHODS if name not in GATHERED])])
 def test_two_ranks_leave_out_the_same_responses_as_one(job, alone, on_two_ranks, judge, names):
     runs = {name: scattered(name, 1, judge) | {"rl__iterations": 2} for name in names}
     on_two_ranks(*(job(name, "zero2" if name == "ppo" else "ddp", **options) for name, options in runs.items()))

@@ -9,7 +9,6 @@ import transformers
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.config.objectives import OBJECTIVES
 from rlhf.jobs import run
 from rlhf.models.forward.plain import PlainDecoder
 from rlhf.models.prediction import Distribution
@@ -49,7 +48,7 @@ def test_gspo_clips_nothing_on_two_ranks_until_weights_move(job, on_two_ranks):
     assert kit.untimed("still")[-1]["policy/clipfrac"] == 0 < kit.untimed("moving")[-1]["policy/clipfrac"]
 
 
-@pytest.mark.parametrize(("algorithm", "kl_in"), [*((name, "reward") for name in OBJECTIVES), ("grpo", "loss")])
+@pytest.mark.parametrize(("algorithm", "kl_in"), [*((name, "reward") for name in kit.REWARD_METHODS), ("grpo", "loss")])
 def test_a_constant_reward_moves_nothing(recipe, tiny, algorithm, kl_in):
     config = recipe(rl={"algorithm": algorithm, "kl_coef": 0.05, "kl_in": kl_in})
     result = rlhf.train(config, rewards=lambda outputs: [0.7] * len(outputs))

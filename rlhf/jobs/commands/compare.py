@@ -12,7 +12,7 @@ import torch
 
 from reward_models.rules import repetition
 from rlhf.backends.out_of_memory import each_batch
-from rlhf.config.rewards import RewardSettings, reward_names, with_names
+from rlhf.config.rewards import RewardSettings, with_names
 from rlhf.config.schema import Config
 from rlhf.data.batching import by_token_budget
 from rlhf.data.order import Seeds
@@ -86,8 +86,7 @@ def compare_models(
 
 def _watched(config: Config) -> list[RewardSettings]:
     """Picks one evaluation-only reward, since their weights are just signs: `train.best_by`, or else the first."""
-    named = zip(reward_names(with_names(config.rewards)), config.rewards, strict=True)
-    if not (watched := {name: reward for name, reward in named if reward.use == "eval"}):
+    if not (watched := {reward.name: reward for reward in with_names(config.rewards) if reward.use == "eval"}):
         return []
     reward = watched.get(config.train.best_by or "") or next(iter(watched.values()))
     return [reward.model_copy(update={"use": "train", "weight": math.copysign(1, reward.weight)})]

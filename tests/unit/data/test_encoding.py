@@ -35,7 +35,7 @@ def test_batches_give_what_single_records_give(monkeypatch):
     encoder, tally, cut, notes = Encoder(CHAT, "sft", 24), Tally("rows"), Counter(), Counter()
     together = encoder.encode_all((record, tally) for record in [*records[:9], refused, *records[9:]])
     alone = [tokens for record in records for tokens in encoder(record, cut, notes)]
-    assert [(list(t.ids), list(t.targets)) for t in together] == [(list(t.ids), list(t.targets)) for t in alone]
+    assert [(list(t.ids), list(t.targets)) for t, _ in together] == [(list(t.ids), list(t.targets)) for t in alone]
     assert (tally.cut, tally.notes, tally.dropped.total()) == (cut, notes, 1) and cut and notes
 
 

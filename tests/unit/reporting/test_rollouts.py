@@ -84,7 +84,7 @@ def test_the_report_shows_a_group_from_best_to_worst_as_text():
     write_report([folder], folder.report)
     page = folder.report.read_text()
     best, middle, worst = re.findall("(?s)<article.*?</article>", page)
-    assert "<script" not in page and page.count("question 0") == 1
+    assert page.count("<script") == 1 and page.count("question 0") == 1
     assert best.count("&lt;script&gt;") == 3 and all(text in best for text in ("0.25", '"reasoning">hm', "tool call"))
     assert '"said">no<' in middle and "cut off" in worst and "cut off" not in best + middle
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -230,8 +231,13 @@ def test_a_sandbox_dies_with_a_run_that_is_killed():
             time.sleep(0.02)
         run.kill()
     assert len(started) == 4
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
     for _ in range(250):
-        if not (left := [each for each in started if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]):
+        if not (left := list(filter(is_alive, started))):
             break
         time.sleep(0.02)
     assert not left
