@@ -88,7 +88,7 @@ math_demo:
   train: {batch_size: 32, eval_size: 256, eval_every: 0, checkpoint_every: 0}
   optimizer: {schedule: linear, final_lr_ratio: 0.2}
 
-# After math_demo: the same model learns from that run's result, on its own samples. The rewards only watch.
+# After math_demo: the same model learns from that run's result, on its own samples. The rewards only measure it.
 math_distill:
   output_dir: runs/math_distill
   distill: {teacher: runs/math_demo, on_policy: true}

@@ -1,6 +1,7 @@
 """One run on two tasks, each with its own columns and reward. See docs/mixing.md."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from rlhf.data.readers.builtin import review_openers
 
 
 def repeats_last_word(outputs, word):
-    """It pays 100 where the sums pay 1. The run scales each data set's scores by themselves."""
-    return [100.0 * (output.strip(' ".').lower() == right) for output, right in zip(outputs, word, strict=True)]
+    """The right word alone earns 100, where a right sum earns 1. Each further word dilutes it."""
+    replies = (re.findall(r"\w+", output.lower()) for output in outputs)
+    return [100 / len(words) if right in words else 0.0 for words, right in zip(replies, word, strict=True)]
 
 
 def main(folder="runs/two_tasks"):
@@ -23,11 +25,11 @@ def main(folder="runs/two_tasks"):
         "output_dir": folder,
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "datasets": [
-            {"path": "builtin:additions", "name": "sums", "weight": 1, "rewards": ["correct"], "system": calculator},
+            {"path": "builtin:additions", "name": "sums", "weight": 3, "rewards": ["correct"], "system": calculator},
             {"path": str(words), "weight": 2, "rewards": ["repeats_last_word"], "system": "Reply with one word."},
         ],
         "sampling": {"max_new_tokens": 16},
-        "rl": {"algorithm": "rloo", "group_size": 8, "iterations": 24, "epochs": 1, "kl_coef": 0},
+        "rl": {"algorithm": "rloo", "group_size": 8, "iterations": 20, "epochs": 1, "kl_coef": 0},
         "train": {"batch_size": 32, "eval_size": 192, "eval_every": 0, "checkpoint_every": 0},
     }
     rewards = [{"function": "reward_models.rules:final_answer", "name": "correct"}, repeats_last_word]

@@ -28,7 +28,7 @@ def prompt_of(tokenizer):
 
 
 def test_the_export_and_a_checkpoint_carry_a_files_template_and_its_tokens(train):
-    Path("own.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("own.jinja").write_bytes(f"{TEMPLATE}\n\n \n".replace("\n", "\r\n").encode("utf-8-sig"))
     result = train("sft", model__chat_template="own.jinja", train__max_steps=2)
     Path("own.jinja").write_text(TEMPLATE.replace("é", "e"))
     with pytest.raises(InputError, match=r"`model\.chat_template \(its text\)` was"):

@@ -129,6 +129,11 @@ def test_each_data_set_runs_its_own_episodes(train, tiny, cli):
     assert all(name in printed.partition("Data sets")[2] for name in setups)
 
 
+def test_each_data_set_is_in_the_rollout_log(train, two_tasks):
+    train(datasets=two_tasks(), rewards=REWARDS, rl__logged_rollouts=1, rl__iterations=1)
+    assert [row["dataset"] for row in kit.read_lines("run/rollouts.jsonl")] == ["low", "high"]
+
+
 def test_eval_gives_each_data_set_its_own_pass_rate(train, two_tasks, cli):
     rewards = [REWARDS[0], kit.reward("high_token", name="high", args={"least": 0, "pay": 1})]
     trained = train(datasets=two_tasks(), rewards=rewards, rl__iterations=1, train__eval_size=None).metrics[-1]

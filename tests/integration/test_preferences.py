@@ -143,9 +143,11 @@ def read(*rows, **options):
     ],
 )
 def test_labels_are_read_as_people_write_them(up, down):
-    records, tally = read(*({"prompt": "Hi", "completion": "Hello", "label": each} for each in (up, down, None, "")))
+    records, tally = read(
+        *({"prompt": "Hi", "completion": "Hello", "label": each} for each in (up, down, None, "", "NaN"))
+    )
     assert [record.labels for record in records] == [[True], [False]]
-    assert tally.dropped == {"no label": 2}
+    assert tally.dropped == {"no label": 3}
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,21 @@ def test_each_trainer_gives_the_cpus_update(train, tiny, trainer, caplog):
     assert kit.largest_gap("gpu", "cpu") < 1e-4 and kit.untimed("gpu")[-1]["grad_norm"] > 0
 
 
+@pytest.mark.parametrize(
+    ("trainer", "settings"),
+    [
+        ("dpo", {"dpo__loss": "kto"}),
+        ("dpo", {"dpo__loss": "orpo"}),
+        ("distill", {"distill__on_policy": True, "rewards": [], "memory__offload_reference": True}),
+    ],
+)
+def test_each_other_loss_gives_the_cpus_update(train, trainer, settings):
+    with simulated_gpu():
+        train(trainer, "gpu", **SHORT | settings)
+    train(trainer, "cpu", **SHORT | settings)
+    assert kit.largest_gap("gpu", "cpu") < 1e-4 and kit.untimed("gpu")[-1]["grad_norm"] > 0
+
+
 def test_each_engine_runs_on_two_gpus(recipe, fork_ranks, tiny):
     def job(name, trainer, stage=0, offload=False, **overrides):
         if stage:

@@ -23,7 +23,8 @@ def chance(scores: Sequence[float], usual_std: float) -> float:
         return 1.0
     spread = min(1.0, float(np.std(scores, ddof=1)) / usual_std) if usual_std > 1e-9 else 0.0
     # One imagined comparison that differed keeps a few equal scores from counting as proof.
-    return max(_LEAST_CHANCE, (1 + (len(scores) - 1) * spread) / len(scores))
+    expected_spread = (1 + (len(scores) - 1) * spread) / len(scores)
+    return max(_LEAST_CHANCE, expected_spread**2)  # a group teaches in proportion to its variance
 
 
 @dataclass(frozen=True)

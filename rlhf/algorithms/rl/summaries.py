@@ -158,7 +158,9 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
 
 def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) -> list[dict[str, Json]]:
     """The lines for rollouts.jsonl. With a critic, the two best and the two worst of them have a trace."""
-    groups = {episode.group for episode in episodes[: settings.logged_rollouts]}
+    # The data order is regular, so the first groups alone might never hold one of the data sets.
+    firsts = [own[0] for own in by_dataset(episodes).values() if settings.logged_rollouts]
+    groups = {episode.group for episode in (*episodes[: settings.logged_rollouts], *firsts)}
     logged = [episode for episode in episodes if episode.group in groups]
     ranked = sorted((episode for episode in logged if episode.score.scored), key=lambda episode: episode.score.total)
     traced = {id(episode) for episode in ranked[:2] + ranked[-2:] if settings.objective.uses_critic}

@@ -55,4 +55,4 @@ def _in_file(path: Path) -> str | dict[str, str]:
             raise InputError(f"{path} is not JSON with a `chat_template`. Name a Jinja file, or a model.") from None
     if not text.strip():
         raise InputError(f"`model.chat_template`: {path} is empty. Name a Jinja file, or a model.")
-    return text
+    return text.rstrip() if text.rstrip().endswith("%}") else text  # blank lines at the end would follow every prompt

@@ -24,7 +24,7 @@ def iterations():
 def test_a_run_logs_whole_groups_and_one_that_logs_none_leaves_no_file(train):
     train(rl__algorithm="grpo", rl__kl_coef=0, rl__logged_rollouts=3)
     assert iterations() == [1] * 4 + [2] * 4
-    assert list(kit.read_lines("run/rollouts.jsonl")[0]) == ["iteration", *rollout()]
+    assert kit.read_lines("run/rollouts.jsonl")[0].keys() == {"iteration", "dataset", *rollout()}
     assert Path("run/report.html").read_text().count("<article") == 8
     train(rl__logged_rollouts=0, rl__iterations=1, overwrite=True)
     assert not Path("run/rollouts.jsonl").exists()
