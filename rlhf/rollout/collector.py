@@ -265,13 +265,10 @@ class Collector:
             prediction = model(batch)
             hidden, logprobs = prediction.hidden, prediction.logprobs(distribution)
             batch = with_routes_of(batch, prediction) if self.replays_routing else batch
-        penalty = kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
+        penalty = kl = teacher_kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
         values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
-        unrouted, teacher_kl = (
-            [replace(tokens, routes=None) for tokens in batch],
-            zeros,
-        )  # other models route themselves
+        unrouted = [replace(tokens, routes=None) for tokens in batch]  # the other models route themselves
         if self.teacher and not isinstance(self.teacher, ServedTeacher):
             teacher = self.teacher.predict(unrouted)
             if self.sums_teacher_kl:

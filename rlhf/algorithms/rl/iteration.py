@@ -1,19 +1,18 @@
 """One iteration of RL. Start reading at `OnPolicy.run_round`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 
 from reward_models.contract import Score, TrainerState
 from rlhf.algorithms.base import Algorithm, InferenceContext, RoundResult, Step
 from rlhf.algorithms.rl.advantages import with_advantages, with_rewards, with_teacher
-from rlhf.algorithms.rl.controls import Moments, Scale, Spread, adapted_kl_coef, reward_scale, settings_with_kl
+from rlhf.algorithms.rl.controls import adapted_kl_coef, reward_scale, settings_with_kl
 from rlhf.algorithms.rl.critic import with_returns, with_scaled_values
-from rlhf.algorithms.rl.curriculum import Curriculum
 from rlhf.algorithms.rl.evaluation import Evaluator
 from rlhf.algorithms.rl.health import Health
 from rlhf.algorithms.rl.learning_signal import has_signal, uniform_groups
 from rlhf.algorithms.rl.objective_functions import advantage_function
+from rlhf.algorithms.rl.state import State
 from rlhf.algorithms.rl.summaries import (
     advantage_metrics,
     dataset_metrics,
@@ -29,25 +28,10 @@ from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector, Pending, Request, Rollouts
-from rlhf.rollout.episode import Episode, by_dataset, by_group
+from rlhf.rollout.episode import by_group
 from rlhf.rollout.served.teacher import ServedTeacher
 from rlhf.rollout.transcript import Transcript
 from rlhf.types import Evaluation, Json, Prompt
-
-
-@dataclass
-class State:
-    """What one iteration hands to the next. A checkpoint stores it under these names."""
-
-    kl_coef: float
-    weights_version: int = 0  # the iterations that are done
-    prompts_drawn: int = 0
-    ahead: tuple[int, ...] = ()  # the positions in the data order of prompts that are drawn and not yet trained on
-    moments: Moments = field(default_factory=Moments)  # of the scores so far, without resampled ones
-    first_std: float | None = None  # of the scores up to the first iteration in which they differed
-    has_had_signal: bool = False
-    datasets: dict[str, Spread] = field(default_factory=dict)  # of each data set's scores so far
-    curriculum: Curriculum = field(default_factory=Curriculum)
 
 
 class OnPolicy(Algorithm):
@@ -82,19 +66,20 @@ class OnPolicy(Algorithm):
             first_draw = collector.gather(policy, in_flight.pop(0), version=index)
             summary = summarize(first_draw.episodes, has_reference=bool(collector.reference))
             self.health.check_kl(first_draw.episodes)
-            state, rollouts = self._resample(
-                self._after_scoring(state, first_draw), first_draw, policy, seeds, progress
-            )
+            state = state.after_first_draw(first_draw.episodes).with_scores(first_draw.episodes, settings.curriculum)
+            state, rollouts = self._resample(state, first_draw, policy, seeds, progress)
             self.health.observe(rollouts.episodes, summary, is_last=index + 1 == self.rounds)
 
             # Advantages. PPO's function is `advantages.from_critic`, which subtracts the KL penalty and runs GAE.
-            scales, kl_settings = self._scales(state, rollouts.episodes), settings_with_kl(settings, state.kl_coef)
+            spreads = state.spreads(rollouts.episodes, are_apart := self.evaluator.has_own_scales)
+            scales = {name: reward_scale(settings, spread, are_apart) for name, spread in spreads.items()}
+            kl_settings = settings_with_kl(settings, state.kl_coef)
             episodes = with_returns(with_rewards(rollouts.episodes, settings, scales), kl_settings)
             if policy.has_value_head:
                 episodes = with_scaled_values(episodes, settings, max(scale.std for scale in scales.values()))
             episodes = with_advantages(episodes, self.advantage, kl_settings)
             episodes = with_teacher(episodes, kl_settings, self.config.distill.coef)
-            learns = state.has_had_signal or has_signal(episodes, settings, self._moments(state))
+            learns = state.has_had_signal or has_signal(episodes, settings, [own.moments for own in spreads.values()])
             batches = self.update.batches(episodes, policy, index, seeds, learns)
 
         # Steps. Each one's loss is `Update.loss`. None is taken until some rewards have differed, as `learns` says.
@@ -136,7 +121,7 @@ class OnPolicy(Algorithm):
             state = replace(state, prompts_drawn=state.prompts_drawn + len(uniform))
             state, requests = self._requests(state, positions, state.weights_version, rollouts.sampled, seeds)
             fresh = self.collector.collect(policy, requests, state.weights_version, progress)
-            state = self._remembering(state, fresh.episodes)
+            state = state.with_scores(fresh.episodes, self.config.rl.curriculum)
             groups = by_group(rollouts.episodes) | by_group(fresh.episodes)
             seconds = {phase: spent + fresh.seconds.get(phase, 0.0) for phase, spent in rollouts.seconds.items()}
             rollouts = Rollouts(
@@ -155,33 +140,6 @@ class OnPolicy(Algorithm):
                 generator = seeds.generator("rollout", iteration, first + len(requests))
                 requests.append(Request(prompt, generator, group, index))
         return replace(state, curriculum=curriculum), requests
-
-    def _after_scoring(self, state: State, rollouts: Rollouts) -> State:
-        """Marks the batch's prompts as used, and adds its scores to the running mean and deviation."""
-        moments, first_std = Spread(state.moments, state.first_std).including(_scores(rollouts.episodes))
-        ahead = state.ahead[len(by_group(rollouts.episodes)) :]
-        state = replace(state, ahead=ahead, moments=moments, first_std=first_std)
-        return self._remembering(replace(state, curriculum=state.curriculum.keeping(ahead)), rollouts.episodes)
-
-    def _remembering(self, state: State, episodes: Sequence[Episode]) -> State:
-        """Adds the scores to those of their data sets, and of their prompts."""
-        datasets = state.datasets | {
-            name: state.datasets.get(name, Spread()).including(_scores(own))
-            for name, own in by_dataset(episodes).items()
-        }
-        if not self.config.rl.curriculum:
-            return replace(state, datasets=datasets)
-        stds = {name: spread.moments.std for name, spread in datasets.items()}
-        return replace(state, datasets=datasets, curriculum=state.curriculum.including(episodes, stds))
-
-    def _scales(self, state: State, episodes: Sequence[Episode]) -> dict[str, Scale]:
-        """Data sets that are scored alike share the run's scale."""
-        shared, apart = Spread(state.moments, state.first_std), self.evaluator.has_own_scales
-        spreads = {name: state.datasets[name] if apart else shared for name in by_dataset(episodes)}
-        return {name: reward_scale(self.config.rl, spread, apart) for name, spread in spreads.items()}
-
-    def _moments(self, state: State) -> list[Moments]:
-        return [own.moments for own in state.datasets.values()] if self.evaluator.has_own_scales else [state.moments]
 
     def _progress(self, state: State) -> TrainerState:
         """How far the run is, for rewards that ask."""
@@ -209,32 +167,26 @@ class OnPolicy(Algorithm):
     def forget_evaluations(self, rewards_changed: bool = False) -> None:
         self.evaluator.peaks, self.evaluator.ranges = {}, {}
         if rewards_changed:
-            self.state = replace(self.state, moments=Moments(), first_std=None, datasets={})
-            self.state.curriculum = self.state.curriculum.without_scores()
+            self.state = self.state.without_scores()
 
     def state_dict(self) -> dict[str, Json]:
-        observers: dict[str, Json] = {"peaks": dict(self.evaluator.peaks), "evaluated": self.evaluator.kept_samples}
-        observers |= {"first_variety": self.health.first_variety, "ranges": dict(self.evaluator.ranges)}
-        observers["names"] = [spec.name for spec in self.prompts.specs]
-        own = asdict(replace(self.state, curriculum=Curriculum()))  # a deep copy of its tables would be slow
-        return own | {"curriculum": self.state.curriculum.as_json()} | observers
+        return self.state.as_json() | {
+            "names": [spec.name for spec in self.prompts.specs],
+            "peaks": dict(self.evaluator.peaks),
+            "ranges": dict(self.evaluator.ranges),
+            "evaluated": self.evaluator.kept_samples,
+            "first_variety": self.health.first_variety,
+        }
 
     def load_state_dict(self, state: dict[str, Json]) -> None:
         self._drop_work(seconds=None)
-        state = {"has_had_signal": True} | state  # release 0.1 does not store it
-        self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
-        self.health.restart(state.pop("first_variety", None))
+        state = dict(state)
         # A data set's file may have been renamed since.
-        now = dict(zip(state.pop("names", ()), (str(spec.name) for spec in self.prompts.specs), strict=False))
-        self.evaluator.ranges = {now.get(name, name): own for name, own in state.pop("ranges", {}).items()}
-        spreads = {now.get(name, name): own for name, own in state.get("datasets", {}).items()}
-        self.state = replace(
-            State(**state),
-            moments=Moments(**state["moments"]),
-            ahead=tuple(state.get("ahead", ())),
-            datasets={name: Spread(Moments(**own), std) for name, (own, std) in spreads.items()},
-            curriculum=Curriculum.from_json(state.get("curriculum", {})),
-        )
+        renamed = dict(zip(state.pop("names", ()), (str(spec.name) for spec in self.prompts.specs), strict=False))
+        self.evaluator.peaks, self.evaluator.kept_samples = dict(state.pop("peaks", {})), state.pop("evaluated", [])
+        self.evaluator.ranges = {renamed.get(name, name): own for name, own in state.pop("ranges", {}).items()}
+        self.health.restart(state.pop("first_variety", None))
+        self.state = State.from_json(state, renamed)
         if not self.config.rl.curriculum:
             self.state.curriculum = self.state.curriculum.without_scores()
         if not self.config.rl.kl_target or not self.state.kl_coef:
@@ -251,7 +203,3 @@ class OnPolicy(Algorithm):
         self._in_flight = []
         self.collector.drop_work(seconds)
         self.collector.sampler.close()
-
-
-def _scores(episodes: Sequence[Episode]) -> list[float]:
-    return [episode.score.total for episode in episodes if episode.score.scored]
