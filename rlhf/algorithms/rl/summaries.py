@@ -167,7 +167,7 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) ->
     return [
         {
             "group": episode.group,
-            "dataset": episode.sample.dataset,
+            "dataset": episode.dataset,
             "messages": replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages,
             "reward": episode.score.value,
             "parts": episode.score.parts,

@@ -104,7 +104,9 @@ def test_verls_form_takes_one_sample_and_may_return_a_dict(is_async):
     batch = [sample(text, data_source="maths", ability="sums", reward_model={"ground_truth": "4"}) for text in "45"]
     found = scores(batch, {"function": later if is_async else plain, "name": "f", "args": {"bonus": 1}})
     assert [result.parts for result in found] == [{"f": 2, "f/acc": 1}, {"f": 0, "f/acc": 0}]
-    (row,) = episode_rows([SimpleNamespace(group=0, score=found[0], sample=batch[0])], RL(algorithm="grpo"), None)
+    (row,) = episode_rows(
+        [SimpleNamespace(group=0, dataset="", score=found[0], sample=batch[0])], RL(algorithm="grpo"), None
+    )
     assert row["notes"] == {"f/pred": "p"}
 
 
