@@ -81,7 +81,7 @@ def model_card(
         trained_on=_listed(trained_on) or "data given in Python",
         evaluated_on=_listed(spec.path for spec in datasets if spec.use == "eval"),
         rewards=_listed(rewards if trainer.samples else []),
-        results=first_and_last(metrics),
+        results=first_and_last(metrics, _in_table),
         loader=loader.replace("AutoModel", "AutoPeftModel").removesuffix("ForImageTextToText") if adapter else loader,
         adapter=bool(adapter),
         local_base=not is_hub_id(config.model_name),
@@ -134,6 +134,11 @@ def _listed(names: Iterable[str]) -> str:
         fence, pad = _fence(shown, 1), " " if "`" in shown else ""
         spans.append(f"{fence}{pad}{shown}{pad}{fence}")
     return ", ".join(spans)
+
+
+def _in_table(name: str) -> str:
+    """A bar ends a table's cell even inside a code span."""
+    return _listed([name]).replace("|", r"\|")
 
 
 def _fence(text: str, shortest: int) -> str:

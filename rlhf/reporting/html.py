@@ -4,7 +4,7 @@ import base64
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -45,10 +45,11 @@ def render(template: str, **values: object) -> str:
     return redact(_TEMPLATES.get_template(template).render(values))
 
 
-def first_and_last(metrics: list[Metrics]) -> list[tuple[str, float, float]]:
+def first_and_last(metrics: list[Metrics], quote: Callable[[str], str] = str) -> list[tuple[str, float, float]]:
+    """`quote` formats a data set's name, which is the user's text."""
     metrics = comparable(metrics)
     labels = HEADLINES | {
-        key: f"{label}: {key.partition('/datasets/')[2]}"
+        key: f"{label}: {quote(key.partition('/datasets/')[2])}"
         for total, label in _APART.items()
         for key in dict.fromkeys(key for row in metrics for key in row if key.startswith(f"{total}/datasets/"))
     }

@@ -1,4 +1,5 @@
 import contextlib
+import html
 import json
 import re
 import shutil
@@ -119,6 +120,15 @@ def test_a_name_stays_text_in_the_card(name):
         return re.findall(r"<\w+", MarkdownIt().render(card_of(values).text))
 
     assert elements(name) == elements("plain")
+
+
+@pytest.mark.parametrize("name", ["sums", "<img src=x>", "a|b", "a`[b](c)`"])
+def test_a_data_sets_name_stays_text_in_the_cards_results(name):
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text(json.dumps({"step": 0, f"reward/datasets/{name}": 0.5}) + "\n")
+    card = card_of({"model": {"name": "./model"}, "output_dir": "run"})
+    cells = re.findall("<td>(.*)</td>", MarkdownIt().enable("table").render(card.text))
+    assert cells == [f"Held-out reward: <code>{html.escape(name)}</code>", "0.500", "0.500"]
 
 
 def loaded_as_the_card_says(recipe, trainer, loader, **overrides):
