@@ -22,7 +22,7 @@ from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.examples import Examples
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
-from rlhf.jobs.preflight import machine, model_notices, sizes
+from rlhf.jobs.preflight import machine, model_checks, model_notices, sizes
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_shares, report_tallies
 from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
@@ -32,11 +32,8 @@ from rlhf.models.io.chat_templates import ChatTemplate
 from rlhf.models.io.checkpoint import Checkpoint
 from rlhf.models.io.descriptions import Description, chat_template_of, describe
 from rlhf.models.io.loading import check_family, check_lora_targets
-from rlhf.models.layers.balancing import balancing_coef
 from rlhf.models.layers.layout import can_pack
-from rlhf.models.structure import text_config
 from rlhf.models.weights.precision import Precision
-from rlhf.reporting import hub
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
 from rlhf.training.engines.base import Engine
@@ -278,8 +275,7 @@ class Job(ABC, Generic[E]):
         if hasattr(self, "description"):
             with problems.collect():
                 self.chat = self.chat_format_of(self.description)
-                self._note_unused_template()
-                self._check_adapter_holds_new_tokens()
+                model_checks.check_chat_format(config, self.description, self.chat)
 
     def _fill_in_defaults(self, problems: Problems) -> tuple[Config, list[Choice]] | None:
         """Returns None if a problem prevents it."""
@@ -322,29 +318,13 @@ class Job(ABC, Generic[E]):
         self.check_examples()
 
     def _check_model(self, problems: Problems) -> None:
-        description, settings = self.description, self.config.model
-        text, is_classifier = text_config(description.config), self.trainer.trains_classifier
-        tokens, rows = len(description.tokenizer), description.adapter_rows or text.vocab_size
+        config, description, is_classifier = self.config, self.description, self.trainer.trains_classifier
         with problems.collect():
             check_family(description, is_classifier)
             if not self.checkpoint:
-                check_lora_targets(description, settings, is_classifier)
-            machine.check_quantization(self.config, description.config, self.engine_choice)
-        if getattr(text, "output_router_logits", False) and not balancing_coef(text):
-            log.warning("The config of %s gives no usable balancing loss, so none is added.", settings.name)
-        if not settings.random_init and not 0.9 * rows - 128 <= tokens <= 1.01 * rows + 128:
-            problems.add(
-                f"The tokenizer has {tokens:,} tokens and {settings.name} {rows:,} embeddings, so they do not belong "
-                "together. Check `model.tokenizer`."
-            )
-        exports_adapter = settings.lora and settings.lora.export == "adapter"
-        if exports_adapter and (description.is_adapter or description.trained or is_classifier or settings.random_init):
-            problems.add(
-                "This model cannot be exported as an adapter on a base that others can load. Use `export: merged`."
-            )
-        if exports_adapter and self.config.hub.repo and self.world.is_main:
-            with problems.collect():
-                hub.check_base_survives(self.config.hub.repo, description.base)
+                check_lora_targets(description, config.model, is_classifier)
+            machine.check_quantization(config, description.config, self.engine_choice)
+        model_checks.check_model(config, description, is_classifier, self.world.is_main, problems)
 
     def _check_context(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model
@@ -359,23 +339,6 @@ class Job(ABC, Generic[E]):
             problems.add(
                 f"{keys} is {self.max_tokens}, but {settings.name} has {description.context} positions. Lower it, or "
                 f"set `{limit}: auto`."
-            )
-
-    def _check_adapter_holds_new_tokens(self) -> None:
-        lora, text = self.config.model.lora, text_config(self.description.config)
-        has_tables = getattr(text, "hidden_size_per_layer_input", 0)
-        if lora and lora.export == "adapter" and has_tables and len(self.chat.tokenizer) > text.vocab_size:
-            raise InputError(
-                f"This run adds tokens to {self.description.name}, and an adapter cannot hold their embeddings for "
-                "each layer. Use `model.lora.export: merged`."
-            )
-
-    def _note_unused_template(self) -> None:
-        if self.chat.name == "plain" and self.chat.tokenizer.chat_template:
-            log.warning(
-                "This run leaves out the chat template of %s, which the result still carries. Give later stages "
-                "`model.chat_format: plain` too.",
-                self.config.model.name,
             )
 
     def _tokenize(self) -> None:

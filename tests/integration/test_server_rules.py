@@ -159,7 +159,8 @@ def test_the_merged_weights_that_are_sent_are_pefts(tiny, kind, targets):
 def test_a_key_that_was_not_named_goes_to_one_host_and_not_in_the_clear(recipe, monkeypatch, addresses, named, is_sent):
     monkeypatch.setenv("VLLM_API_KEY", "made-up-key-2")
     servers = Servers(recipe(sampling__server=addresses, sampling__server_api_key_env=named), None, None, None, 1)
-    keys = [servers._key_for(address) for address in addresses]
+    keys = [client._key for client in servers._clients(1)]
+    assert len(keys) == len(addresses)
     assert all(bool(key.value) == is_sent == ("server_api_key_env" not in key.advice) for key in keys)
 
 

@@ -90,7 +90,7 @@ class DPO(Supervised):
         return torch.stack(losses), list(rewards)
 
     def _sequences(self, ranking: Ranking) -> list[Tokens]:
-        """ORPO's language-model loss covers the best reply's prompt too, as in its authors' code."""
+        """ORPO's language-model loss covers the best reply's prompt too, as TRL's does."""
         best, *others = ranking.replies
         if self.settings.loss != "orpo" or self.model.model.config.is_encoder_decoder:
             return ranking.replies

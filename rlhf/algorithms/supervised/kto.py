@@ -63,8 +63,8 @@ class KTO(Supervised):
         super().__init__(*arguments)
         labels = np.array([example.is_desirable for example in self.train])
         self.weights = class_weights(float(self.train.probabilities @ labels))
-        weighted = "{True:.3g} and {False:.3g}".format_map({str(key): value for key, value in self.weights.items()})
-        log.info("%d replies are desirable and %d are not; they weigh %s.", labels.sum(), (~labels).sum(), weighted)
+        counts, weights = (labels.sum(), (~labels).sum()), (self.weights[True], self.weights[False])
+        log.info("%d replies are desirable and %d are not; they weigh %.3g and %.3g.", *counts, *weights)
         if labels.all() or not labels.any():
             log.warning("All the training replies have the same label. Check the `label` column.")
         self.train = self.train.mapped(partial(self._prepared, self.train.take, partners(len(self.train))))

@@ -57,9 +57,8 @@ def _suits_on_policy(config: Config, given: Given) -> bool:
 
 def _rl_settings(config: Config) -> RL:
     settings, values = config.rl, config.rl.model_dump(exclude_unset=True)
-    is_chosen = "algorithm" in values
     if not (config.trained_rewards or config.own_rewards) and settings.algorithm != "distill":
-        if is_chosen:
+        if "algorithm" in values:
             log.warning(
                 "No reward trains, so the teacher alone does, in place of `rl.algorithm: %s`.", values["algorithm"]
             )

@@ -339,8 +339,7 @@ class RLJob(Job[Prompt]):
 
     def _check_critic(self, name: str) -> None:
         self.critic = describe(name)
-        ours, theirs = self.chat.tokenizer.get_vocab(), self.critic.tokenizer.get_vocab()
-        if any(theirs.get(token) != index for token, index in ours.items()):
+        if self.critic.tokens_unlike(self.chat.tokenizer):
             raise InputError(
                 f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
                 "model that was trained from the same base, or unset it."

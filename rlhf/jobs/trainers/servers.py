@@ -165,16 +165,11 @@ class Servers:
         return Pool(clients, transfer, probe, settings.server_timeout)
 
     def _clients(self, timeout: float) -> list[Client]:
-        return [
-            Client(address, timeout, self._key_for(address)) for address in dict.fromkeys(self.config.sampling.server)
-        ]
-
-    def _key_for(self, address: str) -> ApiKey:
         settings = self.config.sampling
-        if settings.server_api_key_env:
-            return named_key(settings.server_api_key_env, "`sampling.server`")
-        hosts = {urlsplit(each).hostname for each in self.config.vllm_servers}
-        return default_key(KEY_VARIABLE, address, len(hosts) == 1, "sampling.server_api_key_env")
+        source = settings.server_api_key_env, "`sampling.server`", "sampling.server_api_key_env"
+        return [
+            Client(each, timeout, server_key(self.config, each, *source)) for each in dict.fromkeys(settings.server)
+        ]
 
     async def _check(self, client: Client) -> None:
         model, tokenizer = await client.base_model(), self.chat.tokenizer
@@ -253,6 +248,14 @@ class Servers:
             run = RunFolder(self.config.output_dir)
             with run.ledger.scratch(run.path / f"server_weights_{tag}.partial") as path:
                 yield path
+
+
+def server_key(config: Config, address: str, variable: str | None, user: str, setting: str) -> ApiKey:
+    """Returns the key for one of the run's vLLM servers. `variable` is the value of the config's `setting`."""
+    if variable:
+        return named_key(variable, user)
+    hosts = {urlsplit(each).hostname for each in config.vllm_servers}
+    return default_key(KEY_VARIABLE, address, len(hosts) == 1, setting)
 
 
 def _named(release: tuple[int, ...]) -> str:

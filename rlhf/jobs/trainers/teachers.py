@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from urllib.parse import urlsplit
 
-from rlhf.api_keys import default_key, named_key
 from rlhf.config.schema import Config, Model
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 from rlhf.jobs.preflight.defaults import Reader
 from rlhf.jobs.trainee import Trainee
+from rlhf.jobs.trainers.servers import server_key
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import Description, describe
 from rlhf.models.io.frozen_precision import probe_texts
 from rlhf.rollout.calls import run_to_end
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
-from rlhf.rollout.served.client import KEY_VARIABLE, Client, Fault, Rejected
+from rlhf.rollout.served.client import Client, Fault, Rejected
 from rlhf.rollout.served.teacher import ServedTeacher
 from rlhf.training import costs
 from rlhf.training.model_size import Size
@@ -58,13 +57,13 @@ class TeacherSource:
         loading.check_family(teacher, scores=False)
         if teacher.is_classifier or teacher.config.is_encoder_decoder != student.config.is_encoder_decoder:
             raise InputError(f"The teacher {self.name} is not the student's kind of language model. Choose another.")
-        theirs = teacher.tokenizer.get_vocab()
-        if odd := [token for token, index in chat.tokenizer.get_vocab().items() if theirs.get(token) != index]:
-            is_added = all(token in chat.control_ids or token in self.config.model.added_tokens for token in odd)
-            fix = "Fine-tune the teacher in this chat format first, or set `model.chat_format: plain`." * (
-                is_added and student.has_new_tokens
-            )
-            raise self._other_vocabulary(f"{len(odd):,} of the student's tokens differ, such as {min(odd)!r}", fix)
+        if odd := teacher.tokens_unlike(chat.tokenizer):
+            evidence = f"{len(odd):,} of the student's tokens differ, such as {min(odd)!r}"
+            added = {*chat.control_ids, *self.config.model.added_tokens}
+            if student.has_new_tokens and added.issuperset(odd):
+                fix = "Fine-tune the teacher in this chat format first, or set `model.chat_format: plain`."
+                raise self._other_vocabulary(evidence, fix)
+            raise self._other_vocabulary(evidence)
 
     def add_to(self, estimate: costs.Estimate, config: Config, setup: costs.Setup) -> costs.Estimate:
         if not self.is_served:
@@ -118,13 +117,12 @@ class TeacherSource:
             run_to_end(client.close())
 
     def _client(self, timeout: float) -> Client:
-        if variable := self.config.distill.api_key_env:
-            return Client(self.name, timeout, named_key(variable, "`distill.teacher`"))
-        hosts = {urlsplit(address).hostname for address in self.config.vllm_servers}
-        return Client(self.name, timeout, default_key(KEY_VARIABLE, self.name, len(hosts) == 1, "distill.api_key_env"))
+        variable = self.config.distill.api_key_env
+        key = server_key(self.config, self.name, variable, "`distill.teacher`", "distill.api_key_env")
+        return Client(self.name, timeout, key)
 
-    def _other_vocabulary(self, evidence: str, fix: str = "") -> InputError:
+    def _other_vocabulary(self, evidence: str, fix: str = "Choose two models with one tokenizer.") -> InputError:
         return InputError(
             f"The teacher {self.name} and the student {self.config.model.name} have different vocabularies, so their "
-            f"distributions cannot be compared: {evidence}. {fix or 'Choose two models with one tokenizer.'}"
+            f"distributions cannot be compared: {evidence}. {fix}"
         )

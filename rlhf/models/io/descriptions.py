@@ -113,6 +113,11 @@ class Description:
                     return paths
         return []
 
+    def tokens_unlike(self, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+        """Returns those of `tokenizer`'s tokens that this model lacks, or has under another id."""
+        own = self.tokenizer.get_vocab()
+        return [token for token, index in tokenizer.get_vocab().items() if own.get(token) != index]
+
     def separate_pad_token(self) -> None:
         """transformers reads a classifier at the last token that is not padding, and that must be the final EOS."""
         if self.tokenizer.pad_token in (None, self.tokenizer.eos_token):
