@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from rlhf.config.schema import Memory
 from rlhf.data.batching import by_token_budget
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
+from rlhf.data.templates.images import Processor
 from rlhf.data.templates.rendering import Rendering
 from rlhf.data.templates.template import any_of
 from rlhf.errors import InputError, suggest
@@ -31,29 +33,59 @@ from rlhf.models.io.loading import as_scalar_model, cast_weights, check_family, 
 from rlhf.models.scalar import ScalarModel
 from rlhf.models.weights.offload import FrozenModel
 from rlhf.models.weights.precision import FP32, Precision, choose, error_of
-from rlhf.types import Ints, Message, Record, ToolCall, as_line, as_reply
+from rlhf.types import (
+    Images,
+    Ints,
+    Message,
+    Record,
+    ToolCall,
+    as_line,
+    as_reply,
+    images_of,
+    with_only_real_marks,
+    without_images,
+)
 
 log = logging.getLogger("rlhf.rewards")
+
+
+class Rendered(NamedTuple):
+    ids: Ints
+    segments: Ints
+    images: Images
 
 
 class Renderer:
     """Tokenizes samples for a reward model. It starts from text, never from the policy's token ids."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, spec: TokenizedReward, context: int | None, always_ends: bool = False
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        spec: TokenizedReward,
+        context: int | None,
+        always_ends: bool = False,
+        processor: Processor | None = None,
     ) -> None:
         """With `always_ends`, even a truncated response is followed by EOS."""
-        self.chat, self.input, self.always_ends = ChatFormat(tokenizer), spec.input, always_ends or spec.append_eos
+        self.chat, self.input = ChatFormat(tokenizer, processor=processor), spec.input
+        self.always_ends = always_ends or spec.append_eos
         self.limit, self.may_cut = min(spec.max_tokens or 2**31, context or 2**31), bool(spec.max_tokens)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
         self.uses_template = self.chat.templated and spec.input == "sample"
-        self._has_cut = False
+        self.sees_images = bool(processor) and self.uses_template
+        self._has_cut = self._has_dropped_images = False
 
-    def __call__(self, sample: Sample) -> tuple[Ints, Ints]:
-        """Returns token ids and segment ids. Truncation keeps part of the prompt and the start of the response."""
+    def __call__(self, sample: Sample) -> Rendered:
+        """Truncation keeps part of the prompt and the start of the response."""
+        images: Images = ()
+        if self.input != "output" and not (self.sees_images or self._has_dropped_images) and sample.images:
+            self._has_dropped_images = True
+            name = self.chat.tokenizer.name_or_path
+            log.warning("The reward model %s reads only text, so it scores responses without their images.", name)
         if self.input == "sample":
             finished = sample.finished or self.always_ends
-            ids, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit, finished)
+            tokens, is_cut = self.chat.for_scoring(self._conversation(sample), self.limit, finished)
+            ids, images = tokens.ids.tolist(), tokens.images
             segments = [0] * len(ids)
         else:
             first, second = (sample.prompt.text, sample.output) if self.input == "pair" else (sample.output, None)
@@ -65,7 +97,7 @@ class Renderer:
         if is_cut and not self._has_cut:
             self._has_cut = True
             log.warning("A sample was cut to the %d tokens that its reward model reads.", self.limit)
-        return np.array(ids), np.array(segments)
+        return Rendered(np.array(ids), np.array(segments), images)
 
     def check(self, sample: Sample) -> None:
         record = self._conversation(sample)
@@ -73,7 +105,8 @@ class Renderer:
 
     def _conversation(self, sample: Sample) -> Record:
         """Drops the record's template options, which are meant for the policy's template."""
-        record = replace(sample.prompt.record, messages=sample.messages, replies=[], options={})
+        messages = sample.messages if self.sees_images else list(map(without_images, sample.messages))
+        record = replace(sample.prompt.record, messages=messages, replies=[], options={})
         uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in record.messages)
         return _with_tools_as_text(record) if uses_tools and not self._renders_tools else record
 
@@ -110,8 +143,12 @@ def _with_tools_as_text(record: Record) -> Record:
     """Tool results become user turns, since many templates require user and assistant to alternate."""
     messages: list[Message] = []
     for role, run in groupby(record.messages, lambda message: message["role"]):
-        lines = [as_line(message) if role in ("tool", "assistant") else message["content"] for message in run]
-        messages.append(Message(role="user" if role == "tool" else role, content="\n".join(lines)))
+        own = list(run)
+        if images := images_of(own):
+            own = [message | {"content": with_only_real_marks(message)} for message in own]
+        lines = [as_line(message) if role in ("tool", "assistant") else message["content"] for message in own]
+        joined = Message(role="user" if role == "tool" else role, content="\n".join(lines))
+        messages.append(joined | Message(images=images) if images else joined)
     return replace(record, messages=messages, tools=[])
 
 
@@ -132,7 +169,8 @@ class ClassifierScorer:
         if doubt := verdict.doubt(f"`{spec.model}`", found):
             log.warning(doubt)
         self.label, is_open_assistants = _label_index(spec, config), hasattr(config, "pooling")
-        self.render = Renderer(self.description.tokenizer, spec, self.description.context, is_open_assistants)
+        tokenizer, processor = self.description.tokenizer, self.description.processor
+        self.render = Renderer(tokenizer, spec, self.description.context, is_open_assistants, processor)
 
     def load(self, device: torch.device, memory: Memory) -> None:
         """Outside a run, `memory` may still say `auto`."""
@@ -166,10 +204,12 @@ class ClassifierScorer:
         return choose(options, lambda option: error_of(option, model, as_scalar_model, read), unit)
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
-        ids, segments = zip(*map(self.render, samples), strict=True)
-        return self.score_tokens(ids, segments if self.render.has_segments else None)
+        ids, segments, images = zip(*map(self.render, samples), strict=True)
+        return self.score_tokens(ids, segments if self.render.has_segments else None, images)
 
-    def score_tokens(self, ids: Sequence[Ints], segments: Sequence[Ints] | None = None) -> list[float]:
+    def score_tokens(
+        self, ids: Sequence[Ints], segments: Sequence[Ints] | None = None, images: Sequence[Images] = ()
+    ) -> list[float]:
         lengths = [len(row) for row in ids]
         alike = [list(range(len(ids)))] if self.frozen.model.packs else by_similar_length(lengths, 0.9, slack=2)
         groups = [
@@ -179,7 +219,7 @@ class ClassifierScorer:
         ]
 
         def read(group: Sequence[int]) -> torch.Tensor:
-            return self.frozen.model([ids[i] for i in group], segments and [segments[i] for i in group])
+            return self.frozen.model(*(each and [each[i] for i in group] for each in (list(ids), segments, images)))
 
         with self.frozen.in_use():
             logits = torch.cat([part for _, part in each_batch(read, groups)])

@@ -21,7 +21,7 @@ from rlhf.config.rewards import RewardSettings
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import Interrupted, RunError, ToolkitError, excerpt, raised
 from rlhf.resources import lack_of_descriptors
-from rlhf.types import Floats, Json, Message, Prompt, as_line, as_reply
+from rlhf.types import Floats, Image, Json, Message, Prompt, as_line, as_reply, images_of
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ class Sample:
             return copy.deepcopy(self.prompt.record.messages)
         first, *others = self.completion
         return [*copy.deepcopy(self.prompt.record.answered(first).messages), *others]
+
+    @property
+    def images(self) -> list[Image]:
+        """The prompt's, and then those that the episode added."""
+        return images_of([*self.prompt.record.messages, *(self.turns.messages if self.turns else ())])
 
     @property
     def dataset(self) -> str:

@@ -11,6 +11,7 @@ from reward_models.contract import RewardContext, Sample
 from reward_models.event_loop import gathered
 from rlhf.config.rewards.function import FunctionReward
 from rlhf.errors import InputError, suggest
+from rlhf.images import pictures
 from rlhf.plugins import import_named
 from rlhf.types import Json
 
@@ -29,6 +30,7 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Json]] = {
 _ON_REQUEST: dict[str, forms.Reader] = {
     "prompt_ids": lambda sample: list(sample.prompt.ids),
     "in_reasoning": lambda sample: sample.prompt.opens_reasoning,
+    "images": lambda sample: pictures(sample.images),
     **_PER_SAMPLE,
 }
 
@@ -59,10 +61,10 @@ class FunctionScorer:
         own = own | ({"environments": lambda sample: sample.turns and sample.turns.environment} if environments else {})
         lowered = {column.lower() for column in columns}
         required = {p.name for p in named if p.default is p.empty and p.name.lower() not in lowered}
-        # A parameter keeps its default, unless it names a column or is `in_reasoning`.
-        optional = {p.name for p in named if p.name in lowered or p.name == "in_reasoning"}
+        # A parameter keeps its default, unless it names a column, or is `in_reasoning` or `images`.
+        optional = {p.name for p in named if p.name in lowered or p.name in ("in_reasoning", "images")}
         answers = {key: read for key, read in forms.verl_answers(columns).items() if key in required | optional}
-        asked = required | (optional - lowered)
+        asked = required | (optional - lowered - {*args})
         self.readers = {key: read for key, read in _ON_REQUEST.items() if key in asked} | answers | own
         self.per_call = [key for key in forms.TRL_CALL_ARGUMENTS if self.form == "trl" or key in required]
         available = list(dict.fromkeys([*self.readers, *self.per_call, *self.fixed, *sorted(columns)]))

@@ -12,7 +12,8 @@ from reward_models.forms import cell, verl_answers
 from rlhf.config.rewards.judge import JudgeReward
 from rlhf.data.readers.cells import is_empty
 from rlhf.errors import InputError, RunError, excerpt, suggest
-from rlhf.types import Json, as_line
+from rlhf.images import named_images, openai_part
+from rlhf.types import Image, Json, as_line
 
 log = logging.getLogger("rlhf.rewards")
 
@@ -20,6 +21,7 @@ _TOP = 10
 _GRADE = rf"\d+(?:\.\d+)?(?:\s*(?:/|out of)\s*{_TOP})?"
 _RUBRIC = "A good response is correct, does what was asked, and is clear. Length earns nothing."
 _REFERENCE_RUBRIC = f"Give {_TOP} if the response's final answer means the same as the reference, and 0 if it does not."
+_IMAGES_FIRST = ", after the conversation's images in their order"
 _INSTRUCTIONS = """You grade a response by this rubric:
 
 {rubric}
@@ -52,11 +54,13 @@ class JudgeScorer:
             case if sample.finished or not self.spec.reference else None
             for case, sample in zip(cases, samples, strict=True)
         ]
+        shown = dict(zip(cases, map(self._images, samples), strict=True))
         distinct = list(dict.fromkeys(filter(None, asked)))  # so equal responses also get equal grades
-        replies = dict(zip(distinct, await self.endpoint.complete(list(map(self._request, distinct))), strict=True))
+        requests = [self._request(case, shown[case]) for case in distinct]
+        replies = dict(zip(distinct, await self.endpoint.complete(requests), strict=True))
         grades = {case: _grade(reply, _label(case)) for case, reply in replies.items()}
         if failures := [replies[case] for case in asked if case and grades[case] is None and not replies[case].refused]:
-            self._report(failures, sum(map(bool, asked)))
+            self._report(failures, sum(map(bool, asked)), any(shown.values()))
 
         def result(case: str | None) -> dict[str, Json] | Ungraded:
             if case and replies[case].refused:
@@ -70,7 +74,8 @@ class JudgeScorer:
     def _case(self, sample: Sample) -> str | None:
         """Returns the data to grade as JSON, or None if the record lacks its reference answer."""
         *conversation, response = sample.messages
-        case: dict[str, Json] = {"conversation": conversation}
+        # The images' names keep apart the cases that differ only in them.
+        case: dict[str, Json] = {"conversation": list(map(named_images, conversation))}
         if column := self.spec.reference:
             reference = self.read_reference(sample) if self.read_reference else cell(sample, column)
             if is_empty(reference):
@@ -79,12 +84,17 @@ class JudgeScorer:
         text = json.dumps(case | {"response": as_line(response)}, ensure_ascii=False, default=str)
         return _CONTROL_START.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
-    def _request(self, case: str) -> dict[str, Json]:
+    def _images(self, sample: Sample) -> list[Image]:
+        """A judge that compares with a reference answer needs none, and may read only text."""
+        is_shown = not self.spec.reference if self.spec.images is None else self.spec.images
+        return sample.images if is_shown else []
+
+    def _request(self, case: str, images: Sequence[Image]) -> dict[str, Json]:
         spec, label = self.spec, _label(case)
         reference = ", a correct reference answer" if spec.reference else ""
         instructions = _INSTRUCTIONS.format(
             rubric=spec.rubric or (_REFERENCE_RUBRIC if spec.reference else _RUBRIC),
-            contents=f"conversation so far{reference} and the response",
+            contents=f"conversation so far{reference} and the response{_IMAGES_FIRST if images else ''}",
             label=label,
             top=_TOP,
         )
@@ -93,16 +103,17 @@ class JudgeScorer:
             label: {"type": "integer", "enum": [*range(_TOP + 1)]},
         }
         schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        content = [*map(openai_part, images), {"type": "text", "text": case}] if images else case
         return {
             "model": spec.judge_model,
-            "messages": [{"role": "system", "content": instructions}, {"role": "user", "content": case}],
+            "messages": [{"role": "system", "content": instructions}, {"role": "user", "content": content}],
             "response_format": {
                 "type": "json_schema",
                 "json_schema": {"name": "grade", "strict": True, "schema": schema},
             },
         }
 
-    def _report(self, failures: list[Reply], asked: int) -> None:
+    def _report(self, failures: list[Reply], asked: int, has_images: bool) -> None:
         first = repr(excerpt(failures[0].text, 300)) if failures[0].usable else failures[0].text
         summary = (
             f"The judge `{self.name}` gave no grade for {len(failures)} of {asked} samples. The first got {first}."
@@ -111,6 +122,7 @@ class JudgeScorer:
             raise RunError(
                 f"{summary} Check its `judge_model` and `max_tokens`. If the server refuses a field of the request, "
                 "leave it out, as in `args: {response_format: null}`."
+                + (" If it reads only text, set its `images: false`." if has_images else "")
             )
         if not self.warned:
             log.warning("%s They are not scored, and `parts/%s/failed` logs their fraction.", summary, self.name)

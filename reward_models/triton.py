@@ -86,7 +86,7 @@ class TritonScorer:
         self.render, self.fill = Renderer(tokenizer, spec, tokenizer.model_max_length), tokenizer.pad_token_id or 0
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
-        return list(map(self._score, self.server.rows([self.render(sample)[0] for sample in samples], self.fill)))
+        return list(map(self._score, self.server.rows([self.render(sample).ids for sample in samples], self.fill)))
 
     def _score(self, row: Any) -> float:
         if np.size(row) != 1:

@@ -58,6 +58,7 @@ class Result:
         is_classifier = TRAINERS[self.trainer].trains_classifier
         load = load_classifier if is_classifier else load_language_model
         model = load(describe(str(RunFolder(self.run_dir).model)), "auto")
+        vars(model).pop("tower", None)  # only a run uses it
         if not is_classifier and model.generation_config.stop_strings:  # transformers needs the tokenizer for them
             model.generate = partial(model.generate, tokenizer=self.tokenizer)
         return model

@@ -1,9 +1,9 @@
 """The things that flow through a run: records, tokens, prompts and metrics."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,32 @@ Metrics = dict[str, float]
 Purpose = Literal["sft", "rm", "kto", "rl"]
 ON_TRAINING_DATA = "evaluated_on_training_data"  # a metric, 1 on an evaluation whose examples are not all held out
 SCORES_RESET = "scores_reset"  # a metric, 1 on the first evaluation that cannot be compared with those before it
+IMAGE_MARK = "<image>"
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image that is not decoded yet. Two are equal if their bytes are."""
+
+    digest: str
+    source: str | bytes = field(compare=False, repr=False)  # a file's path, or its content
+    fault: str = field(default="", compare=False, repr=False)  # why it cannot be used
+
+
+class PlacedImage(NamedTuple):
+    """An image in a token sequence. Its slots are the tokens from `start` to `stop` that have the id at `start`."""
+
+    image: Image
+    start: int
+    stop: int
+    grid: tuple[int, int] | None = None  # the rows and columns of its slots, if the model numbers them so
+
+
+Images = tuple[PlacedImage, ...]
+
+
+def shifted(images: Iterable[PlacedImage], by: int) -> Images:
+    return tuple(each._replace(start=each.start + by, stop=each.stop + by) for each in images)
 
 
 class Function(TypedDict):
@@ -38,6 +64,7 @@ class Message(TypedDict, total=False):
     tool_call_id: str
     name: str
     weight: int  # 0 for a reply that is not trained
+    images: list[Image]  # one for each `IMAGE_MARK` in `content`. In a message with none, a mark is just text.
 
 
 # Text alone, a message that has more than text, or several turns with the results of their tool calls between them.
@@ -68,11 +95,36 @@ class Record:
         """The first user message, which every thread of a conversation tree shares."""
         return next((message["content"] for message in self.messages if message["role"] == "user"), "")
 
+    @property
+    def images(self) -> list[Image]:
+        return images_of([*self.messages, *(turn for reply in self.replies for turn in as_turns(reply))])
+
+    @property
+    def tree(self) -> str:
+        """Records with the same one are not independent: they share their first image, or else their opening."""
+        return next((image.digest for image in images_of(self.messages)), self.opening)
+
     def answered(self, reply: Reply) -> "Record":
         """Returns the record with `reply` appended, after any prefill."""
         first, *others = as_turns(reply)
         first = first | {"content": self.prefill + first["content"]}
         return replace(self, messages=[*self.messages, first, *others], replies=[])
+
+
+def images_of(messages: Iterable[Message]) -> list[Image]:
+    return [image for message in messages for image in message.get("images", ())]
+
+
+def without_images(message: Message) -> Message:
+    if not message.get("images"):
+        return message
+    others = {key: value for key, value in message.items() if key != "images"}
+    return cast(Message, others | {"content": message["content"].replace(IMAGE_MARK, "")})
+
+
+def with_only_real_marks(message: Message) -> str:
+    """Returns content that can be joined to a message with images, in which a mark would claim one."""
+    return message["content"] if message.get("images") else message["content"].replace(IMAGE_MARK, "<image >")
 
 
 def as_reply(reply: str | Message) -> Message:
@@ -116,17 +168,26 @@ class Tokens:
     ids: Ints
     targets: Ints
     routes: Ints | None = None  # the experts that each input token must go to: [tokens, layers with experts, k]
+    images: Images = ()
 
     @classmethod
-    def of(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> Self:
+    def of(cls, prompt: Sequence[int], response: Sequence[int] = (), images: Images = ()) -> Self:
         ids = np.array([*prompt, *response], dtype=np.int32)
-        return cls(ids, np.arange(len(prompt), len(ids), dtype=np.int32))
+        return cls(ids, np.arange(len(prompt), len(ids), dtype=np.int32), images=images)
 
     @property
     def steps(self) -> Ints:
         """The position of each target within its own turn."""
         starts_turn = np.diff(self.targets, prepend=-2) > 1
         return self.targets - np.maximum.accumulate(self.targets * starts_turn)
+
+    @property
+    def is_text(self) -> NDArray[np.bool_]:
+        """A mask of the tokens that belong to no image."""
+        mask = np.ones(len(self.ids), bool)
+        for each in self.images:
+            mask[each.start : each.stop] = False
+        return mask
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -156,6 +217,7 @@ class Prompt:
     record: Record
     truncated: list[Message] | None = None  # the messages that `ids` hold, if some were cut
     opens_reasoning: bool = False  # the template has begun the reply's reasoning
+    images: Images = ()
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -125,6 +125,14 @@ def recent(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """Like `tiny`, for a family that sees images."""
+    import vision
+
+    return functools.cache(lambda *args, **more: vision.make_vision_model(tmp_path_factory.mktemp("vlm"), *args, **more))
+
+
+@pytest.fixture(scope="session")
 def recipe(tiny, tmp_path_factory):
     """Gives the config of a run that takes a fraction of a second, with overrides by dotted key."""
     folder = tmp_path_factory.mktemp("data")

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,6 +91,9 @@ class Algorithm(ABC):
     def samples_here(self) -> bool:
         """If not, all ranks make their passes together, and none needs the entire model at once."""
         return True
+
+    def during_round(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @abstractmethod
     def run_round(self, index: int, seeds: Seeds, inference_model: InferenceContext, step: Step) -> RoundResult:

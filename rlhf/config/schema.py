@@ -54,6 +54,7 @@ class Model(Section):
     chat_format: Literal["auto", "template", "open_assistant", "plain", "raw"] = "auto"
     chat_template: Text | None = None
     template_options: dict[str, Json] = {}
+    image_options: dict[str, Json] = {}
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
     frozen_layers: Natural | None = None

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 S = TypeVar("S")
 
-_LIBRARIES = ("chardet", "datasets", "jinja2", "numpy", "openpyxl", "pyarrow", "tokenizers", "transformers")
+_LIBRARIES = ("chardet", "datasets", "jinja2", "numpy", "openpyxl", "pillow", "pyarrow", "tokenizers", "transformers")
 _ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.entry")
 _in_use: "weakref.WeakValueDictionary[Path, object]" = weakref.WeakValueDictionary()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from rlhf.data.readers.rows import Rows
 from rlhf.data.splits import hash_with_system, held_out_trees, question_hashes, trees_of
 from rlhf.data.store import DiskList
 from rlhf.errors import InputError, Problems
-from rlhf.types import Ints, Json, Purpose, Record, as_turns
+from rlhf.types import Ints, Json, Purpose, Record, as_turns, images_of
 
 _NEEDED = {"rl": "prompts", "sft": "replies or text to learn from", "rm": "ranked replies", "kto": "labelled replies"}
 
@@ -54,6 +55,8 @@ class _Summary:
     system: str | None
     fingerprint: str
     detail_fingerprint: str
+    has_images: bool
+    image_files: str | None  # their `_stamp`, if there are any
 
 
 class Corpus:
@@ -75,11 +78,17 @@ class Corpus:
                 found.append((source, rows_of(source.spec, source.rows, rules)))
         problems.raise_any()
         inputs = [value for source, rows in found for value in (source.spec, source.may_overlap, *rows.inputs)]
-        entry = cached(lambda: [purpose, rules, *inputs], partial(_read, found, purpose, rules))
+        read = partial(_read, found, purpose, rules)
+        entry = cached(lambda: [purpose, rules, *inputs], read)
+        # Only the records say which image files they depend on.
+        if entry.summary.image_files and (stamp := _stamp(entry.items)) != entry.summary.image_files:
+            found[:] = [(source, rows_of(source.spec, source.rows, rules)) for source, _ in found]
+            entry = cached(lambda: [purpose, rules, stamp, *inputs], read)
         self._records, self._key, self.rules, summary = entry.items, entry.key, rules, entry.summary
         self._parts, self.has_conversations, self.system = summary.parts, summary.has_conversations, summary.system
         self._hashes, self._starts, self._with_system = summary.hashes, summary.starts, summary.with_system
         self.fingerprint, self.detail_fingerprint = summary.fingerprint, summary.detail_fingerprint
+        self.has_images = summary.has_images
 
     @property
     def tallies(self) -> list[Tally]:
@@ -105,7 +114,8 @@ class Corpus:
 
     def split(self, encoder: Encoder[E]) -> tuple[Examples[E], Examples[E]]:
         """Returns the training and held-out examples. No conversation tree is in both, even across data sets."""
-        entry = cached(lambda: [self._key, *encoder.inputs()] if self._key else [None], partial(self._encode, encoder))
+        inputs = partial(encoder.inputs, self.has_images)
+        entry = cached(lambda: [self._key, *inputs()] if self._key else [None], partial(self._encode, encoder))
         store, (tallies, longest, origins, count), key = entry
         for tally, later in zip(self.tallies, tallies, strict=True):
             tally.add(later)
@@ -235,7 +245,7 @@ class Corpus:
 def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: DiskList[Record]) -> _Summary:
     parts, has_conversations, digest, problems = [], False, hashlib.sha256(), Problems()
     details, systems, hashes, starts = hashlib.sha256(), set[str](), array("Q"), array("q", [0])
-    with_system = array("Q")
+    with_system, has_images, has_files = array("Q"), False, False
     for source, rows in found:
         spec, tally, start = source.spec, Tally(source.spec.path), len(into)
         digest.update(repr([spec.use, spec.val_split, spec.split_seed, spec.fraction, spec.size]).encode())
@@ -251,6 +261,8 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
                 others = [message | {"content": ""} for message in messages]
                 details.update(ascii([others, record.prefill, record.tools, record.options]).encode())
                 details.update(bytes(record.labels))
+                if images := images_of(messages):
+                    has_images, has_files = True, has_files or any(isinstance(each.source, str) for each in images)
                 has_conversations |= not record.plain or bool(record.replies)
                 if spec.use != "eval" and len(systems) < 2:
                     systems.add(messages[0]["content"] if messages[0]["role"] == "system" else "")
@@ -262,7 +274,19 @@ def _read(found: list[tuple[Source, Rows]], purpose: Purpose, rules: int, into: 
     system = systems.pop() if len(systems) == 1 else ""
     fingerprints = digest.hexdigest()[:16], details.hexdigest()[:16]
     arrays = np.array(hashes), np.array(starts), np.array(with_system)
-    return _Summary(parts, *arrays, has_conversations, system or None, *fingerprints)
+    stamp = _stamp(into) if has_files else None
+    return _Summary(parts, *arrays, has_conversations, system or None, *fingerprints, has_images, stamp)
+
+
+def _stamp(records: Iterable[Record]) -> str:
+    """Hashes the size and time of each image file, which is far faster than hashing its content again."""
+    digest = hashlib.sha256()
+    for path in (image.source for record in records for image in record.images if isinstance(image.source, str)):
+        with suppress(OSError, ValueError):
+            status = os.stat(path)
+            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+        digest.update(b";")
+    return digest.hexdigest()
 
 
 def _subset(indices: Ints, spec: Dataset, random: np.random.Generator) -> Ints:

@@ -11,6 +11,7 @@ from rlhf.data.parsing.records import Tally
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.drafts import Draft, Encoded
+from rlhf.data.templates.images import TextParts, without_exchanges
 from rlhf.data.templates.rendering import LOST_PARTS
 from rlhf.data.templates.truncation import Side, TooLong
 from rlhf.types import Json, Labelled, Message, Prompt, Purpose, Ranking, Record, Tokens, as_turns
@@ -45,9 +46,10 @@ class Encoder(Generic[E]):
     def __call__(self, record: Record, cut: Counter[str], notes: Counter[str] | None = None) -> list[E]:
         return self.finish(record, self.chat.encode(self.drafts(record)), cut, Counter() if notes is None else notes)
 
-    def inputs(self) -> list[object]:
+    def inputs(self, has_images: bool = False) -> list[object]:
         """Returns the cache key's inputs: everything but the records that determines the examples."""
-        return [*self.chat.inputs(), {name: value for name, value in vars(self).items() if name != "chat"}]
+        images = self.chat.processor.inputs() if has_images and self.chat.processor else []
+        return [*self.chat.inputs(), *images, {name: value for name, value in vars(self).items() if name != "chat"}]
 
     def encode_all(self, records: Iterable[tuple[Record, Tally]]) -> Iterator[tuple[E, Tally]]:
         """Tokenizes each batch in the background while this thread renders the next."""
@@ -95,6 +97,10 @@ class Encoder(Generic[E]):
         return [self.chat.draft(last_only.answered(list(side)), not record.plain, not self.scores) for side in sides]
 
     def finish(self, record: Record, encoded: Sequence[Encoded], cut: Counter[str], notes: Counter[str]) -> list[E]:
+        full, is_cut = record, any(len(sequence.ids) > self.max_tokens for sequence in encoded)
+        if is_cut and any(each.draft.images for each in encoded) and (self.side != "right" or self.purpose == "rl"):
+            record = without_exchanges(record, self._fits)
+            encoded = self.chat.encode(self.drafts(record))
         lost = sorted({LOST_PARTS[note] for each in encoded for note in each.draft.notes if note in LOST_PARTS})
         if lost and record.must_be_complete and not (self.chat.is_chosen or self.scores):
             raise Incomplete(f"the {self.chat.name} format would drop their {' and '.join(lost)}")
@@ -110,8 +116,9 @@ class Encoder(Generic[E]):
             if not len(pieces[0]):
                 raise LeftOut("no tokens")
             ids = pieces[0].ids.tolist()
-            truncated = self._kept_messages(record, encoded[0]) if len(ids) < len(encoded[0].ids) else None
-            examples = [Prompt(ids, self._with_tools(record), truncated, self.chat.opens_reasoning(ids))]
+            truncated = self._kept_messages(record, encoded[0]) if is_cut else None
+            opens_reasoning = self.chat.opens_reasoning(ids)
+            examples = [Prompt(ids, self._with_tools(full), truncated, opens_reasoning, pieces[0].images)]
         elif self.purpose == "kto":
             if not all(len(tokens.targets) for tokens in pieces):
                 raise LeftOut("the reply does not fit")
@@ -119,7 +126,7 @@ class Encoder(Generic[E]):
         elif self.purpose == "rm":
             if not all(len(tokens.targets) or self.scores for tokens in pieces):
                 raise LeftOut("the reply does not fit")
-            if len({tokens.ids.tobytes() for tokens in pieces}) == 1:
+            if len({(tokens.ids.tobytes(), tokens.images) for tokens in pieces}) == 1:
                 raise LeftOut("replies that are the same in the tokens that are kept")
             if len(pieces) < len(record.replies):
                 cut["more replies than rm.max_replies"] += 1
@@ -127,18 +134,27 @@ class Encoder(Generic[E]):
             examples = [Ranking(pieces, [sum(len(turn["content"]) for turn in side) for side in sides])]
         elif not any(len(tokens.targets) for tokens in pieces):
             raise LeftOut("no tokens to learn from")
-        if not is_document and any(len(sequence.ids) > self.max_tokens for sequence in encoded):
+        if is_cut and not is_document:
             cut[f"{_REMOVED[self.side]} removed to fit {self.max_tokens} tokens"] += 1
         notes.update({note for sequence in encoded for note in sequence.draft.notes})
         return cast(list[E], examples)
 
+    def _fits(self, record: Record) -> bool:
+        return all(len(each.ids) <= self.max_tokens for each in self.chat.encode(self.drafts(record)))
+
     def _kept_messages(self, record: Record, encoded: Encoded) -> list[Message]:
+        def shortened(message: Message, ids: list[int]) -> Message:
+            before, _, after = TextParts.of(message)
+            return message | {"content": before + self.chat.decode(ids) + after}
+
+        if len(encoded.ids) <= self.max_tokens:
+            return record.messages
         kept = encoded.kept_ids(self.max_tokens, self.side)
         questions = [index for index in sorted(kept) if record.messages[index]["role"] == "user"]
         resume = next((index for index in questions if kept[index] != []), 0)
         dropped = range(min(questions, default=0), resume)
         return [
-            message if (ids := kept.get(index)) is None else message | {"content": self.chat.decode(ids)}
+            message if (ids := kept.get(index)) is None else shortened(message, ids)
             for index, message in enumerate(record.messages)
             if index not in dropped
         ]

@@ -8,14 +8,19 @@ from collections.abc import Callable
 import numpy as np
 
 from rlhf.config.schema import Dataset
-from rlhf.types import Ints, Record, as_turns
+from rlhf.types import Ints, Record, as_turns, images_of
 
 _LARGEST_TREE = 16  # a larger group with one opening only shares a preamble, such as few-shot examples
 
 
 def question_hashes(record: Record) -> list[int]:
-    """Returns the hash of the first user message, of the first two, and so on."""
+    """Returns the hash of the first user message, of the first two, and so on.
+
+    The first image comes before them all, so that a held-out picture was not trained on with another question.
+    """
     questions = [message["content"].strip() for message in record.messages if message["role"] == "user"]
+    if images := images_of(record.messages):
+        questions = [images[0].digest, "".join([*questions[:1], *(each.digest for each in images)]), *questions[1:]]
     first = "0:" + ("".join(questions[:1]) or as_turns(record.replies[0])[0]["content"])
     texts = itertools.accumulate([first, *questions[1:]], lambda before, question: f"{_hash(before)}:{question}")
     return list(map(_hash, texts))

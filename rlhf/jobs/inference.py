@@ -14,6 +14,7 @@ from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
 from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.preflight.defaults import Defaults, reward_readers
+from rlhf.jobs.preflight.images import check_plain_path
 from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.models.io.descriptions import chat_template_of, describe
 from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
@@ -41,7 +42,11 @@ class InferenceModel:
         if self.description.is_classifier:
             raise InputError(f"{name} is a reward model, which cannot write text. Name a language model.")
         check_family(self.description, scores=False)
-        options = model.added_tokens, model.template_options, chat_template_of(model) if pinned else None
+        self.description.image_options, self.has_images = model.image_options, bool(corpus and corpus.has_images)
+        template = chat_template_of(model) if pinned else None
+        if self.has_images or not corpus:  # in a chat, an image may come at any time
+            template = template or self.description.image_template()
+        options = model.added_tokens, model.template_options, template
         self.chat = self.description.chat_format(model.chat_format, bool(corpus and corpus.has_conversations), *options)
         defaults = Defaults(config, self.description, self.chat, corpus)
         defaults.for_sampling(reward_readers(config, rewards), longest_tools(config, corpus))
@@ -81,6 +86,13 @@ class InferenceModel:
                 )
         cast_weights(model, precision.weight_dtype)
         self.model = as_language_model(model, precision)
+        if tower := self.description.tower:
+            tower.adopt(model)
+            if self.has_images:
+                self.check_images()
+
+    def check_images(self) -> None:
+        check_plain_path(self.model, self.chat)
 
     def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
         """Samples one episode for each prompt, with the config's tools, environment or agent."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Generic
 
-import numpy as np
 from torch import nn
 
 from rlhf.algorithms.base import Algorithm
@@ -22,7 +21,7 @@ from rlhf.data.encoding import E, Encoder, sequences_of
 from rlhf.data.examples import Examples
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError, Problems
-from rlhf.jobs.preflight import machine, model_checks, model_notices, sizes
+from rlhf.jobs.preflight import images, machine, model_checks, model_notices, sizes
 from rlhf.jobs.preflight.defaults import Choice, Defaults, report_choices, report_shares, report_tallies
 from rlhf.jobs.preflight.early_checks import Given, RunData, check_early
 from rlhf.jobs.preflight.inputs import request_digest
@@ -33,6 +32,8 @@ from rlhf.models.io.checkpoint import Checkpoint
 from rlhf.models.io.descriptions import Description, chat_template_of, describe
 from rlhf.models.io.loading import check_family, check_lora_targets
 from rlhf.models.layers.layout import can_pack
+from rlhf.models.structure import loads_without_wrapper
+from rlhf.models.vision.tower import CACHE_BYTES
 from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
@@ -40,7 +41,7 @@ from rlhf.training.engines.base import Engine
 from rlhf.training.engines.choice import EngineChoice
 from rlhf.training.model_size import Size
 from rlhf.training.signals import StopRequest
-from rlhf.types import Ints, Json
+from rlhf.types import Ints, Json, Tokens
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -116,7 +117,12 @@ class Job(ABC, Generic[E]):
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        return chat_template_of(self.config.model)
+        return chat_template_of(self.config.model) or (self.description.image_template() if self.has_images else None)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the data has images, and the model sees them."""
+        return self.corpus.has_images and bool(self.description.processor)
 
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
@@ -130,6 +136,7 @@ class Job(ABC, Generic[E]):
         """Returns what a checkpoint needs to load as a model without the data. Every rank must call this."""
         prompting: dict[str, Json] = {"chat_format": self.chat.name, "system": self.corpus.system}
         prompting |= {"chat_template": self.chat_template} if self.chat_template else {}  # its file may change or move
+        prompting |= {"has_images": True} if self.has_images else {}
         return {"config": public_values(self.stored_config), "directory": self.given.paths.directory, **prompting}
 
     def finish(self, algorithm: Algorithm, engine: Engine) -> Callable[[nn.Module], None] | None:
@@ -156,7 +163,8 @@ class Job(ABC, Generic[E]):
 
     def probe_texts(self) -> list[Ints]:
         """Real token sequences on which to measure the precision."""
-        return [np.array(sequences_of(example)[0].ids) for example in self.train.first(64)]
+        firsts = (sequences_of(example)[0] for example in self.train.first(64))
+        return [(tokens := Tokens.of(list(each.ids), images=each.images)).ids[tokens.is_text] for each in firsts]
 
     def choose_lengths(self, defaults: Defaults) -> None:
         """Fills in the limits that the user left unset."""
@@ -172,7 +180,19 @@ class Job(ABC, Generic[E]):
         """Runs the trainer's checks of the tokenized data."""
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
-        return costs.estimate_memory(self.config, self.size, setup, self.longest_example, samples=False)
+        estimate = costs.estimate_memory(self.config, self.size, setup, self.longest_example, samples=False)
+        return self.with_vision(estimate, setup)
+
+    def with_vision(self, estimate: costs.Estimate, setup: costs.Setup) -> costs.Estimate:
+        if self.has_images:
+            estimate.host["image features"] = CACHE_BYTES
+            if self.engine_choice.shards_weights or loads_without_wrapper(self.description.config):
+                estimate.resident["vision tower"] = self._tower_parameters * setup.precision.weight_dtype.itemsize
+        return estimate
+
+    @cached_property
+    def _tower_parameters(self) -> int:
+        return images.tower_parameters(self.description)
 
     @property
     def longest_example(self) -> int:
@@ -270,6 +290,7 @@ class Job(ABC, Generic[E]):
                 self.description = self.given.in_memory.describe(settings)
             else:
                 self.description = describe(config.model_name, settings.tokenizer, settings.revision)
+            self.description.image_options = settings.image_options
             self._check_model(problems)
             self.engine_choice.check_model(self.description.config, self.trainer.allows_pipeline)
         if hasattr(self, "description"):
@@ -325,6 +346,8 @@ class Job(ABC, Generic[E]):
                 check_lora_targets(description, config.model, is_classifier)
             machine.check_quantization(config, description.config, self.engine_choice)
         model_checks.check_model(config, description, is_classifier, self.world.is_main, problems)
+        if self.has_images:
+            images.check_settings(config, description, self.trainer.samples, problems)
 
     def _check_context(self, problems: Problems) -> None:
         description, settings = self.description, self.config.model

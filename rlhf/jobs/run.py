@@ -21,6 +21,7 @@ from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
+from rlhf.jobs.preflight.images import check_plain_path
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
 from rlhf.jobs.preflight.path_check import CPU_TOKENS, GPU_TOKENS, NEW_TOKENS, Probe, agree_on_paths, check_paths
@@ -124,6 +125,8 @@ def load(job: Job) -> Trainee:
         lazy = job.stays_on_disk(job.description)
         trainee = world.locally(lambda: Trainee(*options, may_downcast=not one_dtype, lazy=lazy))
         trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
+        if (tower := job.description.tower) and not job.engine_choice.shards_weights:
+            tower.adopt(trainee.model)
     return trainee
 
 
@@ -141,7 +144,13 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
     config, world, checkpoint = job.config, job.world, job.checkpoint
     identity = job.identity | {"model.name (its weights)": trainee.model.fingerprint}
     verdicts: dict[str, str | None] = {}
-    trainee.before_use = lambda model: verdicts.update(check_paths(world.backend, _probe(job, trainee, model)))
+
+    def check(model: LanguageModel | ScalarModel) -> None:
+        verdicts.update(check_paths(world.backend, _probe(job, trainee, model)))
+        if job.has_images:
+            check_plain_path(model, job.chat)
+
+    trainee.before_use = check
     algorithm = world.locally(lambda: job.build(trainee))
     algorithm.evaluates_on_training_data = not job.held_out or job.corpus.evaluates_on_training_data
     paths = agree_on_paths(world, verdicts)
@@ -222,7 +231,7 @@ def _export(job: Job, trainee: Trainee, loop: Loop, folder: RunFolder, step: int
         with folder.ledger.scratch(folder.model.with_suffix(".partial")) as partial_model:
             trainee.export(partial_model, last_change, Prompting.of(job.config, job.name, job.corpus.system), stream)
             loader = job.description.loader(job.trainer.trains_classifier)
-            card = model_card(job.config, job.trainer, loader, partial_model, datasets, step)
+            card = model_card(job.config, job.trainer, loader, partial_model, datasets, step, job.has_images)
             (partial_model / "README.md").write_text(card, encoding="utf-8")
             folder.ledger.publish(partial_model, folder.model, checksums=True)
         folder.unfinished.unlink(missing_ok=True)

@@ -217,6 +217,8 @@ class Trainee:
         tokenizer.save_pretrained(folder)
         for path in self.description.processor_files() if self.description.config.sub_configs else ():
             shutil.copyfile(path, folder / path.name)
+        if self.description.processor:
+            self.description.processor.save_options(folder)
 
     def _downcasts(self, precision: Precision) -> bool:
         return self.may_downcast and storage.downcasts(self.config.model, precision)

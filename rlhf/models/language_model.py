@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rlhf.backends import to_device
 from rlhf.models.layers.head import FusedHead, OwnLogits
 from rlhf.models.prediction import Prediction
-from rlhf.types import Ints, Tokens
+from rlhf.types import Images, Ints, Tokens
 
 
 class Decoder(Protocol):
@@ -23,8 +23,8 @@ class Decoder(Protocol):
     def room(self) -> int:
         """How many prompts `add` can accept now."""
 
-    def add(self, prompts: Sequence[Sequence[int]]) -> None:
-        """Appends rows. The next `step` must be given the last token of each of these prompts."""
+    def add(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> None:
+        """Appends rows, with each one's images. The next `step` must be given the last token of each prompt."""
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feeds each row a token. Returns the hidden states and the fp32 logits for the next token."""
@@ -88,3 +88,8 @@ def with_routes_of(batch: Sequence[Tokens], prediction: Prediction) -> list[Toke
 def inputs_of(tokens: Tokens) -> Ints:
     """Returns the input ids. The last target is predicted, but never fed to the model."""
     return tokens.ids[: tokens.targets[-1]]
+
+
+def input_images(batch: Sequence[Tokens]) -> list[Images]:
+    """Returns the images among each sequence's `inputs_of`."""
+    return [tuple(each for each in tokens.images if each.stop <= tokens.targets[-1]) for tokens in batch]

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from rlhf.models.forward.packed_model import packed_states
-from rlhf.models.forward.plain import pad, select
-from rlhf.models.language_model import inputs_of
+from rlhf.models.forward.plain import pad, select, showing
+from rlhf.models.language_model import input_images, inputs_of
 from rlhf.models.layers.layout import can_pack, enable_packing
-from rlhf.models.structure import text_config
-from rlhf.types import Ints, Tokens
+from rlhf.models.structure import text_body, text_config
+from rlhf.types import Images, Ints, Tokens
 
 
 class ScalarModel(nn.Module):
@@ -27,17 +27,21 @@ class ScalarModel(nn.Module):
         if self.packs:
             enable_packing(model, attention_dtype)
 
-    def forward(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None) -> Tensor:
+    def forward(
+        self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None = None, images: Sequence[Images] = ()
+    ) -> Tensor:
         """Returns the logits, [sequences, labels], in fp32."""
         config = self.model.config
         if not self.packs:
-            logits = self._padded(sequences, type_ids)
+            logits = self._padded(sequences, type_ids, images)
         elif getattr(config, "pooling", None) == "mean":
             lengths = [len(ids) for ids in sequences]
-            scores = self._score(packed_states(self.model, sequences, [np.arange(length) for length in lengths]))
+            scores = self._score(
+                packed_states(self.model, sequences, [np.arange(length) for length in lengths], images)
+            )
             logits = torch.stack([part.mean(0) for part in scores.split(lengths)])
         else:
-            logits = self._score(packed_states(self.model, sequences, [self._last(ids) for ids in sequences]))
+            logits = self._score(packed_states(self.model, sequences, [self._last(ids) for ids in sequences], images))
         return logits + getattr(config, "score_offset", 0.0)
 
     def values(self, batch: Sequence[Tokens]) -> Tensor:
@@ -47,12 +51,13 @@ class ScalarModel(nn.Module):
     def states(self, batch: Sequence[Tokens]) -> Tensor:
         sequences, positions = [inputs_of(t) for t in batch], [t.targets - 1 for t in batch]
         if self.packs:
-            return packed_states(self.model, sequences, positions)
+            return packed_states(self.model, sequences, positions, input_images(batch))
         ids, mask = pad(sequences, self.model.device)
-        output = self.model.base_model(input_ids=ids, attention_mask=mask, **self.options)
+        with showing(self.model, ids, sequences, input_images(batch)) as inputs:
+            output = self.model.base_model(**inputs, attention_mask=mask, **self.options)
         return select(output.last_hidden_state, positions)
 
-    def _padded(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None) -> Tensor:
+    def _padded(self, sequences: Sequence[Ints], type_ids: Sequence[Ints] | None, images: Sequence[Images]) -> Tensor:
         """transformers finds a sequence's end by the pad id. A model with none uses an id that ends no sequence."""
         config, device = text_config(self.model.config), self.model.device
         own = fill = getattr(config, "pad_token_id", None)
@@ -62,7 +67,8 @@ class ScalarModel(nn.Module):
         segments = {"token_type_ids": pad(type_ids, device)[0]} if type_ids else {}
         config.pad_token_id = fill
         try:
-            return self.model(input_ids=ids, attention_mask=mask, **segments, **self.options).logits.float()
+            with showing(self.model, ids, sequences, images) as inputs:
+                return self.model(**inputs, attention_mask=mask, **segments, **self.options).logits.float()
         finally:
             config.pad_token_id = own
 
@@ -86,7 +92,7 @@ class Fp32Linear(nn.Linear):
 def shift_scores(model: PreTrainedModel, shift: float) -> None:
     """Adds `shift` to every score of a one-label classifier, in its weights wherever they can express it."""
     head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
-    norm = [module for module in model.base_model.modules() if "Norm" in type(module).__name__][-1]
+    norm = [module for module in text_body(model).modules() if "Norm" in type(module).__name__][-1]
     with torch.no_grad():
         if head.bias is not None:
             head.bias.add_(shift)

@@ -57,9 +57,21 @@ def language_model_loader(config: PreTrainedConfig) -> str:
     return "AutoModelForImageTextToText" if needs_wrapper else "AutoModelForCausalLM"
 
 
+def loads_without_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether transformers loads only the text model of this multimodal one as a language model, as of Qwen3.5."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return bool(config.sub_configs and causal and causal.config_class is type(text_config(config)))
+
+
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
     """Returns the transformer under the head, without any vision or audio parts."""
     return model.get_decoder() if hasattr(model.config, "text_config") else model.base_model
+
+
+def non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
+    """Returns the parts that text never reaches, such as a vision tower."""
+    body = text_body(model)
+    return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
 
 
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:

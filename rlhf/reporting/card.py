@@ -33,6 +33,7 @@ def model_card(
     exported: Path | None = None,
     datasets: Sequence[Dataset] | None = None,
     last_step: float = math.inf,
+    has_images: bool = False,
 ) -> str:
     """`exported` is the saved model, which decides how it loads. `datasets` replaces the config's, if given."""
     saved, adapter = _json(exported, "config.json"), _json(exported, "adapter_config.json")
@@ -49,9 +50,13 @@ def model_card(
     logged = read_lines(RunFolder(config.output_dir).metrics)
     metrics = [row for row in logged if row["step"] <= last_step]
     base = None if config.model.random_init else origin
+    is_classifier = "Classification" in loader
+    if has_images and not is_classifier:
+        loader = "AutoModelForImageTextToText"
+    task = "text-classification" if is_classifier else "image-text-to-text" if has_images else "text-generation"
     metadata = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if "Classification" in loader else "text-generation",
+        "pipeline_tag": task,
         "tags": ["rlhf-toolkit", method.lower().replace(" ", "-")],
         "base_model": base if base and is_hub_id(base) else None,
         "datasets": [path for path in dict.fromkeys(trained_on) if is_hub_id(path)],
@@ -86,12 +91,20 @@ def model_card(
         adapter=bool(adapter),
         local_base=not is_hub_id(config.model_name),
         open_assistant="GPTNeoXRewardModel" in (saved.get("architectures") or []),
+        own_classifier=is_classifier and "vision_config" in saved and not _has_classifier(saved["model_type"]),
+        has_images=has_images,
         mean_pooling=saved.get("pooling") == "mean",
         score_offset=saved.get("score_offset"),
         location=config.hub.repo or "path/to/model",
         settings=(text := dump_yaml(settings)),
         fence=_fence(text, 3),
     )
+
+
+def _has_classifier(family: str) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    return family in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 
 def _moment(row: dict[str, Json]) -> str:

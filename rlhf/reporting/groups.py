@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Passage(NamedTuple):
     css_class: str
     label: str
     text: str
+    images: Sequence[str] = ()  # thumbnails
 
 
 @dataclass
@@ -123,7 +125,9 @@ def _passages(messages: list[dict[str, Json]]) -> list[Passage]:
     for message in messages:
         role, text = message["role"], message.get("content") or ""
         if role != "assistant":
-            passages.append(Passage("given", f"{role} {message.get('name') or ''}".strip(), text))
+            passages.append(
+                Passage("given", f"{role} {message.get('name') or ''}".strip(), text, message.get("images", ()))
+            )
             continue
         # The tags are shown, since format rewards depend on them.
         thought, tag, answer = text.rpartition("</think>")

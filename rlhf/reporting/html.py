@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -39,6 +40,9 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters["number"] = "{:.4g}".format
+# A log can be edited, and the page must still load nothing but its own thumbnails.
+_THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
+_TEMPLATES.filters["thumbnails"] = lambda images: [image for image in images if _THUMBNAIL.fullmatch(str(image))]
 
 
 def render(template: str, **values: object) -> str:

@@ -84,6 +84,7 @@ class Reporter:
         samples = [{key: redact(v) if isinstance(v, str) else v for key, v in row.items()} for row in samples]
         self._write(lambda: append_lines(self.folder.metrics, [position | metrics]))
         self._write(lambda: append_lines(self.folder.samples, [position | sample for sample in samples]))
+        samples = [{key: value for key, value in row.items() if key != "images"} for row in samples]
         self._call_trackers(lambda tracker: tracker.record(position["step"], position | metrics, samples))
         with unless_disk_is_full():
             self._progress.update(position[self._progress.round_name], metrics, samples)

@@ -18,10 +18,11 @@ from rlhf.backends import to_device
 from rlhf.backends.out_of_memory import each_batch
 from rlhf.data.batching import by_token_budget
 from rlhf.data.templates.chat import ChatFormat
-from rlhf.errors import Diverged, ToolkitError
+from rlhf.errors import BadSettings, Diverged, ToolkitError
 from rlhf.models.language_model import with_routes_of
 from rlhf.models.policy import Policy
 from rlhf.models.prediction import Distribution
+from rlhf.models.vision.tower import tower_of
 from rlhf.rollout.divergence import exact_kl, truncated_kl
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.episode_runner import EpisodeRunner, roll_out
@@ -97,6 +98,8 @@ class Collector:
 
     def sample(self, policy: Policy, requests: Sequence[Request], version: int) -> Pending[Transcript]:
         """Samples from the weights that `policy` has now, even if that happens later in the background."""
+        if images := [each.image for request in requests for each in request.prompt.images]:
+            tower_of(policy.language_model.model).spread(images, self.world)
         requests, executor, seconds = self.world.share(requests), self.executors.get("generate"), Metrics()
         prompts, generators = [each.prompt for each in requests], [each.generator for each in requests]
         weight_seconds = seconds if self.sampler.is_remote else {}
@@ -268,6 +271,12 @@ class Collector:
         penalty = kl = teacher_kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
         values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
+        if any(model and not _if_local(model) for model in (self.reference, self.teacher)) and any(
+            t.images for t in batch
+        ):
+            raise BadSettings(
+                "An episode has an image, which a served reference or teacher does not get. Use a local one."
+            )
         unrouted = [replace(tokens, routes=None) for tokens in batch]  # the other models route themselves
         if self.teacher and not isinstance(self.teacher, ServedTeacher):
             teacher = self.teacher.predict(unrouted)

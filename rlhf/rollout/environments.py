@@ -12,12 +12,14 @@ import numpy as np
 from reward_models.contract import Sample, Turns, plain
 from rlhf.config.schema import Config
 from rlhf.errors import InputError, RunError, ToolkitError, brief, excerpt, raised, suggest
+from rlhf.images import pictures
 from rlhf.plugins import import_named
 from rlhf.resources import lack_of_descriptors
 from rlhf.rollout.calls import TimedOut
 from rlhf.rollout.environment_pool import PoolEntry
-from rlhf.rollout.tools import Tools, as_text, import_tools
-from rlhf.types import Floats, Json, Record
+from rlhf.rollout.observations import as_observation, has_images
+from rlhf.rollout.tools import Tools, import_tools
+from rlhf.types import Floats, Json, Message, Record, with_only_real_marks
 
 
 class EnvironmentClass:
@@ -43,7 +45,7 @@ class EnvironmentClass:
         self._named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._required = [p.name for p in parameters if p.name in self._named and p.default is p.empty]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        available = {"prompt", *(column.lower() for column in columns)}
+        available = {"prompt", "images", *(column.lower() for column in columns)}
         for name in self._required:
             if name.lower() not in available:
                 hint = suggest(name, available)
@@ -62,6 +64,7 @@ class EnvironmentClass:
     def columns_for(self, record: Record) -> dict[str, Json]:
         prompt = record.messages if not (record.plain and self.steps) else record.opening
         offered = ({"prompt": prompt} if "prompt" in self._named or not self.steps else {}) | record.columns
+        offered |= {"images": pictures(record.images)} if "images" in self._named and "images" not in offered else {}
         named = {name: value for name in self._named for key, value in offered.items() if key.lower() == name.lower()}
         others = {key: value for key, value in offered.items() if key.lower() not in map(str.lower, named)}
         return copy.deepcopy(dict.fromkeys(self._required) | named | (others if self._takes_all else {}))
@@ -94,22 +97,26 @@ class Environment:
         return {name: getattr(self.instance, name) for name in self.kind.tool_names}
 
     async def reset(self) -> Record:
-        """Returns the prompt, with any text from the environment appended to its last user message."""
+        """Returns the prompt, with any text or images from the environment appended to its last user message."""
         record, kind = self.record, self.kind
         if self.instance is None:
             self.entry.instance = await self._call("__init__", partial(kind.kind, **copy.deepcopy(kind.arguments)))
-        text = await self._call("reset", partial(self.instance.reset, **kind.columns_for(record)))
-        if not isinstance(text, str | None):
-            raise self._error("reset", f"returned {excerpt(repr(text), 60)}; return text or None")
-        if not text:
+        result = await self._call("reset", partial(self.instance.reset, **kind.columns_for(record)))
+        if not (isinstance(result, str | None) or has_images(result)):
+            raise self._error("reset", f"returned {excerpt(repr(result), 60)}; return text, an image or None")
+        if not result:
             return record
+        text = (added := as_observation(result))["content"]
         messages = copy.deepcopy(record.messages)
         last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
         is_separated = not kind.steps or not last["content"][-1:].strip() or text[0].isspace()
+        if images := [*last.get("images", ()), *added.get("images", ())]:
+            last["content"], text = (with_only_real_marks(each) for each in (last, added))
+            last["images"] = images
         last["content"] += text if is_separated else "\n\n" + text
-        return replace(record, messages=messages)
+        return replace(record, messages=messages, plain=record.plain and not images)
 
-    async def step(self, reply: str) -> tuple[str, float | None, bool]:
+    async def step(self, reply: str) -> tuple[Message, float | None, bool]:
         result = await self._call("step", partial(self.instance.step, reply))
         if not isinstance(result, tuple | list) or len(result) != 3 or plain(result[2]) not in (True, False):
             raise self._error("step", f"returned {excerpt(repr(result), 60)}; return (observation, reward, done)")
@@ -117,7 +124,7 @@ class Environment:
         if observation is None and not done:
             raise self._error("step", "returned no observation, though the episode goes on; return text")
         try:
-            return as_text(observation), self._number("step", reward), bool(done)
+            return as_observation(observation), self._number("step", reward), bool(done)
         except (ValueError, RecursionError) as error:
             raise self._error(
                 "step", f"returned an observation that cannot be written as text ({brief(error)})"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reward_models.contract import Sample, Score
-from rlhf.types import Floats, Ints, Message, Tokens
+from rlhf.types import Floats, Ints, Message, Tokens, shifted
 
 
 def _unset() -> Floats:
@@ -67,7 +67,9 @@ class Episode:
             return Tokens.of([])
         starts = np.cumsum([0, *map(len, self.segments)])
         targets = [segment.targets + int(start) for segment, start in zip(self.segments, starts, strict=False)]
-        return Tokens(np.concatenate([segment.ids for segment in self.segments]), np.concatenate(targets))
+        images = [shifted(segment.images, int(start)) for segment, start in zip(self.segments, starts, strict=False)]
+        ids = np.concatenate([segment.ids for segment in self.segments])
+        return Tokens(ids, np.concatenate(targets), images=sum(images, ()))
 
     @property
     def scaled_scores(self) -> Floats:

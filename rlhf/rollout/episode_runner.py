@@ -70,5 +70,5 @@ def roll_out(
         return [], 0.0
     if runner:
         return runner.run(sampler, prompts, generators, poll)
-    responses = sampler.generate([prompt.ids for prompt in prompts], generators, poll)
+    responses = sampler.respond(prompts, generators, poll)
     return [Transcript([turn], turn.as_sample(prompt)) for prompt, turn in zip(prompts, responses, strict=True)], 0.0

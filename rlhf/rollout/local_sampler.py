@@ -14,11 +14,14 @@ from rlhf.models.layers.linear import prepacking
 from rlhf.models.layers.projections import merging
 from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
 from rlhf.rollout.scheduler import Row, Scheduler
+from rlhf.types import Images, Prompt
 
 CACHE_SHARE = 0.8  # of the free memory. The rest is for prefilling, the logits and the cache's growth.
 
 
 class LocalSampler(Sampler):
+    sees_images = True
+
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
         super().__init__(chat, end_ids, settings, rows)
         self.sync_interval, self._cache_share = backend_for().sync_interval, CACHE_SHARE
@@ -27,6 +30,16 @@ class LocalSampler(Sampler):
         self, prompts: Sequence[Sequence[int]], generators: Sequence[np.random.Generator], poll: Callable[[], None]
     ) -> list[Response]:
         return self.sample(self.model, prompts, generators, poll)
+
+    def respond(
+        self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], poll: Callable[[], None]
+    ) -> list[Response]:
+        ids, images = [prompt.ids for prompt in prompts], [prompt.images for prompt in prompts]
+        return (
+            self.sample(self.model, ids, generators, poll, images)
+            if any(images)
+            else self.generate(ids, generators, poll)
+        )
 
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
         longest = max(
@@ -40,9 +53,11 @@ class LocalSampler(Sampler):
         prompts: Sequence[Sequence[int]],
         generators: Sequence[np.random.Generator],
         poll: Callable[[], None] = lambda: None,
+        images: Sequence[Images] = (),
     ) -> list[Response]:
         """Each response depends only on its prompt and its generator. `poll` may raise to stop early."""
-        responses = [Response(ids, random) for ids, random in zip(prompts, generators, strict=True)]
+        given = zip(prompts, generators, images or [()] * len(prompts), strict=True)
+        responses = [Response(ids, random, images=own) for ids, random, own in given]
         longest = max(map(len, prompts)) + self.settings.max_new_tokens
         self._decode(model, [Row(response) for response in responses], longest, Waiting(), poll)
         return responses

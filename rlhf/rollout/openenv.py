@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from rlhf.errors import InputError, brief, suggest
-from rlhf.rollout.tools import as_text
+from rlhf.rollout.observations import as_observation, has_images
 from rlhf.types import Json
 
 
@@ -28,11 +28,11 @@ class OpenEnv:
             raise InputError("This environment needs OpenEnv (pip install 'rlhf-toolkit[openenv]').") from None
         self.client, self.action, self.observation, self.columns = GenericEnvClient(url), action, observation, columns
 
-    async def reset(self, **columns: Json) -> str:
+    async def reset(self, **columns: Json) -> Json:
         result = await self.client.reset(**{name: columns[name] for name in self.columns if name in columns})
-        return self._text(result.observation)
+        return self._shown(result.observation)
 
-    async def step(self, reply: str) -> tuple[str, float | None, bool]:
+    async def step(self, reply: str) -> tuple[Json, float | None, bool]:
         action = {self.action: reply} if self.action else None
         with suppress(ValueError):
             action = action or json.loads(reply)
@@ -44,13 +44,14 @@ class OpenEnv:
             if self.action or "VALIDATION_ERROR" not in str(error):
                 raise
             return f"Error: {brief(error)}", None, False  # the policy wrote that action
-        return self._text(result.observation), result.reward, result.done
+        return self._shown(result.observation), result.reward, result.done
 
     async def close(self) -> None:
         await self.client.close()
 
-    def _text(self, observation: dict[str, Json]) -> str:
+    def _shown(self, observation: dict[str, Json]) -> Json:
         if self.observation and self.observation not in observation:
             hint = suggest(self.observation, observation)
             raise InputError(f"`environment_args.observation`: the server sends no `{self.observation}`. {hint}")
-        return as_text(observation[self.observation] if self.observation else observation)
+        value = observation[self.observation] if self.observation else observation
+        return value if has_images(value) else as_observation(value)["content"]

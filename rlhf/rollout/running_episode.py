@@ -13,6 +13,7 @@ from rlhf.config.schema import Sampling
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.between_turns import BetweenTurns
 from rlhf.data.templates.call_forms import Malformed
+from rlhf.data.templates.images import BadImage
 from rlhf.data.templates.tool_calls import Parse
 from rlhf.errors import RunError, excerpt
 from rlhf.rollout.environment_pool import PoolEntry
@@ -63,7 +64,9 @@ class RunningEpisode:
 
     def begin(self, prompt: Prompt) -> None:
         self.prompt = prompt
-        self.turns.append(Response(prompt.ids, self.generator, limit=self.rules.max_tokens - len(prompt)))
+        self.turns.append(
+            Response(prompt.ids, self.generator, limit=self.rules.max_tokens - len(prompt), images=prompt.images)
+        )
 
     def react(self) -> futures.Future[None] | None:
         turn, record = self.turn, self.record
@@ -91,11 +94,14 @@ class RunningEpisode:
             record.ending = record.ending or "max_turns"
             return False
         for message in self._observations:
-            shortened = between.shortened(message["content"], self.settings.max_observation_tokens)
-            record.events["cut"] += shortened.endswith("were cut]") and shortened != message["content"]
+            shortened = between.shortened_content(message, self.settings.max_observation_tokens)
+            record.events["cut"] += shortened.count("were cut]") > message["content"].count("were cut]")
             message["content"] = shortened
         try:
-            context = [*turn.prompt, *turn.ids, *between.ids(self.prompt.record, turn.ids[-1], self._observations)]
+            so_far = [*turn.prompt, *turn.ids]
+            context, images = between.extend(self.prompt.record, so_far, turn.images, self._observations)
+        except BadImage as cause:
+            raise RunError(str(cause)) from None
         except LeftOut as cause:
             raise RunError(f"The observation {excerpt(repr(self._observations))} cannot be used: {cause}.") from None
         if (room := self.rules.max_tokens - len(context)) < 1:
@@ -103,7 +109,7 @@ class RunningEpisode:
             return False
         record.messages += self._observations
         # Each turn gets a new generator, since how many numbers the last one drew depends on the batch.
-        self.turns.append(Response(context, self.generator.spawn(1)[0], limit=room))
+        self.turns.append(Response(context, self.generator.spawn(1)[0], limit=room, images=images))
         return True
 
     async def close(self) -> None:
@@ -152,15 +158,15 @@ class RunningEpisode:
         events = self.record.events
         self._observations = [tool_result("error", events["calls"] - 1, error)] if error else []
         for index, call in enumerate(calls, start=events["calls"] - len(calls)):
-            text, kind = await answer(call, tools, self.caller)
+            result, kind = await answer(call, tools, self.caller)
             events.update([kind] if kind else [])
             if kind in (None, "errors", "timeouts"):
-                self.record.results.append((call["name"], text if kind else None))
-            self._observations.append(tool_result(call["name"], index, text))
+                self.record.results.append((call["name"], result["content"] if kind else None))
+            self._observations.append(tool_result(call["name"], index, result["content"]) | result)
 
     async def _step(self, environment: Environment, reply: str) -> None:
         observation, reward, done = await environment.step(reply)
-        self._observations, self.record.ending = [Message(role="user", content=observation)], "done" if done else ""
+        self._observations, self.record.ending = [Message(role="user") | observation], "done" if done else ""
         self._add_reward(reward or 0.0)
 
     def _add_reward(self, reward: float) -> None:

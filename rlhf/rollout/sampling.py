@@ -13,11 +13,14 @@ from torch import Tensor
 from reward_models.contract import Sample
 from rlhf.config.schema import Sampling
 from rlhf.data.templates.chat import ChatFormat
+from rlhf.errors import BadSettings
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
 from rlhf.rollout.stops import Ending, StopRules
-from rlhf.types import Ints, Prompt, Tokens
+from rlhf.types import Images, Ints, Prompt, Tokens
 from rlhf.world import World
+
+NO_IMAGES = "Only the built-in sampler takes images, so remove `sampling.server` and `sampling.sampler`."
 
 
 @dataclass
@@ -36,10 +39,11 @@ class Response:
     version: int = 0  # the version of the weights that sampled it
     limit: int = 2**31  # the tokens that its episode has left
     stop: tuple[str, ...] = ()  # stop strings of its own, beside the run's
+    images: Images = ()  # those in the prompt
 
     @property
     def tokens(self) -> Tokens:
-        return Tokens.of(self.prompt, self.ids)
+        return Tokens.of(self.prompt, self.ids, self.images)
 
     def limit_reached(self, max_episode_tokens: int) -> str | None:
         """Returns the key of the limit at which it was truncated, if it was."""
@@ -108,6 +112,7 @@ class Sampler(Protocol):
     model: LanguageModel
     version: int = 0
     keeps_states: bool = True  # whether the trainer has any use for `Response.hidden`
+    sees_images: bool = False  # whether `respond` and `converse` take them
     is_remote: bool = False  # it has weights of its own, so it can sample while the trainer's change
 
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
@@ -132,12 +137,20 @@ class Sampler(Protocol):
     ) -> list[Response]:
         """Returns one response per prompt. `poll` may raise to stop early."""
 
+    def respond(
+        self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], poll: Callable[[], None]
+    ) -> list[Response]:
+        """Like `generate`, for prompts that may have images. Only the built-in sampler takes those."""
+        refuse_images(prompts)
+        return self.generate([prompt.ids for prompt in prompts], generators, poll)
+
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
         """Samples every turn of each dialogue. This default passes each turn to `generate` as a separate prompt."""
         ready = list(dialogues)
         while ready or waiting:
             poll()
             turns = [dialogue.turn for dialogue in ready]
+            refuse_images(turns)
             found = self.generate([turn.prompt for turn in turns], [t.generator for t in turns], poll) if turns else []
             for dialogue, turn, response in zip(ready, turns, found, strict=True):
                 stops, ids = self.stops.including(turn.stop), response.ids[: turn.limit]
@@ -148,6 +161,11 @@ class Sampler(Protocol):
                 turn.version = response.version
                 waiting.add(dialogue)
             ready = [dialogue for dialogue, goes_on in waiting.answered(is_idle=True) if goes_on]
+
+
+def refuse_images(contexts: Sequence[Prompt | Response]) -> None:
+    if any(each.images for each in contexts):
+        raise BadSettings(f"An episode has an image. {NO_IMAGES}")
 
 
 def kept_states(responses: Sequence[Response]) -> Tensor | None:

@@ -36,6 +36,11 @@ class Row:
     def __len__(self) -> int:
         return len(self.turn.prompt) + len(self.turn.ids)
 
+    @property
+    def context(self) -> tuple[Sequence[int], list[str]]:
+        """Rows with the same one share their prefill."""
+        return self.turn.prompt, [each.image.digest for each in self.turn.images]
+
     def start_over(self) -> None:
         turn, self.past, self.states, self.prompt_routes, self.step_routes = self.turn, None, [], None, []
         turn.ids, turn.logprobs, turn.cutoffs, turn.generator.bit_generator.state = [], [], [], self._first_draw
@@ -59,7 +64,7 @@ class Scheduler:
         self.sampler, self.model, self.waiting, self.burst_steps = sampler, model, waiting, burst_steps
         settings = sampler.settings
         self.choose = Choice(sampler.distribution, (settings.top_k, settings.top_p) if settings.truncates else None)
-        self.queue = deque(sorted(rows, key=lambda row: (-len(row.turn.prompt), row.turn.prompt)))
+        self.queue = deque(sorted(rows, key=lambda row: (-len(row.turn.prompt), row.context)))
         self.live: list[Row] = []  # in slot order
         self.pasts: dict[int, Past] = {}  # the KV caches of the dialogues that wait for a tool
 
@@ -114,7 +119,7 @@ class Scheduler:
             return len(rows)
         room = _ADMIT_BELOW * self.token_limit - self.cache.held_tokens()
         for count, row in enumerate(rows):
-            is_fork = count and not (row.turn.ids or row.past) and row.turn.prompt == rows[count - 1].turn.prompt
+            is_fork = count and not (row.turn.ids or row.past) and row.context == rows[count - 1].context
             if (room := room - _HEADROOM - (0 if is_fork else len(row))) < 0:
                 return count if self.live else max(count, 1)
         return len(rows)
@@ -127,9 +132,10 @@ class Scheduler:
             turn.version, turn.limit = self.sampler.version, min(turn.limit, self.sampler.settings.max_new_tokens)
         if rows and isinstance(self.decoder, CachedDecoder):
             self.decoder.cache.make_room(max(len(row.turn.prompt) + row.turn.limit for row in rows))
-            self.decoder.resume([row.turn.prompt for row in resumed], [row.past for row in resumed if row.past])
+            pasts, images = [row.past for row in resumed if row.past], [row.turn.images for row in resumed]
+            self.decoder.resume([row.turn.prompt for row in resumed], pasts, images)
         if new:
-            self.decoder.add([[*row.turn.prompt, *row.turn.ids] for row in new])
+            self.decoder.add([[*row.turn.prompt, *row.turn.ids] for row in new], [row.turn.images for row in new])
         for row in resumed:
             row.past = None
         for slot, routes in self.decoder.take_routes().items() if isinstance(self.decoder, CachedDecoder) else ():

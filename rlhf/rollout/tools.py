@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +11,8 @@ from rlhf.errors import InputError, brief
 from rlhf.plugins import import_named
 from rlhf.resources import lack_of_descriptors
 from rlhf.rollout.calls import Caller, TimedOut
-from rlhf.types import Function, Json
+from rlhf.rollout.observations import as_observation
+from rlhf.types import Function, Json, Message
 
 Tools = dict[str, Callable[..., object]]
 
@@ -50,27 +50,25 @@ def schema_of(tool: Callable[..., object]) -> Json:
         ) from None
 
 
-async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[str, str | None]:
-    """Runs a call. Returns the text that the policy reads, and which of `FAULTS` occurred, if any."""
+async def answer(call: Function, tools: Tools, caller: Caller) -> tuple[Message, str | None]:
+    """Runs a call. Returns what the policy reads, and which of `FAULTS` occurred, if any."""
     name = call["name"]
     if name not in tools:
-        return f"Error: there is no tool `{name}`. The tools are: {', '.join(tools)}.", "unknown"
+        return _error(f"there is no tool `{name}`. The tools are: {', '.join(tools)}."), "unknown"
     try:
         inspect.signature(tools[name]).bind(**call["arguments"])
     except TypeError as error:
-        return f"Error: `{name}` cannot take these arguments: {error}.", "malformed"
+        return _error(f"`{name}` cannot take these arguments: {error}."), "malformed"
     try:
         async with _sandboxes if tools[name] is run_python else nullcontext():
-            return as_text(await caller(partial(tools[name], **call["arguments"]))), None
+            return as_observation(await caller(partial(tools[name], **call["arguments"]))), None
     except TimedOut:
-        return f"Error: `{name}` gave no answer in {caller.seconds:g} seconds.", "timeouts"
+        return _error(f"`{name}` gave no answer in {caller.seconds:g} seconds."), "timeouts"
     except Exception as error:
         if lack_of_descriptors(error):  # every later call would fail too, and so would the run's own files
             raise
-        return f"Error: {brief(error)}", "errors"
+        return _error(brief(error)), "errors"
 
 
-def as_text(result: object) -> str:
-    if isinstance(result, dict | list | tuple):
-        return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
-    return str(result)
+def _error(cause: str) -> Message:
+    return Message(content=f"Error: {cause}")

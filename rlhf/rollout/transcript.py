@@ -1,6 +1,6 @@
 """An episode as its sampler left it, before it is scored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,7 @@ class Segment:
     @cached_property
     def tokens(self) -> Tokens:
         targets = [np.arange(len(turn.prompt), len(turn.prompt) + len(turn.ids)) for turn in self.turns]
-        return Tokens(self.turns[-1].tokens.ids, np.concatenate(targets, dtype=np.int32))
+        return replace(self.turns[-1].tokens, targets=np.concatenate(targets, dtype=np.int32))
 
     def routes(self) -> Ints | None:
         """Returns the experts of each input token, if the sampler reported them. A token's first pass counts."""
@@ -34,7 +34,8 @@ class Segment:
 
     def is_extended_by(self, turn: Response) -> bool:
         so_far = [*self.turns[-1].prompt, *self.turns[-1].ids]
-        return list(turn.prompt[: len(so_far)]) == so_far
+        images = self.turns[-1].images
+        return list(turn.prompt[: len(so_far)]) == so_far and turn.images[: len(images)] == images
 
 
 @dataclass

@@ -91,7 +91,9 @@ class Loop:
         self.snapshots.poll()
         self._seed("round")
         steps = _Steps(position=progress.round * self.algorithm.steps_per_round)
-        result = self.algorithm.run_round(progress.round, self.seeds, self.inference_model, partial(self._step, steps))
+        with self.algorithm.during_round():
+            step = partial(self._step, steps)
+            result = self.algorithm.run_round(progress.round, self.seeds, self.inference_model, step)
         end = time.perf_counter()
         progress.round, progress.has_ended, progress.stopped_early = progress.round + 1, False, False
         progress.eval_score, progress.eval_scores = None, []

@@ -20,6 +20,7 @@ from rlhf.models.structure import (
     buildable,
     layer_kinds,
     layer_stacks,
+    loads_without_wrapper,
     output_width,
     text_body,
     text_config,
@@ -85,10 +86,7 @@ class Size:
     @classmethod
     def of(cls, config: PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
         text = text_config(config)
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        drops_wrapper = (
-            has_head and causal and causal.config_class is type(text) and type(text) in transformers.MODEL_MAPPING
-        )
+        drops_wrapper = has_head and loads_without_wrapper(config) and type(text) in transformers.MODEL_MAPPING
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(buildable(text if drops_wrapper else config))
         body, kinds = text_body(model), layer_kinds(config)

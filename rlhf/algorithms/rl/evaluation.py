@@ -16,10 +16,11 @@ from rlhf.algorithms.rl.over_optimisation import Reading, higher_of, is_over_opt
 from rlhf.algorithms.rl.summaries import Summary, dataset_metrics, summarize
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
+from rlhf.images import thumbnail
 from rlhf.models.policy import Policy
 from rlhf.rollout.collector import Collector, Request
 from rlhf.rollout.episode import Episode, by_dataset
-from rlhf.types import Evaluation, Metrics, Prompt
+from rlhf.types import Evaluation, Json, Metrics, Prompt, images_of
 
 EVAL_PROMPTS = 64
 _KEPT_SAMPLES = 16
@@ -80,10 +81,14 @@ class Evaluator:
             scores = _signed_scores(episodes, next(each for each in self.collector.rewards if each.name == best_by))
             health.warn_of_no_score(all(each is None for each in scores), best_by)
         given = [each for each in scores if each is not None]
-        shown = [
+        shown: list[dict[str, Json]] = [
             {"prompt": e.sample.prompt.as_seen.text, "output": e.sample.shown, "reward": e.score.value}
             for e in episodes
         ]
+        # The report shows the pictures of the first evaluation, since every one has the same prompts.
+        for row, episode in zip(shown, () if iteration else episodes, strict=False):
+            if images := images_of(episode.sample.prompt.as_seen.record.messages):
+                row["images"] = list(map(thumbnail, images))
         return Evaluation(metrics, float(np.mean(given)) if given else None, shown, scores)
 
     def scores_as_before(self, stored: Sequence[KeptSample]) -> bool:

@@ -1,6 +1,7 @@
 """One iteration of RL. Start reading at `OnPolicy.run_round`."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from reward_models.contract import Score, TrainerState
@@ -152,6 +153,11 @@ class OnPolicy(Algorithm):
             self.health.check_last_update(policy)
             episodes = self.evaluator.sample(policy, seeds, self.state.weights_version, self._progress(self.state))
         return self.evaluator.read(episodes, self.state.weights_version, self.health)
+
+    def during_round(self) -> AbstractContextManager[None]:
+        """Every response, epoch and model of an iteration reads an image's features, so they stay until it ends."""
+        tower = getattr(self.model.language_model.model, "tower", None)
+        return tower.keeping() if tower else nullcontext()
 
     @property
     def samples_here(self) -> bool:

@@ -14,11 +14,12 @@ from rlhf.algorithms.rl.learning_signal import uniform_groups
 from rlhf.algorithms.rl.traces import trace
 from rlhf.config.schema import RL
 from rlhf.data.templates.chat import ChatFormat
+from rlhf.images import named_images, thumbnail
 from rlhf.rollout.collector import Rollouts
 from rlhf.rollout.episode import Episode, by_dataset, by_group
 from rlhf.rollout.running_episode import ENDINGS
 from rlhf.rollout.tools import FAULTS
-from rlhf.types import Json, Metrics
+from rlhf.types import Json, Message, Metrics
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,10 @@ def off_policy_metrics(episodes: Sequence[Episode], version: int, cap: float) ->
     return {key: float(value) for key, value in metrics.items()}
 
 
+def _logged(messages: Sequence[Message]) -> list[dict[str, Json]]:
+    return [named_images(message, thumbnail) for message in messages]
+
+
 def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) -> list[dict[str, Json]]:
     """The lines for rollouts.jsonl. With a critic, the two best and the two worst of them have a trace."""
     # The data order is regular, so the first groups alone might never hold one of the data sets.
@@ -168,12 +173,16 @@ def episode_rows(episodes: Sequence[Episode], settings: RL, chat: ChatFormat) ->
         {
             "group": episode.group,
             "dataset": episode.dataset,
-            "messages": replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages,
+            "messages": _logged(replace(episode.sample, prompt=episode.sample.prompt.as_seen).messages),
             "reward": episode.score.value,
             "parts": episode.score.parts,
             "finished": episode.sample.finished,
             **({"ending": episode.sample.turns.ending} if episode.sample.turns else {}),
-            **({"earlier": turns.earlier} if (turns := episode.sample.turns) and turns.earlier else {}),
+            **(
+                {"earlier": list(map(_logged, turns.earlier))}
+                if (turns := episode.sample.turns) and turns.earlier
+                else {}
+            ),
             **({"notes": episode.score.notes} if episode.score.notes else {}),
             **(
                 {"trace": trace(episode, chat, episode.reward_divisor, episode.reward_shift)}

@@ -90,11 +90,11 @@ class DPO(Supervised):
         return torch.stack(losses), list(rewards)
 
     def _sequences(self, ranking: Ranking) -> list[Tokens]:
-        """ORPO's language-model loss covers the best reply's prompt too, as TRL's does."""
+        """ORPO's language-model loss covers the text of the best reply's prompt too, as TRL's does."""
         best, *others = ranking.replies
         if self.settings.loss != "orpo" or self.model.model.config.is_encoder_decoder:
             return ranking.replies
-        return [replace(best, targets=np.arange(1, len(best), dtype=best.targets.dtype)), *others]
+        return [replace(best, targets=np.flatnonzero(best.is_text[1:]).astype(best.targets.dtype) + 1), *others]
 
     def _referenced(self, rankings: list[Ranking]) -> list[Referenced]:
         if self.settings.needs_reference and rankings:

@@ -17,7 +17,7 @@ from rlhf.algorithms.supervised.preference_losses import kto_loss
 from rlhf.backends import to_device
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.prediction import Distribution
-from rlhf.types import Evaluation, Floats, Ints, Labelled, Ranking, Tokens
+from rlhf.types import Evaluation, Floats, Ints, Labelled, Ranking, Tokens, shifted
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ def partners(count: int) -> Ints:
 def with_reply_of(own: Tokens, other: Tokens, limit: int) -> Tokens:
     start, other_start = int(own.targets[0]), int(other.targets[0])
     ids, targets = np.concatenate([own.ids[:start], other.ids[other_start:]]), other.targets - other_start + start
-    return Tokens(ids[:limit], targets[targets < limit])
+    images = [each for each in own.images if each.start < start]
+    images += shifted((each for each in other.images if each.start >= other_start), start - other_start)
+    return Tokens(ids[:limit], targets[targets < limit], images=tuple(each for each in images if each.stop <= limit))
 
 
 def class_weights(desirable_share: float) -> dict[bool, float]:

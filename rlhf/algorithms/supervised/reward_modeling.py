@@ -31,7 +31,8 @@ def evaluation_of(rankings: Sequence[Ranking], scores: Sequence[Tensor]) -> Eval
 
 
 def _scores(model: ScalarModel, batch: list[Ranking]) -> Sequence[Tensor]:
-    scores = model([reply.ids for ranking in batch for reply in ranking.replies])[:, 0]
+    replies = [reply for ranking in batch for reply in ranking.replies]
+    scores = model([reply.ids for reply in replies], images=[reply.images for reply in replies])[:, 0]
     return scores.split([len(ranking.replies) for ranking in batch])
 
 

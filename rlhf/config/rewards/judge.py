@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from rlhf.config.fields import ADDRESS, Count, Json, Natural, Text, Variable
+from rlhf.config.fields import ADDRESS, Count, Json, Natural, Switch, Text, Variable
 from rlhf.config.rewards import RewardSettings
 
 
@@ -18,6 +18,7 @@ class JudgeReward(RewardSettings):
     judge_model: Text | None = None
     rubric: Text | None = None
     reference: Text | None = None
+    images: Switch | None = None
     max_tokens: Count | None = None
     args: dict[str, Json] = {}
     api_key_env: Variable | None = None

@@ -2,10 +2,11 @@
 
 import json
 
+from rlhf.data.parsing.images import as_image, is_image_part, is_only_an_image
 from rlhf.data.readers.cells import Fields, LeftOut, as_list, as_role, as_text, lower_keys, parsed
 from rlhf.data.readers.rows import Row, check_message_count
 from rlhf.errors import excerpt
-from rlhf.types import Json, Message, ToolCall
+from rlhf.types import IMAGE_MARK, Json, Message, ToolCall
 
 _TEXT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -70,6 +71,7 @@ def _message(fields: Fields, row: Row) -> Message:
         role = as_role(_first(fields, ("role", "from")), row)
     if role == "tool" and isinstance(content, dict | list | bool) and not _are_parts(content):
         content = json.dumps(_without_arrow_nulls(content, row), ensure_ascii=False, default=str)
+    pictured = [part for part in content if is_image_part(part)] if isinstance(content, list) else []
     if isinstance(content, list):
         if typed := [_call_in(part) for part in content if _is_call(part)]:
             calls = [*(calls if isinstance(calls, list) else filter(None, [calls])), *typed]
@@ -77,6 +79,8 @@ def _message(fields: Fields, row: Row) -> Message:
         content, thought = _joined_parts(content, row)
         reasoning += thought
     message = Message(role=role, content=as_text(content, "content", row))
+    if pictured:  # a part with no image of its own takes one from the record's column
+        message["images"] = [image for part in pictured if (image := as_image(lower_keys(part, row), row))]
     if reasoning.strip():
         message["reasoning_content"] = reasoning
     if calls:
@@ -100,7 +104,9 @@ def _call_in(part: Fields) -> Json:
 
 
 def _are_parts(content: Json) -> bool:
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") == "text" for part in content)
+    return isinstance(content, list) and any(
+        isinstance(part, dict) and (part.get("type") == "text" or is_only_an_image(part)) for part in content
+    )
 
 
 def _joined_parts(parts: list[Json], row: Row) -> tuple[str, str]:
@@ -108,6 +114,9 @@ def _joined_parts(parts: list[Json], row: Row) -> tuple[str, str]:
     text = reasoning = ""
     for part in (lower_keys({"text": part} if isinstance(part, str) else part, row) for part in parts):
         kind = part.get("type") or "text"
+        if is_image_part(part):
+            text += IMAGE_MARK
+            continue
         if kind not in ("text", "input_text", "output_text", *_REASONING_KEYS):
             raise LeftOut("content other than text")
         if (value := _first(part, (*_TEXT_KEYS, kind))) is None:

@@ -2,13 +2,13 @@
 
 import itertools
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rlhf.config.schema import Dataset
 from rlhf.data.parsing import layouts, oasst
+from rlhf.data.parsing.images import is_media, place_images
 from rlhf.data.parsing.labels import is_undesirable, without_class_labels
 from rlhf.data.parsing.messages import as_tools
 from rlhf.data.parsing.prompt_parts import join_prompt_parts, with_lettered_answers
@@ -22,7 +22,6 @@ from rlhf.types import Json, Message, Purpose, Record
 log = logging.getLogger(__name__)
 
 _TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort")
-_MEDIA_FILE = re.compile(r"(?i)^data:(image|audio|video)/|^https?://|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac)$")
 _CELL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!")
 _WARN_FRACTION = 0.2
 # The version of the rules for reading and splitting data. A resumed run keeps the version in its checkpoint, or it
@@ -207,10 +206,14 @@ def _parse(
                     )
                 if record.messages and (layout.name != "text" or purpose == "rl"):
                     tally.prompt_parts |= join_prompt_parts(record, fields, row)
+            if rules == 1 and any("images" in message for message in record.messages):
+                raise LeftOut("content other than text")
         except LeftOut as reason:
             tally.dropped[str(reason)] += 1
             continue
         record.where = row.where
+        pictured = place_images(record, fields, row) if rules > 1 and not isinstance(row.value, Record) else set()
+        pictured |= {theirs.lower() for ours, theirs in spec.columns.items() if theirs and ours.lower() in pictured}
         if isinstance(row.value, dict):
             _read_template_inputs(record, fields, row, tally, rules)
             named = {str(name).strip(): value for name, value in row.value.items()}
@@ -218,27 +221,19 @@ def _parse(
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
             taken = (name for name in named if name not in record.columns)
             record.prompt_column = next((name for name in taken if name.lower() in layouts.PROMPT_NAMES), "")
+            for name in [name for name in record.columns if name.lower() in pictured] if pictured else ():
+                del record.columns[name]
         yield record
 
 
 def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> None:
     if any(isinstance(cell := fields.get(name), str) and cell in _CELL_ERRORS for name in (*needed, "answer")):
         raise LeftOut("a spreadsheet's error, such as #N/A")
-    if any(_is_media(fields.get(name), name) for name in ("image", "audio", "video", "images", "audios", "videos")):
-        raise LeftOut("images or other media")
+    if any(is_media(fields.get(name), name) for name in ("audio", "video", "audios", "videos")):
+        raise LeftOut("audio or video")
     # `rlhf generate` marks truncated responses. Training on one would teach the model to stop there.
     if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
         raise LeftOut("`finished` is false")
-
-
-def _is_media(value: Json, column: str) -> bool:
-    """Whether the value is media. An `image` column may name a container image instead."""
-    value = parsed(value)
-    if isinstance(value, str):
-        return bool(value.strip()) if column.endswith("s") else bool(_MEDIA_FILE.search(value.strip()))
-    if isinstance(value, list | dict):
-        return any(item is not None for item in (value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float | None)
 
 
 def _read_template_inputs(record: Record, fields: Fields, row: Row, tally: Tally, rules: int) -> None:
@@ -266,7 +261,7 @@ def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Ta
 
 def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
     # A classifier may learn from replies alone, such as a good and a bad review.
-    if not record.opening.strip() and not (purpose in ("rm", "kto") and record.replies and not record.messages):
+    if not record.tree.strip() and not (purpose in ("rm", "kto") and record.replies and not record.messages):
         raise LeftOut("empty prompt")
     if record.labels:
         record = _with_last_reply_apart(record)

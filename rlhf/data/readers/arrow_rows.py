@@ -11,7 +11,15 @@ import pyarrow.parquet
 
 from rlhf.config.schema import Dataset
 from rlhf.data.readers.folders import held_out, split_names
-from rlhf.data.readers.rows import MAX_BYTES, MAX_RECORD_CHARACTERS, Row, Rows, too_large, within_limits
+from rlhf.data.readers.rows import (
+    MAX_BYTES,
+    MAX_RECORD_CHARACTERS,
+    Row,
+    Rows,
+    too_large,
+    with_images_encoded,
+    within_limits,
+)
 from rlhf.errors import InputError, brief, suggest
 from rlhf.text_files import open_bytes
 
@@ -56,8 +64,10 @@ def datasets_rows(spec: Dataset, saved: Path | None) -> Rows:
         if not spec.split and (others := [name for name in loaded if name not in names]):
             log.warning("%s: reading the split `train`, and not %s. `split` picks others.", spec.path, others)
         parts = {f"{spec.path}, split {name}": loaded[name] for name in names}
+    parts = {origin: with_images_encoded(part) for origin, part in parts.items()}
+    folder = saved.absolute() if saved else _downloads_of(spec.path)
     rows = (
-        Row(part.features.decode_example(row.value), row.where, from_arrow=True)
+        Row(part.features.decode_example(row.value), row.where, True, folder=folder, is_from_hub=not saved)
         for origin, part in parts.items()
         for row in _rows(part.with_format("arrow").iter(_BATCH), origin)
     )
@@ -66,6 +76,13 @@ def datasets_rows(spec: Dataset, saved: Path | None) -> Rows:
         [Path(file["filename"]) for file in part.cache_files] or [None] for part in parts.values()
     ]
     return Rows(rows, [*parts, *(repr(part.features) for part in parts.values()), *itertools.chain(*files)])
+
+
+def _downloads_of(name: str) -> Path:
+    """The folder of a Hub set's own files. A set that keeps its images as files names them there."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["datasets", *name.split("/")])).absolute()
 
 
 def _parquet_batches(file: BinaryIO, path: Path) -> Iterator[pyarrow.RecordBatch]:

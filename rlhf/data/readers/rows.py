@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rlhf.errors import InputError
 from rlhf.types import Json
@@ -21,6 +21,8 @@ class Row:
     where: str  # the file and line, for messages
     from_arrow: bool = False  # Arrow pads each object in a column with the keys of all the others
     checks_weights: bool = True  # validate message weights, which matter only when training on replies
+    folder: Path | None = None  # what an image's path is relative to. With None, no file is read.
+    is_from_hub: bool = False  # then an image must be inside `folder`
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
@@ -36,7 +38,32 @@ class Rows:
 
 def numbered(values: Iterable[Json], origin: str) -> Iterator[Row]:
     from_arrow = hasattr(values, "features")  # true for a `datasets.Dataset`
-    return (Row(value, f"{origin}, row {number}", from_arrow) for number, value in enumerate(values, start=1))
+    if from_arrow and not getattr(values, "_format_type", None):
+        values = with_images_encoded(values)
+    folder = Path.cwd()
+    return (Row(value, f"{origin}, row {n}", from_arrow, folder=folder) for n, value in enumerate(values, start=1))
+
+
+def with_images_encoded(dataset: Any) -> Any:
+    """Stops the `datasets` library from decoding images, so that they stay small and their size is checked first."""
+
+    def images_in(feature: object) -> Iterator[Any]:
+        if isinstance(feature, dict | list):
+            for part in feature.values() if isinstance(feature, dict) else feature:
+                yield from images_in(part)
+        elif hasattr(feature, "feature"):
+            yield from images_in(feature.feature)
+        elif type(feature).__name__ == "Image":
+            yield feature
+
+    if not any(images_in(dataset.features)):
+        return dataset
+    if hasattr(dataset, "decode"):  # it is streamed
+        return dataset.decode(False)
+    dataset = dataset.with_format(None)  # a copy with features of its own
+    for feature in images_in(dataset.features):
+        feature.decode = False
+    return dataset
 
 
 def too_large(where: str) -> InputError:

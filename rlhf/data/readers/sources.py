@@ -44,14 +44,15 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
     if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
         _warn_unused_options(spec, "this file", used)
-        return Rows(_file_rows(path, spec.encoding, known_names, sheet=spec.subset), [path])
+        return Rows(_beside(path, _file_rows(path, spec.encoding, known_names, sheet=spec.subset)), [path])
     if (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
         _warn_unused_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
         return datasets_rows(spec, saved=folder)
     if folder.is_dir():
         _warn_unused_options(spec, "a folder", used="data_dir split subset encoding")
         files = data_files(folder, spec, only_named)
-        return Rows((row for file in files for row in _file_rows(file, spec.encoding, known_names)), [*files])
+        read = (row for file in files for row in _beside(file, _file_rows(file, spec.encoding, known_names)))
+        return Rows(read, [*files])
     if path.is_dir():
         raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")
     if suffix not in SUFFIXES and re.fullmatch(HUB_ID, spec.path):
@@ -59,6 +60,11 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
         return datasets_rows(spec, saved=None)
     neighbours = [str(other) for other in path.parent.glob("*") if uncompressed(other).suffix in SUFFIXES]
     raise InputError(f"{spec.path}: no such file or folder. {suggest(path, neighbours) if neighbours else ''}")
+
+
+def _beside(file: Path, rows: Iterator[Row]) -> Iterator[Row]:
+    folder = file.absolute().parent
+    return (Row(row.value, row.where, row.from_arrow, folder=folder) for row in rows)
 
 
 def _warn_unused_options(spec: Dataset, source: str, used: str) -> None:

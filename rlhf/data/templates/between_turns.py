@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.chat import ChatFormat
-from rlhf.data.templates.drafts import Draft
+from rlhf.data.templates.drafts import Draft, Encoded
 from rlhf.data.templates.rendering import Rendering
 from rlhf.data.templates.template import any_of
-from rlhf.types import Message, Record, ToolCall, as_reply
+from rlhf.types import IMAGE_MARK, Images, Message, Record, ToolCall, as_reply, shifted
 
 _QUESTION = Message(role="user", content="Question")
 _CHARACTERS_PER_TOKEN = 64  # an upper bound, used to truncate a huge output before it is tokenized
@@ -24,16 +24,27 @@ class BetweenTurns:
         # This includes tags such as `</tool_response>`, which are not special but would let a tool forge a turn.
         self._control = any_of({*chat.control_ids, *chat.template.own_tokens})
 
-    def ids(self, prompt: Record, last_id: int, observations: Sequence[Message]) -> list[int]:
+    def tokens(self, prompt: Record, last_id: int, observations: Sequence[Message]) -> tuple[list[int], Images]:
         """Returns the tokens from a turn that ended in `last_id` to the start of the next. Closes an open turn."""
+        images = self.chat.expansions(Record(list(observations), where="An observation"))
         if not self.chat.templated:
-            return self.chat.literal("".join(f"\n\n{message['content']}" for message in observations) + "\n\n").ids
+            text = "".join(f"\n\n{message['content']}" for message in observations) + "\n\n"
+            return self.chat.literal(text).ids, ()
         rendering = self._rendering(prompt, [_QUESTION, _reply_before(observations), *observations])
         _, closing, rest = rendering.around(1)
-        pieces = (closing + rest).split(rendering.escape)  # encoded separately, so that no control token can form
+        draft = self.chat.with_images(Draft(closing + rest, [], list, set(), rendering.escape), images)
+        pieces = draft.text.split(rendering.escape)  # encoded separately, so that no control token can form
         drafts = [Draft(piece, [], list, set(), rendering.escape) for piece in pieces]
         ids = [token for encoded in self.chat.encode(drafts) for token in encoded.ids]
-        return ids[1:] if closing and ids[0] == last_id else ids
+        ids = ids[1:] if closing and ids[0] == last_id else ids
+        return ids, Encoded(draft, ids, int).images
+
+    def extend(
+        self, prompt: Record, so_far: list[int], images: Images, observations: Sequence[Message]
+    ) -> tuple[list[int], Images]:
+        """Returns the next turn's prompt and its images."""
+        ids, added = self.tokens(prompt, so_far[-1], observations)
+        return [*so_far, *ids], (*images, *shifted(added, len(so_far)))
 
     def check(self, prompt: Record, observations: Sequence[Message]) -> None:
         """Raises `LeftOut` unless the dummy conversation ends in the same text as a longer one."""
@@ -53,6 +64,12 @@ class BetweenTurns:
         offsets = self.chat.literal(start).offsets
         kept = start[: offsets[limit][0]] if len(offsets) > limit else start
         return text if kept == text else f"{kept}\n[{len(text) - len(kept)} more characters were cut]"
+
+    def shortened_content(self, message: Message, limit: int) -> str:
+        """Images do not count, and are all kept. The stretches of text between them share the limit."""
+        parts = message["content"].split(IMAGE_MARK) if message.get("images") else [message["content"]]
+        share = max(1, limit // max(1, sum(map(bool, parts))))
+        return IMAGE_MARK.join(self.shortened(part, share) for part in parts)
 
     def _rendering(self, prompt: Record, messages: list[Message]) -> Rendering:
         # Some templates list the tools before the latest user message. Here they must stay in their first position.

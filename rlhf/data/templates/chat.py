@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, cast
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from rlhf.data.readers.cells import LeftOut
-from rlhf.data.templates.drafts import Draft, Encoded
+from rlhf.data.templates.drafts import Draft, Encoded, Expansion
+from rlhf.data.templates.images import TEXT_ONLY, BadImage, Processor, expanded, without_exchanges
 from rlhf.data.templates.long_texts import WINDOW, encode_in_windows
 from rlhf.data.templates.reasoning import CLOSE, OPEN
 from rlhf.data.templates.rendering import DROPPED_REASONING, LOST_REASONING, LOST_TOOLS, TYPED_CONTROL, Rendering
 from rlhf.data.templates.template import Refused, Span, Template, any_of
 from rlhf.data.templates.truncation import Content
 from rlhf.errors import InputError
-from rlhf.types import Json, Message, Record
+from rlhf.types import Json, Message, Record, Tokens, images_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -58,9 +59,13 @@ class ChatFormat:
         added_tokens: Sequence[str] = (),
         template_options: Mapping[str, Json] | None = None,
         end_ids: Sequence[int] = (),
+        processor: Processor | None = None,
     ) -> None:
-        """`end_ids` are the tokens at which the model is known to stop, besides the tokenizer's EOS."""
-        self.tokenizer, self.is_chosen = tokenizer, choice != "auto"
+        """`end_ids` are the tokens at which the model is known to stop, besides the tokenizer's EOS.
+
+        Only a model that sees images has a `processor`.
+        """
+        self.tokenizer, self.is_chosen, self.processor = tokenizer, choice != "auto", processor
         vocabulary = tokenizer.get_vocab()
         framing = f"{tokenizer.chat_template}{OPEN_ASSISTANT_TOKENS}"
         words = [token for token in added_tokens if choice != "raw" and token not in framing]
@@ -116,9 +121,12 @@ class ChatFormat:
             draft = self._draft_plain(replace(record, messages=record.answered("").messages), separate=False)
             return replace(draft, trained=[], add_eos=False, contents=lambda: draft.contents()[:-1])
         source = record.answered("") if record.prefill else record
+        images = self.expansions(record)
         rendering = Rendering(self.template, source, "prefill" if record.prefill else "new reply", self._control)
         rendering.check_complete()
-        return Draft(rendering.text, [], rendering.contents, rendering.notes, rendering.escape)
+        return self.with_images(
+            Draft(rendering.text, [], rendering.contents, rendering.notes, rendering.escape), images
+        )
 
     def draft(self, record: Record, separate: bool = False, close: bool = True) -> Draft:
         """Renders a finished conversation. The assistant's text is trained, with the token that ends each turn.
@@ -128,12 +136,34 @@ class ChatFormat:
         """
         if not self.templated:
             return self._draft_plain(record, separate)
+        images = self.expansions(record)
         rendering = Rendering(self.template, record, "closed", self._control)
         rendering.check_complete()
         replies = [reply for index in _trained(record) if (reply := rendering.reply(index, close))]
         spans = [span for trained, _ in replies for span in trained]
         contents = [content for _, content in replies]
-        return Draft(rendering.text, spans, lambda: rendering.contents() + contents, rendering.notes, rendering.escape)
+        draft = Draft(rendering.text, spans, lambda: rendering.contents() + contents, rendering.notes, rendering.escape)
+        return self.with_images(draft, images)
+
+    def expansions(self, record: Record) -> list[Expansion]:
+        """Checks the images of a record's messages, and returns the text that stands for each."""
+        if not (images := images_of(record.messages)):
+            return []
+        if not self.processor:
+            raise LeftOut(TEXT_ONLY)
+        try:
+            found = list(map(self.processor.expansion, images))
+        except BadImage as cause:
+            raise BadImage(f"{record.where or 'A message'}: {cause}") from None
+        if self.name != "template" or not self.template.shows_images(self.processor.placeholder):
+            raise InputError(
+                f"The {self.name} format of {self.tokenizer.name_or_path} has no place for images. Leave "
+                "`model.chat_format` unset, and give `model.chat_template` the name of a chat model of this family."
+            )
+        return found
+
+    def with_images(self, draft: Draft, images: Sequence[Expansion]) -> Draft:
+        return expanded(draft, self.processor.placeholder, images) if images and self.processor else draft
 
     def draft_document(self, text: str) -> Draft:
         return self._draft_plain(Record([Message(role="assistant", content=text)]), separate=False)
@@ -167,8 +197,8 @@ class ChatFormat:
     def document(self, text: str) -> list[int]:
         return self.encode([self.draft_document(text)])[0].ids
 
-    def for_scoring(self, record: Record, limit: int, finished: bool = True) -> tuple[list[int], bool]:
-        """Returns a reward model's input ids, and whether they were truncated. An overlong record is never skipped.
+    def for_scoring(self, record: Record, limit: int, finished: bool = True) -> tuple[Tokens, bool]:
+        """Returns a reward model's input, and whether it was truncated. An overlong record is never skipped.
 
         A reply that is not `finished` gets no end-of-turn token.
         """
@@ -180,16 +210,23 @@ class ChatFormat:
 
         if self.templated:
             rendering = Rendering(self.template, record, "closed", self._control)
-            draft = Draft(rendering.text, [], list, set(), rendering.escape)
+            draft = self.with_images(Draft(rendering.text, [], list, set(), rendering.escape), self.expansions(record))
         else:
             draft = self._draft_plain(record, separate=not record.plain, strict=False)
-        ids = self.encode([ended(draft)])[0].ids
+        ids = (encoded := self.encode([ended(draft)])[0]).ids
         if len(ids) <= limit:
-            return ids, False
+            return Tokens.of(ids, images=encoded.images), False
         with suppress(LeftOut):
+            if encoded.images:
+                record = without_exchanges(record, lambda own: len(self.encode([self.draft(own)])[0].ids) <= limit)
             draft = self.draft(replace(record, context=len(record.messages) - 1), not record.plain, close=False)
-            return self.encode([ended(draft)])[0].tokens(limit).ids.tolist(), True
-        return [*ids[: limit // 2], *ids[limit // 2 - limit :]], True
+            return self.encode([ended(draft)])[0].tokens(limit), True
+        if encoded.images:
+            raise InputError(
+                f"{record.where}: its images leave no room in the {limit:,} tokens that a reward model reads. Raise "
+                "that reward's `max_tokens`, or scale the images down."
+            )
+        return Tokens.of([*ids[: limit // 2], *ids[limit // 2 - limit :]]), True
 
     def literal(self, text: str, pair: str | None = None, framed: bool = False) -> Encoding:
         """Encodes a user's text, in which a control token is only text unless the format is `raw`."""
@@ -240,6 +277,7 @@ class ChatFormat:
     def _draft_plain(self, record: Record, separate: bool, strict: bool = True) -> Draft:
         """Joins the messages' texts without a template. The last one is followed by EOS."""
         messages, notes = record.messages, set()
+        self.expansions(record)  # it raises if there are images
         if strict and any("tool_calls" in message for message in messages):
             raise LeftOut(f"the {self.name} format has no tool calls")
         separator = "\n\n" if self.name != "raw" and (separate or len(messages) > 2) else ""

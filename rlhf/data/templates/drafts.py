@@ -1,14 +1,26 @@
 """A conversation as text with its trained spans, and the same once it is tokenized."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.template import Span
 from rlhf.data.templates.truncation import Content, Side, truncate
-from rlhf.types import Tokens
+from rlhf.types import Image, Images, PlacedImage, Tokens
+
+
+class Expansion(NamedTuple):
+    """The text that stands for an image."""
+
+    image: Image
+    text: str
+    slot_id: int  # the token that takes one of the image's embeddings
+    slots: int
+    grid: tuple[int, int] | None
 
 
 @dataclass
@@ -22,6 +34,7 @@ class Draft:
     escape: str = ""  # set by templates: the character that breaks up control tokens typed in a message
     add_eos: bool = False
     reply: str | None = None  # for an encoder-decoder model, which takes the reply separately
+    images: Sequence[Expansion] = ()
 
 
 @dataclass
@@ -49,7 +62,18 @@ class Encoded:
         trained = np.zeros(len(self.ids), bool)
         for span in self.draft.trained:
             trained[slice(*self._covering(*span))] = True
-        return Tokens(np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]])
+        ids, targets = np.array(self.ids, np.int32), np.arange(1, len(trained), dtype=np.int32)[trained[1:]]
+        return Tokens(ids, targets, images=self.images)
+
+    @property
+    def images(self) -> Images:
+        if not (expansions := self.draft.images):
+            return ()
+        slots, counts = np.flatnonzero(np.equal(self.ids, expansions[0].slot_id)), [each.slots for each in expansions]
+        if len(slots) != sum(counts):
+            raise LeftOut("the tokenizer and the image processor disagree about their images' tokens")
+        runs = zip(expansions, np.split(slots, np.cumsum(counts)[:-1]), strict=True)
+        return tuple(PlacedImage(each.image, int(own[0]), int(own[-1]) + 1, each.grid) for each, own in runs)
 
     def _contents(self) -> list[Content]:
         return [Content(role, *self._covering(start, end), index) for role, start, end, index in self.draft.contents()]

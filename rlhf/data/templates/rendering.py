@@ -14,7 +14,8 @@ from operator import itemgetter
 from typing import TypeVar
 
 from rlhf.data.readers.cells import LeftOut
-from rlhf.data.templates.template import Ending, Refused, Span, Template
+from rlhf.data.templates.images import TextParts, for_rendering
+from rlhf.data.templates.template import IMAGE, Ending, Refused, Span, Template
 from rlhf.data.templates.truncation import Content
 from rlhf.types import Json, Message, Record
 
@@ -35,15 +36,14 @@ class Rendering:
     def __init__(self, template: Template, record: Record, ending: Ending, control: re.Pattern[str]) -> None:
         self.template, self.ending, self.notes = template, ending, set[str]()
         options = record.options | ({"tools": record.tools} if record.tools else {})
-        everything = _all_text([*record.messages, options])
+        messages = list(map(for_rendering, record.messages))
+        everything = _all_text([*messages, options])
         unused = (mark for mark in map(chr, range(0x10FFFD, 0xF0000, -1)) if mark not in everything)
         self.escape, self._mark = next(unused), next(unused)
-        self.messages, self.options, self.prefill = record.messages, options, record.prefill
+        self.messages, self.options, self.prefill = messages, options, record.prefill
         if control.search(everything):
             self.notes.add(TYPED_CONTROL)
-            self.messages, self.options, self.prefill = self._escaped(
-                (record.messages, options, record.prefill), control
-            )
+            self.messages, self.options, self.prefill = self._escaped((messages, options, record.prefill), control)
         spans = template.has_generation_tags and ending == "closed"
         self.text, self._generation_spans = template.render_with_spans(self.messages, self.options, ending, spans)
         self._rendered = self.text  # `text` may gain a missing stop token
@@ -213,10 +213,13 @@ class Rendering:
         marked = []
         for index, message in enumerate(self.messages):
             if message["role"] != "assistant" or (self._lacks_generation_prompt(index) and self.ending != "prefill"):
-                text = message["content"]
+                head, text, tail = TextParts.of(message, IMAGE)
+                if (head or tail) and not text.strip():  # a mark would add a part of text to these images
+                    marked.append(message)
+                    continue
                 before, words, after = text.partition(text.strip()) if text.strip() else (text, "", "")
                 first, last = (f"{self._mark}{code}{self._mark}" for code in (2 * index, 2 * index + 1))
-                message = message | {"content": before + first + words + last + after}
+                message = message | {"content": head + before + first + words + last + after + tail}
             marked.append(message)
         return marked
 

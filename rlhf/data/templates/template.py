@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.reasoning import CLOSE, OPEN, ReasoningMarks, known_marks, split_reasoning
 from rlhf.errors import excerpt
-from rlhf.types import Json, Message, ToolCall, with_openai_calls
+from rlhf.images import with_parts
+from rlhf.types import Image, Json, Message, ToolCall, with_openai_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -21,6 +22,7 @@ Span = tuple[int, int]
 Ending = Literal["closed", "new reply", "prefill"]
 
 _QUESTION, _REPLY, _THOUGHT = "\U0010fff0", "\U0010fff1", "\U0010fff2"
+IMAGE = "\U0010fff3"  # stands for an image in the content that is rendered
 # The captured date format is empty if the call does not give it as a literal.
 _STRFTIME = re.compile(r"""strftime_now(?!\s+is\b)(?:\(\s*['"]([^'"\\]+)['"]\s*\))?""")
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -59,6 +61,10 @@ class Template:
         self._token = any_of(added)
         self._frames: dict[str, Frame] = {}
         self.has_generation_tags = bool(_GENERATION_TAG.search(str(tokenizer.chat_template)))
+        self._shows_images: bool | None = None
+        self._needs_parts = False
+        # Some vision models' templates skip a content that is a string.
+        self._needs_parts = "image" in str(tokenizer.chat_template) and not self._shows(_QUESTION)
 
     def inputs(self) -> list[object]:
         """Returns the cache key's inputs: all that determines the text, including the date as it is printed."""
@@ -84,6 +90,8 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         variables, messages = {**self._variables, **options}, list(map(self._with_reasoning, messages))
+        if self._needs_parts or any("images" in message for message in messages):
+            messages = list(map(self._with_parts, messages))
 
         def attempt(conversation: Sequence[Message]) -> tuple[str, list[Span]]:
             (text,), spans = render_jinja_template(
@@ -140,6 +148,24 @@ class Template:
             return None
         header = between.partition(closing)[2].strip().removesuffix(answer_opening).strip()
         return ReasoningMarks(opening, closing, header, "" if opening in answer_opening else answer_opening)
+
+    def shows_images(self, placeholder: str) -> bool:
+        if self._shows_images is None:
+            message, self._shows_images = Message(role="user", content=IMAGE, images=[Image("", "")]), False
+            with suppress(Refused):
+                self._shows_images = placeholder in self.render([message], {})
+        return self._shows_images
+
+    def _shows(self, text: str) -> bool:
+        with suppress(Refused):
+            return text in self.render([Message(role="user", content=text)], {})
+        return False
+
+    def _with_parts(self, message: Message) -> Message:
+        if message.get("images") and IMAGE in message["content"]:
+            return cast(Message, with_parts(message, lambda _: {"type": "image"}, IMAGE))
+        parts = [{"type": "text", "text": message["content"]}]
+        return cast(Message, {**message, "content": parts}) if self._needs_parts else message
 
     def _with_reasoning(self, message: Message) -> Message:
         """Moves reasoning to where this template looks for it. One with its own markers would treat tags as text."""

@@ -2,6 +2,7 @@ import itertools
 import logging
 import sys
 from collections import Counter
+from pathlib import Path
 
 from rlhf.config import load_config
 from rlhf.config.schema import Config
@@ -9,11 +10,12 @@ from rlhf.data.corpus import Corpus, Source
 from rlhf.data.order import Seeds
 from rlhf.data.readers.cells import LeftOut
 from rlhf.errors import InputError
+from rlhf.images import from_file
 from rlhf.jobs.history import History
 from rlhf.jobs.inference import InferenceModel
 from rlhf.models.io.prompting import Prompting
 from rlhf.reporting.console import hide_library_bars, printable
-from rlhf.types import Message, Record
+from rlhf.types import IMAGE_MARK, Image, Message, Record, with_only_real_marks
 from rlhf.world import World
 
 log = logging.getLogger(__name__)
@@ -38,8 +40,10 @@ def converse(name: str, config: Config) -> None:
         kind = (
             "/new starts over" if model.chat.templated else "This model has no chat format, so it continues each line"
         )
-        print(f"{kind}. Ctrl-D ends.")
+        attach = " /image FILE adds an image to your next message." if model.chat.processor else ""
+        print(f"{kind}.{attach} Ctrl-D ends.")
     history: list[Message] = []
+    attached: list[Image] = []
     while True:
         try:
             line = input("> " if interactive else "")
@@ -48,10 +52,22 @@ def converse(name: str, config: Config) -> None:
         if line.strip() == "/new" or not model.chat.templated:
             history = []
         if line.strip() in ("", "/new"):
+            attached = [] if line.strip() else attached
+            continue
+        if line.split()[0] == "/image":
+            try:
+                attached.append(_attached(line.strip().removeprefix("/image").strip(), model))
+            except InputError as error:
+                if not interactive:
+                    raise
+                print(printable(str(error)))
             continue
         if not history:
             columns = next(rows)
-        history.append(Message(role="user", content=line))
+        history.append(message := Message(role="user", content=line))
+        if attached:
+            message.update(Message(content=IMAGE_MARK * len(attached) + with_only_real_marks(message), images=attached))
+            attached = []
         try:
             prompts = model.encoder(Record([*system, *history], columns=columns), Counter())
         except LeftOut as cause:
@@ -59,6 +75,18 @@ def converse(name: str, config: Config) -> None:
         (transcript,) = model.roll_out(prompts, [random])
         history = transcript.sample.messages[len(system) :]
         print(printable(transcript.sample.shown), flush=True)
+
+
+def _attached(name: str, model: InferenceModel) -> Image:
+    if not model.chat.processor:
+        raise InputError(f"{model.description.name} reads only text, so it takes no image.")
+    # A terminal quotes a file that is dropped on it, or escapes its spaces.
+    if not (path := Path(name.strip("'\"").replace("\\ ", " ")).expanduser()).is_file():
+        raise InputError(f"There is no file {path}. Write /image and the path of one.")
+    image = from_file(path)
+    model.chat.expansions(Record([Message(role="user", content=IMAGE_MARK, images=[image])], where="/image"))
+    model.check_images()
+    return image
 
 
 def _as_trained(name: str, config: Config) -> tuple[Config, str | None]:

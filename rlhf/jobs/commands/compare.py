@@ -63,7 +63,7 @@ def compare_models(
         sides.append((columns, outputs))
 
     (a, a_outputs), (b, b_outputs) = sides
-    trees = [record.opening for record in records]
+    trees = [record.tree for record in records]
     return {
         "models": [first, second],
         "prompts": len(held_out),
@@ -105,6 +105,7 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcrip
     if (
         first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab()
         or first.prompt_limit < second.prompt_limit
+        or (first.has_images and _image_settings(first) != _image_settings(second))
     ):
         return None
     segments = [segment for response in responses for segment in response.segments]
@@ -116,6 +117,10 @@ def _kl(first: InferenceModel, second: InferenceModel, responses: list[Transcrip
 
     groups = by_token_budget([len(segment.tokens) for segment in segments], budget)
     return sum(total for _, total in each_batch(summed, groups)) / len(responses)
+
+
+def _image_settings(model: InferenceModel) -> object:
+    return model.description.processor and model.description.processor.settings
 
 
 def print_comparison(result: dict[str, Any]) -> None:

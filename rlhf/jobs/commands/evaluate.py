@@ -17,6 +17,7 @@ from rlhf.algorithms.rl.summaries import turn_metrics
 from rlhf.config.schema import Config
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, printable, suggest
+from rlhf.images import named_images
 from rlhf.intervals import rate_with_interval
 from rlhf.jobs.inference import InferenceModel
 from rlhf.jobs.preflight.defaults import stops_at_cuts
@@ -83,7 +84,7 @@ def evaluate_model(name: str, config: Config, count: int | None, rule: PassRule)
             model.config.sampling.max_new_tokens,
         )
     rewards = scoring.reward_sets["reward"].rewards
-    trees = [prompt.record.opening for prompt in prompts]
+    trees = [prompt.record.tree for prompt in prompts]
     apart, rules = dict[str, Json](), set[PassRule]()
     for dataset, own in available.by_dataset(chosen).items():
         rows = [position * len(repeats) + k for position in own for k in repeats]
@@ -126,7 +127,8 @@ def _rule_for(rule: PassRule, rewards: Sequence[Reward], scores: Sequence[Score]
 
 
 def _episode(sample: Sample, score: Score) -> dict[str, Json]:
-    return {"messages": sample.messages, "reward": score.value, "ending": sample.turns and sample.turns.ending}
+    messages = [named_images(message) for message in sample.messages]
+    return {"messages": messages, "reward": score.value, "ending": sample.turns and sample.turns.ending}
 
 
 def pass_rates(scores: Sequence[Score], trees: Sequence[str], rule: PassRule, where: str = "") -> dict[str, Json]:

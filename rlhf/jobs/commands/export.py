@@ -84,4 +84,5 @@ def _card(trained: Trained[Description], exported: Path) -> str:
         exported,
         [located(spec) for spec in config.datasets],
         checkpoint.state["progress"]["step"],
+        checkpoint.state.get("has_images", False),
     )

@@ -2,13 +2,14 @@
 
 import hashlib
 import logging
+import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import transformers
 
@@ -17,10 +18,11 @@ from rlhf.config.schema import Config
 from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.errors import InputError, RunError
+from rlhf.images import data_url, with_parts
 from rlhf.jobs.outputs.resumable_output import resumable_output
 from rlhf.jobs.preflight.inputs import imported_code, request_digest
 from rlhf.jobs.scoring import Scoring
-from rlhf.types import Json, Prompt, as_reply
+from rlhf.types import Image, Json, Message, Prompt, as_reply
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +80,8 @@ class Selection:
             return "empty" if sample.finished else f"cut at `sampling.{ending}`"
         if kept == self.keep_best:
             return "not among the best"
-        key = hashlib.blake2b(repr((sample.prompt.ids, sample.shown.strip())).encode(), digest_size=16).hexdigest()
+        content = sample.prompt.ids, sample.shown.strip(), *sample.images
+        key = hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
         if key in self.seen:
             return "duplicate"
         self.seen[key] = None
@@ -107,7 +110,8 @@ def generate_samples(
         for start in range(len(file.batches) * size, len(chosen), size):
             seen_before = len(selection.seen)
             for index, group in _groups(scoring, train, chosen[start : start + size], count):
-                file.append([{"group": index} | row for row in selection.rows(group, options)])
+                rows = selection.rows(group, options)
+                file.append([{"group": index} | _with_image_parts(row, output) for row in rows])
             file.end_batch({"left_out": selection.left_out, "seen": list(selection.seen)[seen_before:]})
             log.info("Sampled %d of %d prompts.", min(start + size, len(chosen)), len(chosen))
     lines = file.lines
@@ -152,6 +156,21 @@ def _row(sample: Sample, score: Score, template_options: dict[str, Json]) -> dic
         **({"ending": sample.turns.ending} if sample.turns else {}),
         **({"earlier": sample.turns.earlier} if sample.turns and sample.turns.earlier else {}),
     }
+
+
+def _with_image_parts(value: Json, output: Path) -> Json:
+    """Writes each image as a typed part: its path from `output` if it is a file, and else its data."""
+
+    def part(image: Image) -> Json:
+        if isinstance(image.source, bytes):
+            return {"type": "image", "image": data_url(image)}
+        return {"type": "image", "image": Path(os.path.relpath(image.source, output.absolute().parent)).as_posix()}
+
+    if isinstance(value, list):
+        return [_with_image_parts(item, output) for item in value]
+    if isinstance(value, dict) and "role" in value:
+        return with_parts(cast(Message, value), part)
+    return {key: _with_image_parts(item, output) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _pair_row(better: Scored, worse: Scored, template_options: dict[str, Json]) -> dict[str, Json]:

@@ -1,5 +1,8 @@
 """`rlhf data`"""
 
+import re
+from functools import partial
+
 import numpy as np
 
 from rlhf.config.schema import Config
@@ -13,6 +16,7 @@ from rlhf.types import Labelled, Purpose, Record, Tokens, as_turns
 
 _SHOWN_CHARACTERS = 1000  # at each end
 _PLACEHOLDER_MODEL = "EleutherAI/pythia-70m"
+_VISION_PLACEHOLDER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # The placeholder model's format has no tools or reasoning, so records that have them use this template.
 _FULL_TEMPLATE = (
     "{% if tools %}[tools] {{ tools | tojson }}{{ eos_token }}\n{% endif %}"
@@ -26,10 +30,12 @@ _FULL_TEMPLATE = (
 def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
     """Prints the config's one data set, as a run on `model` would tokenize and truncate it."""
     corpus = Corpus([Source(config.datasets[0].model_copy(update={"use": "train"}))], purpose)
-    description = describe(model or _PLACEHOLDER_MODEL)
-    if not model and any(map(_has_more_than_text, corpus.first_records(1000))):
+    description = describe(model or (_VISION_PLACEHOLDER if corpus.has_images else _PLACEHOLDER_MODEL))
+    description.image_options = config.model.image_options
+    if not (model or corpus.has_images) and any(map(_has_more_than_text, corpus.first_records(1000))):
         description.tokenizer.chat_template = _FULL_TEMPLATE
-    chat = description.chat_format("auto", corpus.has_conversations)
+    template = description.image_template() if corpus.has_images else None
+    chat = description.chat_format("auto", corpus.has_conversations, template=template)
     defaults = Defaults(config, description, chat, corpus)
     if purpose == "rl":
         defaults.for_sampling()
@@ -51,6 +57,8 @@ def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
     print(f"The first record, in the {chat.name} format of {model or 'a placeholder for --model'}{legend}:")
     for rank, tokens in enumerate(sequences_of(shown), start=1):
         text = _marked(chat, shown) if isinstance(shown, Tokens) else chat.decode(list(tokens.ids), keep_special=True)
+        for slot in {chat.decode([int(tokens.ids[each.start])], keep_special=True) for each in tokens.images}:
+            text = re.sub(f"(?:{re.escape(slot)})+", partial(_counted, slot), text)
         print(f"\nRank {rank}:" if purpose == "rm" else "")
         if isinstance(shown, Labelled):
             print("Desirable:" if shown.is_desirable else "Undesirable:")
@@ -58,6 +66,10 @@ def show_data(config: Config, purpose: Purpose, model: str | None) -> None:
             note = f"\n(... {hidden:,} characters that the model gets are not shown ...)\n"
             text = text[:_SHOWN_CHARACTERS] + note + text[-_SHOWN_CHARACTERS:]
         print(printable(text))
+
+
+def _counted(slot: str, run: re.Match[str]) -> str:
+    return f"({len(run[0]) // len(slot):,} x {slot})"
 
 
 def _has_more_than_text(record: Record) -> bool:

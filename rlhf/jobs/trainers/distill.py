@@ -24,7 +24,7 @@ class DistillJob(Job[Tokens]):
 
     def check_method(self, problems: Problems) -> None:
         self.chat_format_of(self.teacher.description)
-        self.teacher.check(self.description, self.chat)
+        self.teacher.check(self.description, self.chat, self.has_images)
         if self.max_tokens > (self.teacher.context or self.max_tokens):
             problems.add(f"`train.max_tokens` is above the teacher's {self.teacher.context} positions. Lower it.")
 

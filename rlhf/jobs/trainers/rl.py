@@ -27,6 +27,7 @@ from rlhf.errors import InputError, Problems
 from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.defaults import Defaults, Reader, report_shares, report_tallies, reward_readers, stops_at_cuts
+from rlhf.jobs.preflight.images import check_reads_same_images
 from rlhf.jobs.preflight.inputs import imported_code
 from rlhf.jobs.tasks import Tasks
 from rlhf.jobs.trainee import Trainee
@@ -39,6 +40,7 @@ from rlhf.models.policy import Policy
 from rlhf.models.scalar import ScalarModel
 from rlhf.models.structure import output_width
 from rlhf.models.value_head import ValueHead
+from rlhf.models.vision.tower import share_tower
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
@@ -47,7 +49,7 @@ from rlhf.rollout.episode_runner import EpisodeRunner
 from rlhf.rollout.executors import BackgroundExecutor
 from rlhf.rollout.local_sampler import LocalSampler
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
-from rlhf.rollout.sampling import Sampler
+from rlhf.rollout.sampling import NO_IMAGES, Sampler
 from rlhf.rollout.served.sampler import ServedSampler
 from rlhf.training import costs
 from rlhf.training.model_size import Size
@@ -192,7 +194,9 @@ class RLJob(Job[Prompt]):
                 )
         if self.teacher:
             with problems.collect():
-                self.teacher.check(self.description, self.chat)
+                self.teacher.check(self.description, self.chat, self.has_images)
+        if self.has_images and not getattr(self.sampler_class, "sees_images", False):
+            problems.add(f"The data has images. {NO_IMAGES}")
         if config.rl.critic:
             with problems.collect():
                 self._check_critic(config.rl.critic)
@@ -233,6 +237,7 @@ class RLJob(Job[Prompt]):
         estimate = costs.estimate_memory(
             self.config, self.size, setup, self.longest_example, samples=True, frozen=frozen, critic=self.critic_size
         )
+        estimate = self.with_vision(estimate, setup)
         return self.teacher.add_to(estimate, self.config, setup) if self.teacher else estimate
 
     def evaluation_settings(self, algorithm: OnPolicy) -> dict[str, Json]:  # type: ignore[override]
@@ -268,6 +273,9 @@ class RLJob(Job[Prompt]):
         config, memory = self.config, self.config.memory
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision))
+        for scalar in (policy.critic, *(scorer.frozen.model for scorer in self.reward_set.classifiers)):
+            if self.has_images and isinstance(scalar, ScalarModel):
+                share_tower(scalar.model, trainee.model)
         policy = policy if trainee.lazy else policy.to(self.world.device)
         executors: dict[str, BackgroundExecutor] = {}
         if config.rl.staleness:
@@ -339,6 +347,9 @@ class RLJob(Job[Prompt]):
 
     def _check_critic(self, name: str) -> None:
         self.critic = describe(name)
+        self.critic.image_options = self.config.model.image_options
+        if self.has_images:
+            check_reads_same_images(self.critic, self.description, "critic")
         if self.critic.tokens_unlike(self.chat.tokenizer):
             raise InputError(
                 f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "

@@ -47,5 +47,6 @@ class SFTJob(Job[Tokens]):
         config, prompts = self.config, self.eval_prompts
         sampler = LocalSampler(self.chat, self.description.end_ids, config.eval_sampling, config.memory.decode_rows)
         generators = [Seeds(config.seed).generator("eval", index) for index in range(len(prompts))]
-        responses = sampler.sample(model, [prompt.ids for prompt in prompts], generators)
+        sampler.load_weights(model, 0)
+        responses = sampler.respond(prompts, generators, lambda: None)
         return self.metric_fn([r.as_sample(p) for p, r in zip(prompts, responses, strict=True)])

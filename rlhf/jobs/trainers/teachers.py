@@ -1,17 +1,20 @@
 """Checks and loads a teacher, which is a local model or a vLLM server."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 from rlhf.config.schema import Config, Model
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.errors import InputError
 from rlhf.jobs.preflight.defaults import Reader
+from rlhf.jobs.preflight.images import check_reads_same_images
 from rlhf.jobs.trainee import Trainee
 from rlhf.jobs.trainers.servers import server_key
 from rlhf.models.io import loading
 from rlhf.models.io.descriptions import Description, describe
 from rlhf.models.io.frozen_precision import probe_texts
+from rlhf.models.vision.tower import share_tower
 from rlhf.rollout.calls import run_to_end
 from rlhf.rollout.references import LocalReference, Reference, ShardedReference
 from rlhf.rollout.served.client import Client, Fault, Rejected
@@ -35,7 +38,7 @@ class TeacherSource:
 
     @cached_property
     def description(self) -> Description:
-        return describe(self.name)
+        return replace(describe(self.name), image_options=self.config.model.image_options)
 
     @property
     def context(self) -> int | None:
@@ -48,8 +51,9 @@ class TeacherSource:
     def readers(self) -> list[Reader]:
         return [Reader("the teacher", self.context)] if self.context else []
 
-    def check(self, student: Description, chat: ChatFormat) -> None:
+    def check(self, student: Description, chat: ChatFormat, has_images: bool) -> None:
         """The teacher reads the student's ids, so it must have each of the student's tokens under the same id."""
+        self.has_images = has_images
         if self.is_served:
             self._check_server(student, chat)
             return
@@ -64,6 +68,8 @@ class TeacherSource:
                 fix = "Fine-tune the teacher in this chat format first, or set `model.chat_format: plain`."
                 raise self._other_vocabulary(evidence, fix)
             raise self._other_vocabulary(evidence)
+        if has_images:
+            check_reads_same_images(teacher, student, "teacher")
 
     def add_to(self, estimate: costs.Estimate, config: Config, setup: costs.Setup) -> costs.Estimate:
         if not self.is_served:
@@ -76,6 +82,8 @@ class TeacherSource:
         lazy = stays_on_disk(self.description)
         model = loading.load_language_model(self.description, "auto" if lazy else precision.weight_dtype)
         model.requires_grad_(False)
+        if self.has_images:
+            share_tower(model, trainee.model)
         wrapped = loading.as_language_model(model if lazy else trainee.store(model), precision)
         if lazy:
             return ShardedReference(wrapped, precision.weight_dtype, world, offload)

@@ -43,6 +43,16 @@ def softmax_weights(router: Any, logits: Tensor, chosen: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class ImageLayout:
+    """How a family places an image among the text. The callables take the text model's config."""
+
+    grid_positions: bool = False  # M-RoPE: an image's tokens are numbered by row and column
+    # The kinds of layer in which an image's tokens attend to all of that image, and not only to its earlier tokens.
+    bidirectional: Callable[[PreTrainedConfig], tuple[str, ...]] = lambda config: ()
+    filler_id: Callable[[PreTrainedConfig], int] = lambda config: 0  # the id that the text model gets for them
+
+
+@dataclass(frozen=True)
 class Family:
     """The callables take the text model's config. Module names are paths within a layer, and Llama's by default."""
 
@@ -76,6 +86,7 @@ class Family:
     logit_scale: Callable[[PreTrainedConfig], float] = lambda config: 1.0
     logit_cap: Callable[[PreTrainedConfig], float | None] = lambda config: None  # logits are cap * tanh(x / cap)
     streamline: Callable[[PreTrainedModel], None] = lambda model: None  # installs modules for packed sequences
+    images: ImageLayout | None = None  # every family that packs and has a vision tower needs one
 
     def mixer(self, layer: Layer) -> str:
         return self.linear_attention if layer.mixer == "linear" else self.attention

@@ -1,5 +1,13 @@
-"""Gemma 4 with its vision and audio towers."""
+"""Gemma 4 with its vision and audio towers. Each layer may have embeddings of its own, which it looks up by id."""
 
-from rlhf.models.families import gemma4_text
+from dataclasses import replace
 
-FAMILY = gemma4_text.FAMILY
+from rlhf.models.families import ImageLayout, gemma4_text
+
+FAMILY = replace(
+    gemma4_text.FAMILY,
+    images=ImageLayout(
+        bidirectional=lambda config: ("sliding",) if config.use_bidirectional_attention == "vision" else (),
+        filler_id=lambda config: config.pad_token_id,
+    ),
+)

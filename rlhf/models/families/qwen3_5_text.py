@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlhf.backends.modules import mix_in
-from rlhf.models.families import Family, Layer, dense_layer
+from rlhf.models.families import Family, ImageLayout, Layer, dense_layer
 from rlhf.models.layers.delta_net import PackedDeltaNet
 from rlhf.models.layers.fused_layers import FusedAttention, FusedLayer, fuse_layers
 from rlhf.models.layers.layout import Layout
@@ -46,4 +46,10 @@ def _streamline(model: PreTrainedModel) -> None:
     fuse_layers(model, kind=_HybridLayer, attention=_GatedAttention, norm_offset=1.0)
 
 
-FAMILY = Family(layer=describe, token_wise=lambda config: (), splits=False, streamline=_streamline)
+FAMILY = Family(
+    layer=describe,
+    token_wise=lambda config: (),
+    splits=False,
+    streamline=_streamline,
+    images=ImageLayout(grid_positions=True),
+)

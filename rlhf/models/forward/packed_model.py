@@ -17,8 +17,9 @@ from rlhf.backends.attention import KVCache
 from rlhf.data.batching import by_token_budget
 from rlhf.models.families import family_of
 from rlhf.models.forward.plain import PlainDecoder
-from rlhf.models.language_model import Decoder, LanguageModel, inputs_of, prediction_of
+from rlhf.models.language_model import Decoder, LanguageModel, input_images, inputs_of, prediction_of
 from rlhf.models.layers.head import FusedHead, OwnLogits, fused_head
+from rlhf.models.layers.image_attention import BidirectionalImages, bidirectional_images
 from rlhf.models.layers.layout import ATTENTION, Packed, can_pack, enable_packing, rotary_settings, run_body
 from rlhf.models.layers.linear import compute_copies
 from rlhf.models.layers.logit_transform import LogitTransform, observed_transform
@@ -26,7 +27,8 @@ from rlhf.models.layers.routing import Routing
 from rlhf.models.layers.skipped_rows import skipping_layer
 from rlhf.models.prediction import Prediction
 from rlhf.models.structure import layer_kinds, state_bytes, text_body, text_config
-from rlhf.types import Ints, Tokens
+from rlhf.models.vision.rows import ImageRows, position_shift
+from rlhf.types import Images, Ints, Tokens
 
 PREFILL_TOKENS = 2048
 
@@ -61,7 +63,8 @@ class PackedModel(LanguageModel):
     def read(self, batch: Sequence[Tokens]) -> Prediction:
         routes = [tokens.routes for tokens in batch if tokens.routes is not None]
         sequences, positions = [inputs_of(t) for t in batch], [t.targets - 1 for t in batch]
-        layout, rows = _layout(self.model, sequences, positions, routes if len(routes) == len(batch) else ())
+        routes = routes if len(routes) == len(batch) else []
+        layout, rows = _layout(self.model, sequences, positions, input_images(batch), routes)
         hidden = run_body(self.model, layout.ids, layout).index_select(0, rows)
         prediction = prediction_of(batch, hidden, self.features(hidden), self.head)
         if layout.routing.chosen:
@@ -85,17 +88,23 @@ class PackedModel(LanguageModel):
         return CachedDecoder(self, rows, max_tokens)
 
 
-def packed_states(model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints]) -> Tensor:
+def packed_states(
+    model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints], images: Sequence[Images] = ()
+) -> Tensor:
     """Returns the last hidden states at the given positions of each sequence."""
-    layout, rows = _layout(model, sequences, positions)
+    layout, rows = _layout(model, sequences, positions, images)
     return run_body(model, layout.ids, layout).index_select(0, rows)
 
 
 def _layout(
-    model: PreTrainedModel, sequences: Sequence[Ints], positions: Sequence[Ints], routes: Sequence[Ints] = ()
+    model: PreTrainedModel,
+    sequences: Sequence[Ints],
+    positions: Sequence[Ints],
+    images: Sequence[Images],
+    routes: Sequence[Ints] = (),
 ) -> tuple[Packed, Tensor]:
     """Returns the layout, and the rows of the given positions."""
-    layout = Packed(sequences, model.device, positions, skipping_layer(model), routes)
+    layout = Packed(sequences, model.device, positions, skipping_layer(model), routes, images, model.config)
     return layout, to_device(layout.rows_at(positions), model.device)
 
 
@@ -107,6 +116,8 @@ class CachedDecoder:
         self.cache = backend_for(language_model.device).kv_cache(slots, max_tokens)
         self._owner = language_model
         self._routes: dict[int, Routes] = {}  # by slot, until `take_routes`
+        self._shifts: list[int] = []  # each slot's `position_shift`
+        self._uploaded_shifts: tuple[Tensor, ...] | None = None
         earlier, addresses = _finished.pop(language_model, (None, None))
         if earlier and addresses == self._addresses():
             self.cache.take_over(earlier)
@@ -115,31 +126,34 @@ class CachedDecoder:
     def room(self) -> int:
         return self.cache.slots - len(self.cache.lengths)
 
-    def add(self, prompts: Sequence[Sequence[int]]) -> None:
-        first_slot: dict[tuple[int, ...], int] = {}
+    def add(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> None:
+        first_slot: dict[tuple[tuple[int, ...], Images], int] = {}
+        images = self._with_shifts(images or [()] * len(prompts))
         forks, first = [], len(self.cache.lengths)
         self.cache.clear_states(slice(first, first + len(prompts)))  # a prompt of one token is not prefilled
-        for prompt in prompts:
+        for prompt, own in zip(prompts, images, strict=True):
             slot = len(self.cache.lengths)
-            source = first_slot.setdefault(tuple(prompt[:-1]), slot) if len(prompt) > 1 else slot
+            source = first_slot.setdefault((tuple(prompt[:-1]), own), slot) if len(prompt) > 1 else slot
             self.cache.lengths.append(len(prompt) - 1 if source == slot else 0)
             if source != slot:
                 forks.append((source, slot))
         distinct = list(first_slot)
-        for group in by_token_budget([len(prefix) for prefix in distinct], PREFILL_TOKENS):
-            prefixes = [distinct[index] for index in group]
-            slots = [first_slot[prefix] for prefix in prefixes]
-            self._prefill(_Prefill(self, prefixes, slots), slots)
+        for group in by_token_budget([len(prefix) for prefix, _ in distinct], PREFILL_TOKENS):
+            prefixes, shown = zip(*(distinct[index] for index in group), strict=True)
+            slots = [first_slot[distinct[index]] for index in group]
+            self._prefill(_Prefill(self, prefixes, shown, slots), slots)
         self.cache.fork(forks)
         self._routes |= {slot: self._routes[source] for source, slot in forks if source in self._routes}
 
-    def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past]) -> None:
+    def resume(self, contexts: Sequence[Sequence[int]], pasts: Sequence[Past], images: Sequence[Images] = ()) -> None:
         """Like `add`, for contexts whose prefix is cached in `pasts`. Only the rest passes through the model."""
-        first = len(self.cache.lengths)
+        first, images = len(self.cache.lengths), self._with_shifts(images or [()] * len(contexts))
         self.cache.lengths += [len(context) - 1 for context in contexts]
         unread = [context[past[0].shape[1] : -1] for context, past in zip(contexts, pasts, strict=True)]
         for group in by_token_budget([len(context) for context in contexts], 4 * PREFILL_TOKENS):
             layout = _Resumption(self.cache, {first + index: (pasts[index], unread[index]) for index in group})
+            if any(own := [images[index] for index in group]):
+                layout.show(self.model.config, [np.array(contexts[index][:-1]) for index in group], own)
             self._prefill(layout, [first + index for index in group])
 
     def take_routes(self) -> dict[int, Routes]:
@@ -149,7 +163,9 @@ class CachedDecoder:
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         self._check(tokens, may_overrun=False)
-        hidden, logits, *_ = self.cache.step(self._forward, tokens)
+        hidden, logits, *_ = self.cache.step(
+            self._forward, tokens, *(shifts := self._step_shifts()), kind=len(shifts) or None
+        )
         return hidden, logits.float()
 
     def step_and_choose(
@@ -160,20 +176,35 @@ class CachedDecoder:
         If the model has experts, the tokens' routes come last.
         """
 
-        def forward(tokens: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
-            hidden, logits, *routes = self._forward(tokens)
-            return hidden, *choose(logits, *extras), *routes
+        shifts = self._step_shifts()
+
+        def forward(tokens: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+            hidden, logits, *routes = self._forward(tokens, *others[: len(shifts)])
+            return hidden, *choose(logits, *others[len(shifts) :]), *routes
 
         self._check(tokens, self.cache.overruns)
-        return self.cache.step(forward, tokens, *extras, kind=choose)
+        return self.cache.step(forward, tokens, *shifts, *extras, kind=(choose, len(shifts)))
 
     def keep(self, rows: Sequence[int]) -> None:
         self.cache.keep(rows)
+        self._shifts, self._uploaded_shifts = [self._shifts[row] for row in rows], None
 
     def finish(self) -> None:
         """Keeps the CUDA graphs for the model's next decoder."""
         if self.cache.finish():
             _finished[self._owner] = self.cache, self._addresses()
+
+    def _with_shifts(self, images: Sequence[Images]) -> Sequence[Images]:
+        """Notes the shifts of the slots that these images are about to fill."""
+        self._shifts += [position_shift(self.model.config, own) for own in images]
+        self._uploaded_shifts = None
+        return images
+
+    def _step_shifts(self) -> tuple[Tensor, ...]:
+        """They are one more input of a step, if any is not 0."""
+        if self._uploaded_shifts is None:
+            self._uploaded_shifts = (self.cache.backend.upload(self._shifts),) if any(self._shifts) else ()
+        return self._uploaded_shifts
 
     def _addresses(self) -> list[Hashable]:
         """Returns what must be unchanged for a captured CUDA graph to stay valid."""
@@ -195,17 +226,21 @@ class CachedDecoder:
             routes = functools.cache(layout.routing.download())
             self._routes |= {slot: functools.partial(lambda i: routes()[i], i) for i, slot in enumerate(slots)}
 
-    def _forward(self, tokens: Tensor) -> tuple[Tensor, ...]:
+    def _forward(self, tokens: Tensor, shifts: Tensor | None = None) -> tuple[Tensor, ...]:
         self.cache.routing = routing = Routing()
-        hidden = run_body(self.model, tokens, self.cache)
+        hidden = run_body(self.model, tokens, self.cache, shifts)
         return hidden, self.head(self.features(hidden)), *([routing.routes()] if routing.chosen else [])
 
 
 class _Prefill(Packed):
-    def __init__(self, decoder: CachedDecoder, prefixes: list[tuple[int, ...]], slots: list[int]) -> None:
+    def __init__(
+        self, decoder: CachedDecoder, prefixes: Sequence[tuple[int, ...]], images: Sequence[Images], slots: list[int]
+    ) -> None:
         reads = [np.zeros(1, np.int64)] * len(prefixes)  # only the cache is needed, but the last layer needs a row
         device, last_layer = decoder.model.device, skipping_layer(decoder.model)
-        super().__init__([np.array(prefix) for prefix in prefixes], device, reads, last_layer)
+        super().__init__(
+            [np.array(prefix) for prefix in prefixes], device, reads, last_layer, (), images, decoder.model.config
+        )
         self.cache, self.own_slots = decoder.cache, slots
         self.slots = to_device(np.repeat(slots, [len(prefix) for prefix in prefixes]), device)
         self.sources = to_device(np.concatenate(self.rows), device)
@@ -246,6 +281,14 @@ class _Resumption:
         rows = np.split(np.arange(len(positions)), lengths.cumsum()[:-1])
         self._attend = cache.backend.attention(rows, known)
         self._with_sinks = functools.cache(lambda: cache.backend.attention_with_sinks(rows))
+        self._rows, self._is_new = rows, is_new
+        self._bidirectional: BidirectionalImages | None = None
+
+    def show(self, config: PreTrainedConfig, contexts: Sequence[Ints], images: Sequence[Images]) -> None:
+        """Adds each context's images. Those of its earlier turns only move the positions."""
+        among_new = np.where(self._is_new, np.cumsum(self._is_new) - 1, -1)
+        self.images = ImageRows(contexts, images, [among_new[own] for own in self._rows], len(self.ids))
+        self._bidirectional = bidirectional_images(config, self.images, self._rows, self.ids.device)
 
     def attend(
         self,
@@ -262,7 +305,8 @@ class _Resumption:
         self.cache.write(layer, *self.places, keys, values)
         queries = values.new_zeros(len(values), *query.shape[1:]).index_copy_(0, self.new_rows, query.to(value.dtype))
         inputs = queries, keys, values, scale, window
-        return (self._attend(*inputs) if sinks is None else self._with_sinks()(*inputs, sinks))[self.new_rows]
+        causal = self._attend(*inputs) if sinks is None else self._with_sinks()(*inputs, sinks)
+        return (self._bidirectional(causal, *inputs) if self._bidirectional else causal)[self.new_rows]
 
 
 class _LongRopeDecoder(PlainDecoder):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from transformers.utils import ModelOutput
 
 from rlhf.backends import to_device
 from rlhf.models.families import family_of
-from rlhf.models.language_model import Decoder, LanguageModel, inputs_of, prediction_of
+from rlhf.models.language_model import Decoder, LanguageModel, input_images, inputs_of, prediction_of
 from rlhf.models.layers.head import FusedHead, OwnLogits, fused_head
 from rlhf.models.layers.logit_transform import observed_transform
 from rlhf.models.prediction import Prediction
 from rlhf.models.structure import text_config
-from rlhf.types import Ints, Tokens
+from rlhf.models.vision.rows import ImageRows, position_shift
+from rlhf.types import Images, Ints, Tokens
 
 
 def pad(
@@ -36,6 +38,21 @@ def select(states: Tensor, positions: Sequence[Ints]) -> Tensor:
     """Selects the given positions of each sequence from [sequences, length, size]."""
     flat = np.concatenate([row * states.shape[1] + within for row, within in enumerate(positions)])
     return states.flatten(0, 1).index_select(0, to_device(flat, states.device))
+
+
+def showing(
+    model: PreTrainedModel,
+    ids: Tensor,
+    sequences: Sequence[Ints | Sequence[int]],
+    images: Sequence[Images],
+    left: bool = False,
+) -> AbstractContextManager[dict[str, Any]]:
+    """Yields the inputs that stand for the padded `ids`, and makes the model see the images during the block."""
+    if not any(images):
+        return nullcontext({"input_ids": ids})
+    width = ids.shape[1]
+    rows = [row * width + np.arange(len(own)) + (width - len(own) if left else 0) for row, own in enumerate(sequences)]
+    return ImageRows(list(map(np.asarray, sequences)), images, rows, ids.numel()).shown_to(model, ids)
 
 
 def run_padded(language_model: LanguageModel, **inputs: object) -> tuple[Tensor, Tensor, ModelOutput]:
@@ -62,8 +79,9 @@ class PlainModel(LanguageModel):
         self.head = fused or OwnLogits(len(model.get_input_embeddings().weight))
 
     def read(self, batch: Sequence[Tokens]) -> Prediction:
-        ids, mask = pad([inputs_of(tokens) for tokens in batch], self.device)
-        hidden, features, _ = run_padded(self, input_ids=ids, attention_mask=mask, use_cache=False)
+        ids, mask = pad(sequences := [inputs_of(tokens) for tokens in batch], self.device)
+        with showing(self.model, ids, sequences, input_images(batch)) as inputs:
+            hidden, features, _ = run_padded(self, **inputs, attention_mask=mask, use_cache=False)
         positions = [tokens.targets - 1 for tokens in batch]
         selected = select(hidden, positions)
         return prediction_of(
@@ -91,8 +109,11 @@ class PlainDecoder:
     def room(self) -> int:
         return 0 if self.live else self.slots
 
-    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+    def add(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> None:
         self.ids, self.mask = pad(prompts, self.model.device, left=True)
+        self.prompts, self.images = prompts, images
+        shifts = [position_shift(self.model.config, own) for own in images]
+        self.shifts = to_device(shifts, self.model.device)[:, None] if any(shifts) else 0
         self.live, self.cache = list(range(len(prompts))), None
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +125,7 @@ class PlainDecoder:
         return hidden[live, -1], self.language_model.head(features[live, -1]).float()
 
     def run(self, options: dict[str, Any]) -> tuple[Tensor, Tensor, ModelOutput]:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :] + self.shifts
         optional = {"position_ids": positions, "logits_to_keep": 1}
         options |= {name: value for name, value in optional.items() if name in self.arguments}
         if getattr(text_config(self.model.config), "output_router_logits", False):
@@ -113,7 +134,8 @@ class PlainDecoder:
         inputs = self.model.prepare_inputs_for_generation(
             self.ids, attention_mask=self.mask, is_first_iteration=self.cache is None, **options
         )
-        found = run_padded(self.language_model, **inputs)
+        with showing(self.model, self.ids, self.prompts, self.images if self.cache is None else (), left=True) as own:
+            found = run_padded(self.language_model, **inputs | (own if any(self.images) and self.cache is None else {}))
         self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], 1)
         return found
 
@@ -127,19 +149,23 @@ class UncachedDecoder:
     def __init__(self, model: PlainModel, slots: int) -> None:
         self.model, self.slots = model, slots
         self.sequences: list[list[int]] = []
+        self.images: list[Images] = []
 
     @property
     def room(self) -> int:
         return self.slots - len(self.sequences)
 
-    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+    def add(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> None:
         self.sequences += [list(prompt[:-1]) for prompt in prompts]
+        self.images += images or [()] * len(prompts)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         for sequence, token in zip(self.sequences, tokens.tolist(), strict=True):
             sequence.append(token)
-        prediction = self.model([Tokens.of(sequence, [0]) for sequence in self.sequences])
+        prediction = self.model(
+            [Tokens.of(ids, [0], own) for ids, own in zip(self.sequences, self.images, strict=True)]
+        )
         return prediction.hidden, prediction.head(prediction.features).float()
 
     def keep(self, rows: Sequence[int]) -> None:
-        self.sequences = [self.sequences[row] for row in rows]
+        self.sequences, self.images = [self.sequences[row] for row in rows], [self.images[row] for row in rows]

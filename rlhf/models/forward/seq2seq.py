@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 from rlhf.models.forward.plain import PlainDecoder, PlainModel, pad, select
 from rlhf.models.language_model import Decoder, prediction_of
 from rlhf.models.prediction import Prediction
-from rlhf.types import Tokens
+from rlhf.types import Images, Tokens
 
 
 class Seq2SeqModel(PlainModel):
@@ -31,7 +31,7 @@ class Seq2SeqModel(PlainModel):
 
 
 class Seq2SeqDecoder(PlainDecoder):
-    def add(self, prompts: Sequence[Sequence[int]]) -> None:
+    def add(self, prompts: Sequence[Sequence[int]], images: Sequence[Images] = ()) -> None:
         super().add(prompts)
         ids, self.mask = pad(prompts, self.model.device)
         self.encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.mask)

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -32,12 +32,13 @@ from rlhf.models.io.prompting import set_template_defaults
 from rlhf.models.io.quantized import forget_quantization
 from rlhf.models.io.trained import Trained, chat_format_of
 from rlhf.models.structure import language_model_loader, text_config
+from rlhf.models.vision.processor import FILES, ImageProcessor, has_vision
+from rlhf.models.vision.tower import Tower
 from rlhf.resources import tolerating
 
 log = logging.getLogger(__name__)
 
 OPEN_ASSISTANT_REWARD_MODEL = "gpt_neox_reward_model"
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKEN_TABLE = re.compile(
     r"(?:^|\.)(?:embed_tokens|embed_in|wte|word_embeddings|shared|lm_head|embed_out)\."
     r"(weight|base_layer\.weight|lora_B\.weight|lora_embedding_A)$"
@@ -73,6 +74,8 @@ class Description:
     in_memory: LoadedWeights | None = None
     trained: "Trained[Description] | None" = None  # if `name` is a checkpoint
     adapter_rows: int | None = None  # the row count of the embeddings that an adapter holds or adapts
+    image_options: Mapping[str, Any] = field(default_factory=dict)  # set them before the first use of `processor`
+    tower: Tower | None = None  # all the copies of a vision model share one, which the first of them creates
 
     @property
     def has_new_tokens(self) -> bool:
@@ -102,13 +105,30 @@ class Description:
         """Returns the name of the transformers Auto class that loads the trained model."""
         return "AutoModelForSequenceClassification" if scores else language_model_loader(self.config)
 
-    def processor_files(self) -> list[Path]:
+    @cached_property
+    def processor(self) -> ImageProcessor | None:
+        """None if the model reads only text. Nothing is loaded until an image needs it."""
+        if not has_vision(self.config):
+            return None
+        inherited = self.trained.config.model.image_options if self.trained else {}
+        options = {**inherited, **self.image_options}
+        return ImageProcessor(self.name, self.config, self.tokenizer, self.processor_files, options)
+
+    def image_template(self) -> ChatTemplate | None:
+        """Returns the processor's chat template, if it is not the tokenizer's, which may then not show images."""
+        if not self.processor or self.trained or self.processor_files(["chat_template.jinja"]):
+            return None
+        stored = (json.loads(path.read_bytes()) for path in self.processor_files(["chat_template.json", FILES[0]]))
+        text = next(filter(None, (values.get("chat_template") for values in stored)), None)
+        return ChatTemplate(text, []) if text and text != self.tokenizer.chat_template else None
+
+    def processor_files(self, names: Sequence[str] = FILES) -> list[Path]:
         """Returns the processor files that a multimodal model has beside its tokenizer."""
         if self.trained:
-            return self.trained.start.processor_files()
+            return self.trained.start.processor_files(names)
         for name, revision in {self.name: self.revision, self.base: self.base_revision}.items():
             with tolerating(OSError, ValueError):  # a model that was given in Python may have no files
-                found = (optional_file(name.removeprefix(GIVEN), file, revision) for file in _PROCESSOR_FILES)
+                found = (optional_file(name.removeprefix(GIVEN), file, revision) for file in names)
                 if paths := [Path(path) for path in found if path]:
                     return paths
         return []
@@ -139,7 +159,8 @@ class Description:
             add_control_tokens(self.tokenizer, template.install(self.tokenizer))
         if self.config.is_encoder_decoder:
             return Seq2SeqFormat(self.tokenizer, "raw" if choice == "raw" else "plain", added_tokens=added_tokens)
-        chat = ChatFormat(self.tokenizer, choice, has_conversations, added_tokens, template_options, self.end_ids)
+        options = added_tokens, template_options, self.end_ids, self.processor
+        chat = ChatFormat(self.tokenizer, choice, has_conversations, *options)
         if template:
             try:
                 chat.template.frame({})
@@ -226,7 +247,7 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
             f"The checkpoint {checkpoint.path} needs the model that it was trained from. If that has moved, use "
             f"`rlhf export --base`. {error}"
         ) from None
-    trained = Trained(checkpoint, config, start)
+    trained, start.image_options = Trained(checkpoint, config, start), settings.image_options
     with refusing_damaged(checkpoint.path):
         checkpoint.verify()
     template = ChatTemplate(*stored) if (stored := checkpoint.state.get("chat_template")) else None

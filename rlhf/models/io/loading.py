@@ -7,6 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from rlhf.models.layers.linear import use_kernels
 from rlhf.models.layers.quantization import import_peft
 from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
 from rlhf.models.structure import buildable, layer_stacks, text_config
+from rlhf.models.vision.processor import has_vision
+from rlhf.models.vision.tower import Dtypes, Tower
 from rlhf.models.weights.precision import Precision
 from rlhf.models.weights.tuning import add_lora, freeze, matching, merge_adapters
 
@@ -42,6 +45,8 @@ AS_STORED = "stored"  # the files' dtype; "auto" would round the weights to the 
 def check_family(description: Description, scores: bool) -> None:
     """Refuses a family that transformers cannot build as a classifier (with `scores`) or as a language model."""
     config = description.config
+    if scores and has_vision(config):
+        return
     if scores:
         families, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "sequence classifier"
     elif config.is_encoder_decoder:
@@ -62,7 +67,8 @@ def adapted_skeleton(description: Description, settings: Model, scores: bool) ->
     """Returns the model with adapters on the meta device, and its module and weight names from before adding them."""
     assert settings.lora
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model = getattr(transformers, description.loader(scores)).from_config(buildable(description.config))
+        kind = _classifier_class(description.config) if scores else getattr(transformers, description.loader(scores))
+        model = kind.from_config(buildable(description.config))
         names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
         return add_lora(model, settings.lora, settings), names
 
@@ -114,8 +120,7 @@ def load_classifier(
     config = copy.deepcopy(description.config)
     if new_head:
         config.num_labels = 1
-    kind = _open_assistant_class() if hasattr(config, "pooling") else transformers.AutoModelForSequenceClassification
-    model = _load(kind, description, config, dtype, random_init, new_head)
+    model = _load(_classifier_class(config), description, config, dtype, random_init, new_head)
     if type(head := getattr(model, "score", None)) is nn.Linear:
         replace_module(model, "score", Fp32Linear, head.in_features, head.out_features, head.bias is not None)
     return model
@@ -136,6 +141,8 @@ def as_scalar_model(model: PreTrainedModel, precision: Precision) -> ScalarModel
 def _use_precision(model: PreTrainedModel, precision: Precision) -> None:
     use_kernels(model, precision.dtype, precision.weight_dtype)
     group_experts(model.base_model, precision.dtype)
+    if tower := getattr(model, "tower", None):
+        tower.dtypes = precision.dtype, precision.weight_dtype
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
@@ -194,8 +201,29 @@ def _load(
     _fit_vocabulary(model, description, upcast=dtype == "auto")  # so that 16 bits do not round the new rows
     if pad_id is not None and pad_id < text_config(model.config).vocab_size:
         text_config(model.config).pad_token_id = pad_id
+    if description.processor:
+        holds_tower = hasattr(model.base_model, "get_image_features")
+        reload = functools.partial(_load, kind, description, config, AS_STORED, random_init, new_head)
+        load_tower = functools.partial(_with_tower, reload if holds_tower else None, description)
+        model.tower = description.tower = description.tower or Tower(description.processor, load_tower)
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
     return model.eval()
+
+
+def _with_tower(
+    reload: Callable[[], PreTrainedModel] | None, description: Description, dtypes: Dtypes
+) -> PreTrainedModel:
+    """Without `reload`, transformers loads only the text model, as of Qwen3.5, so no run has changed the tower."""
+    with torch.random.fork_rng(devices=[]):
+        if reload:
+            model = reload()
+        else:
+            while description.trained:
+                description = description.trained.start
+            base = replace(description, name=description.base, adapter_head=())
+            model = _load(transformers.AutoModelForImageTextToText, base, base.config, AS_STORED, random_init=False)
+    use_kernels(model, *dtypes)
+    return model
 
 
 def _loader_of(
@@ -299,6 +327,28 @@ def _fit_vocabulary(model: PreTrainedModel, description: Description, upcast: bo
     # A little noise makes the new tokens' input embeddings distinct.
     noise = torch.randn(end - first, inputs.shape[1], generator=torch.Generator().manual_seed(first))
     inputs[first:end] = inputs[:first].float().mean(0) + noise * 0.1 * inputs[:first].float().std(0)
+
+
+def _classifier_class(config: PreTrainedConfig) -> Any:
+    if hasattr(config, "pooling"):
+        return _open_assistant_class()
+    if has_vision(config) and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return _vision_classifier_class(transformers.MODEL_MAPPING[type(config)])
+    return transformers.AutoModelForSequenceClassification
+
+
+@functools.cache
+def _vision_classifier_class(body: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    """transformers has no classifier for most vision families. This is the one that it would define."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    family = next(base for base in body.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    members: dict[str, object] = {
+        "from_config": classmethod(lambda cls, config, **options: cls._from_config(config, **options))
+    }
+    members["__module__"] = body.__module__  # transformers reads that file to see which attention the class takes
+    name = f"{body.__name__.removesuffix('Model')}ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, family), members)
 
 
 @functools.cache

@@ -15,10 +15,12 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from rlhf.backends import backend_for
 from rlhf.backends.attention import AttendWithSinks
 from rlhf.models.families import family_of
+from rlhf.models.layers.image_attention import bidirectional_images
 from rlhf.models.layers.routing import RouterHooks, Routing, with_routes_hashed
 from rlhf.models.layers.skipped_rows import skip_rows
 from rlhf.models.structure import layer_kinds, text_body, text_config
-from rlhf.types import Ints
+from rlhf.models.vision.rows import ImageRows, sharing_keys
+from rlhf.types import Images, Ints
 
 ATTENTION = "rlhf_packed"
 _WORTH_SKIPPING = 0.9
@@ -72,10 +74,14 @@ def enable_packing(model: PreTrainedModel, attention_dtype: torch.dtype | None =
     skip_rows(model)
 
 
-def run_body(model: PreTrainedModel, ids: Tensor, layout: Layout) -> Tensor:
-    """Returns the last hidden states, [tokens, hidden size]."""
-    output = text_body(model)(input_ids=ids[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
-    return output.last_hidden_state.squeeze(0)
+def run_body(model: PreTrainedModel, ids: Tensor, layout: Layout, shifts: Tensor | None = None) -> Tensor:
+    """Returns the last hidden states, [tokens, hidden size]. `shifts` are added to the positions, for RoPE alone."""
+    positions = layout.positions if shifts is None else layout.positions + shifts
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "layout": layout}
+    if not (images := getattr(layout, "images", None)):
+        return text_body(model)(**inputs).last_hidden_state.squeeze(0)
+    with images.shown_to(model, ids[None]) as own:
+        return text_body(model)(**inputs | own).last_hidden_state.squeeze(0)
 
 
 def shared_rows(sequences: Sequence[Ints]) -> list[Ints]:
@@ -107,7 +113,8 @@ class Apart(NamedTuple):
 class Packed:
     """The layout of complete sequences. `reads` may list each one's positions whose `last_layer` output is needed.
 
-    With `routes` to replay, a prefix is shared only as far as its routes are equal too.
+    With `routes` to replay, a prefix is shared only as far as its routes are equal too. The same holds for `images`,
+    which need the model's `config`.
     """
 
     def __init__(
@@ -117,8 +124,11 @@ class Packed:
         reads: Sequence[Ints] = (),
         last_layer: int = -1,
         routes: Sequence[Ints] = (),
+        images: Sequence[Images] = (),
+        config: PreTrainedConfig | None = None,
     ) -> None:
-        self.rows = shared_rows(list(map(with_routes_hashed, sequences, routes)) or sequences)
+        keys = sharing_keys(sequences, images) if any(images) else sequences
+        self.rows = shared_rows(list(map(with_routes_hashed, keys, routes)) or keys)
         self._last_layer, self._apart = last_layer, dict[int, Apart]()
         ids, positions = np.empty((2, max(rows[-1] for rows in self.rows) + 1), np.int64)
         for rows, sequence in zip(self.rows, sequences, strict=True):
@@ -129,7 +139,13 @@ class Packed:
             replayed = np.empty((len(ids), *routes[0].shape[1:]), np.int16)
             replayed[np.concatenate(self.rows)] = np.concatenate(routes)
             self.routing.replayed = backend.upload(replayed, torch.int16)
-        self.ids, self.positions, self.repeats = backend.upload(ids), backend.upload(positions), backend.repeats_in(ids)
+        self.ids, self.positions = backend.upload(ids), backend.upload(positions)
+        self.images = ImageRows(sequences, images, self.rows, len(ids)) if any(images) else None
+        self._bidirectional = bidirectional_images(config, self.images, self.rows, device)
+        if self.images:
+            ids = np.empty_like(ids)
+            ids[np.concatenate(self.rows)] = np.concatenate(keys)
+        self.repeats = backend.repeats_in(ids)
         self.read_rows: Tensor | None = None  # if set, the output is valid only in these rows
         self._attend = self._attend_last = backend.attention(self.rows)
         if reads:
@@ -152,7 +168,8 @@ class Packed:
     ) -> Tensor:
         if sinks is not None:
             return self._attend_with_sinks(query, key, value, scale, window, sinks)
-        return (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale, window)
+        causal = (self._attend_last if layer == self._last_layer else self._attend)(query, key, value, scale, window)
+        return self._bidirectional(causal, query, key, value, scale, window) if self._bidirectional else causal
 
     def uses(self) -> Tensor:
         """Returns how many sequences have each row."""

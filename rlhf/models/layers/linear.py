@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.backends import backend_for
 from rlhf.backends.modules import FunctionCtx, PackedWeight, replace_module
 from rlhf.models.families import family_of
-from rlhf.models.structure import text_config
+from rlhf.models.structure import non_text_parts, text_config
 from rlhf.world import is_sharded
 
 MOST_PREPACKED_BYTES = 1 << 28  # packed weights are a second copy, for which a large model may have no room
@@ -82,6 +82,7 @@ def refresh_compute_copies(model: nn.Module) -> None:
 def prepacking(model: nn.Module) -> Iterator[None]:
     """Prepacks the weights to speed up decoding's small matmuls. Gradients are off inside the block."""
     layers: list[Any] = [module for module in model.modules() if getattr(module, "uses_compute_copy", False)]
+    layers = [layer for layer in layers if getattr(layer, "decodes", True)]
     room = MOST_PREPACKED_BYTES
     try:
         with torch.no_grad():
@@ -128,6 +129,7 @@ class _MixedLayer:
     bias: nn.Parameter
     compute_copy: ComputeCopy
     uses_compute_copy = True
+    decodes = True  # False in a vision tower
     output_dtype: torch.dtype | None = None  # by default, that of the input
     postpone: Callable[[Tensor, Callable[[], Tensor]], None] | None = None  # defers computing the weight's gradient
     accumulates = False  # set by an engine that needs no hook on the weight's gradient
@@ -174,6 +176,7 @@ def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.
     # An MLP's inner activations are the largest in a layer, and its next matmul would round them anyway.
     mixes_floats = dtype.is_floating_point and dtype != weight_dtype
     half_mlp = mixes_floats and family.mlp_inputs and getattr(config, "hidden_act", None) in _FUSED_ACTIVATIONS
+    in_text = {name for name, child in body.named_children() if child not in non_text_parts(model)}
     for name, layer in list(body.named_modules()):
         if layer is head or "lora_" in name:
             continue
@@ -187,6 +190,7 @@ def use_kernels(model: PreTrainedModel, dtype: torch.dtype, weight_dtype: torch.
             continue
         # PyTorch's single fused call is faster when there is no cast to make and no kernel to choose.
         layer.uses_compute_copy = weight_dtype != dtype or (dtype == torch.float32 and not backend.is_launch_bound)
+        layer.decodes = name.partition(".")[0] in in_text
         exact = dtype == torch.int16 and name.removesuffix(".base_layer").endswith(family.exact_matmuls(config))
         layer.compute_copy, layer.output_dtype = ComputeCopy(torch.float32 if exact else dtype), None
         if half_mlp:

@@ -17,19 +17,13 @@ from rlhf.config.schema import Model
 from rlhf.errors import InputError, brief
 from rlhf.models.families import family_of
 from rlhf.models.layers.quantization import import_peft, showing_shapes
-from rlhf.models.structure import layer_stacks, read_directly, text_body, text_config
+from rlhf.models.structure import layer_stacks, non_text_parts, read_directly, text_body, text_config
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 Module = TypeVar("Module", bound=nn.Module)
 LayerOutput = Tensor | tuple[Tensor, ...]
-
-
-def non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
-    """Returns the parts that text never reaches, such as a vision tower."""
-    body = text_body(model)
-    return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
 
 
 def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> None:

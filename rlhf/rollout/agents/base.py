@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
+from rlhf.images import data_url, openai_part, with_parts
 from rlhf.rollout.agents.requests import MODEL
-from rlhf.types import Json, Message, Record, with_openai_calls
+from rlhf.types import Json, Message, Record, with_openai_calls, without_images
 
 
 class AgentFailed(Exception):
@@ -26,8 +27,9 @@ class Task:
     @property
     def values(self) -> dict[str, Json]:
         record = self.record
-        questions = [message["content"] for message in record.messages if message["role"] == "user"]
+        questions = [without_images(message)["content"] for message in record.messages if message["role"] == "user"]
         values: dict[str, Json] = {"tools": record.tools} if record.tools else {}
+        values |= {"images": list(map(data_url, record.images))} if record.images else {}
         values |= record.columns | {"model": MODEL}
         values |= dict.fromkeys(["prompt", record.prompt_column or "prompt"], questions[-1] if questions else "")
         return copy.deepcopy(values | {"messages": list(map(_as_openai_message, record.messages))})
@@ -46,4 +48,4 @@ class Agent:
 
 
 def _as_openai_message(message: Message) -> dict[str, Json]:
-    return {key: value for key, value in with_openai_calls(message).items() if key != "weight"}
+    return {key: value for key, value in with_parts(with_openai_calls(message), openai_part).items() if key != "weight"}

@@ -39,7 +39,7 @@ class FunctionAgent(Agent):
         parameters = inspect.signature(function).parameters.values()
         self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        available = ["base_url", "api_key", "model", "messages", "tools", *PROMPT_NAMES, *sorted(columns)]
+        available = ["base_url", "api_key", "model", "messages", "tools", "images", *PROMPT_NAMES, *sorted(columns)]
         for parameter in self._named:
             if parameter.default is parameter.empty and parameter.name.lower() not in map(str.lower, available):
                 raise InputError(

@@ -16,9 +16,10 @@ from rlhf.data.templates.chat import ChatFormat
 from rlhf.data.templates.reasoning import CLOSE, OPEN
 from rlhf.data.templates.rendering import LOST_SYSTEM
 from rlhf.data.templates.tool_calls import Parse, call_opening, call_parser, check_takes_tools
+from rlhf.errors import InputError
 from rlhf.rollout.agents.requests import ApiError, Reply, Request, unsupported
 from rlhf.rollout.sampling import Response
-from rlhf.types import Function, Json, Message, Record, call_id, numbered_calls
+from rlhf.types import Function, Images, Json, Message, Record, call_id, numbered_calls
 
 
 class Prompter:
@@ -46,23 +47,23 @@ class Prompter:
                     "tools",
                 ) from None
 
-    def rendered(self, record: Record) -> list[int]:
+    def rendered(self, record: Record) -> tuple[list[int], Images]:
         try:
             draft = self.chat.draft_prompt(record)
             if LOST_SYSTEM in draft.notes:
                 raise LeftOut("the chat template leaves out system messages")
-            if not (ids := self.chat.encode([draft])[0].ids):
+            if not (encoded := self.chat.encode([draft])[0]).ids:
                 raise LeftOut("they hold no text")
-        except LeftOut as cause:
-            raise ApiError(f"The messages cannot be used: {cause}.", "messages") from None
-        return ids
+            return encoded.ids, encoded.images
+        except (LeftOut, InputError) as cause:
+            raise ApiError(f"The messages cannot be used: {str(cause).rstrip('.')}.", "messages") from None
 
-    def extended(self, earlier: Response, record: Record, added: Sequence[Message]) -> list[int] | None:
+    def extended(self, earlier: Response, record: Record, added: Sequence[Message]) -> tuple[list[int], Images] | None:
         """Returns the earlier turn's ids and then those of the `added` messages, if the template can append them."""
         roles = tuple(message["role"] for message in added)
-        with suppress(LeftOut):
+        with suppress(LeftOut, InputError):  # `rendered` then says what is wrong
             if self._can_append(json.dumps(record.tools), roles):
-                return [*earlier.prompt, *earlier.ids, *self._between.ids(record, earlier.ids[-1], added)]
+                return self._between.extend(record, [*earlier.prompt, *earlier.ids], earlier.images, added)
         return None
 
     def forced_start(self, request: Request, prompt: Sequence[int]) -> list[int]:
@@ -129,7 +130,7 @@ class Prompter:
             message |= Message(name="tool", tool_call_id=call_id(index)) if message["role"] == "tool" else {}
         with suppress(LeftOut):
             self._between.check(record := Record([], tools=json.loads(tools)), added)
-            text = self.chat.decode(self._between.ids(record, -1, added))
+            text = self.chat.decode(self._between.tokens(record, -1, added)[0])
             return all(message["content"] in text for message in added)  # a template may move a system message up
         return False
 

@@ -9,7 +9,7 @@ from rlhf.data.parsing.messages import as_messages
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.readers.rows import Row
 from rlhf.errors import InputError, excerpt
-from rlhf.types import Json, Message, ToolCall
+from rlhf.types import IMAGE_MARK, Json, Message, ToolCall
 
 MODEL = "policy"  # the name that the endpoint lists. A request may give any other.
 
@@ -98,6 +98,12 @@ def _messages(given: Sequence[Json]) -> list[Message]:
         raise ApiError("A request needs at least one message.", "messages")
     names: dict[str | None, str] = {}
     for message in messages:
+        if "images" in message and (marks := message["content"].count(IMAGE_MARK)) != len(message["images"]):
+            raise ApiError(
+                f"A message has {len(message['images'])} images, and {marks} image parts or `{IMAGE_MARK}` marks. Give "
+                "each part a data URL, and leave the marks out of its text.",
+                "messages",
+            )
         names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool":
             if message.get("tool_call_id", "") not in names:

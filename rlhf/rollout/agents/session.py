@@ -14,7 +14,7 @@ from rlhf.rollout.agents.prompter import Prompter
 from rlhf.rollout.agents.requests import ApiError, Reply, Request, rollout_ended
 from rlhf.rollout.sampling import Response
 from rlhf.rollout.transcript import Transcript
-from rlhf.types import Json, Message, Prompt, Record
+from rlhf.types import Images, Json, Message, Prompt, Record
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Session:
                 f"The rollout has had its {self.settings.max_turns} replies (`sampling.max_turns`).", None, "max_turns"
             )
         self.prompter.check(request)
-        parent, ids, forced = self._prompt_for(request)
+        parent, ids, images, forced = self._prompt_for(request)
         limit, self.refusal = min(self.prompter.max_tokens - len(ids), request.max_tokens or 2**31), None
         if not self._open:
             self.on_waiting(True)
@@ -83,7 +83,7 @@ class Session:
         for _ in range(request.count):
             # Each turn gets a new generator, since how many numbers the last one drew depends on the batch.
             generator = self.generator.spawn(1)[0] if self.calls else self.generator
-            turn = Response(ids, generator, limit=limit, stop=request.stop)
+            turn = Response(ids, generator, limit=limit, stop=request.stop, images=images)
             slot = parent.slot if parent and parent.slot.turn is parent.turn else Slot(self.number, turn)
             self.calls.append(call := Call(request, turn, slot, parent, forced))
             self.inbox.put(slot, turn).add_done_callback(lambda _, call=call: self._deliver(call))  # type: ignore[misc]
@@ -118,14 +118,15 @@ class Session:
         sample = Sample(self._prompt_of(root, calls[-1]), turns[-1].text, ids, not (limit or failure), turns=record)
         return Transcript(turns, sample)
 
-    def _prompt_for(self, request: Request) -> tuple[Call | None, list[int], int]:
-        """Returns the call that the request extends, the prompt's ids, and how many of them force a tool call."""
+    def _prompt_for(self, request: Request) -> tuple[Call | None, list[int], Images, int]:
+        """Returns the call that the request extends, the prompt's ids and images, and how many ids force a call."""
         prompter, record = self.prompter, self._record_of(request)
         extended = [call for call in reversed(self.calls) if self._is_extended(call, request)]
         parent = max(extended, key=lambda call: len(call.request.messages), default=None)
-        ids = parent and prompter.extended(parent.turn, record, request.messages[len(parent.request.messages) + 1 :])
-        if not ids or len(ids) >= prompter.max_tokens:  # it may still fit without the reasoning that the ids hold
-            parent, ids = None, prompter.rendered(record)
+        found = parent and prompter.extended(parent.turn, record, request.messages[len(parent.request.messages) + 1 :])
+        if not found or len(found[0]) >= prompter.max_tokens:  # it may still fit without the reasoning in those ids
+            parent, found = None, prompter.rendered(record)
+        ids, images = found
         forced = prompter.forced_start(request, ids)
         if (length := len(ids) + len(forced)) >= prompter.max_tokens:
             raise ApiError(  # frameworks look for the code, in its field or in the text, or for OpenAI's words
@@ -135,7 +136,7 @@ class Session:
                 "messages",
                 "context_length_exceeded",
             )
-        return parent, ids + forced, len(forced)
+        return parent, ids + forced, images, len(forced)
 
     def _is_extended(self, call: Call, request: Request) -> bool:
         before, count = call.request, len(call.request.messages)
@@ -150,7 +151,7 @@ class Session:
     def _is_echo(self, message: Message, original: Message) -> bool:
         """Clients trim a reply, write its JSON again, rename its calls and drop its reasoning. None of that counts."""
         if message == original or not message["role"] == original["role"] == "assistant":
-            return all(message.get(key) == original.get(key) for key in ("role", "content", "name"))
+            return all(message.get(key) == original.get(key) for key in ("role", "content", "name", "images"))
         (thought, *rest), (original_thought, *original_rest) = map(self._essentials, (message, original))
         return rest == original_rest and thought in ("", original_thought)
 
@@ -186,7 +187,7 @@ class Session:
     def _prompt_of(self, root: Call, last: Call) -> Prompt:
         ids = list(root.turn.prompt[: len(root.turn.prompt) - root.forced])
         opens_reasoning = self.prompter.chat.opens_reasoning(last.turn.prompt)
-        return Prompt(ids, self._record_of(root.request), opens_reasoning=opens_reasoning)
+        return Prompt(ids, self._record_of(root.request), opens_reasoning=opens_reasoning, images=root.turn.images)
 
 
 def _as_sent(call: Call) -> Message:

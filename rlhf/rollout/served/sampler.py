@@ -12,7 +12,7 @@ from rlhf.config.schema import Sampling
 from rlhf.data.templates.chat import ChatFormat
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.calls import run_best_effort, run_to_end
-from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting
+from rlhf.rollout.sampling import Dialogue, Response, Sampler, Waiting, refuse_images
 from rlhf.rollout.served.client import Client, Completion, Fault
 from rlhf.rollout.served.pool import Pool, Weights
 from rlhf.rollout.stops import Ending, StopRules
@@ -52,6 +52,7 @@ class ServedSampler(Sampler):
         try:
             while dialogues or asked or waiting:
                 poll()
+                refuse_images([dialogue.turn for dialogue in dialogues])
                 asked |= {asyncio.run_coroutine_threadsafe(self._fill(d.turn), user_loop()): d for d in dialogues}
                 for future in futures.wait(asked, 0.01, futures.FIRST_COMPLETED).done:
                     future.result()

@@ -1,0 +1,5 @@
+"""SmolVLM2."""
+
+from rlhf.models.families import idefics3
+
+FAMILY = idefics3.FAMILY
