@@ -1,4 +1,4 @@
-"""Teaches SmolVLM to count the red circles among other shapes, in pictures that this draws. See docs/images.md."""
+"""Teaches SmolVLM to count the red circles among blue squares, in pictures that this draws. See docs/images.md."""
 
 import argparse
 import json
@@ -9,13 +9,11 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 QUESTION = "How many red circles are there? Answer with a number."
-OTHER_SHAPES = [("ellipse", "blue"), ("ellipse", "green"), ("rectangle", "red"), ("rectangle", "blue")]
 SIDE, CELLS, MOST = 512, 4, 5
 
 
 def draw(count, chance):
-    """The number of all shapes does not depend on `count`, so it gives nothing away."""
-    shapes = [("ellipse", "red")] * count + chance.choices(OTHER_SHAPES, k=chance.randint(MOST + 1, MOST + 3) - count)
+    shapes = [("ellipse", "red")] * count + [("rectangle", "blue")] * chance.randint(0, 3)
     picture, cell = Image.new("RGB", (SIDE, SIDE), "white"), SIDE // CELLS
     for place, (shape, colour) in zip(chance.sample(range(CELLS**2), len(shapes)), shapes, strict=True):
         size = chance.randint(cell // 2, 3 * cell // 4)
@@ -51,12 +49,13 @@ def main(folder="runs/count_shapes", shuffled=False, seed=0):
         # By default SmolVLM cuts a picture into 17 tiles, and one is enough here.
         "model": {"name": "HuggingFaceTB/SmolVLM-256M-Instruct", "image_options": {"size": {"longest_edge": SIDE}}},
         "datasets": [
-            {"path": write_data(data / "train.jsonl", 160, 2 * seed, shuffled), "use": "train"},
+            {"path": write_data(data / "train.jsonl", 120, 2 * seed, shuffled), "use": "train"},
             {"path": write_data(data / "test.jsonl", 100, 2 * seed + 1), "use": "eval"},
         ],
         "sampling": {"max_new_tokens": 6},
         "rl": {"algorithm": "grpo", "rollouts": 64, "group_size": 8, "iterations": 60, "epochs": 1, "kl_coef": 0},
-        "train": {"batch_size": 32, "eval_size": 100, "eval_every": 10, "checkpoint_every": 0},
+        "optimizer": {"schedule": "linear"},
+        "train": {"batch_size": 64, "eval_size": 100, "eval_every": 20, "checkpoint_every": 0},
     }
     return rlhf.train(config, rewards=right_count)
 

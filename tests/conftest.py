@@ -129,7 +129,9 @@ def vlm(tmp_path_factory):
     """Like `tiny`, for a family that sees images."""
     import vision
 
-    return functools.cache(lambda *args, **more: vision.make_vision_model(tmp_path_factory.mktemp("vlm"), *args, **more))
+    return functools.cache(
+        lambda *args, **more: vision.make_vision_model(tmp_path_factory.mktemp("vlm"), *args, **more)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -139,8 +139,7 @@ _PARTS = {
     "glm4v": {
         "text": _mrope([2, 1, 1], partial_rotary_factor=0.5),
         "vision": _QWEN | {"image_size": 16},
-        "tokens": ["<|begin_of_image|>", "<|end_of_image|>", "<|image|>", "<|video|>"]
-        + ["<|begin_of_video|>", "<|end_of_video|>"],
+        "tokens": [f"<|{edge}{kind}|>" for kind in ("image", "video") for edge in ("", "begin_of_", "end_of_")],
         "ids": {"image": "<|image|>", "video": "<|video|>"},
         "template": _template("<|begin_of_image|><|image|><|end_of_image|>"),
         "pixels": ("Glm4v", _QWEN_PIXELS),
@@ -213,7 +212,11 @@ def with_ids(inputs, ids):
     """Returns the inputs of a prompt, continued to `ids` with text."""
     added = len(ids) - inputs["input_ids"].shape[1]
     longer = {name: torch.nn.functional.pad(value, (0, added)) for name, value in inputs.items() if "type_ids" in name}
-    return inputs | longer | {"input_ids": torch.tensor([list(ids)]).long(), "attention_mask": torch.ones(1, len(ids)).long()}
+    return (
+        inputs
+        | longer
+        | {"input_ids": torch.tensor([list(ids)]).long(), "attention_mask": torch.ones(1, len(ids)).long()}
+    )
 
 
 def content_of(image):

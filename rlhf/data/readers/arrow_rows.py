@@ -75,7 +75,9 @@ def datasets_rows(spec: Dataset, saved: Path | None) -> Rows:
     files: list[list[object]] = [
         [Path(file["filename"]) for file in part.cache_files] or [None] for part in parts.values()
     ]
-    return Rows(rows, [*parts, *(repr(part.features) for part in parts.values()), *itertools.chain(*files)])
+    return Rows(
+        rows, [str(folder), *parts, *(repr(part.features) for part in parts.values()), *itertools.chain(*files)]
+    )
 
 
 def _downloads_of(name: str) -> Path:

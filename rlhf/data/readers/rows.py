@@ -61,7 +61,7 @@ def with_images_encoded(dataset: Any) -> Any:
     if hasattr(dataset, "decode"):  # it is streamed
         return dataset.decode(False)
     dataset = dataset.with_format(None)  # a copy with features of its own
-    for feature in images_in(dataset.features):
+    for feature in images_in(dataset.info.features):
         feature.decode = False
     return dataset
 

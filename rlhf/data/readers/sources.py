@@ -44,7 +44,7 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
     if path.is_file():
         used = {".xlsx": "subset", ".parquet": "", ".arrow": ""}.get(suffix, "encoding")
         _warn_unused_options(spec, "this file", used)
-        return Rows(_beside(path, _file_rows(path, spec.encoding, known_names, sheet=spec.subset)), [path])
+        return Rows(_beside(path, _file_rows(path, spec.encoding, known_names, sheet=spec.subset)), [path.absolute()])
     if (has_splits := (folder / "dataset_dict.json").is_file()) or (folder / "state.json").is_file():
         _warn_unused_options(spec, "this saved set", used="data_dir split" if has_splits else "data_dir")
         return datasets_rows(spec, saved=folder)
@@ -52,7 +52,7 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
         _warn_unused_options(spec, "a folder", used="data_dir split subset encoding")
         files = data_files(folder, spec, only_named)
         read = (row for file in files for row in _beside(file, _file_rows(file, spec.encoding, known_names)))
-        return Rows(read, [*files])
+        return Rows(read, [file.absolute() for file in files])
     if path.is_dir():
         raise InputError(f"{spec.path}: holds no folder `{spec.data_dir}`. Change `data_dir`, or set it to null.")
     if suffix not in SUFFIXES and re.fullmatch(HUB_ID, spec.path):

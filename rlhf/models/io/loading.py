@@ -32,6 +32,7 @@ from rlhf.models.layers.linear import use_kernels
 from rlhf.models.layers.quantization import import_peft
 from rlhf.models.scalar import Fp32Linear, ScalarModel, shift_scores
 from rlhf.models.structure import buildable, layer_stacks, text_config
+from rlhf.models.vision.classifier import vision_classifier_class
 from rlhf.models.vision.processor import has_vision
 from rlhf.models.vision.tower import Dtypes, Tower
 from rlhf.models.weights.precision import Precision
@@ -333,22 +334,8 @@ def _classifier_class(config: PreTrainedConfig) -> Any:
     if hasattr(config, "pooling"):
         return _open_assistant_class()
     if has_vision(config) and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return _vision_classifier_class(transformers.MODEL_MAPPING[type(config)])
+        return vision_classifier_class(config.model_type)
     return transformers.AutoModelForSequenceClassification
-
-
-@functools.cache
-def _vision_classifier_class(body: type[PreTrainedModel]) -> type[PreTrainedModel]:
-    """transformers has no classifier for most vision families. This is the one that it would define."""
-    from transformers.modeling_layers import GenericForSequenceClassification
-
-    family = next(base for base in body.__mro__ if base.__name__.endswith("PreTrainedModel"))
-    members: dict[str, object] = {
-        "from_config": classmethod(lambda cls, config, **options: cls._from_config(config, **options))
-    }
-    members["__module__"] = body.__module__  # transformers reads that file to see which attention the class takes
-    name = f"{body.__name__.removesuffix('Model')}ForSequenceClassification"
-    return type(name, (GenericForSequenceClassification, family), members)
 
 
 @functools.cache

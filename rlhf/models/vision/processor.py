@@ -34,13 +34,18 @@ def has_vision(config: PreTrainedConfig) -> bool:
 
 class ImageProcessor:
     def __init__(
-        self, name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, find_files: Callable[[], list[Path]], options: Mapping[str, Json]
+        self,
+        name: str,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        find_files: Callable[[], list[Path]],
+        options: Mapping[str, Json],
     ) -> None:
         """`find_files` returns those of `FILES` that the model has. `options` override the settings in them."""
         self.name, self.config, self.options, self._tokenizer = name, config, dict(options), tokenizer
         self._find_files, self._lock = functools.cache(find_files), threading.RLock()
         self.for_size = functools.lru_cache(4096)(self._measure)
-        self.expansion = functools.lru_cache(16)(self._expansion)  # a pair's replies share their prompt's images
+        self._size_of = functools.lru_cache(16)(checked_size)  # a pair's replies share their prompt's images
 
     @property
     def placeholder(self) -> str:
@@ -79,9 +84,9 @@ class ImageProcessor:
         except BadImage as cause:
             raise InputError(f"`model.image_options` do not work with {self.name}: {cause}") from None
 
-    def _expansion(self, image: Image) -> Expansion:
+    def expansion(self, image: Image) -> Expansion:
         try:
-            size = checked_size(image)
+            size = self._size_of(image)
         except InputError as cause:
             raise BadImage(str(cause)) from None
         return self.for_size(size)._replace(image=image)

@@ -1,6 +1,7 @@
 """Each vision family against plain transformers: ids, log-probs, gradients and decoding."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import kit
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import vision
+from simulated_cuda import simulated_gpu
 
 from rlhf.config.schema import Sampling
 from rlhf.data.encoding import Encoder
@@ -41,61 +43,66 @@ def sample(model, chat, prompts, rows=4):
     return sampler.respond(prompts, [np.random.default_rng(index) for index in range(len(prompts))], lambda: None)
 
 
-def check_training(folder, model, chat):
+def check_training(folder, machine=nullcontext, device="cpu"):
     theirs, processor, records = vision.own_model(folder), vision.own_processor(folder), vision.conversations()
-    batch, expected = encoded(chat, records), []
+    with machine():
+        model, chat = ours(folder, device)
+        batch = encoded(chat, records)
+        loss, logprobs = model(batch).loss(Distribution(model.vocabulary), lambda logprobs, _: logprobs.sum())
+        loss.backward()
+        logprobs, body = logprobs.cpu(), text_body(model.model)
+        gradients = {name: weight.grad.cpu().to_dense() for name, weight in body.named_parameters()}
+    expected = []
     for record, tokens in zip(records, batch, strict=True):
         inputs = vision.own_inputs(processor, record.messages)
         assert tokens.ids.tolist() == inputs["input_ids"][0].tolist()
         expected.append(vision.own_logprobs(theirs, inputs, tokens.targets, model.vocabulary))
     torch.cat(expected).sum().backward()
-    loss, logprobs = model(batch).loss(Distribution(model.vocabulary), lambda logprobs, _: logprobs.sum())
-    loss.backward()
-    assert (logprobs.cpu() - torch.cat(expected)).abs().max() < 1e-4
+    assert (logprobs - torch.cat(expected)).abs().max() < 1e-4
     assert (expected[1] - expected[2]).abs().max() > 1e-2  # so the image matters
-    own = dict(text_body(model.model).named_parameters())
     for name, weight in text_body(theirs).named_parameters():
-        gap = (own[name].grad.cpu().to_dense() - weight.grad).abs().max()
-        assert gap <= 1e-4 * max(1, weight.grad.abs().max()), name
+        assert (gradients[name] - weight.grad).abs().max() <= 1e-4 * max(1, weight.grad.abs().max()), name
+    return model
 
 
-def check_decoding(folder, model, chat):
+def check_decoding(folder, machine=nullcontext, device="cpu"):
     theirs, processor = vision.own_model(folder), vision.own_processor(folder)
     records = [Record(record.messages[:-1]) for record in vision.conversations()]
-    prompts = encoded(chat, records, "rl")
-    for record, response in zip(records, sample(model, chat, prompts), strict=True):
+    with machine():
+        model, chat = ours(folder, device)
+        responses = sample(model, chat, encoded(chat, records, "rl"))
+    for record, response in zip(records, responses, strict=True):
         inputs = vision.own_inputs(processor, record.messages, add_generation_prompt=True)
         assert list(response.prompt) == inputs["input_ids"][0].tolist()
         # transformers cannot take a sampled image token, so the comparison ends at one.
         count = [*response.ids, theirs.config.image_token_id].index(theirs.config.image_token_id)
         tokens = Tokens.of(response.prompt, response.ids[:count])
         with torch.no_grad():
-            expected = vision.own_logprobs(theirs, vision.with_ids(inputs, tokens.ids), tokens.targets, model.vocabulary)
+            expected = vision.own_logprobs(
+                theirs, vision.with_ids(inputs, tokens.ids), tokens.targets, model.vocabulary
+            )
         assert response.logprobs[:count] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_ids_logprobs_and_gradients_equal_those_of_transformers(vlm, kind):
-    model, chat = ours(vlm(kind))
-    assert isinstance(model, PackedModel) == (kind not in vision.PLAIN)
-    check_training(vlm(kind), model, chat)
+    assert isinstance(check_training(vlm(kind)), PackedModel) == (kind not in vision.PLAIN)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_sampler_draws_from_the_distribution_of_transformers(vlm, kind):
-    check_decoding(vlm(kind), *ours(vlm(kind)))
+    check_decoding(vlm(kind))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", *kit.long("idefics3", "qwen2_5_vl", "qwen3_5")])
-def test_a_gpus_fused_layers_and_paged_cache_give_the_same(vlm, gpu, kind):
-    model, chat = ours(vlm(kind), "cuda")
-    check_training(vlm(kind), model, chat)
-    check_decoding(vlm(kind), model, chat)
+def test_a_gpus_fused_layers_and_paged_cache_give_the_same(vlm, kind):
+    check_training(vlm(kind), simulated_gpu, "cuda")
+    check_decoding(vlm(kind), simulated_gpu, "cuda")
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
 def test_the_reference_kernels_give_the_same(vlm, no_backend, kind):
-    check_training(vlm(kind), *ours(vlm(kind)))
+    check_training(vlm(kind))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
