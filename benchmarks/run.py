@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import runpy
 import statistics
 import subprocess
 import sys
@@ -59,6 +60,16 @@ def data_for(name, options, folder):
         rows = [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in additions()]
         (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return folder / "sums.jsonl"
+    if kind == "shapes":
+        # Every round has new pictures, so no features are left from an earlier one. The last is for our evaluation.
+        count = options.rounds * workloads.RL[name].rollouts // workloads.RL[name].group
+        write_data = runpy.run_path(HERE.parent / "examples/count_shapes.py")["write_data"]
+        rows = read_lines(Path(write_data(folder / "shapes.jsonl", count + 1)))
+        for row in rows:
+            row |= {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": str(row.pop("count"))}
+        for file, own in {"shapes.jsonl": rows[:-1], "shape.jsonl": rows[-1:]}.items():
+            (folder / file).write_text("".join(json.dumps(row) + "\n" for row in own))
+        return folder / "shapes.jsonl"
     if kind == "short" or (kind == "chat" and options.chat_prompts):
         return HERE / "prompts_short.jsonl" if kind == "short" else options.chat_prompts
     if not options.oasst:
@@ -115,8 +126,11 @@ def ours(name, data, scorer, precision, options, folder):
             "precision": precision,
             "lora": workloads.LORA if work.lora else None,
         }
-        config["rewards"] = [{"function": f"{workloads.__file__}:correct_sum"}]
+        config["rewards"] = [{"function": f"{workloads.__file__}:has_answer"}]
         config["sampling"]["min_new_tokens"] = config["rl"]["kl_coef"] = 0
+    if work and work.prompts == "shapes":
+        config["model"]["image_options"] = workloads.IMAGE_OPTIONS
+        config["datasets"].append({"path": str(folder / "shape.jsonl"), "use": "eval"})
     (folder / "config.yaml").write_text(json.dumps(config))
     printed, memory = measured(
         [sys.executable, "-m", "rlhf", "rl" if work else name, "--configs", folder / "config.yaml", *options.flags]

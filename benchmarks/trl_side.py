@@ -64,6 +64,18 @@ def scalar_model(name):
     return AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, pad_token_id=1, dtype=torch.float32)
 
 
+def with_pictures(name, rows, folder):
+    """The tower and its projector are frozen, as they are on our side."""
+    from PIL import Image
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    processor = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **workloads.IMAGE_OPTIONS)
+    rows = [row | {"images": [Image.open(os.path.join(folder, path)) for path in row["images"]]} for row in rows]
+    return model, processor, rows
+
+
 def lora_config():
     """The adapters that `all-linear` gives on our side."""
     experts = ["experts.gate_up_proj", "experts.down_proj"]
@@ -115,15 +127,20 @@ def grpo_trainer(options, rows, tokenizer, common, stopwatch):
     stopwatch.steps_per_round = work.epochs * work.rollouts // work.batch
     if work.chat_model:
         policy, tokenizer = work.chat_model, AutoTokenizer.from_pretrained(work.chat_model)
-        rewards, settings = {"reward_funcs": workloads.correct_sum}, {"beta": 0.0}
+        rewards, settings = {"reward_funcs": workloads.has_answer}, {"beta": 0.0}
     else:
         prompts = [tokenizer(row["prompt"])["input_ids"][-workloads.MAX_PROMPT_TOKENS :] for row in rows]
         policy, rows = workloads.POLICY, [{"prompt": prompt} for prompt in tokenizer.batch_decode(prompts)]
         rewards = {"reward_funcs": scalar_model(options.scorer), "reward_processing_classes": tokenizer}
         settings = {"beta": workloads.KL_COEF, "generation_kwargs": {"min_new_tokens": work.new_tokens}}
+    model, batch = None, work.batch
+    if work.prompts == "shapes":
+        model, tokenizer, rows = with_pictures(policy, rows, os.path.dirname(options.data))
+        # The tower's activations for a larger micro-batch would only cost TRL memory.
+        batch, settings = work.group, settings | {"gradient_accumulation_steps": work.batch // work.group}
     config = trl.GRPOConfig(
         **common,
-        per_device_train_batch_size=work.batch,
+        per_device_train_batch_size=batch,
         generation_batch_size=work.rollouts,
         num_generations=work.group,
         num_iterations=work.epochs,
@@ -132,7 +149,7 @@ def grpo_trainer(options, rows, tokenizer, common, stopwatch):
         **settings,
     )
     trainer = trl.GRPOTrainer(
-        language_model(policy),
+        model or language_model(policy),
         args=config,
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,

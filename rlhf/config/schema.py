@@ -58,6 +58,7 @@ class Model(Section):
     added_tokens: Texts = []
     trainable_layers: Natural | None = None
     frozen_layers: Natural | None = None
+    train_vision: Switch = False
     lora: Lora | None = None
     quantize: Literal["4bit"] | None = None
     random_init: Switch = False
@@ -68,6 +69,8 @@ class Model(Section):
             raise ValueError("`chat_template` names a file or a model; save the template in a .jinja file")
         if self.chat_template and self.chat_format not in ("auto", "template"):
             raise ValueError(f"`chat_format: {self.chat_format}` would not use `chat_template`; remove one")
+        if self.train_vision and self.lora and self.lora.export == "adapter":
+            raise ValueError("an adapter cannot hold the tower that `train_vision` trains; use `lora.export: merged`")
         if self.quantize and not self.lora:
             raise ValueError("4-bit weights cannot be trained, so `quantize` needs `lora`; add --model.lora.r 8")
         return self

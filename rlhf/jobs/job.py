@@ -290,7 +290,7 @@ class Job(ABC, Generic[E]):
                 self.description = self.given.in_memory.describe(settings)
             else:
                 self.description = describe(config.model_name, settings.tokenizer, settings.revision)
-            self.description.image_options = settings.image_options
+            self.description.see_as(settings)
             self._check_model(problems)
             self.engine_choice.check_model(self.description.config, self.trainer.allows_pipeline)
         if hasattr(self, "description"):
@@ -346,6 +346,9 @@ class Job(ABC, Generic[E]):
                 check_lora_targets(description, config.model, is_classifier)
             machine.check_quantization(config, description.config, self.engine_choice)
         model_checks.check_model(config, description, is_classifier, self.world.is_main, problems)
+        if config.model.train_vision:
+            has_images = self.has_images or (bool(description.processor) and self.trainer.samples and config.has_turns)
+            images.check_training(has_images, self.engine_choice.shards_weights or config.parallel.tensor > 1, problems)
         if self.has_images:
             images.check_settings(config, description, self.trainer.samples, problems)
 

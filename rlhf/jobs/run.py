@@ -21,7 +21,7 @@ from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
-from rlhf.jobs.preflight.images import check_plain_path
+from rlhf.jobs.preflight.images import check_plain_path, check_tower_is_frozen
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
 from rlhf.jobs.preflight.path_check import CPU_TOKENS, GPU_TOKENS, NEW_TOKENS, Probe, agree_on_paths, check_paths
@@ -125,7 +125,8 @@ def load(job: Job) -> Trainee:
         lazy = job.stays_on_disk(job.description)
         trainee = world.locally(lambda: Trainee(*options, may_downcast=not one_dtype, lazy=lazy))
         trainee.settle_precision(job.probe_texts(), world, measure=not job.checkpoint)
-        if (tower := job.description.tower) and not job.engine_choice.shards_weights:
+        # This tower stays as the run found it, and a reference reads it.
+        if (tower := job.description.tower) and not (job.engine_choice.shards_weights or job.config.model.train_vision):
             tower.adopt(trainee.model)
     return trainee
 
@@ -147,6 +148,8 @@ def assemble(job: Job, trainee: Trainee) -> Loop:
 
     def check(model: LanguageModel | ScalarModel) -> None:
         verdicts.update(check_paths(world.backend, _probe(job, trainee, model)))
+        if job.has_images and not config.model.train_vision:
+            check_tower_is_frozen(model.model)
         if job.has_images:
             check_plain_path(model, job.chat)
 

@@ -24,7 +24,8 @@ from rlhf.models.io.wrapper import wrapper_of
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers import quantization
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import layer_kinds, layer_stacks, text_body
+from rlhf.models.structure import layer_kinds, layer_stacks, text_body, vision_parts
+from rlhf.models.vision.training import TrainedTower
 from rlhf.models.weights import storage, tuning
 from rlhf.models.weights.offload import move_all_but_blocks
 from rlhf.models.weights.precision import FP32, Precision, choose, error_of, logprobs_reader
@@ -141,7 +142,12 @@ class Trainee:
                 adapter.data = adapter.data.to(self.precision.weight_dtype)  # peft used the frozen weight's dtype
         if self.config.memory.gradient_checkpointing:
             tuning.use_gradient_checkpointing(self.model)
-        self.before_use(wrapped := self._wrap(self.model, self.precision))
+        wrapped = self._wrap(self.model, self.precision)
+        if settings.train_vision:
+            for part in vision_parts(self.model):
+                tuning.checkpoint_layers(part)  # an image has many more patches than it gives tokens
+            self.model.tower = TrainedTower(self.model)
+        self.before_use(wrapped)
         return wrapped
 
     def fresh_copy(self) -> "Trainee":

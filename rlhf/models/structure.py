@@ -74,6 +74,12 @@ def non_text_parts(model: PreTrainedModel) -> list[nn.Module]:
     return [] if body is model.base_model else [part for part in model.base_model.children() if part is not body]
 
 
+def vision_parts(model: PreTrainedModel) -> list[nn.Module]:
+    """Returns the vision tower, and what projects its output for the text model."""
+    others = non_text_parts(model)
+    return [part for name, part in model.base_model.named_children() if part in others and "audio" not in name]
+
+
 def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
     """Returns the lists of transformer blocks: one list, or an encoder's and a decoder's."""
     stacks: dict[str, nn.ModuleList] = {}

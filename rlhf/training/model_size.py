@@ -24,6 +24,7 @@ from rlhf.models.structure import (
     output_width,
     text_body,
     text_config,
+    vision_parts,
 )
 from rlhf.models.weights.storage import downcasts_embeddings, has_simple_tables
 from rlhf.models.weights.tuning import add_lora, freeze
@@ -86,7 +87,12 @@ class Size:
     @classmethod
     def of(cls, config: PreTrainedConfig, settings: Model, has_head: bool = True) -> Self:
         text = text_config(config)
-        drops_wrapper = has_head and loads_without_wrapper(config) and type(text) in transformers.MODEL_MAPPING
+        drops_wrapper = (
+            has_head
+            and not settings.train_vision
+            and loads_without_wrapper(config)
+            and type(text) in transformers.MODEL_MAPPING
+        )
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(buildable(text if drops_wrapper else config))
         body, kinds = text_body(model), layer_kinds(config)
@@ -160,12 +166,13 @@ def _trainable(
             freeze(model.requires_grad_(False), settings, has_new_tokens=False)
             add_lora(model, settings.lora, settings)
         return model.num_parameters(only_trainable=True)
+    vision = sum(w.numel() for part in vision_parts(model) for w in part.parameters()) if settings.train_vision else 0
     if settings.lora:
         adapters = settings.lora.r * sum(sum(weight.shape) for weight in weights if weight.ndim == 2)
-        return adapters * (top or len(layers)) // len(layers)
+        return vision + adapters * (top or len(layers)) // len(layers)
     if top is None:
-        return text_body(model).num_parameters() + untied
-    return sum(weight.numel() for weight in weights) * top // len(layers) + head
+        return vision + text_body(model).num_parameters() + untied
+    return vision + sum(weight.numel() for weight in weights) * top // len(layers) + head
 
 
 def _stacked(module: nn.Module) -> list[nn.Parameter]:

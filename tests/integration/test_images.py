@@ -24,7 +24,7 @@ from rlhf.config.rewards.model import ModelReward
 from rlhf.config.schema import Memory
 from rlhf.errors import InputError
 from rlhf.models.io.descriptions import describe
-from rlhf.models.io.loading import load_classifier
+from rlhf.models.io.loading import load_classifier, load_language_model
 from rlhf.models.vision import tower
 from rlhf.rollout.observations import as_observation
 from rlhf.types import Prompt, Record
@@ -81,10 +81,15 @@ def test_each_method_trains_the_language_model_and_leaves_the_tower(train, pictu
     assert changed(vlm(kind), folder) in ({"language_model"}, {"text_model"})
 
 
+@pytest.mark.parametrize("train_vision", [False, True])
 @pytest.mark.parametrize("kind", [*vision.NAMED, *kit.long(*vision.OTHERS)])
-def test_a_step_of_sft_is_that_of_plain_transformers_and_the_export_loads_there(train, pictured, vlm, kind):
+def test_a_step_of_sft_is_that_of_plain_transformers_and_the_export_loads_there(
+    train, pictured, vlm, kind, train_vision
+):
     sgd = {"optimizer": {"name": "sgd", "lr": 0.1, "max_grad_norm": None, "weight_decay": 0, "warmup_steps": 0}}
-    settings = pictured(kind, "sft", count=6, train__batch_size=6, train__max_steps=1, **sgd)
+    settings = pictured(
+        kind, "sft", count=6, train__batch_size=6, train__max_steps=1, model__train_vision=train_vision, **sgd
+    )
     settings["datasets"][0] |= {"use": "train"}
     folder = train("sft", **settings).run_dir / "model"
 
@@ -100,7 +105,8 @@ def test_a_step_of_sft_is_that_of_plain_transformers_and_the_export_loads_there(
     (-torch.cat(logprobs).mean()).backward()
     exported, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    trained = {*theirs.get_decoder().parameters(), *theirs.lm_head.parameters()}
+    trained = {*(theirs if train_vision else theirs.get_decoder()).parameters(), *theirs.lm_head.parameters()}
+    trained = {weight for weight in trained if weight.grad is not None}
     for name, weight in theirs.named_parameters():
         gradient = (weight - exported.get_parameter(name)) / 0.1
         assert (gradient - (weight.grad if weight in trained else 0)).abs().max() < 1e-4, name
@@ -152,8 +158,36 @@ def test_the_tower_runs_once_for_an_image_in_an_iteration(train, pictured, encod
     assert all(len(counts) > 4 and set(counts.values()) == {1} for counts in rounds)
 
 
-def test_a_run_resumes_bit_for_bit_and_not_with_other_pictures(train, pictured):
-    settings = pictured("qwen3_5", **GRPO)
+@pytest.mark.parametrize("engine", ["zero2_offload", *kit.long("ddp")])
+def test_a_tower_trains_on_two_ranks_as_on_one(on_two_ranks, job, alone, pictured, engine):
+    sft = pictured("qwen3_vl", "sft", every=2, length=4, train__batch_size=2, model__train_vision=True)
+    rl = pictured("gemma3", rewards=[kit.reward("letters")], length=2, model__train_vision=True)
+    on_two_ranks(job("two", engine, "sft", **sft), job("two-rl", engine, **rl))
+    assert kit.largest_gap(alone("one", "sft", **sft), "two") < 1e-5
+    assert kit.largest_gap(alone("one-rl", **rl), "two-rl") < 1e-4
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_a_trained_tower_samples_as_it_is_now_and_the_reference_keeps_the_first(train, pictured, vlm, cli, lora):
+    """No layer of the language model trains, so all of the KL comes from the tower."""
+    only_the_tower = {
+        "model__train_vision": True,
+        "model__lora": lora,
+        "model__trainable_layers": 1 if lora == {} else 0,
+    }
+    one_step = {"rl__epochs": 1, "train__batch_size": 8, "optimizer__lr": 0.02, "train__export": "last"}
+    run = train(**pictured("qwen3_5", every=0, **GRPO | only_the_tower | one_step))
+    assert "visual" in changed(vlm("qwen3_5"), run.run_dir / "model")
+    assert run.metrics[-1]["policy/sampler_drift"] < 1e-4
+    assert abs(run.metrics[-1]["eval/kl"]) > 0.01
+    checkpoint = sorted((run.run_dir / "checkpoints").glob("0*"))[-1]
+    exported, stored = (load_language_model(describe(str(each))).tower for each in (run.run_dir, checkpoint))
+    assert torch.allclose(*(each.features(vision.image(0), torch.device("cpu")) for each in (exported, stored)))
+
+
+@pytest.mark.parametrize("train_vision", [False, *kit.long(True)])
+def test_a_run_resumes_bit_for_bit_and_not_with_other_pictures(train, pictured, train_vision):
+    settings = pictured("qwen3_5", model__train_vision=train_vision, **GRPO)
     whole = train(output="whole", **settings | {"rl__iterations": 3}).run_dir
     train(**settings | {"rl__iterations": 1})
     resumed = train(**settings | {"rl__iterations": 3, "train__resume": True}).run_dir
@@ -311,6 +345,7 @@ def test_the_processors_template_is_used_where_the_tokenizers_has_no_images(trai
     [
         ({"sampling__server": "http://127.0.0.1:9"}, "Only the built-in sampler takes images"),
         ({"model__image_options": {"max_pixel": 9}}, "Did you mean .*max_pixels"),
+        ({"model__train_vision": True, "datasets": ["builtin:additions"]}, "and data that has some"),
         ({"model__chat_format": "plain"}, "has no place for images"),
         ({"model__lora": {"export": "adapter"}}, "would load only on its text model"),
     ],

@@ -1,7 +1,8 @@
 """One iteration of RL. Start reading at `OnPolicy.run_round`."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from reward_models.contract import Score, TrainerState
@@ -28,6 +29,7 @@ from rlhf.config.schema import Config
 from rlhf.data.examples import Examples
 from rlhf.data.order import Seeds
 from rlhf.models.policy import Policy
+from rlhf.models.vision.tower import Tower
 from rlhf.rollout.collector import Collector, Pending, Request, Rollouts
 from rlhf.rollout.episode import by_group
 from rlhf.rollout.served.teacher import ServedTeacher
@@ -38,6 +40,7 @@ from rlhf.types import Evaluation, Json, Prompt
 class OnPolicy(Algorithm):
     model: Policy
     round_name = "iteration"
+    towers: Sequence[Tower] = ()  # the vision towers of all the run's models
 
     def __init__(
         self, config: Config, prompts: Examples[Prompt], collector: Collector, update: Update, evaluator: Evaluator
@@ -154,10 +157,13 @@ class OnPolicy(Algorithm):
             episodes = self.evaluator.sample(policy, seeds, self.state.weights_version, self._progress(self.state))
         return self.evaluator.read(episodes, self.state.weights_version, self.health)
 
-    def during_round(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def during_round(self) -> Iterator[None]:
         """Every response, epoch and model of an iteration reads an image's features, so they stay until it ends."""
-        tower = getattr(self.model.language_model.model, "tower", None)
-        return tower.keeping() if tower else nullcontext()
+        with ExitStack() as stack:
+            for tower in self.towers:
+                stack.enter_context(tower.keeping())
+            yield
 
     @property
     def samples_here(self) -> bool:

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from rlhf.config.schema import Config
 from rlhf.data.templates.chat import ChatFormat
@@ -14,7 +15,7 @@ from rlhf.models.io.descriptions import Description
 from rlhf.models.language_model import LanguageModel
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import buildable, loads_without_wrapper, non_text_parts
+from rlhf.models.structure import buildable, loads_without_wrapper, non_text_parts, vision_parts
 from rlhf.rollout.sampling import NO_IMAGES
 from rlhf.types import IMAGE_MARK, Image, Message, Record, Tokens
 
@@ -27,8 +28,8 @@ def check_settings(config: Config, description: Description, samples: bool, prob
     assert description.processor
     with problems.collect():
         description.processor.check()
-    if config.model.random_init:
-        problems.add("The data has images, and the vision tower stays frozen, so remove `model.random_init`.")
+    if config.model.random_init and not config.model.train_vision:
+        problems.add("With `model.random_init` the vision tower is random too. Set `model.train_vision: true`.")
     if (lora := config.model.lora) and lora.export == "adapter" and loads_without_wrapper(description.config):
         problems.add(
             f"An adapter for {description.name} would load only on its text model, which sees no images. Use "
@@ -41,6 +42,24 @@ def check_settings(config: Config, description: Description, samples: bool, prob
     if samples and config.has_teacher and config.distill.is_served:
         problems.add(
             "The data has images, which a teacher's server does not get. Give `distill.teacher` a local model."
+        )
+
+
+def check_training(has_images: bool, is_sharded: bool, problems: Problems) -> None:
+    if not has_images:
+        problems.add("`model.train_vision` needs a model that sees images, and data that has some. Remove it.")
+    if is_sharded:
+        problems.add(
+            "`model.train_vision` needs the entire tower on each rank. Launch with configs/zero2.yaml or "
+            "configs/ddp.yaml, and without `parallel` keys."
+        )
+
+
+def check_tower_is_frozen(model: PreTrainedModel) -> None:
+    if any(weight.requires_grad for part in vision_parts(model) for weight in part.parameters()):
+        raise InputError(
+            "`model.lora.modules_to_save` names a part of the vision tower, which is frozen. Remove it, or set "
+            "`model.train_vision: true`."
         )
 
 

@@ -19,7 +19,7 @@ from rlhf.models.language_model import LanguageModel, with_routes_of
 from rlhf.models.layers.linear import drop_compute_copies
 from rlhf.models.prediction import Distribution
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import layer_stacks
+from rlhf.models.structure import layer_stacks, text_body
 from rlhf.models.weights.precision import TOLERANCE, Precision
 from rlhf.rollout.divergence import truncated_kl
 from rlhf.rollout.local_sampler import LocalSampler
@@ -123,7 +123,7 @@ class Probe:
                     divergences = truncated_kl(prediction, other, distribution, [1e-4] * len(logprobs))
                 found.vectors["divergences"] = torch.cat(divergences).cpu()
         # The gradient of the lowest trained weights has passed through every layer above them.
-        in_blocks = [weight for stack in layer_stacks(self.model) for weight in stack.parameters()]
+        in_blocks = [weight for stack in layer_stacks(text_body(self.model.model)) for weight in stack.parameters()]
         weights = [weight for weight in in_blocks if weight.requires_grad][:_GRADIENTS]
         if weights and loss.requires_grad:
             gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)

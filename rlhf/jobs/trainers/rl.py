@@ -38,9 +38,9 @@ from rlhf.models.io.checkpoint import rewards_digest
 from rlhf.models.io.descriptions import describe
 from rlhf.models.policy import Policy
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import output_width
+from rlhf.models.structure import non_text_parts, output_width
 from rlhf.models.value_head import ValueHead
-from rlhf.models.vision.tower import share_tower
+from rlhf.models.vision.tower import Tower, share_tower
 from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
@@ -273,9 +273,6 @@ class RLJob(Job[Prompt]):
         config, memory = self.config, self.config.memory
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
         policy = Policy(trainee.trainable(), self._critic(trainee.precision))
-        for scalar in (policy.critic, *(scorer.frozen.model for scorer in self.reward_set.classifiers)):
-            if self.has_images and isinstance(scalar, ScalarModel):
-                share_tower(scalar.model, trainee.model)
         policy = policy if trainee.lazy else policy.to(self.world.device)
         executors: dict[str, BackgroundExecutor] = {}
         if config.rl.staleness:
@@ -304,7 +301,19 @@ class RLJob(Job[Prompt]):
         elif self.teacher:
             collector.teacher = self.teacher.load(trainee, self.world, self.stays_on_disk)
         update = Update(config, policy, sampler.distribution, self.world, trainee.precision.name, self.pretraining)
-        return OnPolicy(config, self.train, collector, update, self._evaluator(collector))
+        algorithm = OnPolicy(config, self.train, collector, update, self._evaluator(collector))
+        algorithm.towers = self._towers(policy, [reference, collector.teacher])
+        return algorithm
+
+    def _towers(self, policy: Policy, frozen: list[object]) -> list[Tower]:
+        """Returns the distinct vision towers, after the critic and the reward models have shared what they can."""
+        scalars = [policy.critic, *(scorer.frozen.model for scorer in self.reward_set.classifiers)]
+        for scalar in scalars if self.has_images else ():
+            if isinstance(scalar, ScalarModel):
+                share_tower(scalar.model, self.description.tower)
+        wrappers = [policy.language_model, *scalars, *(getattr(each, "model", None) for each in frozen)]
+        found = (getattr(getattr(wrapper, "model", None), "tower", None) for wrapper in wrappers)
+        return list(dict.fromkeys(filter(None, found)))
 
     def _evaluator(self, collector: Collector) -> Evaluator:
         config, available, size = self.config, self.evaluated, self.eval_size
@@ -341,9 +350,10 @@ class RLJob(Job[Prompt]):
             return ShardedReference(trainee.stored_copy(), trainee.precision.weight_dtype, self.world, offload)
         # Frozen weights are shared, unless the reference is offloaded or the engine is about to shard them.
         share = not offload and not self.engine_choice.shards_weights
-        return LocalReference(
-            trainee.frozen_copy(share, torch.device("cpu") if offload else None), self.world.device, offload
-        )
+        model = trainee.frozen_copy(share, torch.device("cpu") if offload else None)
+        if self.config.model.train_vision and self.description.tower and not offload:
+            self.description.tower.adopt(model.model)
+        return LocalReference(model, self.world.device, offload)
 
     def _check_critic(self, name: str) -> None:
         self.critic = describe(name)
@@ -369,6 +379,8 @@ class RLJob(Job[Prompt]):
             critic = self._value_head()
         else:
             model = loading.load_classifier(self.critic, precision.weight_dtype)
+            for part in non_text_parts(model):
+                part.requires_grad_(False)
             if self.config.memory.gradient_checkpointing:
                 tuning.use_gradient_checkpointing(model)
             critic = loading.as_scalar_model(model, precision)

@@ -83,7 +83,7 @@ class TeacherSource:
         model = loading.load_language_model(self.description, "auto" if lazy else precision.weight_dtype)
         model.requires_grad_(False)
         if self.has_images:
-            share_tower(model, trainee.model)
+            share_tower(model, trainee.description.tower)
         wrapped = loading.as_language_model(model if lazy else trainee.store(model), precision)
         if lazy:
             return ShardedReference(wrapped, precision.weight_dtype, world, offload)

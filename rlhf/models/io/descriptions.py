@@ -74,7 +74,8 @@ class Description:
     in_memory: LoadedWeights | None = None
     trained: "Trained[Description] | None" = None  # if `name` is a checkpoint
     adapter_rows: int | None = None  # the row count of the embeddings that an adapter holds or adapts
-    image_options: Mapping[str, Any] = field(default_factory=dict)  # set them before the first use of `processor`
+    image_options: Mapping[str, Any] = field(default_factory=dict)
+    trains_vision: bool = False  # this run or a checkpoint's does, so the tower must load with the text model
     tower: Tower | None = None  # all the copies of a vision model share one, which the first of them creates
 
     @property
@@ -103,7 +104,14 @@ class Description:
 
     def loader(self, scores: bool) -> str:
         """Returns the name of the transformers Auto class that loads the trained model."""
-        return "AutoModelForSequenceClassification" if scores else language_model_loader(self.config)
+        if scores:
+            return "AutoModelForSequenceClassification"
+        return "AutoModelForImageTextToText" if self.trains_vision else language_model_loader(self.config)
+
+    def see_as(self, settings: Model) -> None:
+        """Takes the settings about images. Call this before the first use of `processor`."""
+        self.image_options = settings.image_options
+        self.trains_vision |= settings.train_vision and has_vision(self.config)
 
     @cached_property
     def processor(self) -> ImageProcessor | None:
@@ -247,7 +255,8 @@ def as_trained(checkpoint: Checkpoint, config: Config) -> Trained[Description]:
             f"The checkpoint {checkpoint.path} needs the model that it was trained from. If that has moved, use "
             f"`rlhf export --base`. {error}"
         ) from None
-    trained, start.image_options = Trained(checkpoint, config, start), settings.image_options
+    start.see_as(settings)
+    trained = Trained(checkpoint, config, start)
     with refusing_damaged(checkpoint.path):
         checkpoint.verify()
     template = ChatTemplate(*stored) if (stored := checkpoint.state.get("chat_template")) else None
@@ -269,7 +278,8 @@ def _as_exported(trained: Trained[Description], tokenizer_name: str | None) -> D
     tokenizer = load_tokenizer(tokenizer_name, config) if tokenizer_name else copy.deepcopy(trained.start.tokenizer)
     if not tokenizer_name:
         set_template_defaults(tokenizer, trained.config.model, trained.prompting.system)
-    return Description(name, name, config, tokenizer, min(len(tokenizer), text.vocab_size), trained=trained)
+    known, trains_vision = min(len(tokenizer), text.vocab_size), trained.start.trains_vision
+    return Description(name, name, config, tokenizer, known, trained=trained, trains_vision=trains_vision)
 
 
 def load_tokenizer(

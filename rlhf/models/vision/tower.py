@@ -66,6 +66,7 @@ class Tower:
                 self._is_keeping = False
                 self._trim()
 
+    @torch.no_grad()
     def spread(self, images: Sequence[Image], world: World) -> None:
         """Splits an iteration's images across the ranks, which then exchange the features. All must call this."""
         distinct = list(dict.fromkeys(images)) if self._is_keeping and world.size > 1 else []
@@ -106,10 +107,9 @@ class Tower:
             excess -= self._cache.popitem(last=False)[1].nbytes
 
 
-def share_tower(model: PreTrainedModel, policy: PreTrainedModel) -> None:
-    """Gives `model` the policy's tower if its own is the same, so that an image is encoded once for both."""
-    own, theirs = getattr(model, "tower", None), getattr(policy, "tower", None)
-    if own and theirs and own._is_same_as(theirs):
+def share_tower(model: PreTrainedModel, theirs: Tower | None) -> None:
+    """Gives `model` the starting policy's tower if its own is the same, so that an image is encoded once for both."""
+    if (own := getattr(model, "tower", None)) and theirs and own._is_same_as(theirs):
         model.tower = theirs
 
 

@@ -17,7 +17,7 @@ from rlhf.config.schema import Model
 from rlhf.errors import InputError, brief
 from rlhf.models.families import family_of
 from rlhf.models.layers.quantization import import_peft, showing_shapes
-from rlhf.models.structure import layer_stacks, non_text_parts, read_directly, text_body, text_config
+from rlhf.models.structure import layer_stacks, non_text_parts, read_directly, text_body, text_config, vision_parts
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -42,6 +42,8 @@ def freeze(model: PreTrainedModel, settings: Model, has_new_tokens: bool) -> Non
         final_norms = [child for child in children[children.index(stack) :] if "Norm" in type(child).__name__]
         for module in [*stack[len(stack) - top :], *final_norms]:
             module.requires_grad_(True)
+    for part in vision_parts(model) if settings.train_vision else ():
+        part.requires_grad_(True)
     if has_new_tokens:
         for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
             module.requires_grad_(True)
@@ -152,7 +154,11 @@ def merge_adapters(wrapper: "PeftModel") -> PreTrainedModel:
 
 def use_gradient_checkpointing(model: nn.Module) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on as well."""
-    for layer in (layer for stack in layer_stacks(text_body(model)) for layer in stack):
+    checkpoint_layers(text_body(model))
+
+
+def checkpoint_layers(part: nn.Module) -> None:
+    for layer in (layer for stack in layer_stacks(part) for layer in stack):
         layer.forward = functools.partial(_checkpointed, layer)
 
 

@@ -31,7 +31,13 @@ _RL = ("rl.algorithm", "rl.critic", "sampling.temperature", "train.best_by")
 _SUPERVISED = ("train.batch_size", "train.max_tokens", "distill.teacher")
 _BEFORE_THEY_WERE_STORED: dict[str, Any] = {
     **dict.fromkeys(["model.quantize", "train.best_by", "the teacher", CHAT_TEMPLATE]),
-    **{"model.template_options": {}, "model.image_options": {}, "dpo.loss": "sigmoid", _OTHER_LORA: {}},
+    **{
+        "model.template_options": {},
+        "model.image_options": {},
+        "model.train_vision": False,
+        "dpo.loss": "sigmoid",
+        _OTHER_LORA: {},
+    },
 }
 
 
@@ -49,7 +55,7 @@ def identity(config: Config, trainer: str) -> dict[str, Any]:
         rewards |= {f"{name} (whether lower is better)": reward.weight < 0} if reward.use == "eval" else {}
     teacher = "a server" if config.distill.is_served else values["distill"]["teacher"]  # a server may move
     rewards["the teacher"] = teacher if config.has_teacher else None
-    settings["model.image_options"] = values["model"]["image_options"]
+    settings |= {f"model.{key}": values["model"][key] for key in ("image_options", "train_vision")}
     settings[_OTHER_LORA] = config.model.lora.other_settings if config.model.lora else {}
     settings |= {"dpo.loss": config.dpo.loss} if "dpo" in TRAINERS[trainer].settings else {}
     return {"trainer": trainer, **settings, **(rewards if TRAINERS[trainer].samples else {})}

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from rlhf.algorithms.base import Loss, Term
 from rlhf.config.schema import Config
 from rlhf.data.batching import micro_batches
 from rlhf.models.layers.linear import drop_compute_copies, refresh_compute_copies
+from rlhf.models.vision.training import TrainedTower, trained_towers
 from rlhf.models.weights.gathered import GatheredCopy
 from rlhf.training.optimizers import moment_names
 from rlhf.types import Metrics
@@ -151,6 +153,7 @@ class Engine(ABC):
                 self._set(parameter, kind, read(kind, name, self.shapes[name]))
         self._load_scaler(state.get("scaler"))
         drop_compute_copies(self.model)
+        self._forget_image_features()
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "scaler": self._scaler_state()}
@@ -180,7 +183,16 @@ class Engine(ABC):
         """Returns the kinds of tensor to save, or to load with `state`."""
         return [WEIGHT, *(moment_names(self.settings) if self.updates else [])]
 
+    def _forget_image_features(self) -> None:
+        for tower in self._trained_towers:
+            tower.forget()
+
+    @cached_property
+    def _trained_towers(self) -> list[TrainedTower]:
+        return trained_towers(self.model)
+
     def _renew_compute_copies(self) -> None:
+        self._forget_image_features()
         if self.world.backend.is_launch_bound and not self.shards_weights:
             refresh_compute_copies(self.model)
         else:

@@ -94,10 +94,11 @@ def test_a_folder_whose_names_leave_a_doubt_is_refused():
         read("set")
 
 
-def test_a_record_with_an_image_is_left_out_and_one_with_a_containers_name_is_not():
+def test_a_video_is_left_out_and_a_containers_name_is_no_image():
     media = [{"images": ["a.png"]}, {"image": "a.JPG"}, {"image": {"bytes": "x", "path": None}}, {"videos": ["v"]}]
     records, tally = read([{"prompt": "q"} | each for each in (*media, {"images": []}, {"image": "python:3.11"})])
-    assert (len(records), tally.dropped) == (2, {"images or other media": 4})
+    assert [len(record.images) for record in records] == [1, 1, 1, 0, 0]
+    assert tally.dropped == {"audio or video": 1}
 
 
 def test_a_flat_tool_schema_is_nested():

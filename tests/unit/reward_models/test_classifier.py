@@ -55,6 +55,6 @@ def test_a_reward_model_reads_every_call_and_result(template, caplog):
         {"role": "assistant", "content": "Done."},
     ]
     render = Renderer(templates.tokenizer(template), ModelReward(model="any"), None)
-    ids, _ = render(replace(SAMPLES[0], turns=Turns(messages)))
+    ids = render(replace(SAMPLES[0], turns=Turns(messages))).ids
     assert re.search(r"(?s)film.*lookup.*colour.*violet.*Done", render.chat.decode(ids.tolist()))
     assert ("as a line of text" in caplog.text) == (template != "plain turns")

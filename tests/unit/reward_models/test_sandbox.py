@@ -282,7 +282,7 @@ def test_waiting_for_a_free_sandbox_is_not_a_tools_timeout():
         return await answer(slow, {"run_python": run_python}, Caller(1.2, asyncio.Semaphore(64)))
 
     count = 5 * bubblewrap.CONCURRENCY
-    assert run_to_end(gathered([call() for _ in range(count)])) == [("1", None)] * count
+    assert run_to_end(gathered([call() for _ in range(count)])) == [({"content": "1"}, None)] * count
 
 
 def test_the_tool_reports_output_errors_and_limits():

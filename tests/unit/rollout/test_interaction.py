@@ -178,7 +178,7 @@ def test_an_episodes_plain_methods_share_one_thread_and_it_is_closed():
         ({"step": lambda self, reply: ("a", float("nan"), True)}, "give a finite number"),
         ({"step": lambda self, reply: (None, 0, False)}, "no observation"),
         ({"step": lambda self, reply: exit(3)}, "SystemExit"),
-        ({"reset": lambda self: 3}, "return text or None"),
+        ({"reset": lambda self: 3}, "return text, an image or None"),
     ],
 )
 def test_a_faulty_environment_ends_the_run_by_name(methods, message):

@@ -102,7 +102,7 @@ def test_rows_pause_while_the_cache_is_full_and_draw_the_same_tokens(tiny, monke
     with simulated_gpu() as gpu:
         model, add = kit.load(tiny("llama")).to(gpu), packed_model.CachedDecoder.add
         monkeypatch.setattr(CudaBackend, "free_memory", lambda _: 400 * model.bytes_per_token(True))
-        monkeypatch.setattr(packed_model.CachedDecoder, "add", lambda self, new: add(self, new) or held.extend(new))
+        monkeypatch.setattr(packed_model.CachedDecoder, "add", lambda self, new, _: add(self, new) or held.extend(new))
         monkeypatch.setattr(paged_cache.PagedCache, "finish", lambda cache: held.append(cache.capacity))
         responses = sample(model, prompts, max_new_tokens=60)
     assert_same(responses, expected)
