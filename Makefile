@@ -86,7 +86,7 @@ gpu-check: install
 .venv-trl-ppo/installed .venv-trl/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch
-	$(@D)/bin/python -m pip install --quiet $(TRL) peft
+	$(@D)/bin/python -m pip install --quiet $(TRL) peft pillow
 	touch $@
 
 bench: install .venv-trl-ppo/installed .venv-trl/installed

@@ -72,13 +72,12 @@ class Renderer:
         self.limit, self.may_cut = min(spec.max_tokens or 2**31, context or 2**31), bool(spec.max_tokens)
         self.has_segments = spec.input == "pair" and "token_type_ids" in tokenizer.model_input_names
         self.uses_template = self.chat.templated and spec.input == "sample"
-        self.sees_images = bool(processor) and self.uses_template
         self._has_cut = self._has_dropped_images = False
 
     def __call__(self, sample: Sample) -> Rendered:
         """Truncation keeps part of the prompt and the start of the response."""
         images: Images = ()
-        if self.input != "output" and not (self.sees_images or self._has_dropped_images) and sample.images:
+        if self.input != "output" and sample.images and not (self._has_dropped_images or self.sees_images):
             self._has_dropped_images = True
             name = self.chat.tokenizer.name_or_path
             log.warning("The reward model %s reads only text, so it scores responses without their images.", name)
@@ -105,10 +104,18 @@ class Renderer:
 
     def _conversation(self, sample: Sample) -> Record:
         """Drops the record's template options, which are meant for the policy's template."""
-        messages = sample.messages if self.sees_images else list(map(without_images, sample.messages))
+        messages = sample.messages if sample.images and self.sees_images else list(map(without_images, sample.messages))
         record = replace(sample.prompt.record, messages=messages, replies=[], options={})
         uses_tools = any(message["role"] == "tool" or "tool_calls" in message for message in record.messages)
         return _with_tools_as_text(record) if uses_tools and not self._renders_tools else record
+
+    @cached_property
+    def sees_images(self) -> bool:
+        """A reward model on a multimodal base may have been made for text, with no processor or a template for that."""
+        with suppress(InputError):
+            processor = self.chat.processor if self.uses_template else None
+            return bool(processor and self.chat.template.shows_images(processor.placeholder))
+        return False
 
     @cached_property
     def _renders_tools(self) -> bool:

@@ -48,8 +48,10 @@ def from_picture(picture: "Picture") -> Image:
     try:
         _check_size(picture, "an image")
         _upright_rgb(picture).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    except (InputError, OSError, ValueError) as error:
+    except InputError as error:
         return faulty(str(error).rstrip("."))
+    except (OSError, ValueError, SystemError) as error:
+        return faulty(f"an image of {picture.width} x {picture.height} cannot be used ({brief(error)})")
     return from_bytes(buffer.getvalue())
 
 

@@ -14,7 +14,6 @@ from rlhf.data.encoding import Encoder
 from rlhf.errors import InputError
 from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.preflight.defaults import Defaults, reward_readers
-from rlhf.jobs.preflight.images import check_plain_path
 from rlhf.jobs.preflight.sizes import fastest_memory
 from rlhf.models.io.descriptions import chat_template_of, describe
 from rlhf.models.io.frozen_precision import frozen_options, probe_texts, stored_dtype
@@ -88,11 +87,6 @@ class InferenceModel:
         self.model = as_language_model(model, precision)
         if tower := self.description.tower:
             tower.adopt(model)
-            if self.has_images:
-                self.check_images()
-
-    def check_images(self) -> None:
-        check_plain_path(self.model, self.chat)
 
     def roll_out(self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator]) -> list[Transcript]:
         """Samples one episode for each prompt, with the config's tools, environment or agent."""

@@ -33,7 +33,6 @@ from rlhf.models.io.descriptions import Description, chat_template_of, describe
 from rlhf.models.io.loading import check_family, check_lora_targets
 from rlhf.models.layers.layout import can_pack
 from rlhf.models.structure import loads_without_wrapper
-from rlhf.models.vision.tower import CACHE_BYTES
 from rlhf.models.weights.precision import Precision
 from rlhf.training import costs
 from rlhf.training.checkpoints import resume
@@ -122,7 +121,8 @@ class Job(ABC, Generic[E]):
     @property
     def has_images(self) -> bool:
         """Whether the data has images, and the model sees them."""
-        return self.corpus.has_images and bool(self.description.processor)
+        corpora = filter(None, [self.corpus, self.data.pretraining])
+        return any(each.has_images for each in corpora) and bool(self.description.processor)
 
     @abstractmethod
     def build(self, trainee: Trainee) -> Algorithm:
@@ -185,9 +185,11 @@ class Job(ABC, Generic[E]):
 
     def with_vision(self, estimate: costs.Estimate, setup: costs.Setup) -> costs.Estimate:
         if self.has_images:
-            estimate.host["image features"] = CACHE_BYTES
+            itemsize = setup.precision.weight_dtype.itemsize
+            inputs = self.config, self.description, self.train, self.trainer.samples
+            estimate.host["image features"] = images.feature_bytes(*inputs, itemsize)
             if self.engine_choice.shards_weights or loads_without_wrapper(self.description.config):
-                estimate.resident["vision tower"] = self._tower_parameters * setup.precision.weight_dtype.itemsize
+                estimate.resident["vision tower"] = self._tower_parameters * itemsize
         return estimate
 
     @cached_property

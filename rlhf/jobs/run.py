@@ -21,11 +21,12 @@ from rlhf.jobs.history import History
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.distillation import resolve_distillation
 from rlhf.jobs.preflight.early_checks import Given, RunData, data_sources
-from rlhf.jobs.preflight.images import check_plain_path, check_tower_is_frozen
+from rlhf.jobs.preflight.images import check_tower_is_frozen
 from rlhf.jobs.preflight.machine import check_nothing_is_lost
 from rlhf.jobs.preflight.own_runs import mark_own_run
 from rlhf.jobs.preflight.path_check import CPU_TOKENS, GPU_TOKENS, NEW_TOKENS, Probe, agree_on_paths, check_paths
 from rlhf.jobs.trainee import Trainee
+from rlhf.models.image_check import check_plain_path
 from rlhf.models.io.prompting import Prompting
 from rlhf.models.io.trained import model_prefix
 from rlhf.models.language_model import LanguageModel

@@ -150,6 +150,9 @@ class Collector:
         segments = [segment for transcript, _ in scored for segment in transcript.segments]
         answers = [self._answer(policy, transcript) for transcript, _ in scored]
         repeated = [answer for (each, _), answer in zip(scored, answers, strict=True) for _ in each.segments]
+        is_served = any(model and not _if_local(model) for model in (self.reference, self.teacher))
+        if is_served and any(self.world.gather(any(segment.tokens.images for segment in segments))):
+            raise BadSettings.everywhere("An episode has an image, which a served reference or teacher does not get.")
         for segment in segments if self.replays_routing else ():
             segment.tokens = replace(segment.tokens, routes=segment.routes())
         with _timed(batch.seconds, "reference"):
@@ -271,12 +274,6 @@ class Collector:
         penalty = kl = teacher_kl = reference_logprobs = zeros = torch.zeros_like(logprobs)
         values = zeros if hidden is None else policy.values(batch, hidden, answers)
 
-        if any(model and not _if_local(model) for model in (self.reference, self.teacher)) and any(
-            t.images for t in batch
-        ):
-            raise BadSettings(
-                "An episode has an image, which a served reference or teacher does not get. Use a local one."
-            )
         unrouted = [replace(tokens, routes=None) for tokens in batch]  # the other models route themselves
         if self.teacher and not isinstance(self.teacher, ServedTeacher):
             teacher = self.teacher.predict(unrouted)

@@ -114,7 +114,7 @@ class Environment:
             last["content"], text = (with_only_real_marks(each) for each in (last, added))
             last["images"] = images
         last["content"] += text if is_separated else "\n\n" + text
-        return replace(record, messages=messages, plain=record.plain and not images)
+        return replace(record, messages=messages)
 
     async def step(self, reply: str) -> tuple[Message, float | None, bool]:
         result = await self._call("step", partial(self.instance.step, reply))

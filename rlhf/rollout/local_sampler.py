@@ -22,6 +22,10 @@ CACHE_SHARE = 0.8  # of the free memory. The rest is for prefilling, the logits 
 class LocalSampler(Sampler):
     sees_images = True
 
+    def __init_subclass__(cls) -> None:
+        if "generate" in vars(cls) and "sees_images" not in vars(cls):  # images would bypass its own code
+            cls.sees_images = False
+
     def __init__(self, chat: ChatFormat, end_ids: tuple[int, ...], settings: Sampling, rows: int) -> None:
         super().__init__(chat, end_ids, settings, rows)
         self.sync_interval, self._cache_share = backend_for().sync_interval, CACHE_SHARE
@@ -34,12 +38,9 @@ class LocalSampler(Sampler):
     def respond(
         self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], poll: Callable[[], None]
     ) -> list[Response]:
-        ids, images = [prompt.ids for prompt in prompts], [prompt.images for prompt in prompts]
-        return (
-            self.sample(self.model, ids, generators, poll, images)
-            if any(images)
-            else self.generate(ids, generators, poll)
-        )
+        if not (self.sees_images and any(images := [prompt.images for prompt in prompts])):
+            return super().respond(prompts, generators, poll)
+        return self.sample(self.model, [prompt.ids for prompt in prompts], generators, poll, images)
 
     def converse(self, dialogues: Sequence[Dialogue], waiting: Waiting, poll: Callable[[], None]) -> None:
         longest = max(

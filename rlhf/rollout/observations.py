@@ -1,9 +1,10 @@
 """Turns what a tool or an environment returns into the text and the images of a message."""
 
 import json
+from contextlib import suppress
 
 from rlhf import images
-from rlhf.data.parsing.images import as_image, is_image_part
+from rlhf.data.parsing.images import as_image, is_only_an_image
 from rlhf.data.readers.rows import Row
 from rlhf.types import IMAGE_MARK, Image, Message, with_only_real_marks
 
@@ -37,12 +38,14 @@ def as_observation(result: object) -> Message:
 
 
 def has_images(result: object) -> bool:
-    return any(map(_image_in, result if isinstance(result, list | tuple) else [result]))
+    with suppress(ValueError, RecursionError):
+        return "images" in as_observation(result)
+    return False
 
 
 def _image_in(value: object) -> Image | None:
     if isinstance(value, Image) or images.is_picture(value):
         return as_image(value, _NO_FILES)
     # A part that only points at an image, as a search result may, stays text.
-    image = as_image(value, _NO_FILES) if is_image_part(value) else None
+    image = as_image(value, _NO_FILES) if is_only_an_image(value) else None
     return image if image and not image.fault else None

@@ -94,6 +94,8 @@ class RunningEpisode:
             record.ending = record.ending or "max_turns"
             return False
         for message in self._observations:
+            if message["role"] == "tool" and "images" in message:
+                self._check_images(message)
             shortened = between.shortened_content(message, self.settings.max_observation_tokens)
             record.events["cut"] += shortened.count("were cut]") > message["content"].count("were cut]")
             message["content"] = shortened
@@ -135,6 +137,16 @@ class RunningEpisode:
             self.turn.ending != "length" and self.record.ending != "max_episode_tokens" and not self._is_unanswered
         )
         return Transcript(self.turns, Sample(self.prompt, self.turn.text, ids, finished, turns=self.record))
+
+    def _check_images(self, result: Message) -> None:
+        """A tool's unusable image is a failed call, since the policy may have asked for it, as for an empty crop."""
+        try:
+            self.rules.between.chat.expansions(Record([result], where="Error"))
+        except BadImage as cause:
+            result["content"], _ = str(cause), result.pop("images")
+            self.record.events["errors"] += 1
+        except LeftOut:  # the model reads only text, which `advance` reports
+            return
 
     def _extract_calls(self, turn: Response, reply: Message) -> tuple[list[Function], str | None]:
         """Returns the turn's tool calls, or a parse error. Moves them from the text of `reply` to its `tool_calls`."""

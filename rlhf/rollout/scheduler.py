@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlhf.models.forward.packed_model import CachedDecoder, Past, Routes
+from rlhf.models.image_check import check_plain_path
 from rlhf.models.language_model import LanguageModel
 from rlhf.rollout.bursts import NO_BURST, Burst
 from rlhf.rollout.draws import Choice, noise_size
@@ -134,6 +135,8 @@ class Scheduler:
             self.decoder.cache.make_room(max(len(row.turn.prompt) + row.turn.limit for row in rows))
             pasts, images = [row.past for row in resumed if row.past], [row.turn.images for row in resumed]
             self.decoder.resume([row.turn.prompt for row in resumed], pasts, images)
+        if any(row.turn.images for row in new):  # the first image may come from a tool
+            check_plain_path(self.model, self.sampler.stops.chat)
         if new:
             self.decoder.add([[*row.turn.prompt, *row.turn.ids] for row in new], [row.turn.images for row in new])
         for row in resumed:

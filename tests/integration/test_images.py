@@ -22,7 +22,8 @@ from reward_models.classifier import ClassifierScorer
 from reward_models.contract import Sample
 from rlhf.config.rewards.model import ModelReward
 from rlhf.config.schema import Memory
-from rlhf.errors import InputError
+from rlhf.data.templates.tool_calls import Parsed
+from rlhf.errors import InputError, ToolkitError
 from rlhf.models.io.descriptions import describe
 from rlhf.models.io.loading import load_classifier, load_language_model
 from rlhf.models.vision import tower
@@ -253,20 +254,38 @@ def test_an_episodes_images_are_sampled_and_trained_alike(train, pictured, kind,
         assert len(row["messages"][2]["images"]) == row["messages"][2]["content"].count("<image>") == 1
 
 
-def test_a_tool_hands_an_image_to_a_model_whose_data_is_text(recipe, vlm, monkeypatch, encoded):
-    from rlhf.data.templates.tool_calls import Parsed
-
-    def zoom():
-        """Looks closer."""
-        return ["Closer: ", vision.picture(7)]
-
+@pytest.fixture
+def always_zooms(monkeypatch):
+    """A random model writes no calls, so each of its short turns is read as one."""
     calls = Parsed("", [{"name": "zoom", "arguments": {}}])
     monkeypatch.setattr("rlhf.rollout.interaction.call_parser", lambda *_: lambda *_: calls)
     monkeypatch.setattr(
         "rlhf.rollout.stops.StopRules.ending", lambda self, prompt, ids: "eos" if len(ids) > 2 else None
     )
-    limits = {"sampling__max_prompt_tokens": 300, "sampling__max_turns": 2}
-    run = rlhf.train(recipe(model__name=vlm("qwen3_5"), optimizer__lr=0, **limits), tools=[zoom])
+
+
+def train_with_zoom(recipe, model, result):
+    def zoom():
+        """Looks closer."""
+        return result
+
+    limits = {"sampling__max_prompt_tokens": 300, "sampling__max_turns": 2, "rl__iterations": 1}
+    return rlhf.train(recipe(model__name=model, optimizer__lr=0, **limits), tools=[zoom])
+
+
+def test_a_tools_unusable_image_is_a_failed_call(recipe, vlm, always_zooms):
+    run = train_with_zoom(recipe, vlm("qwen3_vl"), vision.picture(7, (900, 2)))
+    result = kit.read_lines(run.run_dir / "rollouts.jsonl")[0]["messages"][2]
+    assert result["content"].startswith("Error: the processor refuses an image of 900 x 2")
+
+
+def test_an_agent_that_keeps_the_images_back_has_failed(train, pictured):
+    with pytest.raises(ToolkitError, match="sent none of its record's images"):
+        train(**pictured(every=0, rewards=[], agent=f"{PICTURES}:asks_blindly"))
+
+
+def test_a_tool_hands_an_image_to_a_model_whose_data_is_text(recipe, vlm, always_zooms, encoded):
+    run = train_with_zoom(recipe, vlm("qwen3_5"), ["Closer: ", vision.picture(7)])
     assert list(encoded.values()) == [1]
     assert run.metrics[-1]["policy/sampler_drift"] < 1e-4
     result = kit.read_lines(run.run_dir / "rollouts.jsonl")[0]["messages"][2]
@@ -277,6 +296,8 @@ def test_a_tools_data_about_an_image_stays_text(tmp_path):
     vision.picture(0).save(path := tmp_path / "private.png")
     for found in ([{"type": "image", "url": "https://example.invalid/a.png"}], {"type": "image", "path": str(path)}):
         assert as_observation(found) == {"content": json.dumps(found)}
+    shown = as_observation({"image": vision.picture(0), "goal": "Save"})
+    assert shown == {"content": '{"image": <image>, "goal": "Save"}', "images": [vision.image(0)]}
 
 
 def test_a_judge_is_shown_the_images_unless_it_has_a_reference(train, pictured):
@@ -288,6 +309,11 @@ def test_a_judge_is_shown_the_images_unless_it_has_a_reference(train, pictured):
 
     assert shown() == {True}
     assert shown(images=False) == {False}
+
+
+def test_a_reward_model_that_reads_only_text_is_said_to(train, pictured, tiny, caplog):
+    train(**pictured(rewards=[{"model": tiny(labels=1)}], sampling__max_prompt_tokens=100, rl__iterations=1))
+    assert caplog.text.count("scores responses without their images") == 1
 
 
 def test_the_commands_take_images(cli, train, pictured, monkeypatch, vlm, charts):
@@ -355,10 +381,14 @@ def test_what_cannot_work_is_refused_before_any_weights_load(train, pictured, no
         train(**pictured("qwen3_5", **settings))
 
 
-def test_a_plain_family_that_places_images_otherwise_is_refused(train, pictured, monkeypatch):
+def test_a_plain_family_that_places_images_otherwise_is_refused(
+    train, pictured, monkeypatch, recipe, vlm, always_zooms
+):
     monkeypatch.setattr("rlhf.models.vision.rows.has_grid_positions", lambda config: False)
     with pytest.raises(InputError, match=r"glm4v cannot be trained on images here \(its states differ"):
         train(**pictured("glm4v"))
+    with pytest.raises(InputError, match="glm4v cannot be trained on images here"):
+        train_with_zoom(recipe, vlm("glm4v"), vision.picture(7))
 
 
 def test_a_text_run_needs_no_image_library_even_on_a_vision_model(config_file, vlm):

@@ -1,15 +1,17 @@
 """Finds a record's images, in its messages' typed parts or in a column, and matches them to its marks."""
 
 import base64
+import functools
 import os
 import re
+import zipfile
 from pathlib import Path
 from urllib.parse import unquote
 
 from rlhf import images
 from rlhf.data.readers.cells import Fields, is_empty, parsed
-from rlhf.data.readers.rows import Row
-from rlhf.errors import excerpt
+from rlhf.data.readers.rows import MAX_BYTES, Row
+from rlhf.errors import brief, excerpt
 from rlhf.types import IMAGE_MARK, Image, Json, Message, Record, as_turns, images_of
 
 _COLUMNS = ("images", "image")
@@ -42,8 +44,16 @@ def is_image_part(part: Json) -> bool:
 
 
 def is_only_an_image(part: Json) -> bool:
-    """A tool's data may describe an image, as a search result does. It then has other keys too."""
-    return is_image_part(part) and {key for key in part if part[key] is not None} <= {"type", "index", *_SOURCE_KEYS}
+    """A tool's data may describe an image, as a search result does. It then has other keys, or an address."""
+    if not isinstance(part, dict) or part.get("type") not in _PART_TYPES or str(part.get("url")).startswith("http"):
+        return False
+    return {key for key in part if part[key] is not None} <= {"type", "index", "detail", "mimeType", *_SOURCE_KEYS}
+
+
+def looks_like_images(fields: Fields) -> str | None:
+    """Returns the name of a column that seems to hold images, under a name that is not read as such."""
+    named = (name for name in fields if re.search("image|img|picture|photo|screenshot", name))
+    return next((name for name in named if name not in _COLUMNS and _has_an_image_file(fields[name])), None)
 
 
 def as_image(value: Json, row: Row) -> Image | None:
@@ -65,17 +75,19 @@ def as_image(value: Json, row: Row) -> Image | None:
     return images.faulty(f"an image should be a path, bytes or a data URL, not {excerpt(repr(value), 60)}")
 
 
-def place_images(record: Record, fields: Fields, row: Row) -> set[str]:
-    """Gives each mark its image. Returns the names of the columns that were for images."""
+def place_images(record: Record, fields: Fields, row: Row, expects_images: bool) -> set[str]:
+    """Gives each mark its image. Returns the names of the columns that were for images.
+
+    Unless the data set `expects_images`, or the record has a column for them, a mark is just text.
+    """
     asked = [message for message in record.messages if message["role"] != "assistant"]
     has_marks = any(IMAGE_MARK in message["content"] for message in asked)
-    names = [name for name in _COLUMNS if name in fields and (has_marks or _holds_images(fields[name], name))]
-    listed = next(filter(None, (_listed(fields[name], row) for name in names)), [])
+    names = [name for name in _COLUMNS if name in fields and _holds_images(fields[name], name, row, has_marks)]
+    listed = next(filter(None, (listed_images(fields[name], row) for name in names)), [])
     turns = [*record.messages, *(turn for reply in record.replies for turn in as_turns(reply))]
-    if not (listed or (names and has_marks) or any("images" in turn for turn in turns)):
+    if not (listed or (has_marks and (names or expects_images)) or any("images" in turn for turn in turns)):
         return set(names)
 
-    record.plain = False
     if not asked:
         record.messages.insert(0, Message(role="user", content=""))
         asked = record.messages[:1]
@@ -91,11 +103,18 @@ def place_images(record: Record, fields: Fields, row: Row) -> set[str]:
     return set(names)
 
 
-def _holds_images(value: Json, column: str) -> bool:
-    return is_media(value, column) or is_empty(value) or isinstance(parsed(value), list | dict)
+def _holds_images(value: Json, column: str, row: Row, has_marks: bool) -> bool:
+    if is_media(value, column) or is_empty(value) or isinstance(parsed(value), list | dict):
+        return True
+    return has_marks and isinstance(value, str) and not _from_text(value.strip(), row).fault  # a file with no suffix
 
 
-def _listed(value: Json, row: Row) -> list[Image]:
+def _has_an_image_file(value: Json) -> bool:
+    first = next(iter(items), None) if isinstance(items := parsed(value), list) else items
+    return (isinstance(first, str) and is_media(first, "image")) or (isinstance(first, dict) and "bytes" in first)
+
+
+def listed_images(value: Json, row: Row) -> list[Image]:
     items = items if isinstance(items := parsed(value), list | tuple) else [items]
     return [image for item in items if (image := as_image(item, row))]
 
@@ -132,6 +151,8 @@ def _from_text(text: str, row: Row) -> Image:
             return images.from_bytes(base64.b64decode(text[start.end() :]))
         except ValueError:
             return images.faulty("an image's base64 text is cut off or damaged. Encode it again")
+    member = re.fullmatch(r"zip://(.+)::(.+)", text)  # as `datasets` names a file in an archive
+    text = member[2] if member else text
     path = unquote(text.removeprefix("file://")) if text.startswith("file://") else text
     if re.match(r"\w\w+://", path):
         return images.faulty(
@@ -145,4 +166,23 @@ def _from_text(text: str, row: Row) -> Image:
             f"a data set from the Hub cannot name a local file, such as {excerpt(text, 80)}. If you trust it, "
             "download it, and give the path of its data file"
         )
-    return images.from_file(found)
+    if row.is_from_hub and not found.exists():
+        return images.faulty(
+            f"the image {excerpt(text, 80)} did not come with the data. Fetch the set with `hf download --repo-type "
+            "dataset`, and give the path of its data file"
+        )
+    return _from_archive(found, member[1]) if member else images.from_file(found)
+
+
+def _from_archive(archive: Path, name: str) -> Image:
+    try:
+        with _opened_archive(archive, archive.stat().st_mtime_ns).open(name) as file:
+            return images.from_bytes(file.read(MAX_BYTES))
+    except (OSError, KeyError, zipfile.BadZipFile) as error:
+        return images.faulty(f"the image {name} cannot be read from {archive} ({brief(error)})")
+
+
+@functools.lru_cache(1)
+def _opened_archive(path: Path, modified: int) -> zipfile.ZipFile:
+    """It stays open, since reading its index for each image would take quadratic time."""
+    return zipfile.ZipFile(path)

@@ -2,7 +2,7 @@
 
 import json
 
-from rlhf.data.parsing.images import as_image, is_image_part, is_only_an_image
+from rlhf.data.parsing.images import as_image, is_image_part, is_only_an_image, listed_images
 from rlhf.data.readers.cells import Fields, LeftOut, as_list, as_role, as_text, lower_keys, parsed
 from rlhf.data.readers.rows import Row, check_message_count
 from rlhf.errors import excerpt
@@ -81,6 +81,9 @@ def _message(fields: Fields, row: Row) -> Message:
     message = Message(role=role, content=as_text(content, "content", row))
     if pictured:  # a part with no image of its own takes one from the record's column
         message["images"] = [image for part in pictured if (image := as_image(lower_keys(part, row), row))]
+    elif attached := listed_images(fields.get("images"), row) if role == "user" and "images" in fields else []:
+        unmarked = 0 if IMAGE_MARK in message["content"] else len(attached)  # as Ollama has them
+        message |= Message(content=IMAGE_MARK * unmarked + message["content"], images=attached)
     if reasoning.strip():
         message["reasoning_content"] = reasoning
     if calls:

@@ -158,7 +158,8 @@ class ChatFormat:
         if self.name != "template" or not self.template.shows_images(self.processor.placeholder):
             raise InputError(
                 f"The {self.name} format of {self.tokenizer.name_or_path} has no place for images. Leave "
-                "`model.chat_format` unset, and give `model.chat_template` the name of a chat model of this family."
+                "`model.chat_format` unset, and give `model.chat_template` a template that has one, such as a "
+                "vision model's chat_template.json."
             )
         return found
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from rlhf.data.readers.cells import LeftOut
 from rlhf.data.templates.drafts import Draft, Expansion
 from rlhf.data.templates.template import IMAGE
+from rlhf.data.templates.truncation import TooLong
 from rlhf.errors import InputError
 from rlhf.types import IMAGE_MARK, Image, Message, Record
 
@@ -51,20 +52,26 @@ def for_rendering(message: Message) -> Message:
 
 
 def without_exchanges(record: Record, fits: Callable[[Record], bool]) -> Record:
-    """Drops the fewest of the oldest exchanges for the record to fit, or all but the last.
+    """Drops the fewest of the oldest exchanges for the record to fit. What is left fits, or is one exchange.
 
     Text loses its exchanges as tokens. An image has tokens of the template around it, so this renders the rest again.
     """
-    questions = [index for index, message in enumerate(record.messages) if message["role"] == "user"]
+    messages = record.messages
+    if len(questions := [index for index, message in enumerate(messages) if message["role"] == "user"]) < 2:
+        return record
+    first = questions[0]
+    # A question with no image of its own may be about an earlier one, so it cannot outlast that.
+    first_image = next((at for at in range(first, len(messages)) if messages[at].get("images")), len(messages))
+    starts = [at for at in questions if at <= first_image or messages[at].get("images")]
 
     def from_question(resume: int) -> Record:
-        first, messages = questions[0], record.messages
         context = record.context if record.context <= first else max(first, record.context - resume + first)
         return replace(record, messages=[*messages[:first], *messages[resume:]], context=context)
 
-    if len(questions) < 2:
-        return record
-    return from_question(questions[bisect.bisect_left(questions[:-1], True, key=lambda at: fits(from_question(at)))])
+    found = bisect.bisect_left(starts, True, key=lambda at: fits(from_question(at)))
+    if found == len(starts) and starts[-1] != questions[-1]:
+        raise TooLong("it does not fit without the image that its questions are about")
+    return from_question(starts[min(found, len(starts) - 1)])
 
 
 class BadImage(InputError):

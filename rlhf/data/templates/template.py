@@ -64,7 +64,9 @@ class Template:
         self._shows_images: bool | None = None
         self._needs_parts = False
         # Some vision models' templates skip a content that is a string.
-        self._needs_parts = "image" in str(tokenizer.chat_template) and not self._shows(_QUESTION)
+        if "image" in str(tokenizer.chat_template) and not self._shows(_QUESTION):
+            self._needs_parts = True
+            self._needs_parts = self._shows(_QUESTION)
 
     def inputs(self) -> list[object]:
         """Returns the cache key's inputs: all that determines the text, including the date as it is printed."""

@@ -85,7 +85,6 @@ def _attached(name: str, model: InferenceModel) -> Image:
         raise InputError(f"There is no file {path}. Write /image and the path of one.")
     image = from_file(path)
     model.chat.expansions(Record([Message(role="user", content=IMAGE_MARK, images=[image])], where="/image"))
-    model.check_images()
     return image
 
 

@@ -177,9 +177,10 @@ def _pair_row(better: Scored, worse: Scored, template_options: dict[str, Json]) 
     """Uses the layout that `rlhf rm` and `rlhf dpo` read. A prompt that was a string stays a string."""
     row, record = _row(*better, template_options), better.sample.prompt.record
     sides = {"chosen": better.sample, "rejected": worse.sample}
+    is_plain = record.plain and not better.sample.images
     return {
-        "prompt": record.opening if record.plain else row["prompt"],
-        **{side: sample.output if record.plain else sample.completion for side, sample in sides.items()},
+        "prompt": record.opening if is_plain else row["prompt"],
+        **{side: sample.output if is_plain else sample.completion for side, sample in sides.items()},
         **{key: row[key] for key in ("tools", "chat_template_kwargs") if key in row},
         "rewards": [better.score.total, worse.score.total],
     }

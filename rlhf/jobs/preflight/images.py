@@ -1,6 +1,6 @@
 """The checks of a run whose data has images."""
 
-import logging
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,20 +8,12 @@ import transformers
 from transformers import PreTrainedModel
 
 from rlhf.config.schema import Config
-from rlhf.data.templates.chat import ChatFormat
-from rlhf.errors import InputError, Problems, brief
-from rlhf.images import from_picture
+from rlhf.data.examples import Examples
+from rlhf.errors import InputError, Problems
 from rlhf.models.io.descriptions import Description
-from rlhf.models.language_model import LanguageModel
-from rlhf.models.layers.layout import can_pack
-from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import buildable, loads_without_wrapper, non_text_parts, vision_parts
+from rlhf.models.structure import buildable, loads_without_wrapper, non_text_parts, text_config, vision_parts
+from rlhf.models.vision.tower import CACHE_BYTES, most_kept_bytes
 from rlhf.rollout.sampling import NO_IMAGES
-from rlhf.types import IMAGE_MARK, Image, Message, Record, Tokens
-
-log = logging.getLogger(__name__)
-
-_LARGE_GAP = 0.05  # of the size of the hidden states
 
 
 def check_settings(config: Config, description: Description, samples: bool, problems: Problems) -> None:
@@ -87,42 +79,15 @@ def tower_parameters(description: Description) -> int:
     return sum(weight.numel() for part in non_text_parts(body) for weight in part.parameters())
 
 
-@torch.no_grad()
-def check_plain_path(model: LanguageModel | ScalarModel, chat: ChatFormat) -> None:
-    """On the plain path we place an image as most families do. This compares that with the model's own code."""
-    inner = model.model
-    if can_pack(inner.config) or not hasattr(inner.base_model, "get_image_features"):
-        return
-    image = _noise()
-    record = Record([Message(role="user", content=f"{IMAGE_MARK}What is this?", images=[image])])
-    encoded = chat.encode([chat.draft_prompt(record)])[0]
-    tokens = Tokens.of(encoded.ids, [0], encoded.images)
-    ids = torch.tensor([encoded.ids], device=inner.device)
-    is_slot = (ids == inner.config.image_token_id).long()
-    inputs = {
-        name: is_slot if name.endswith("token_type_ids") else torch.as_tensor(value).to(inner.device)
-        for name, value in inner.tower.processor.pixels(image).items()
-    }
-    inputs |= {
-        "input_ids": ids,
-        "attention_mask": torch.ones_like(ids),
-        "pixel_values": inputs["pixel_values"].to(inner.dtype),
-    }
-    try:
-        expected = inner.base_model(**inputs, use_cache=False).last_hidden_state[0, -1].float()
-        ours = (model.states([tokens]) if isinstance(model, ScalarModel) else model([tokens]).hidden)[0].float()
-        gap = float((ours - expected).norm() / expected.norm())
-        fault = f"its states differ by {gap:.0%} from those of its own code" if not gap <= _LARGE_GAP else ""
-    except (AttributeError, TypeError, ValueError, LookupError, RuntimeError) as error:
-        fault = brief(error)
-    if fault:
-        raise InputError(
-            f"A model of the family {inner.config.model_type} cannot be trained on images here ({fault}). "
-            "docs/images.md lists the families that can."
-        )
-
-
-def _noise() -> Image:
-    import PIL.Image
-
-    return from_picture(PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=(96, 160, 3), dtype=np.uint8)))
+def feature_bytes(
+    config: Config, description: Description, examples: Examples[Any], samples: bool, itemsize: int
+) -> float:
+    """Estimates the host memory that the cache of image features can take."""
+    if not samples:
+        return CACHE_BYTES
+    prompts = examples.take(range(0, len(examples), max(1, len(examples) // 64)))
+    slots = np.mean([sum(each.stop - each.start for each in prompt.images) for prompt in prompts])
+    depth = 1 + len(getattr(description.config.vision_config, "deepstack_visual_indexes", None) or ())
+    count = config.rl.rollouts // config.rl.responses_per_prompt
+    iteration = float(count * slots * depth * text_config(description.config).hidden_size * itemsize)
+    return min(CACHE_BYTES + iteration, max(CACHE_BYTES, most_kept_bytes()))

@@ -162,6 +162,7 @@ def _load(
     new_head: bool = False,
 ) -> PreTrainedModel:
     pad_id, config = getattr(text_config(config), "pad_token_id", None), buildable(config)
+    random_state = torch.get_rng_state()
     if dtype == AS_STORED:
         config, dtype = copy.deepcopy(config), "auto"
         config.dtype = None
@@ -205,17 +206,18 @@ def _load(
     if description.processor:
         holds_tower = hasattr(model.base_model, "get_image_features")
         reload = functools.partial(_load, kind, description, config, AS_STORED, random_init, new_head)
-        load_tower = functools.partial(_with_tower, reload if holds_tower else None, description)
+        load_tower = functools.partial(_with_tower, reload if holds_tower else None, description, random_state)
         model.tower = description.tower = description.tower or Tower(description.processor, load_tower)
     # Evaluation mode throughout: dropout would make the trainer disagree with the sampler.
     return model.eval()
 
 
 def _with_tower(
-    reload: Callable[[], PreTrainedModel] | None, description: Description, dtypes: Dtypes
+    reload: Callable[[], PreTrainedModel] | None, description: Description, random_state: torch.Tensor, dtypes: Dtypes
 ) -> PreTrainedModel:
     """Without `reload`, transformers loads only the text model, as of Qwen3.5, so no run has changed the tower."""
     with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(random_state)  # so that random weights come out the same
         if reload:
             model = reload()
         else:

@@ -121,6 +121,11 @@ class ImageProcessor:
         known = {*processor.image_processor.valid_kwargs.__annotations__}
         if unknown := sorted(self.options.keys() - known):
             raise InputError(f"`model.image_options`: {self.name} has no `{unknown[0]}`. {suggest(unknown[0], known)}")
+        fixed = getattr(processor, "images_kwargs", None) or {}
+        if overruled := [key for key, value in self.options.items() if fixed.get(key, value) != value]:
+            raise InputError(
+                f"`model.image_options`: the processor of {self.name} overrules `{overruled[0]}`. Remove it."
+            )
         if not getattr(processor, "image_token", None) or getattr(self.config, "image_token_id", None) is None:
             raise InputError(
                 f"{self.name} ({self.config.model_type}) has no image token. Train another family on images."

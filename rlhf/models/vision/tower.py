@@ -5,13 +5,15 @@ rank's images.
 """
 
 import inspect
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
+import psutil
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -33,6 +35,7 @@ class Tower:
         """`load` returns the entire model, still memory-mapped but for its vision parts."""
         self.processor, self._load = processor, load
         self.dtypes: Dtypes = torch.float32, torch.float32
+        self.is_checked = False  # against the model's own code, on the plain path
         self._body: Any = None
         self._cache, self._is_keeping = OrderedDict[str, Tensor](), False
         self._lock = threading.RLock()  # a reward model may score on another thread
@@ -57,7 +60,7 @@ class Tower:
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
-        """Nothing leaves the cache during the block, which is one iteration."""
+        """The cache may grow far larger during the block, which is one iteration."""
         self._is_keeping = True
         try:
             yield
@@ -80,6 +83,7 @@ class Tower:
             shares = world.each(partial(own_share, start))
             with self._lock:
                 self._cache.update(pair for share in shares for pair in share.items())
+                self._trim()
 
     def _is_same_as(self, other: "Tower") -> bool:
         """Whether both have equal weights and settings, as a policy and a reward model from one base have."""
@@ -102,9 +106,16 @@ class Tower:
         return self._body
 
     def _trim(self) -> None:
-        excess = 0 if self._is_keeping else sum(each.nbytes for each in self._cache.values()) - CACHE_BYTES
+        limit = max(CACHE_BYTES, most_kept_bytes()) if self._is_keeping else CACHE_BYTES
+        excess = sum(each.nbytes for each in self._cache.values()) - limit
         while excess > 0:
             excess -= self._cache.popitem(last=False)[1].nbytes
+
+
+@cache
+def most_kept_bytes() -> int:
+    """All the ranks of a host together may fill a quarter of its memory. Past that, features are computed again."""
+    return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def share_tower(model: PreTrainedModel, theirs: Tower | None) -> None:

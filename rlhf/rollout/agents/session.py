@@ -109,6 +109,8 @@ class Session:
         if not calls:
             record.ending, record.failure = failure or ("error", "it ended without a reply from the endpoint")
             return Transcript([], Sample(self.prompt, "", [], False, turns=record))
+        if self.prompt.images and not any(turn.images for turn in turns):
+            failure = failure or ("error", "it sent none of its record's images. Pass on its `messages` or `images`")
         limit = self._limit_reached(calls[-1])
         record.ending, record.failure = failure or (limit or "answered", "")
         parents, root = {call.parent for call in calls}, calls[-1].root

@@ -5,6 +5,7 @@ import io
 import os
 import struct
 import tracemalloc
+import zipfile
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -64,6 +65,7 @@ LAYOUTS = {
         {"messages": said({"type": "image", "source": {"type": "base64", "data": URL[22:]}}, "What is it?")},
         ONE,
     ),
+    "ollama": ({"messages": [{"role": "user", "content": "What is it?", "images": [URL[22:]]}, ONE[1]]}, ONE),
     "bare base64": ({"question": "What is it?", "answer": "A cat", "image": URL[22:]}, ONE),
     "a list as text": ({"question": "What is it?", "answer": "A cat", "images": "['p/a.png']"}, ONE),
 }
@@ -119,11 +121,38 @@ def test_a_pillow_image_and_a_mapped_column_are_read():
 
 
 def test_a_container_image_and_a_typed_tag_stay_text(chat):
-    rows = [{"prompt": "Fix it", "image": "python:3.12"}, {"prompt": "What is SVG's <image>?"}]
+    rows = [{"prompt": "docker run <image>", "image": "python:3.12"}, {"prompt": "What is SVG's <image>?"}]
     first, second = corpus(rows, "rl").first_records(2)
     assert first.columns == {"image": "python:3.12"}
     assert not first.images
     assert "<image>" in chat.decode(Encoder(chat, "rl", 99)(second, Counter())[0].ids)
+
+
+def test_a_mark_with_no_image_among_records_that_have_them_is_refused(chat):
+    rows = [{"prompt": "<image>What?", "image": "p/a.png"}, {"prompt": "<image>Who?"}]
+    with pytest.raises(InputError, match=r"line 2: it has 1 `<image>` marks or image parts, and 0 images"):
+        corpus(rows, "rl").split(Encoder(chat, "rl", 99))
+
+
+def test_images_under_another_name_are_pointed_out():
+    rows = [{"prompt": "What?", "image_path": "p/a.png", "image_id": "17"}]
+    (note,) = corpus(rows, "rl").tallies[0].notes
+    assert "columns: {images: image_path}" in note
+    assert not corpus(rows, "rl", columns={"images": "image_path"}).tallies[0].notes
+
+
+def test_a_record_with_an_image_does_not_change_the_format_of_plain_prompts():
+    assert not corpus([{"prompt": "Once"}, {"prompt": "What?", "image": "p/a.png"}], "rl").has_conversations
+
+
+@pytest.mark.parametrize("side", ["left", "none"])
+def test_a_question_does_not_outlast_the_image_that_it_is_about(chat, side):
+    record = Record([*ONE, vision.user("And its colour?"), vision.reply("Black")])
+    limit = len(Encoder(chat, "sft", 999)(record, Counter())[0]) - 1
+    with pytest.raises(LeftOut, match="without the image that its questions are about"):
+        Encoder(chat, "sft", limit, side=side)(record, Counter())
+    (later,) = Encoder(chat, "sft", limit, side=side)(Record([*TWO, *record.messages[2:], *ONE]), Counter())
+    assert [each.image for each in later.images] == [vision.image(0)]
 
 
 def huge_png():
@@ -171,12 +200,16 @@ def test_a_set_from_the_hub_reads_only_its_own_files(chat, monkeypatch, tmp_path
         monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
         return corpus("me/cats").split(Encoder(chat, "sft", 99))[0].first(1)[0]
 
+    with zipfile.ZipFile(own / "all.zip", "w") as archive:
+        archive.writestr("b.png", B)
     assert read(own / "a.png").images[0].image == vision.image(0)
+    assert read(f"zip://b.png::{own}/all.zip").images[0].image == vision.image(1)
     for path in (
         tmp_path / "data/p/a.png",
         own / "../../../../data/p/a.png",
         f"file://{tmp_path}/data/p/a.png",
         "~/a.png",
+        "zip://b.png::/all.zip",
     ):
         with pytest.raises(InputError, match=r"row 1: a data set from the Hub cannot name a local file"):
             read(path)
