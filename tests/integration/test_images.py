@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -402,3 +403,19 @@ def test_a_text_run_needs_no_image_library_even_on_a_vision_model(config_file, v
     path = config_file(model__name=vlm("qwen3_vl"), **LIMITS)
     done = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "[]", done.stderr
+
+
+@pytest.mark.long
+def test_smolvlm_learns_to_count():
+    first, *_, last = runpy.run_path(kit.ROOT / "examples/count_shapes.py")["main"]("run").metrics
+    assert last["reward/mean"] > first["reward/mean"] + 0.15
+
+
+def test_the_real_smolvlm_gets_the_ids_of_its_processor():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    chat, processor = describe(name).chat_format("auto", True), transformers.AutoProcessor.from_pretrained(name)
+    record = vision.conversations()[-1]
+    assert (
+        chat.encode([chat.draft(record)])[0].ids
+        == vision.own_inputs(processor, record.messages)["input_ids"][0].tolist()
+    )

@@ -5,6 +5,8 @@ import functools
 import os
 import re
 import zipfile
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -17,9 +19,8 @@ from rlhf.types import IMAGE_MARK, Image, Json, Message, Record, as_turns, image
 _COLUMNS = ("images", "image")
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value")
-_BASE64 = re.compile(
-    r"(?i:data:[^,]*;base64,)|(?=/9j/|iVBORw0KGgo|R0lGOD|UklGR\S{6}XRUJQ)"
-)  # a data URL, or a file's start
+# The start of a data URL, or of an image file in base64.
+_BASE64 = re.compile(r"(?i:data:[^,]*;base64,)|(?=/9j/|iVBORw0KGgo|R0lGOD|UklGR\S{6}XRUJQ)")
 _MEDIA_FILE = re.compile(
     r"(?i)^data:(image|audio|video)/|^(https?|file)://"
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|svg|wav|mp[34]|flac)$"
@@ -50,12 +51,6 @@ def is_only_an_image(part: Json) -> bool:
     return {key for key in part if part[key] is not None} <= {"type", "index", "detail", "mimeType", *_SOURCE_KEYS}
 
 
-def looks_like_images(fields: Fields) -> str | None:
-    """Returns the name of a column that seems to hold images, under a name that is not read as such."""
-    named = (name for name in fields if re.search("image|img|picture|photo|screenshot", name))
-    return next((name for name in named if name not in _COLUMNS and _has_an_image_file(fields[name])), None)
-
-
 def as_image(value: Json, row: Row) -> Image | None:
     """Returns None for an empty value, or for a typed part that only marks a place."""
     if isinstance(value, dict):
@@ -75,11 +70,29 @@ def as_image(value: Json, row: Row) -> Image | None:
     return images.faulty(f"an image should be a path, bytes or a data URL, not {excerpt(repr(value), 60)}")
 
 
-def place_images(record: Record, fields: Fields, row: Row, expects_images: bool) -> set[str]:
-    """Gives each mark its image. Returns the names of the columns that were for images.
+class ImageColumns:
+    """Reads the images of one data set's records, in their order."""
 
-    Unless the data set `expects_images`, or the record has a column for them, a mark is just text.
-    """
+    def __init__(self, first: Fields, columns: Mapping[str, str | None], notes: Counter[str]) -> None:
+        """`first` is the first row, and `columns` the data set's key of that name."""
+        self._renamed = {ours.lower(): theirs.lower() for ours, theirs in columns.items() if theirs}
+        self._notes, self._expects_images = notes, False
+        known = {*_COLUMNS, *map(str.lower, columns), *self._renamed.values()}
+        likely = (name for name in first if re.search("image|img|picture|photo|screenshot", name))
+        self._unread = next((name for name in likely if name not in known and _has_an_image_file(first[name])), None)
+
+    def place(self, record: Record, fields: Fields, row: Row) -> set[str]:
+        """Gives each mark its image. Returns the columns that were for images, which rewards then do not get."""
+        names = _place(record, fields, row, self._expects_images)
+        if record.images:
+            self._expects_images = True
+        elif name := self._unread:
+            self._notes[f"have images in `{name}`, which the model sees only with `columns: {{images: {name}}}`"] += 1
+        return names | {self._renamed.get(name, name) for name in names}
+
+
+def _place(record: Record, fields: Fields, row: Row, expects_images: bool) -> set[str]:
+    """Unless the data set `expects_images`, or the record has a column for them, a mark is just text."""
     asked = [message for message in record.messages if message["role"] != "assistant"]
     has_marks = any(IMAGE_MARK in message["content"] for message in asked)
     names = [name for name in _COLUMNS if name in fields and _holds_images(fields[name], name, row, has_marks)]

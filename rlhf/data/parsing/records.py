@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rlhf.config.schema import Dataset
 from rlhf.data.parsing import layouts, oasst
-from rlhf.data.parsing.images import is_media, looks_like_images, place_images
+from rlhf.data.parsing.images import ImageColumns, is_media
 from rlhf.data.parsing.labels import is_undesirable, without_class_labels
 from rlhf.data.parsing.messages import as_tools
 from rlhf.data.parsing.prompt_parts import join_prompt_parts, with_lettered_answers
@@ -184,9 +184,7 @@ def _parse(
         rows = with_lettered_answers(rows)
     consumed = set(layout.needs) & {*layouts.CONTEXT_NAMES, "text"} if purpose == "rl" else layout.needs
     thumbs = Thumbs() if purpose == "kto" and layout.name not in ("hh", "preferences", "ranked") else None
-    taken = {str(name).lower() for pair in spec.columns.items() for name in pair}
-    unread = looks_like_images({name: value for name, value in first[0].items() if name not in taken})
-    expects_images = False
+    images = ImageColumns(first[0], spec.columns, tally.notes)
     for fields, row in rows:
         if missing := [name for name in layout.needs if name not in fields]:
             raise row.error(f"`{missing[0]}` is missing, which the {layout.name} layout of the first record needs.")
@@ -215,23 +213,14 @@ def _parse(
             tally.dropped[str(reason)] += 1
             continue
         record.where = row.where
-        is_read = rules > 1 and not isinstance(row.value, Record)
-        pictured = place_images(record, fields, row, expects_images) if is_read else set()
-        if record.images:
-            expects_images = True
-            record.plain &= purpose != "sft" or bool(record.replies)  # an image has no place in a plain document
-        elif unread:
-            tally.notes[
-                f"have images in `{unread}`, which the model sees only with `columns: {{images: {unread}}}`"
-            ] += 1
-        pictured |= {theirs.lower() for ours, theirs in spec.columns.items() if theirs and ours.lower() in pictured}
+        pictured = images.place(record, fields, row) if rules > 1 and not isinstance(row.value, Record) else set()
         if isinstance(row.value, dict):
             _read_template_inputs(record, fields, row, tally, rules)
             named = {str(name).strip(): value for name, value in row.value.items()}
             named |= {ours: fields[ours.lower()] for ours, theirs in spec.columns.items() if theirs}
             record.columns = {name: value for name, value in named.items() if name.lower() not in consumed}
-            asked = (name for name in named if name not in record.columns)
-            record.prompt_column = next((name for name in asked if name.lower() in layouts.PROMPT_NAMES), "")
+            taken = (name for name in named if name not in record.columns)
+            record.prompt_column = next((name for name in taken if name.lower() in layouts.PROMPT_NAMES), "")
             for name in [name for name in record.columns if name.lower() in pictured] if pictured else ():
                 del record.columns[name]
         yield record
@@ -288,7 +277,7 @@ def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
         del messages[record.context or len(messages) :]
         while messages[-1]["role"] not in ("user", "tool" if record.context else "user"):
             messages.pop()
-    elif record.replies or not record.plain or tally.layout == "prompt_completion":
+    elif record.replies or not record.plain or record.images or tally.layout == "prompt_completion":
         record = _for_sft(record, tally)
     return record
 

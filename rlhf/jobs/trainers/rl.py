@@ -6,7 +6,6 @@ from functools import cached_property, partial
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
 
 from reward_models.deadline import Abandonable
 from reward_models.functions import FunctionScorer
@@ -23,25 +22,21 @@ from rlhf.config.show import public_values
 from rlhf.data.encoding import Encoder
 from rlhf.data.examples import Examples
 from rlhf.data.templates.truncation import Side
-from rlhf.errors import InputError, Problems
+from rlhf.errors import Problems
 from rlhf.jobs.episodes import episode_runner, longest_tools
 from rlhf.jobs.job import Job
 from rlhf.jobs.preflight.defaults import Defaults, Reader, report_shares, report_tallies, reward_readers, stops_at_cuts
-from rlhf.jobs.preflight.images import check_reads_same_images
 from rlhf.jobs.preflight.inputs import imported_code
 from rlhf.jobs.tasks import Tasks
 from rlhf.jobs.trainee import Trainee
+from rlhf.jobs.trainers.critics import CriticSource
 from rlhf.jobs.trainers.servers import Servers
 from rlhf.jobs.trainers.teachers import TeacherSource
-from rlhf.models.io import loading
 from rlhf.models.io.checkpoint import rewards_digest
-from rlhf.models.io.descriptions import describe
+from rlhf.models.language_model import LanguageModel
 from rlhf.models.policy import Policy
 from rlhf.models.scalar import ScalarModel
-from rlhf.models.structure import non_text_parts, output_width
-from rlhf.models.value_head import ValueHead
 from rlhf.models.vision.tower import Tower, share_tower
-from rlhf.models.weights import tuning
 from rlhf.models.weights.precision import Precision
 from rlhf.plugins import import_callable, source_checksum
 from rlhf.rollout.collector import Collector
@@ -72,6 +67,10 @@ class RLJob(Job[Prompt]):
     @cached_property
     def teacher(self) -> TeacherSource | None:
         return TeacherSource(self.config) if self.config.has_teacher else None
+
+    @cached_property
+    def critic(self) -> CriticSource:
+        return CriticSource(self.config, self.description)
 
     @property
     def local_sampling(self) -> Sampling | None:
@@ -117,11 +116,7 @@ class RLJob(Job[Prompt]):
 
     @property
     def critic_size(self) -> int:
-        if not self.config.rl.objective.uses_critic:
-            return 0
-        if self.config.rl.critic:
-            return _parameters(self.critic.config)
-        return sum(weight.numel() for weight in self._value_head().parameters())
+        return self.critic.parameters
 
     @property
     def longest_episode(self) -> int:
@@ -145,7 +140,7 @@ class RLJob(Job[Prompt]):
     def choose_lengths(self, defaults: Defaults) -> None:
         config, is_stored = defaults.config, bool(self.checkpoint)
         readers = [] if is_stored else reward_readers(config, config.rewards)
-        if config.rl.critic and not is_stored and (context := describe(config.rl.critic).context):
+        if not is_stored and (context := self.critic.context):
             readers.append(Reader("the critic", context))
         readers += self.teacher.readers if self.teacher else []
         defaults.for_sampling(readers, longest_tools(config, self.corpus, self.given.functions))
@@ -197,15 +192,14 @@ class RLJob(Job[Prompt]):
                 self.teacher.check(self.description, self.chat, self.has_images)
         if self.has_images and not getattr(self.sampler_class, "sees_images", False):
             problems.add(f"The data has images. {NO_IMAGES}")
-        if config.rl.critic:
-            with problems.collect():
-                self._check_critic(config.rl.critic)
+        with problems.collect():
+            self.critic.check(self.has_images)
 
     def check_examples(self) -> None:
         problems = Problems()
         if not self.checkpoint:  # a resumed run keeps its limits
             self.reward_set.check_lengths(self.longest_episode, self.longest_response, problems)
-        if self.config.rl.critic and (self.critic.context or 2**31) < self.longest_episode:
+        if (self.critic.context or 2**31) < self.longest_episode:
             problems.add(
                 f"`rl.critic` {self.critic.name} must be a reward model with {self.longest_episode} positions."
             )
@@ -230,7 +224,7 @@ class RLJob(Job[Prompt]):
 
     def estimate(self, setup: costs.Setup) -> costs.Estimate:
         frozen = [
-            _parameters(scorer.description.config)
+            Size.of(scorer.description.config, Model(), has_head=False).total
             * (2 if setup.on_gpu and scorer.spec.precision in ("bf16", "fp16") else 4)
             for scorer in self.reward_set.classifiers
         ]
@@ -272,7 +266,7 @@ class RLJob(Job[Prompt]):
     def build(self, trainee: Trainee) -> OnPolicy:
         config, memory = self.config, self.config.memory
         reference = (self.served_reference or self._reference(trainee)) if config.uses_reference else None
-        policy = Policy(trainee.trainable(), self._critic(trainee.precision))
+        policy = self._policy(trainee.trainable(), trainee.precision)
         policy = policy if trainee.lazy else policy.to(self.world.device)
         executors: dict[str, BackgroundExecutor] = {}
         if config.rl.staleness:
@@ -342,7 +336,7 @@ class RLJob(Job[Prompt]):
         )
 
     def starting_model(self, trainee: Trainee) -> nn.Module:
-        return Policy(super().starting_model(trainee), self._critic(trainee.precision))  # type: ignore[arg-type]
+        return self._policy(super().starting_model(trainee), trainee.precision)  # type: ignore[arg-type]
 
     def _reference(self, trainee: Trainee) -> Reference:
         offload = self.config.memory.offload_reference
@@ -355,38 +349,5 @@ class RLJob(Job[Prompt]):
             self.description.tower.adopt(model.model)
         return LocalReference(model, self.world.device, offload)
 
-    def _check_critic(self, name: str) -> None:
-        self.critic = describe(name)
-        self.critic.image_options = self.config.model.image_options
-        if self.has_images:
-            check_reads_same_images(self.critic, self.description, "critic")
-        if self.critic.tokens_unlike(self.chat.tokenizer):
-            raise InputError(
-                f"`rl.critic` {name} has another vocabulary than the policy, whose tokens it must read. Use a reward "
-                "model that was trained from the same base, or unset it."
-            )
-        if self.critic.config.num_labels != 1:
-            raise InputError(f"`rl.critic` {name} must be a reward model with one score.")
-
-    def _value_head(self) -> ValueHead:
-        return ValueHead(output_width(self.description.config), len(self.chat.tokenizer))
-
-    def _critic(self, precision: Precision) -> ValueHead | ScalarModel | None:
-        if not self.config.rl.objective.uses_critic:
-            return None
-        critic: ValueHead | ScalarModel
-        if not self.config.rl.critic:
-            critic = self._value_head()
-        else:
-            model = loading.load_classifier(self.critic, precision.weight_dtype)
-            for part in non_text_parts(model):
-                part.requires_grad_(False)
-            if self.config.memory.gradient_checkpointing:
-                tuning.use_gradient_checkpointing(model)
-            critic = loading.as_scalar_model(model, precision)
-        loading.cast_weights(critic, precision.weight_dtype)
-        return critic
-
-
-def _parameters(classifier: PreTrainedConfig) -> int:
-    return Size.of(classifier, Model(), has_head=False).total
+    def _policy(self, language_model: LanguageModel, precision: Precision) -> Policy:
+        return Policy(language_model, self.critic.build(precision, bool(self.config.memory.gradient_checkpointing)))

@@ -93,9 +93,9 @@ class ImageProcessor:
 
     def _measure(self, size: tuple[int, int]) -> Expansion:
         """An image's tokens depend only on its size, so a blank one of that size gives them."""
-        import PIL.Image
-
         processor, slot = self._processor, self.config.image_token_id
+        import PIL.Image  # by now, a missing Pillow has been reported
+
         try:
             found = self.prepare(PIL.Image.new("RGB", size), **_ONLY_THE_SHAPE)
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:

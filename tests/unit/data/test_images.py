@@ -141,6 +141,11 @@ def test_images_under_another_name_are_pointed_out():
     assert not corpus(rows, "rl", columns={"images": "image_path"}).tallies[0].notes
 
 
+def test_a_caption_is_not_trained_as_a_document_without_its_image():
+    own = corpus([{"text": "Once upon a time"}, {"text": "A cat", "image": "p/a.png"}])
+    assert own.tallies[0].dropped == {"no reply": 1}
+
+
 def test_a_record_with_an_image_does_not_change_the_format_of_plain_prompts():
     assert not corpus([{"prompt": "Once"}, {"prompt": "What?", "image": "p/a.png"}], "rl").has_conversations
 
