@@ -79,7 +79,7 @@ class Encoder(Generic[E]):
             try:
                 batch.append((record, tally, drafts := self.drafts(record)))
                 size += sum(len(draft.text) + len(draft.reply or "") + 1 for draft in drafts)
-                size += sum(len(each.image.source) for each in drafts[0].images)
+                size += sum(len(each.image.source) for each in drafts[0].images) if drafts[0].images else 0
             except LeftOut as reason:
                 batch.append((record, tally, reason))
                 size += _BATCH_CHARACTERS // 64

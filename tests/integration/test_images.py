@@ -187,6 +187,20 @@ def test_a_trained_tower_samples_as_it_is_now_and_the_reference_keeps_the_first(
     assert torch.allclose(*(each.features(vision.image(0), torch.device("cpu")) for each in (exported, stored)))
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_vl", {}),
+        ("gemma3", {"model__lora": {}, "memory__offload_reference": True}),
+        *kit.long(("qwen3_5", {"model__lora": {}}), ("idefics3", {"model__train_vision": True}), ("llava", {})),
+    ],
+)
+def test_a_gpu_trains_on_images_in_16_bits(train, pictured, gpu, kind, settings):
+    run = train(**pictured(kind, model__precision="bf16", optimizer__lr=1e-6, rl__iterations=1, **GRPO | settings))
+    assert run.metrics[-1]["policy/sampler_drift"] < 0.05
+    assert abs(run.metrics[-1]["eval/kl"]) < 0.5
+
+
 @pytest.mark.parametrize("train_vision", [False, *kit.long(True)])
 def test_a_run_resumes_bit_for_bit_and_not_with_other_pictures(train, pictured, train_vision):
     settings = pictured("qwen3_5", model__train_vision=train_vision, **GRPO)

@@ -83,12 +83,19 @@ class ImageColumns:
 
     def place(self, record: Record, fields: Fields, row: Row) -> set[str]:
         """Gives each mark its image. Returns the columns that were for images, which rewards then do not get."""
+        if not (self._expects_images or self._unread or "images" in fields or "image" in fields or _has_parts(record)):
+            return set()
         names = _place(record, fields, row, self._expects_images)
         if record.images:
             self._expects_images = True
         elif name := self._unread:
             self._notes[f"have images in `{name}`, which the model sees only with `columns: {{images: {name}}}`"] += 1
         return names | {self._renamed.get(name, name) for name in names}
+
+
+def _has_parts(record: Record) -> bool:
+    is_in_prompt = any("images" in message for message in record.messages)
+    return is_in_prompt or any("images" in turn for reply in record.replies for turn in as_turns(reply))
 
 
 def _place(record: Record, fields: Fields, row: Row, expects_images: bool) -> set[str]:

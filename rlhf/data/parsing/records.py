@@ -229,7 +229,7 @@ def _parse(
 def _check_usable(fields: Fields, needed: Sequence[str], purpose: Purpose) -> None:
     if any(isinstance(cell := fields.get(name), str) and cell in _CELL_ERRORS for name in (*needed, "answer")):
         raise LeftOut("a spreadsheet's error, such as #N/A")
-    if any(is_media(fields.get(name), name) for name in ("audio", "video", "audios", "videos")):
+    if any(is_media(fields[name], name) for name in fields.keys() & {"audio", "video", "audios", "videos"}):
         raise LeftOut("audio or video")
     # `rlhf generate` marks truncated responses. Training on one would teach the model to stop there.
     if purpose == "sft" and str(fields.get("finished")).lower() == "false" and "completion" in fields:
@@ -261,7 +261,9 @@ def _with_system(record: Record, system: str | None, purpose: Purpose, tally: Ta
 
 def _for_purpose(record: Record, purpose: Purpose, tally: Tally) -> Record:
     # A classifier may learn from replies alone, such as a good and a bad review.
-    if not record.tree.strip() and not (purpose in ("rm", "kto") and record.replies and not record.messages):
+    if not (record.opening.strip() or record.images) and not (
+        purpose in ("rm", "kto") and record.replies and not record.messages
+    ):
         raise LeftOut("empty prompt")
     if record.labels:
         record = _with_last_reply_apart(record)

@@ -15,7 +15,7 @@ ROWS_TO_SNIFF = 200  # the rows that are inspected to infer what a column means
 MAX_BYTES = 256_000_000  # the most of a file in memory at once, for formats that cannot be read by record
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     value: Json
     where: str  # the file and line, for messages

@@ -64,7 +64,9 @@ def find_rows(spec: Dataset, known_names: Collection[str], only_named: bool = Fa
 
 def _beside(file: Path, rows: Iterator[Row]) -> Iterator[Row]:
     folder = file.absolute().parent
-    return (Row(row.value, row.where, row.from_arrow, folder=folder) for row in rows)
+    for row in rows:
+        row.folder = folder
+        yield row
 
 
 def _warn_unused_options(spec: Dataset, source: str, used: str) -> None:

@@ -213,7 +213,7 @@ class Rendering:
         marked = []
         for index, message in enumerate(self.messages):
             if message["role"] != "assistant" or (self._lacks_generation_prompt(index) and self.ending != "prefill"):
-                head, text, tail = TextParts.of(message, IMAGE)
+                head, text, tail = TextParts.of(message, IMAGE) if "images" in message else ("", message["content"], "")
                 if (head or tail) and not text.strip():  # a mark would add a part of text to these images
                     marked.append(message)
                     continue
@@ -261,6 +261,8 @@ def _without(message: Message, key: str) -> Message:
 
 
 def _all_text(value: Json) -> str:
-    if isinstance(value, list | tuple):
-        return "".join([item if isinstance(item, str) else _all_text(item) for item in value])
-    return _all_text([part for pair in value.items() for part in pair]) if isinstance(value, Mapping) else ""
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    elif not isinstance(value, list | tuple):
+        return ""
+    return "".join([item if isinstance(item, str) else _all_text(item) for item in value])

@@ -112,6 +112,8 @@ class ImageProcessor:
 
     @functools.cached_property
     def _processor(self) -> Any:
+        if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+            raise InputError("Images need transformers 5.27 or later. Install it: pip install 'rlhf-toolkit[images]'.")
         if not (files := self._find_files()):
             raise InputError(f"{self.name} has no {_IMAGE_SETTINGS}, which images need. Copy its base model's there.")
         try:
